@@ -81,3 +81,9 @@ def lab(tmp_path, any_backend):
 def has_compose():
     if not has_docker() or not docker("compose", "version", check=False):
         pytest.skip("NO DOCKER COMPOSE: the tests of compose tasks did not run")
+
+
+@pytest.fixture(scope="session")
+def local_backend():
+    if reason := _why_not_local():
+        pytest.skip(f"NO LOCAL SANDBOX: {reason}")

@@ -14,8 +14,8 @@ import pytest_benchflow as bf
 from pytest_benchflow.core.cache import cache_dir
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.journal import Journal
-from pytest_benchflow.models.providers import resolve_endpoint
-from pytest_benchflow.models.proxy import ModelProxy
+from pytest_benchflow.models.providers.endpoints import resolve_endpoint
+from pytest_benchflow.models.proxy.model_proxy import ModelProxy
 
 MODEL = "claude-sonnet-4-6"
 

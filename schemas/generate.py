@@ -14,9 +14,9 @@ from pytest_benchflow.core.records import Message, Prompts, RewardEvent, StoredC
 from pytest_benchflow.core.result import FORMAT_VERSION, RolloutResult
 from pytest_benchflow.jobs.compare import Comparison
 from pytest_benchflow.jobs.metrics import JobSummary
-from pytest_benchflow.models.calls import ModelCall
-from pytest_benchflow.models.ledger import Spending
-from pytest_benchflow.models.replay import Take
+from pytest_benchflow.models.proxy.calls import ModelCall
+from pytest_benchflow.models.proxy.ledger import Spending
+from pytest_benchflow.models.proxy.replay import Take
 from pytest_benchflow.rewards.changes import Changes
 from pytest_benchflow.rewards.manifest import ArtifactManifest
 from pytest_benchflow.rewards.saved import SavedState

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from pytest_benchflow.core.config import RolloutConfig
     from pytest_benchflow.core.journal import Journal
     from pytest_benchflow.core.scenes import Role
-    from pytest_benchflow.models.providers import Endpoint
-    from pytest_benchflow.models.proxy import Route
+    from pytest_benchflow.models.providers.endpoints import Endpoint
+    from pytest_benchflow.models.proxy.model_proxy import Route
     from pytest_benchflow.sandbox.live import LiveSandbox
     from pytest_benchflow.tasks.model import Stage, Task
 

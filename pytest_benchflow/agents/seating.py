@@ -14,7 +14,7 @@ from pytest_benchflow.core.names import slug
 from pytest_benchflow.core.templates import resolve_env
 
 if TYPE_CHECKING:
-    from pytest_benchflow.models.proxy import Route
+    from pytest_benchflow.models.proxy.model_proxy import Route
     from pytest_benchflow.tasks.settings import McpServer
 
 _homes: WeakKeyDictionary[Any, Counter[str]] = WeakKeyDictionary()

@@ -8,7 +8,7 @@ from pytest_benchflow.core.errors import ConfigError, UnsupportedError
 
 if TYPE_CHECKING:
     from pytest_benchflow.agents.definition import Definition
-    from pytest_benchflow.models.providers import Endpoint
+    from pytest_benchflow.models.providers.endpoints import Endpoint
 
 
 def refuse_settings(setup: AgentSetup, agent: str, *, effort: bool = True, options: bool = True) -> None:
@@ -41,6 +41,6 @@ def endpoint_for(definition: "Definition", model: str | None, config: RunSetting
 
 def _resolve(model: str | None, **keywords: Any) -> "Endpoint":
     """Imported late, so that the controls never load the providers."""
-    from pytest_benchflow.models.providers import resolve_endpoint
+    from pytest_benchflow.models.providers.endpoints import resolve_endpoint
 
     return resolve_endpoint(model, **keywords)

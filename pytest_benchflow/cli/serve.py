@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from pytest_benchflow.models.dialects import DIALECTS
+from pytest_benchflow.models.dialects.wire import DIALECTS
 from pytest_benchflow.models.scripted.server import ScriptedServer, SeenRequest
 
 

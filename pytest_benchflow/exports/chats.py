@@ -9,7 +9,7 @@ from typing import Any
 from pytest_benchflow.core import atif
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.reading import trajectories
-from pytest_benchflow.models.calls import ModelCall, as_chat, read_calls
+from pytest_benchflow.models.proxy.calls import ModelCall, as_chat, read_calls
 
 Json = dict[str, Any]
 _TOKEN_FIELDS = ("prompt_token_ids", "completion_token_ids", "logprobs")

@@ -10,7 +10,7 @@ from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.core.result import RolloutResult, Usage
 from pytest_benchflow.exports.agent_spans import joined_spans
 from pytest_benchflow.exports.chats import Json
-from pytest_benchflow.models.calls import ModelCall, read_calls
+from pytest_benchflow.models.proxy.calls import ModelCall, read_calls
 
 _INTERNAL, _CLIENT = 1, 3
 _ERROR = 2

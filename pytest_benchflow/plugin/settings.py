@@ -141,7 +141,7 @@ def _check(settings: EvaluationConfig) -> None:
             if path and not path.exists():
                 raise ConfigError(f"{_BY_KEY[key].flag}: {path} does not exist. Check the path.")
         if holder.base_url:
-            from pytest_benchflow.models.providers import api_root
+            from pytest_benchflow.models.providers.endpoints import api_root
 
             api_root(holder.base_url, "--bench-base-url")
         if holder.sandbox not in ("docker", "local"):

@@ -11,9 +11,9 @@ from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import BenchError, ConfigError, VerifierError
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.records import RewardEvent
-from pytest_benchflow.models.client import complete
-from pytest_benchflow.models.providers import Endpoint, resolve_endpoint
-from pytest_benchflow.models.proxy import ModelProxy, Route
+from pytest_benchflow.models.providers.endpoints import Endpoint, resolve_endpoint
+from pytest_benchflow.models.proxy.client import complete
+from pytest_benchflow.models.proxy.model_proxy import ModelProxy, Route
 from pytest_benchflow.rewards.documents import read_deliverables, require_readers
 from pytest_benchflow.rewards.rubric import VerifyResult
 from pytest_benchflow.rewards.rubric_file import Criterion, RubricConfig, load_rubric_toml

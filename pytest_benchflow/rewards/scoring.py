@@ -8,7 +8,7 @@ from typing import Protocol
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.journal import Journal
-from pytest_benchflow.models.proxy import ModelProxy
+from pytest_benchflow.models.proxy.model_proxy import ModelProxy
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.tasks.model import Stage, Task
 

@@ -22,7 +22,7 @@ from pytest_benchflow.core.records import RewardEvent, StoredConfig
 from pytest_benchflow.core.result import Fault, RolloutResult
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.core.trajectory import write_atif
-from pytest_benchflow.models.proxy import ModelProxy
+from pytest_benchflow.models.proxy.model_proxy import ModelProxy
 from pytest_benchflow.rollout.folders import claim, folder_of, placed
 from pytest_benchflow.rollout.scope import Scope
 from pytest_benchflow.sandbox.live import LiveSandbox

@@ -3,8 +3,8 @@
 import re
 
 from pytest_benchflow.core.users import BaseUser, RoundResult
-from pytest_benchflow.models.client import complete
-from pytest_benchflow.models.providers import resolve_endpoint
+from pytest_benchflow.models.providers.endpoints import resolve_endpoint
+from pytest_benchflow.models.proxy.client import complete
 from pytest_benchflow.rollout.scope import Scope
 from pytest_benchflow.tasks.model import SimulatedUser
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from pytest_benchflow.core.backend import SandboxProvider
 from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.journal import Journal
-from pytest_benchflow.models.proxy import ModelProxy
+from pytest_benchflow.models.proxy.model_proxy import ModelProxy
 from pytest_benchflow.tasks.model import Task
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from pytest_benchflow.core.errors import AgentError, ConfigError, JobCapError
-from pytest_benchflow.models.ledger import read_ledger
+from pytest_benchflow.models.proxy.ledger import read_ledger
 from pytest_benchflow.models.scripted import ScriptedServer
 from tests.support.models import completion, endpoint, proxied
 
@@ -14,9 +14,9 @@ WORKER = """
 import asyncio, pathlib, sys
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.journal import Journal
-from pytest_benchflow.models.client import complete
-from pytest_benchflow.models.providers import resolve_endpoint
-from pytest_benchflow.models.proxy import ModelProxy
+from pytest_benchflow.models.proxy.client import complete
+from pytest_benchflow.models.providers.endpoints import resolve_endpoint
+from pytest_benchflow.models.proxy.model_proxy import ModelProxy
 
 async def main(folder, url):
     config = RunSettings(base_url=url, max_inflight=2, job_max_tokens=10**6)

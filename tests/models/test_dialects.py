@@ -7,8 +7,8 @@ import openai
 import pytest
 from google import genai
 
-from pytest_benchflow.models.calls import as_chat
-from pytest_benchflow.models.dialects import DIALECTS
+from pytest_benchflow.models.dialects.wire import DIALECTS
+from pytest_benchflow.models.proxy.calls import as_chat
 from pytest_benchflow.models.scripted import ScriptedServer
 from tests.support.models import BASH, SCHEMA, proxied
 

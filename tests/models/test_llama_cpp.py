@@ -12,7 +12,7 @@ import httpx2
 import pytest
 
 from pytest_benchflow.core.cache import cache_dir
-from pytest_benchflow.models.client import complete
+from pytest_benchflow.models.proxy.client import complete
 from tests.support.models import proxied
 
 pytestmark = [pytest.mark.interop, pytest.mark.timeout(1200)]

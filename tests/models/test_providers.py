@@ -17,16 +17,16 @@ from botocore.eventstream import EventStreamBuffer
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.result import RolloutResult
-from pytest_benchflow.models.compose import Turn, compose
-from pytest_benchflow.models.dialects import Ask
-from pytest_benchflow.models.providers import resolve_endpoint
-from pytest_benchflow.models.shaping import address
-from pytest_benchflow.models.streams import events_of
+from pytest_benchflow.models.dialects.replies import ModelTurn, compose
+from pytest_benchflow.models.dialects.streams import events_of
+from pytest_benchflow.models.dialects.wire import ModelRequest
+from pytest_benchflow.models.providers.endpoints import resolve_endpoint
+from pytest_benchflow.models.proxy.upstream_request import address
 from tests.support.models import endpoint, proxied
 from tests.support.tasks import write_task
 
 KEY = "key-0123456789"
-REPLY = compose("anthropic", Turn("claude", "Hello"))
+REPLY = compose("anthropic", ModelTurn("claude", "Hello"))
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def resolve(model, dialect="anthropic", login=None, purpose="agent", **settings)
 def url_of(found, dialect=None):
     api = found.apis[dialect or next(iter(found.apis))]
     return address(
-        api, found.settings.cloud, Ask(api.dialect, "generate", found.model or "m", True, {}), False
+        api, found.settings.cloud, ModelRequest(api.dialect, "generate", found.model or "m", True, {}), False
     )
 
 

@@ -177,7 +177,7 @@ async def test_token_ids_logprobs_and_usage_are_kept_from_a_stream(folder):
 
 
 async def test_http_proxy_is_used_unless_no_proxy_names_the_host(folder, monkeypatch):
-    from pytest_benchflow.models.upstream import _proxy_for
+    from pytest_benchflow.models.proxy.upstream import _proxy_for
 
     monkeypatch.setenv("BENCH_API_KEY", CANARY)
     async with endpoint(answering) as (url, seen):

@@ -10,7 +10,7 @@ import httpx2
 import pytest
 
 from pytest_benchflow.core.errors import ConfigError
-from pytest_benchflow.models.dialects import Ask
+from pytest_benchflow.models.dialects.wire import ModelRequest
 from pytest_benchflow.models.scripted import ScriptedServer
 from pytest_benchflow.models.scripted.shells import shell_call
 from tests.support.models import BASH
@@ -66,7 +66,7 @@ def test_the_request_alone_picks_the_reply():
 )
 def test_a_command_fits_the_agents_shell_tool(name, fields, required, expected):
     tools = [{"name": "read"}, {"name": name, "parameters": {"properties": fields, "required": required}}]
-    call = shell_call(Ask("responses", "generate", "m", False, {"tools": tools}), "ls")
+    call = shell_call(ModelRequest("responses", "generate", "m", False, {"tools": tools}), "ls")
     assert (call.name, call.arguments) == (name, expected)
 
 

@@ -7,20 +7,20 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from pytest_benchflow.core.result import Usage
-from pytest_benchflow.models.compose import ToolCall, Turn, compose
-from pytest_benchflow.models.dialects import DIALECTS, Ask, frame
-from pytest_benchflow.models.outline import outline, outline_reply
+from pytest_benchflow.models.dialects.replies import ModelTurn, ReplyToolCall, compose
+from pytest_benchflow.models.dialects.streams import Joiner, events_of, read_events
+from pytest_benchflow.models.dialects.transcript import outline, outline_reply
+from pytest_benchflow.models.dialects.translate import Translation
+from pytest_benchflow.models.dialects.usage import usage_of
+from pytest_benchflow.models.dialects.wire import DIALECTS, ModelRequest, frame
 from pytest_benchflow.models.scripted import ScriptedServer
-from pytest_benchflow.models.streams import Joiner, events_of, read_events
-from pytest_benchflow.models.translate import Translation
-from pytest_benchflow.models.usage import usage_of
 from tests.support.models import SCHEMA, completion, endpoint, piece, proxied, send_events
 
 SEEDED = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 
 
 def translation(dialect, target, body, thoughts=None):
-    return Translation(Ask(dialect, "generate", "m", False, body), target, thoughts)
+    return Translation(ModelRequest(dialect, "generate", "m", False, body), target, thoughts)
 
 
 async def test_an_endpoint_with_only_chat_is_found_out_once(folder):
@@ -89,10 +89,10 @@ async def test_parallel_calls_stay_apart_however_the_server_numbers_them(folder,
 def test_reasoning_goes_back_with_the_call_that_it_came_with(target):
     reply = compose(
         target,
-        Turn(
+        ModelTurn(
             "m",
             "Looking.",
-            (ToolCall("bash", {"command": "ls"}, "functions.bash:0" if target == "chat" else "call_1"),),
+            (ReplyToolCall("bash", {"command": "ls"}, "functions.bash:0" if target == "chat" else "call_1"),),
         ),
     )
     if target == "anthropic":
@@ -148,16 +148,16 @@ def test_codexs_kinds_of_tool_go_there_and_back(target):
         ],
     }
     translated = translation("responses", target, body)
-    sent = Ask(target, "generate", "m", False, translated.request())
+    sent = ModelRequest(target, "generate", "m", False, translated.request())
     assert [tool["name"] for tool in sent.tools] == ["apply_patch", "tool_search", "mcp__office__stamp"]
     assert [part.kind for part in outline(sent)] == ["user", "call", "result", "call", "result"]
     assert "_provider_metadata" not in json.dumps(sent.body)
     calls = (
-        ToolCall("apply_patch", {"input": "NEW"}),
-        ToolCall("mcp__office__stamp", {}),
-        ToolCall("tool_search", {}),
+        ReplyToolCall("apply_patch", {"input": "NEW"}),
+        ReplyToolCall("mcp__office__stamp", {}),
+        ReplyToolCall("tool_search", {}),
     )
-    patch, stamped, search = translated.response(compose(target, Turn("m", calls=calls)))["output"]
+    patch, stamped, search = translated.response(compose(target, ModelTurn("m", calls=calls)))["output"]
     assert (patch["type"], patch["input"]) == ("custom_tool_call", "NEW")
     assert (stamped["namespace"], stamped["name"], search["type"]) == (
         "mcp__office",
@@ -211,9 +211,10 @@ async def test_a_call_that_cannot_be_translated_is_our_fault_and_not_the_agents(
     newline=st.sampled_from([b"\n", b"\r\n"]),
 )
 async def test_a_stream_joins_into_its_reply_wherever_it_is_cut(dialect, text, arguments, size, newline):
-    calls = tuple(ToolCall("tool", each) for each in arguments)
+    calls = tuple(ReplyToolCall("tool", each) for each in arguments)
     reply = compose(
-        dialect, Turn("m", text, calls, usage=Usage(input_tokens=9, cache_read_tokens=4, output_tokens=2))
+        dialect,
+        ModelTurn("m", text, calls, usage=Usage(input_tokens=9, cache_read_tokens=4, output_tokens=2)),
     )
     data = b"".join(frame(dialect, event) for event in events_of(dialect, reply)).replace(b"\n", newline)
 
@@ -256,6 +257,6 @@ ANY_JSON = st.recursive(
 @SEEDED
 @given(st.dictionaries(WORDS, ANY_JSON))
 def test_any_json_has_an_outline(body):
-    ask = Ask("chat", "generate", "m", False, body)
+    ask = ModelRequest("chat", "generate", "m", False, body)
     assert all(isinstance(part.text, str) for part in outline(ask))
     assert all(isinstance(tool, dict) for tool in ask.tools)

@@ -7,8 +7,8 @@ import time
 import pytest
 
 from pytest_benchflow.core.errors import AgentError, ProviderError
-from pytest_benchflow.models.client import complete
-from pytest_benchflow.models.failures import classify, retry_after
+from pytest_benchflow.models.dialects.failures import classify, retry_after
+from pytest_benchflow.models.proxy.client import complete
 from pytest_benchflow.models.scripted import ScriptedServer
 from tests.support.models import completion, endpoint, piece, proxied, send_events
 

@@ -1,7 +1,7 @@
 import pytest
 
-from pytest_benchflow.models.dialects import Ask
-from pytest_benchflow.models.web_tools import without_web
+from pytest_benchflow.models.dialects.web_tools import without_web
+from pytest_benchflow.models.dialects.wire import ModelRequest
 from tests.support.models import BASH, completion, endpoint, proxied
 
 
@@ -21,4 +21,6 @@ async def test_a_provider_does_not_browse_for_an_offline_task(tmp_path, offline)
 )
 def test_only_web_tools_are_withheld(tool):
     own = {"name": "web_search", "input_schema": {}}
-    assert without_web(Ask("chat", "generate", "m", False, {"tools": [tool, own]})).body == {"tools": [own]}
+    assert without_web(ModelRequest("chat", "generate", "m", False, {"tools": [tool, own]})).body == {
+        "tools": [own]
+    }

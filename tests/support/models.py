@@ -9,10 +9,10 @@ import httpx2
 
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.journal import Journal
-from pytest_benchflow.models.calls import read_calls
-from pytest_benchflow.models.providers import resolve_endpoint
-from pytest_benchflow.models.proxy import ModelProxy, Route
-from pytest_benchflow.models.server import HttpServer
+from pytest_benchflow.models.providers.endpoints import resolve_endpoint
+from pytest_benchflow.models.proxy.calls import read_calls
+from pytest_benchflow.models.proxy.http_server import HttpServer
+from pytest_benchflow.models.proxy.model_proxy import ModelProxy, Route
 
 SCHEMA = {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]}
 BASH = {"type": "function", "function": {"name": "bash", "description": "Runs it", "parameters": SCHEMA}}

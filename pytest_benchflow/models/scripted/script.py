@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import Keys, explain_invalid, read_yaml
-from pytest_benchflow.models.outline import Part
+from pytest_benchflow.models.dialects.transcript import TranscriptPart
 
 
 class Reply(BaseModel):
@@ -94,7 +94,7 @@ def _is_text(keys: Keys) -> bool:
     return "arguments" not in keys and keys[-1] in ("text", "shell", "match", "regex", "replies", "default")
 
 
-def find_place(rules: Sequence[Rule], parts: Sequence[Part]) -> tuple[Rule, int] | None:
+def find_place(rules: Sequence[Rule], parts: Sequence[TranscriptPart]) -> tuple[Rule, int] | None:
     """The rule for the latest prompt that has one, and how many turns the model has taken since.
 
     Both come from the request alone, so one server can serve any number of conversations.
@@ -111,5 +111,5 @@ def find_place(rules: Sequence[Rule], parts: Sequence[Part]) -> tuple[Rule, int]
     return None
 
 
-def _by_model(part: Part) -> bool:
+def _by_model(part: TranscriptPart) -> bool:
     return part.kind in ("assistant", "call")

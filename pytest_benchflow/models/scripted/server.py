@@ -10,15 +10,15 @@ from typing import Self
 
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.result import Usage
-from pytest_benchflow.models import dialects
-from pytest_benchflow.models.caller import Caller
-from pytest_benchflow.models.compose import ToolCall, Turn, compose
-from pytest_benchflow.models.dialects import DIALECTS, Ask, Dialect, Json
-from pytest_benchflow.models.outline import outline
+from pytest_benchflow.models.dialects import wire
+from pytest_benchflow.models.dialects.replies import ModelTurn, ReplyToolCall, compose
+from pytest_benchflow.models.dialects.streams import events_of
+from pytest_benchflow.models.dialects.transcript import outline
+from pytest_benchflow.models.dialects.wire import DIALECTS, Dialect, Json, ModelRequest
+from pytest_benchflow.models.proxy.http_server import BadRequest, HttpExchange, HttpServer
+from pytest_benchflow.models.proxy.responder import Responder
 from pytest_benchflow.models.scripted.script import Reply, ScriptSource, find_place, load_script
 from pytest_benchflow.models.scripted.shells import shell_call, tool_call
-from pytest_benchflow.models.server import BadRequest, Exchange, HttpServer
-from pytest_benchflow.models.streams import events_of
 
 #: What every reply reports.
 USAGE = Usage(input_tokens=130, cache_read_tokens=30, output_tokens=20)
@@ -99,20 +99,20 @@ class ScriptedServer:
         self._thread.join()
         self._loop.close()
 
-    async def _handle(self, http: Exchange) -> None:
-        if http.method == "GET" and dialects.api_path(http.target) == "/models":
-            return await http.reply(200, dialects.model_list(["scripted"]))
+    async def _handle(self, http: HttpExchange) -> None:
+        if http.method == "GET" and wire.api_path(http.target) == "/models":
+            return await http.reply(200, wire.model_list(["scripted"]))
         try:
-            ask = dialects.parse_ask(http.target, await http.read()) if http.method == "POST" else None
+            ask = wire.parse_ask(http.target, await http.read()) if http.method == "POST" else None
             if ask is None or ask.dialect not in self._dialects:
                 raise BadRequest(404, "There is no such path.")
             if ask.action == "count":
-                return await http.reply(200, dialects.token_count(ask.dialect, ask.body))
+                return await http.reply(200, wire.token_count(ask.dialect, ask.body))
             reply, call = self._choose(ask)
         except (BadRequest, ValueError, TypeError, AttributeError) as error:
             status = error.status if isinstance(error, BadRequest) else 400
-            return await http.reply(status, dialects.error_body("chat", status, str(error)))
-        if self._key and self._key not in dialects.keys_in(http.target, http.headers):
+            return await http.reply(status, wire.error_body("chat", status, str(error)))
+        if self._key and self._key not in wire.keys_in(http.target, http.headers):
             reply = Reply(status=401, text="The key is wrong.")
         seen = SeenRequest(ask.dialect, http.target, http.headers, ask.body, ask.model, reply)
         self._seen.append(seen)
@@ -121,7 +121,7 @@ class ScriptedServer:
         await asyncio.sleep(reply.delay)
         return await _send(http, ask, reply, call)
 
-    def _choose(self, ask: Ask) -> tuple[Reply, ToolCall | None]:
+    def _choose(self, ask: ModelRequest) -> tuple[Reply, ReplyToolCall | None]:
         default = Reply(text=self._script.default)
         place = find_place(self._script.rules, outline(ask))
         if place is None:
@@ -140,21 +140,23 @@ class ScriptedServer:
                 return self._acted(ask, reply)
         return default, None
 
-    def _acted(self, ask: Ask, reply: Reply) -> tuple[Reply, ToolCall | None]:
+    def _acted(self, ask: ModelRequest, reply: Reply) -> tuple[Reply, ReplyToolCall | None]:
         if reply.shell is None:
             return reply, tool_call(ask, reply.tool, reply.arguments) if reply.tool else None
         call = shell_call(ask, reply.shell)
         return (reply, call) if call else (Reply(text="I was offered no shell tool."), None)
 
 
-async def _send(http: Exchange, ask: Ask, reply: Reply, call: ToolCall | None) -> None:
+async def _send(http: HttpExchange, ask: ModelRequest, reply: Reply, call: ReplyToolCall | None) -> None:
     if reply.status:
-        error = dialects.error_body(ask.dialect, reply.status, reply.text or "A scripted error.", reply.code)
+        error = wire.error_body(ask.dialect, reply.status, reply.text or "A scripted error.", reply.code)
         wait = {} if reply.retry_after is None else {"retry-after": str(reply.retry_after)}
         return await http.reply(reply.status, error, wait)
-    turn = Turn(ask.model, reply.text, (call,) if call else (), "refusal" if reply.refuse else "end", USAGE)
+    turn = ModelTurn(
+        ask.model, reply.text, (call,) if call else (), "refusal" if reply.refuse else "end", USAGE
+    )
     whole = compose(ask.dialect, turn)
     if not reply.cut:
-        return await Caller(http, ask).whole(whole)
+        return await Responder(http, ask).whole(whole)
     events = list(events_of(ask.dialect, whole)) if ask.stream else []
-    return await Caller(http, ask).events(events[: len(events) // 2])
+    return await Responder(http, ask).events(events[: len(events) // 2])

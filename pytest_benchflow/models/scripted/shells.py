@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
-from pytest_benchflow.models.compose import ToolCall
-from pytest_benchflow.models.dialects import Ask, Json
+from pytest_benchflow.models.dialects.replies import ReplyToolCall
+from pytest_benchflow.models.dialects.wire import Json, ModelRequest
 
 _SHELL_TOOLS = (
     *("bash", "exec_command", "shell_command", "shell", "run_shell_command", "terminal", "execute_bash"),
@@ -27,7 +27,7 @@ _FILLERS = {
 }
 
 
-def shell_call(ask: Ask, command: str) -> ToolCall | None:
+def shell_call(ask: ModelRequest, command: str) -> ReplyToolCall | None:
     """`command` for the caller's shell tool, with whatever else that tool requires."""
     tools = {str(tool.get("name", "")).lower(): tool for tool in ask.tools}
     tool = next((tools[name] for name in _SHELL_TOOLS if name in tools), None)
@@ -46,13 +46,13 @@ def shell_call(ask: Ask, command: str) -> ToolCall | None:
     return tool_call(ask, tool["name"], values | {key: ["bash", "-lc", command] if as_list else command})
 
 
-def tool_call(ask: Ask, name: str, arguments: Json | str) -> ToolCall:
+def tool_call(ask: ModelRequest, name: str, arguments: Json | str) -> ReplyToolCall:
     namespace = next((tool.get("namespace") for tool in ask.tools if tool.get("name") == name), None)
     if ask.dialect == "responses" and (served := re.fullmatch(r"(mcp__.+?)__(.+)", name)):
         # Codex keeps an MCP server's tools in a namespace, and lists them only after a search.
         flat = any(tool.get("name") == name for tool in ask.tools)
         namespace, name = (namespace, name) if flat else served.groups()
-    return ToolCall(name, arguments, namespace=namespace)
+    return ReplyToolCall(name, arguments, namespace=namespace)
 
 
 def _filler(schema: Json) -> Any:

@@ -16,8 +16,8 @@ from pytest_benchflow.core.journal import tail_of
 from pytest_benchflow.core.redact import is_secret
 from pytest_benchflow.core.result import Fault, RoleRecord, RolloutResult
 from pytest_benchflow.core.scratch import scratch_folder
-from pytest_benchflow.models.providers import resolve_endpoint
-from pytest_benchflow.models.proxy import ModelProxy, Route
+from pytest_benchflow.models.providers.endpoints import resolve_endpoint
+from pytest_benchflow.models.proxy.model_proxy import ModelProxy, Route
 from pytest_benchflow.rollout.attempt import Attempt, Caller
 from pytest_benchflow.rollout.retry import retrying
 from pytest_benchflow.sources.hosted.episode import Episode, read_episode

@@ -16,11 +16,11 @@ from llm_rosetta.converters.base.helpers.system_message_hoist import hoist_late_
 
 from pytest_benchflow.core.errors import UnsupportedError
 from pytest_benchflow.core.result import Usage
-from pytest_benchflow.models import failures, mending
-from pytest_benchflow.models.compose import Stop, ToolCall, Turn, compose, new_id
-from pytest_benchflow.models.dialects import Ask, Dialect, Json, objects
-from pytest_benchflow.models.streams import events_of
-from pytest_benchflow.models.usage import usage_of
+from pytest_benchflow.models.dialects import failures, rosetta_fixes
+from pytest_benchflow.models.dialects.replies import ModelTurn, ReplyToolCall, Stop, compose, new_id
+from pytest_benchflow.models.dialects.streams import events_of
+from pytest_benchflow.models.dialects.usage import usage_of
+from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest, objects
 
 _NAMES: dict[Dialect, Any] = {
     "anthropic": "anthropic",
@@ -41,16 +41,16 @@ logging.getLogger("llm_rosetta").addHandler(logging.NullHandler())
 class Translation:
     """`thoughts` carries the model's reasoning from one call to the next, since the caller cannot."""
 
-    def __init__(self, ask: Ask, target: Dialect, thoughts: dict[str, Any] | None = None) -> None:
+    def __init__(self, ask: ModelRequest, target: Dialect, thoughts: dict[str, Any] | None = None) -> None:
         self.ask, self.target = ask, target
         self._thoughts = {} if thoughts is None else thoughts
 
     def request(self, for_openai: bool = False) -> Json:
         try:
-            tools = mending.functions(self.ask)
+            tools = rosetta_fixes.functions(self.ask)
             context = ConversionContext(options={"output_format": "rest"})
             body, _ = _converter(self.target).request_to_provider(self._neutral(tools), context=context)
-            body = mending.after(body, self.target, tools, self._thoughts)
+            body = rosetta_fixes.after(body, self.target, tools, self._thoughts)
         except Exception as cause:  # The library raises whatever its reading of the body runs into.
             raise UnsupportedError(
                 f"A call could not be translated from {self.ask.dialect} into {self.target}: {cause!r:.300}. "
@@ -74,28 +74,28 @@ class Translation:
         completion["choices"][0]["message"] |= {"reasoning_content": reasoning} if reasoning else {}
         return completion
 
-    def turn(self, reply: Json) -> Turn:
+    def turn(self, reply: Json) -> ModelTurn:
         reply = _with_ids(self.target, reply, self._thoughts)
-        self._thoughts |= mending.thoughts_in(self.target, reply)
+        self._thoughts |= rosetta_fixes.thoughts_in(self.target, reply)
         turn, _ = _read(self.target, reply, self.ask.model)
         return replace(turn, calls=tuple(map(self._as_offered, turn.calls)))
 
-    def _as_offered(self, call: ToolCall) -> ToolCall:
-        offered = filter(mending.run_by_caller, self.ask.tools)
-        tool = next((tool for tool in offered if mending.flat_name(tool) == call.name), None)
+    def _as_offered(self, call: ReplyToolCall) -> ReplyToolCall:
+        offered = filter(rosetta_fixes.run_by_caller, self.ask.tools)
+        tool = next((tool for tool in offered if rosetta_fixes.flat_name(tool) == call.name), None)
         if tool is None:
             return call
-        if mending.takes_text(tool) and isinstance(call.arguments, dict):
-            call = replace(call, arguments=str(call.arguments.get(mending.FREE_TEXT, "")))
+        if rosetta_fixes.takes_text(tool) and isinstance(call.arguments, dict):
+            call = replace(call, arguments=str(call.arguments.get(rosetta_fixes.FREE_TEXT, "")))
         return replace(call, name=tool.get("name", call.name), namespace=tool.get("namespace"))
 
     def _neutral(self, tools: list[Json]) -> Any:
         """The request in the library's own form, with only what every provider has."""
-        whole = _converter(self.ask.dialect).request_from_provider(mending.before(self.ask))
+        whole = _converter(self.ask.dialect).request_from_provider(rosetta_fixes.before(self.ask))
         whole = hoist_late_system_messages_ir(whole)
         request: Json = {
             "model": self.ask.model,
-            "messages": mending.plain_messages(whole["messages"], self.target),
+            "messages": rosetta_fixes.plain_messages(whole["messages"], self.target),
         }
         # Claude Code's first line is for Anthropic's billing, and changes often enough to defeat caches.
         system = [part["text"] for part in whole.get("system_instruction") or []]
@@ -121,7 +121,7 @@ class LiveText:
 
     def __init__(self, translation: Translation) -> None:
         self._translation, self._dialect = translation, translation.ask.dialect
-        self._draft = Turn(translation.ask.model, "")
+        self._draft = ModelTurn(translation.ask.model, "")
         self._text: list[str] = []
         self._spoke_at = time.monotonic()
         self._count = 0
@@ -173,7 +173,7 @@ def _text_event(events: list[Json]) -> int:
 def _text_in(dialect: Dialect, event: Json) -> str:
     if dialect == "gemini":
         return "".join(
-            part.get("text", "") for part in mending.gemini_parts(event) if not part.get("thought")
+            part.get("text", "") for part in rosetta_fixes.gemini_parts(event) if not part.get("thought")
         )
     if dialect == "chat":
         text = next(((each.get("delta") or {}).get("content") for each in objects(event.get("choices"))), "")
@@ -191,7 +191,7 @@ def _converter(dialect: Dialect) -> Any:
 def _with_ids(dialect: Dialect, reply: Json, taken: dict[str, Any]) -> Json:
     """A copy in which each tool call has an id of its own that every dialect allows."""
     copy: Json = json.loads(json.dumps(reply))
-    calls = [part["functionCall"] for part in mending.gemini_parts(copy) if "functionCall" in part]
+    calls = [part["functionCall"] for part in rosetta_fixes.gemini_parts(copy) if "functionCall" in part]
     for choice in objects(copy.get("choices"))[:1]:
         calls += objects(choice["message"].get("tool_calls"))
     seen = set(taken)
@@ -199,7 +199,7 @@ def _with_ids(dialect: Dialect, reply: Json, taken: dict[str, Any]) -> Json:
         if not call.get("id") or call["id"] in seen:
             call["id"] = new_id("call_")
         elif not re.fullmatch(r"[A-Za-z0-9_-]{1,40}", call["id"]):
-            call |= {"id": new_id("call_"), mending.GIVEN_ID: call["id"]}
+            call |= {"id": new_id("call_"), rosetta_fixes.GIVEN_ID: call["id"]}
         seen.add(call["id"])
         if dialect == "chat":
             call["type"] = "function"
@@ -211,18 +211,18 @@ def _as_object(arguments: Any) -> Json:
     return arguments if isinstance(arguments, dict) else {"raw_arguments": json.dumps(arguments)}
 
 
-def _read(dialect: Dialect, reply: Json, model: str) -> tuple[Turn, str]:
+def _read(dialect: Dialect, reply: Json, model: str) -> tuple[ModelTurn, str]:
     """A reply's turn, and the reasoning before it."""
     choices = _converter(dialect).response_from_provider(reply).get("choices") or []
     choices = choices if dialect == "responses" else choices[:1]
     parts = [part for choice in choices for part in (choice.get("message") or {}).get("content") or []]
     text, reasoning = ("".join(part.get(key) or "" for part in parts) for key in ("text", "reasoning"))
     calls = tuple(
-        ToolCall(part["tool_name"], _as_object(part["tool_input"]), part["tool_call_id"])
+        ReplyToolCall(part["tool_name"], _as_object(part["tool_input"]), part["tool_call_id"])
         for part in parts
         if part["type"] == "tool_call"
     )
     failure = failures.stopped_by(dialect, reply)
     cut_short = failure or any(choice["finish_reason"]["reason"] == "length" for choice in choices)
     stop: Stop = "refusal" if failure and failure.kind == "refusal" else "length" if cut_short else "end"
-    return Turn(model, text or None, calls, stop, usage_of(dialect, reply) or Usage()), reasoning
+    return ModelTurn(model, text or None, calls, stop, usage_of(dialect, reply) or Usage()), reasoning

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import explain_invalid, parse_toml, read_text
-from pytest_benchflow.models.dialects import Dialect
+from pytest_benchflow.models.dialects.wire import Dialect
 
 Dollars = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Cloud = Literal["google", "aws", "azure"]

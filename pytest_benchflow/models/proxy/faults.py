@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from pytest_benchflow.core.errors import AgentError, BenchError, ProviderError
-from pytest_benchflow.models.calls import Failure
-from pytest_benchflow.models.dialects import Ask
+from pytest_benchflow.models.dialects.wire import ModelRequest
+from pytest_benchflow.models.proxy.calls import Failure
 
 #: Whether a call offers tools, and whether it asks for the chosen model. The conversation is the calls of
 #: the highest rank seen, and the others, such as those for a title, are side calls.
@@ -15,7 +15,7 @@ _SURELY_MAIN: Rank = (True, True)
 #: So many failures in a row end the rollout where one alone proves too little.
 _STRIKES = 3
 #: Failures that waiting may cure, and those that it will not.
-PASSING = ("rate-limit", "unavailable", "cut")
+TRANSIENT = ("rate-limit", "unavailable", "cut")
 _LASTING = ("auth", "quota", "not-found")
 _EXPLANATIONS = {
     "auth": ("refused the key", "Check {key}."),
@@ -45,7 +45,7 @@ class _Streak:
     ever_answered: bool = False
 
 
-class Watch:
+class FaultTracker:
     """The calls of one role."""
 
     def __init__(self, model: str | None, patience_sec: float) -> None:
@@ -65,7 +65,7 @@ class Watch:
     def rank(self, with_tools: bool, model: str) -> Rank:
         return with_tools, model == self._model
 
-    def begin(self, ask: Ask) -> Rank:
+    def begin(self, ask: ModelRequest) -> Rank:
         rank = self.rank(bool(ask.tools), ask.model)
         self._streaks[rank].in_flight += 1
         return rank

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from pytest_benchflow.models.dialects import PATHS, Ask, Dialect, Json
-from pytest_benchflow.models.providers import Api
-from pytest_benchflow.models.table import Cloud
+from pytest_benchflow.models.dialects.wire import PATHS, Dialect, Json, ModelRequest
+from pytest_benchflow.models.providers.endpoints import Api
+from pytest_benchflow.models.providers.table import Cloud
 
 SESSION_HEADER = "x-session-id"
 #: The caller's headers that go on. The rest could choose another account, project or method.
@@ -41,7 +41,7 @@ _FIRST_PARTY_BETAS = ("claude-code-", "oauth-", "prompt-caching-")
 
 
 def with_settings(
-    ask: Ask, refused: Collection[str], sampling: Mapping[str, Any], extra_body: Mapping[str, Any]
+    ask: ModelRequest, refused: Collection[str], sampling: Mapping[str, Any], extra_body: Mapping[str, Any]
 ) -> Json:
     """The body with the user's fields over it. A field that is set to None is taken out."""
     fields = {_SPELLINGS[ask.dialect].get(name, name): value for name, value in sampling.items()}
@@ -64,7 +64,7 @@ def with_settings(
     return _merged(_merged(_merged(ask.body, dropped), fields), extra_body)
 
 
-def refused_field(sent: Ask, complaint: str, translated: bool, keep_effort: bool) -> str | None:
+def refused_field(sent: ModelRequest, complaint: str, translated: bool, keep_effort: bool) -> str | None:
     """The first field that `complaint` names, among those that we added and that a call can do without."""
     fields = sent.body.get("generationConfig", {}) if sent.dialect == "gemini" else sent.body
     optional = {"stream_options": "stream_options"}
@@ -93,7 +93,7 @@ def forwarded(headers: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in headers.items() if _FORWARDED.fullmatch(name) and value.isascii()}
 
 
-def address(api: Api, cloud: Cloud | None, ask: Ask, beta: bool) -> str:
+def address(api: Api, cloud: Cloud | None, ask: ModelRequest, beta: bool) -> str:
     """The URL of a call. Nothing in it is the caller's but the model's name, which is quoted."""
     model, query = quote(ask.model, safe="@"), "beta=true" if beta and not cloud else ""
     if ask.dialect == "gemini":
@@ -110,7 +110,7 @@ def address(api: Api, cloud: Cloud | None, ask: Ask, beta: bool) -> str:
     return parts._replace(path=parts.path + path, query="&".join(filter(None, (parts.query, query)))).geturl()
 
 
-def for_cloud(cloud: Cloud | None, ask: Ask, headers: dict[str, str]) -> Json:
+def for_cloud(cloud: Cloud | None, ask: ModelRequest, headers: dict[str, str]) -> Json:
     """The body as Vertex and Bedrock take Anthropic's. `headers` loses what they take in the body."""
     if ask.dialect != "anthropic" or cloud not in _CLOUD_VERSIONS:
         return ask.body

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from pytest_benchflow.models.dialects import Ask, Json
+from pytest_benchflow.models.dialects.wire import Json, ModelRequest
 
 _TYPES = ("web_search", "web_fetch", "mcp", "openrouter:web")
 _GEMINI_TOOLS = {"googlesearch", "googlesearchretrieval", "urlcontext", "googlemaps", "enterprisewebsearch"}
 _FIELDS = {"web_search_options", "mcp_servers", "search_parameters", "enable_search", "plugins"}
 
 
-def without_web(ask: Ask) -> Ask:
+def without_web(ask: ModelRequest) -> ModelRequest:
     """The request without them, or `ask` itself where it has none."""
     body = {key: value for key, value in ask.body.items() if key not in _FIELDS}
     tools = body.get("tools")

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from pytest_benchflow.models.calls import Failure, FailureKind
-from pytest_benchflow.models.dialects import Dialect, Json, objects
+from pytest_benchflow.models.dialects.wire import Dialect, Json, objects
+from pytest_benchflow.models.proxy.calls import Failure, FailureKind
 
 _CODES: dict[FailureKind, tuple[str, ...]] = {
     "overflow": (

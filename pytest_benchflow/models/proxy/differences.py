@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import zip_longest
 
-from pytest_benchflow.models.dialects import Json
-from pytest_benchflow.models.outline import Part
+from pytest_benchflow.models.dialects.transcript import TranscriptPart
+from pytest_benchflow.models.dialects.wire import Json
 
 _MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
 #: What a later command may need again: temporary paths, ports and ids.
@@ -37,7 +37,7 @@ _SUBJECTS = {
 
 
 @dataclass(frozen=True)
-class Difference:
+class RequestDifference:
     subject: str
     recorded: str
     seen: str
@@ -56,11 +56,11 @@ class Difference:
 
 
 def compare(
-    recorded: Sequence[Part], seen: Sequence[Part], *, with_tools: bool, exact: bool
-) -> list[Difference]:
+    recorded: Sequence[TranscriptPart], seen: Sequence[TranscriptPart], *, with_tools: bool, exact: bool
+) -> list[RequestDifference]:
     """The differences, first to last. With `exact`, as for a judge, every one is decisive."""
     found, opening = [], True
-    pairs = zip_longest(_dialogue(recorded), _dialogue(seen), fillvalue=(0, Part("user", "")))
+    pairs = zip_longest(_dialogue(recorded), _dialogue(seen), fillvalue=(0, TranscriptPart("user", "")))
     for (_, before), (place, now) in pairs:
         opening = opening and now.kind == "user"
         if before != now and (before.kind, _steady(before.text)) != (now.kind, _steady(now.text)):
@@ -69,13 +69,13 @@ def compare(
             decisive = exact or before.kind != now.kind or not place or not output
             kind = now.kind if place else before.kind
             found.append(
-                Difference(_SUBJECTS[kind], _steady(before.text), _steady(now.text), decisive, place)
+                RequestDifference(_SUBJECTS[kind], _steady(before.text), _steady(now.text), decisive, place)
             )
     old, new = (_steady("\n".join(p.text for p in parts if _is_context(p))) for parts in (recorded, seen))
-    return found + ([Difference(_SUBJECTS["system"], old, new, exact)] if old != new else [])
+    return found + ([RequestDifference(_SUBJECTS["system"], old, new, exact)] if old != new else [])
 
 
-def renamings(recorded: Sequence[Part], seen: Sequence[Part]) -> dict[str, str]:
+def renamings(recorded: Sequence[TranscriptPart], seen: Sequence[TranscriptPart]) -> dict[str, str]:
     """Each recorded temporary path, port or id, and what stands in its place in this run."""
     found: dict[str, str] = {}
     for before, now in zip(recorded, seen, strict=False):
@@ -96,13 +96,13 @@ def renamed(reply: Json, names: Mapping[str, str]) -> Json:
     return changed
 
 
-def _is_context(part: Part) -> bool:
+def _is_context(part: TranscriptPart) -> bool:
     return part.kind == "system" or (
         part.kind == "user" and bool(_CONTEXT.match(part.text)) and part.text.rstrip().endswith(">")
     )
 
 
-def _dialogue(parts: Sequence[Part]) -> list[tuple[int, Part]]:
+def _dialogue(parts: Sequence[TranscriptPart]) -> list[tuple[int, TranscriptPart]]:
     return [(place, part) for place, part in enumerate(parts, 1) if not _is_context(part)]
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from pytest_benchflow.models.dialects import Dialect, Json, objects, parse_object
+from pytest_benchflow.models.dialects.wire import Dialect, Json, objects, parse_object
 
 _BLANK_LINE = re.compile(rb"\r?\n\r?\n")
 #: In a chat stream, these arrive whole, and some servers repeat them in every piece.

@@ -38,7 +38,7 @@ _ERROR_TYPES = {
 
 
 @dataclass(frozen=True)
-class Ask:
+class ModelRequest:
     """A request to a model."""
 
     dialect: Dialect
@@ -71,7 +71,7 @@ def api_path(target: str) -> str:
     return _API_ROOT.sub("", unquote(urlsplit(target).path)).rstrip("/")
 
 
-def parse_ask(target: str, data: bytes) -> Ask | None:
+def parse_ask(target: str, data: bytes) -> ModelRequest | None:
     """What a POST asks for, or None where its path is not a model's. A bad body raises `ValueError`."""
     path = api_path(target)
     known = next((key for key, ending in PATHS.items() if path == ending), None)
@@ -83,9 +83,9 @@ def parse_ask(target: str, data: bytes) -> Ask | None:
         raise ValueError("The request's body is not a JSON object.")
     if gemini:
         action: Action = "count" if gemini[2] == "countTokens" else "generate"
-        return Ask("gemini", action, gemini[1], gemini[2].startswith("stream"), body)
+        return ModelRequest("gemini", action, gemini[1], gemini[2].startswith("stream"), body)
     assert known
-    return Ask(*known, str(body.get("model") or ""), bool(body.get("stream")), body)
+    return ModelRequest(*known, str(body.get("model") or ""), bool(body.get("stream")), body)
 
 
 def parse_object(data: bytes | str) -> Json | None:

@@ -9,14 +9,14 @@ from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import AgentError, BenchError, ConfigError, JobCapError
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.result import Usage
-from pytest_benchflow.models import ledger
-from pytest_benchflow.models.calls import ModelCall
-from pytest_benchflow.models.prices import Price, find_price, unpriced
-from pytest_benchflow.models.table import Provider
-from pytest_benchflow.models.usage import count_at
+from pytest_benchflow.models.dialects.usage import count_at
+from pytest_benchflow.models.providers.prices import Price, find_price, unpriced
+from pytest_benchflow.models.providers.table import Provider
+from pytest_benchflow.models.proxy import ledger
+from pytest_benchflow.models.proxy.calls import ModelCall
 
 
-class Accounts:
+class UsageMeter:
     def __init__(
         self, config: RunSettings, journal: Journal, job_dir: Path | None, halt: Callable[[BenchError], None]
     ) -> None:

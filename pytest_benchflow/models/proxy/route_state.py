@@ -7,23 +7,23 @@ from typing import Any
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.journal import Journal
-from pytest_benchflow.models.accounts import Accounts
-from pytest_benchflow.models.calls import Failure, ModelCall, Purpose
-from pytest_benchflow.models.dialects import Dialect
-from pytest_benchflow.models.providers import Api, Endpoint
-from pytest_benchflow.models.usage import tokens_of, usage_of
-from pytest_benchflow.models.verdicts import Watch
+from pytest_benchflow.models.dialects.usage import tokens_of, usage_of
+from pytest_benchflow.models.dialects.wire import Dialect
+from pytest_benchflow.models.providers.endpoints import Api, Endpoint
+from pytest_benchflow.models.proxy.calls import Failure, ModelCall, Purpose
+from pytest_benchflow.models.proxy.faults import FaultTracker
+from pytest_benchflow.models.proxy.meter import UsageMeter
 
 
 @dataclass
-class Lane:
+class RouteState:
     endpoint: Endpoint
     role: str
     purpose: Purpose
-    watch: Watch
+    watch: FaultTracker
     config: RunSettings
     journal: Journal
-    accounts: Accounts
+    accounts: UsageMeter
     halt: Callable[[BenchError], None]
     #: The task limits the agent's network, so the provider must not browse for it.
     offline: bool = False

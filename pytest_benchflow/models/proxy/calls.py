@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.files import read_json_lines
 from pytest_benchflow.core.result import FORMAT_VERSION, Usage
-from pytest_benchflow.models.dialects import Ask, Dialect, Json
+from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest
 
 Purpose = Literal["agent", "judge", "user"]
 FailureKind = Literal[
@@ -86,9 +86,9 @@ class Chat(NamedTuple):
 def as_chat(call: ModelCall) -> Chat:
     request, response = call.request, call.response if call.ok else None
     if call.dialect != "chat":
-        from pytest_benchflow.models.translate import Translation
+        from pytest_benchflow.models.dialects.translate import Translation
 
-        translation = Translation(Ask(call.dialect, "generate", call.model, False, request), "chat")
+        translation = Translation(ModelRequest(call.dialect, "generate", call.model, False, request), "chat")
         request, response = translation.request(), response and translation.as_chat(response)
     choices = (response or {}).get("choices") or [{}]
     return Chat(request.get("messages") or [], request.get("tools") or [], choices[0].get("message"))

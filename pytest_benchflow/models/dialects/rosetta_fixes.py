@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pytest_benchflow.core.names import slug
-from pytest_benchflow.models.dialects import TOOL_SEARCH, Ask, Dialect, Json, objects
+from pytest_benchflow.models.dialects.wire import TOOL_SEARCH, Dialect, Json, ModelRequest, objects
 
 #: The one argument of a function that stands for a tool that takes free text.
 FREE_TEXT = "input"
@@ -29,7 +29,7 @@ def flat_name(tool: Json) -> str:
     return slug(f"{space}__{name}", "A-Za-z0-9_-", 56) if space and space != "functions" else str(name)
 
 
-def functions(ask: Ask) -> list[Json]:
+def functions(ask: ModelRequest) -> list[Json]:
     """The tools that the caller runs itself, in the library's form."""
     found = {}
     for tool in ask.tools:
@@ -73,7 +73,7 @@ def _json_schema(schema: Any) -> Any:
     }
 
 
-def before(ask: Ask) -> Json:
+def before(ask: ModelRequest) -> Json:
     """The caller's body without its tools, and with every call an ordinary one that has an id."""
     body = copy.deepcopy({key: value for key, value in ask.body.items() if key != "tools"}) | {
         "model": ask.model
@@ -106,7 +106,7 @@ def _ordinary(item: Json) -> Json:
     elif kind == "tool_search_call":
         kind, item = "function_call", item | {"arguments": json.dumps(item.get("arguments"))}
     elif kind == "tool_search_output":
-        names = map(flat_name, Ask("responses", "generate", "", False, item).tools)
+        names = map(flat_name, ModelRequest("responses", "generate", "", False, item).tools)
         kind, item = (
             "function_call_output",
             item | {"output": f"Tools now on offer: {', '.join(names) or 'none'}"},

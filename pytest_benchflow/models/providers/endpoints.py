@@ -10,12 +10,12 @@ from pytest_benchflow.core import consent
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.hostenv import host_env
-from pytest_benchflow.models import credentials
-from pytest_benchflow.models.calls import Purpose
-from pytest_benchflow.models.credentials import Credential, Login
-from pytest_benchflow.models.dialects import DIALECTS, PATHS, Dialect
-from pytest_benchflow.models.prices import ANY_PROVIDER, find_price, unpriced
-from pytest_benchflow.models.table import Provider, fill, load_table
+from pytest_benchflow.models.dialects.wire import DIALECTS, PATHS, Dialect
+from pytest_benchflow.models.providers import credentials
+from pytest_benchflow.models.providers.credentials import Credential, Login
+from pytest_benchflow.models.providers.prices import ANY_PROVIDER, find_price, unpriced
+from pytest_benchflow.models.providers.table import Provider, fill, load_table
+from pytest_benchflow.models.proxy.calls import Purpose
 
 #: The key for `--bench-base-url`, before the variable that the dialect's own clients read.
 CUSTOM_KEY = "BENCH_API_KEY"

@@ -11,14 +11,14 @@ from pytest_benchflow.core.files import read_text, to_json
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.names import short_hash, slug
 from pytest_benchflow.core.result import FORMAT_VERSION
-from pytest_benchflow.models import failures
-from pytest_benchflow.models.caller import Caller
-from pytest_benchflow.models.calls import ModelCall, Purpose
-from pytest_benchflow.models.dialects import Ask, Dialect, Json, error_body
-from pytest_benchflow.models.differences import Difference, compare, renamed, renamings
-from pytest_benchflow.models.lane import Lane
-from pytest_benchflow.models.outline import Part, outline
-from pytest_benchflow.models.verdicts import Rank, explain
+from pytest_benchflow.models.dialects import failures
+from pytest_benchflow.models.dialects.transcript import TranscriptPart, outline
+from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest, error_body
+from pytest_benchflow.models.proxy.calls import ModelCall, Purpose
+from pytest_benchflow.models.proxy.differences import RequestDifference, compare, renamed, renamings
+from pytest_benchflow.models.proxy.faults import Rank, explain
+from pytest_benchflow.models.proxy.responder import Responder
+from pytest_benchflow.models.proxy.route_state import RouteState
 
 MAX_RECORDING_BYTES = 512 * 2**20
 
@@ -39,7 +39,7 @@ class Take(BaseModel):
     model: str
     tools: list[str]
     #: A part that the file has given before appears as its number, counted from 0.
-    parts: list[int | Part]
+    parts: list[int | TranscriptPart]
     status: int
     reply: Json
 
@@ -48,9 +48,9 @@ def recording_path(folder: Path, key: str) -> Path:
     return folder / f"{slug(key, limit=150)}.jsonl"
 
 
-def _request(ask: Ask, journal: Journal) -> tuple[list[str], list[Part]]:
+def _request(ask: ModelRequest, journal: Journal) -> tuple[list[str], list[TranscriptPart]]:
     tools = sorted(str(tool.get("name") or tool.get("type")) for tool in ask.tools)
-    return tools, [Part(part.kind, journal.redactor.text(part.text)) for part in outline(ask)]
+    return tools, [TranscriptPart(part.kind, journal.redactor.text(part.text)) for part in outline(ask)]
 
 
 class Recorder:
@@ -68,9 +68,9 @@ class Recorder:
                 f"{folder}: cannot hold recordings ({cause.strerror}). Give a folder."
             ) from None
 
-    def add(self, lane: Lane, ask: Ask, status: int, reply: Json) -> None:
+    def add(self, lane: RouteState, ask: ModelRequest, status: int, reply: Json) -> None:
         tools, parts = _request(ask, self._journal)
-        stored: list[int | Part] = []
+        stored: list[int | TranscriptPart] = []
         for part in parts:
             digest = short_hash(f"{part.kind} {part.text}", 32)
             stored.append(self._numbers.get(digest, part))
@@ -87,15 +87,15 @@ class Recorder:
 
 
 @dataclass
-class _Cue:
+class _ReplayEntry:
     line: int
     take: Take
-    parts: list[Part]
+    parts: list[TranscriptPart]
     side: bool = False
     used: bool = False
 
 
-class Player:
+class Replayer:
     """Answers each call with the recorded one that it repeats, in whatever order they come."""
 
     def __init__(self, folder: Path, key: str, journal: Journal) -> None:
@@ -111,7 +111,7 @@ class Player:
         self._noted: set[str] = set()
         journal.note(f"The model's replies were replayed from {self._path.name}.")
 
-    async def play(self, lane: Lane, caller: Caller) -> None:
+    async def play(self, lane: RouteState, caller: Responder) -> None:
         ask = caller.ask
         rank = lane.watch.begin(ask)
         lane.watch.end(rank)
@@ -137,7 +137,7 @@ class Player:
         if left := [cue for cue in self._cues if not cue.used and not cue.side]:
             self._journal.note(f"The replay left out {len(left)} recorded calls, from line {left[0].line}.")
 
-    def _find(self, lane: Lane, ask: Ask) -> _Cue | None:
+    def _find(self, lane: RouteState, ask: ModelRequest) -> _ReplayEntry | None:
         """The cue for a call, or None for a side call that has none."""
         tools, parts = _request(ask, self._journal)
         own = [cue for cue in self._cues if (cue.take.role, cue.take.purpose) == (lane.role, lane.purpose)]
@@ -167,22 +167,30 @@ class Player:
         return cue
 
     def _differences(
-        self, lane: Lane, cue: _Cue, ask: Ask, tools: list[str], parts: list[Part]
-    ) -> list[Difference]:
+        self,
+        lane: RouteState,
+        cue: _ReplayEntry,
+        ask: ModelRequest,
+        tools: list[str],
+        parts: list[TranscriptPart],
+    ) -> list[RequestDifference]:
         take = cue.take
         found = compare(cue.parts, parts, with_tools=bool(tools), exact=lane.purpose != "agent")
         if (take.dialect, take.model) != (ask.dialect, ask.model):
             found.insert(
-                0, Difference("the model", f"{take.dialect} {take.model}", f"{ask.dialect} {ask.model}", True)
+                0,
+                RequestDifference(
+                    "the model", f"{take.dialect} {take.model}", f"{ask.dialect} {ask.model}", True
+                ),
             )
         if take.tools != tools:
             lost, new = (
                 " ".join(sorted(set(a) - set(b))) for a, b in ((take.tools, tools), (tools, take.tools))
             )
-            found.append(Difference("the list of tools", lost, new, not (take.tools and tools)))
+            found.append(RequestDifference("the list of tools", lost, new, not (take.tools and tools)))
         return found
 
-    def _diverged(self, lane: Lane, how: str) -> ReplayError:
+    def _diverged(self, lane: RouteState, how: str) -> ReplayError:
         number = 1 + sum(cue.used and not cue.side and cue.take.role == lane.role for cue in self._cues)
         return ReplayError(
             f"The replay diverged at call {number} of {lane.role}: {how}. "
@@ -190,7 +198,7 @@ class Player:
         )
 
 
-def _mark_sides(cues: list[_Cue], lane: Lane) -> Rank:
+def _mark_sides(cues: list[_ReplayEntry], lane: RouteState) -> Rank:
     """Tell the side calls among one role's cues. Gives the rank of its conversation."""
     chosen = lane.endpoint.model or ""
     for cue in cues:
@@ -204,7 +212,7 @@ def _mark_sides(cues: list[_Cue], lane: Lane) -> Rank:
     return top
 
 
-def _turns(parts: list[Part]) -> int:
+def _turns(parts: list[TranscriptPart]) -> int:
     return sum(part.kind in ("assistant", "call") for part in parts)
 
 
@@ -212,15 +220,17 @@ def _shape(take: Take) -> tuple[Dialect, str, bool]:
     return take.dialect, take.model, bool(take.tools)
 
 
-def _read(path: Path) -> list[_Cue]:
-    cues: list[_Cue] = []
-    known: list[Part] = []
+def _read(path: Path) -> list[_ReplayEntry]:
+    cues: list[_ReplayEntry] = []
+    known: list[TranscriptPart] = []
     for number, line in enumerate(read_text(path, limit=MAX_RECORDING_BYTES).split("\n"), 1):
         if line.strip():
             try:
                 take = Take.model_validate_json(line)
                 known += [part for part in take.parts if not isinstance(part, int)]
-                cues.append(_Cue(number, take, [known[p] if isinstance(p, int) else p for p in take.parts]))
+                cues.append(
+                    _ReplayEntry(number, take, [known[p] if isinstance(p, int) else p for p in take.parts])
+                )
             except (ValidationError, IndexError):
                 raise ConfigError(
                     f"{path}:{number}: is not a recorded call. Record it again.", kind="replay"

@@ -18,10 +18,10 @@ import httpx2
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.hostenv import host_env
 from pytest_benchflow.core.redact import Redactor, is_secret
-from pytest_benchflow.models import shaping
-from pytest_benchflow.models.calls import Failure
-from pytest_benchflow.models.dialects import Ask, encode, frame, parse_object
-from pytest_benchflow.models.providers import Api, Endpoint, is_loopback_host
+from pytest_benchflow.models.dialects.wire import ModelRequest, encode, frame, parse_object
+from pytest_benchflow.models.providers.endpoints import Api, Endpoint, is_loopback_host
+from pytest_benchflow.models.proxy import upstream_request
+from pytest_benchflow.models.proxy.calls import Failure
 
 MAX_REPLY_BYTES = 256 * 2**20
 #: A model may think for long in silence, and the rollout has time limits of its own.
@@ -36,7 +36,7 @@ class Unanswered(Exception):
 
 
 @dataclass(frozen=True)
-class Answer:
+class UpstreamResponse:
     status: int
     headers: Mapping[str, str]
     chunks: AsyncIterator[bytes]
@@ -93,11 +93,11 @@ class Upstream:
         self,
         endpoint: Endpoint,
         api: Api,
-        ask: Ask,
+        ask: ModelRequest,
         headers: Mapping[str, str],
         beta: bool,
         data: bytes | None,
-    ) -> AsyncIterator[Answer]:
+    ) -> AsyncIterator[UpstreamResponse]:
         """Make one attempt. `data` is `ask.body` already encoded, where the caller has that."""
         cloud = endpoint.settings.cloud
         fields = {
@@ -106,11 +106,11 @@ class Upstream:
             "user-agent": "pytest-benchflow",
         }
         fields |= {"anthropic-version": "2023-06-01"} if ask.dialect == "anthropic" else {}
-        fields |= {**headers, shaping.SESSION_HEADER: self._session}
+        fields |= {**headers, upstream_request.SESSION_HEADER: self._session}
         fields |= {name.lower(): value for name, value in endpoint.settings.headers.items()}
-        body = shaping.for_cloud(cloud, ask, fields)
+        body = upstream_request.for_cloud(cloud, ask, fields)
         data = data if data and body is ask.body else encode(body)
-        url = shaping.address(api, cloud, ask, beta)
+        url = upstream_request.address(api, cloud, ask, beta)
         for name, value in (await self._authorise(api, url, data)).items():
             fields[name] = f"{fields[name]},{value}" if name == "anthropic-beta" and name in fields else value
         try:
@@ -125,7 +125,7 @@ class Upstream:
             if "amazon.eventstream" in response.headers.get("content-type", ""):
                 chunks = _bedrock_events(chunks)
             received = {name: self._keys.text(value) for name, value in response.headers.items()}
-            yield Answer(response.status_code, received, self._without_keys(chunks))
+            yield UpstreamResponse(response.status_code, received, self._without_keys(chunks))
         finally:
             await response.aclose()
 

@@ -7,22 +7,23 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pytest_benchflow.core.errors import BenchError
-from pytest_benchflow.models import failures, shaping
-from pytest_benchflow.models.caller import Caller
-from pytest_benchflow.models.calls import Failure, ModelCall
-from pytest_benchflow.models.credentials import Credential
-from pytest_benchflow.models.dialects import Ask, Json, parse_object
-from pytest_benchflow.models.lane import Lane
-from pytest_benchflow.models.ledger import place_in_flight
-from pytest_benchflow.models.outline import outline_reply
-from pytest_benchflow.models.replay import Recorder
-from pytest_benchflow.models.streams import DONE, Joiner, read_events
-from pytest_benchflow.models.upstream import Answer, Unanswered, Upstream
-from pytest_benchflow.models.usage import usage_of
-from pytest_benchflow.models.verdicts import PASSING, explain
+from pytest_benchflow.models.dialects import failures
+from pytest_benchflow.models.dialects.streams import DONE, Joiner, read_events
+from pytest_benchflow.models.dialects.transcript import outline_reply
+from pytest_benchflow.models.dialects.usage import usage_of
+from pytest_benchflow.models.dialects.wire import Json, ModelRequest, parse_object
+from pytest_benchflow.models.providers.credentials import Credential
+from pytest_benchflow.models.proxy import upstream_request
+from pytest_benchflow.models.proxy.calls import Failure, ModelCall
+from pytest_benchflow.models.proxy.faults import TRANSIENT, explain
+from pytest_benchflow.models.proxy.ledger import place_in_flight
+from pytest_benchflow.models.proxy.replay import Recorder
+from pytest_benchflow.models.proxy.responder import Responder
+from pytest_benchflow.models.proxy.route_state import RouteState
+from pytest_benchflow.models.proxy.upstream import Unanswered, Upstream, UpstreamResponse
 
 if TYPE_CHECKING:
-    from pytest_benchflow.models.translate import LiveText, Translation
+    from pytest_benchflow.models.dialects.translate import LiveText, Translation
 
 #: The longest Retry-After that is waited out, unless the user's patience is longer.
 MAX_RETRY_AFTER_SEC = 60.0
@@ -32,7 +33,7 @@ _INVITED_TRIES = 3
 
 class Relay:
     def __init__(
-        self, lane: Lane, caller: Caller, data: bytes, upstream: Upstream, recorder: Recorder | None
+        self, lane: RouteState, caller: Responder, data: bytes, upstream: Upstream, recorder: Recorder | None
     ) -> None:
         self._lane, self._caller, self._ask, self._data = lane, caller, caller.ask, data
         self._upstream, self._recorder = upstream, recorder
@@ -65,7 +66,7 @@ class Relay:
             if self._gives_way(failure) or self._turns_elsewhere(failure):
                 await self._shape()
                 continue
-            if failure.kind not in PASSING:
+            if failure.kind not in TRANSIENT:
                 break
             left = lane.watch.stumbled(self._rank, self._explain(failure))
             invited = self._retry_after and self._call.attempts < _INVITED_TRIES
@@ -82,10 +83,10 @@ class Relay:
         if self._api.dialect != ask.dialect:
             ask = await asyncio.to_thread(self._translate, ask)
         settings = (lane.config.sampling, lane.config.extra_body) if lane.purpose == "agent" else ({}, {})
-        self._sent = replace(ask, body=shaping.with_settings(ask, lane.refused, *settings))
+        self._sent = replace(ask, body=upstream_request.with_settings(ask, lane.refused, *settings))
 
-    def _translate(self, ask: Ask) -> Ask:
-        from pytest_benchflow.models.translate import Translation
+    def _translate(self, ask: ModelRequest) -> ModelRequest:
+        from pytest_benchflow.models.dialects.translate import Translation
 
         self._translation = Translation(ask, self._api.dialect, self._lane.thoughts)
         body = self._translation.request(for_openai=self._lane.endpoint.provider in ("openai", "azure"))
@@ -94,7 +95,9 @@ class Relay:
     def _gives_way(self, failure: Failure) -> bool:
         """Whether to try again without a field that we added, and that the endpoint names in its error."""
         lane, translated = self._lane, bool(self._translation)
-        name = shaping.refused_field(self._sent, failure.message, translated, bool(lane.config.effort))
+        name = upstream_request.refused_field(
+            self._sent, failure.message, translated, bool(lane.config.effort)
+        )
         if failure.kind not in ("request", "overflow") or name is None or name in self._left_out:
             return False
         self._left_out.add(name)
@@ -109,7 +112,7 @@ class Relay:
 
     async def _attempt(self) -> Failure | None:
         lane, call, http = self._lane, self._call, self._caller.http
-        headers = {} if self._translation else shaping.forwarded(http.headers)
+        headers = {} if self._translation else upstream_request.forwarded(http.headers)
         beta = not self._translation and http.target.endswith("beta=true")
         data = self._data if self._sent.body == self._ask.body else None
         call.attempts += 1
@@ -130,7 +133,7 @@ class Relay:
             message = f"its reply is not in the {self._sent.dialect} dialect: {cause!r:.300}"
             return Failure(kind="unavailable", message=message)
 
-    async def _pass_whole(self, answer: Answer) -> Failure | None:
+    async def _pass_whole(self, answer: UpstreamResponse) -> Failure | None:
         data = await answer.read()
         reply = parse_object(data)
         if answer.status == 200 and reply is not None and not reply.get("error"):
@@ -149,7 +152,7 @@ class Relay:
         await self._caller.whole(given, None if self._translation else data)
         return None
 
-    async def _pass_stream(self, answer: Answer) -> Failure | None:
+    async def _pass_stream(self, answer: UpstreamResponse) -> Failure | None:
         joiner = Joiner(self._sent.dialect)
         live = self._translation.stream() if self._translation and self._ask.stream else None
         try:
@@ -171,7 +174,9 @@ class Relay:
         await self._caller.end()
         return None
 
-    async def _follow(self, answer: Answer, joiner: Joiner, live: "LiveText | None") -> Failure | None:
+    async def _follow(
+        self, answer: UpstreamResponse, joiner: Joiner, live: "LiveText | None"
+    ) -> Failure | None:
         async for raw, event in read_events(answer.chunks):
             if event:
                 joiner.add(event)
@@ -219,7 +224,7 @@ class Relay:
     async def _fail(self, failure: Failure) -> None:
         lane, error = self._lane, self._explain(failure)
         self._call.error = failure
-        exhausted = failure.kind in PASSING and not self._caller.http.started
+        exhausted = failure.kind in TRANSIENT and not self._caller.http.started
         if lane.watch.failed(self._rank, failure, error, exhausted) and lane.purpose == "agent":
             lane.halt(error)
         status, body = self._caller.error_for(failure, self._call.status)

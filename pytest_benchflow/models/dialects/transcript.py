@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from pytest_benchflow.models.dialects import Ask, Dialect, Json, objects, parse_object
+from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest, objects, parse_object
 
 Kind = Literal["system", "user", "assistant", "call", "result"]
 _KINDS: dict[str, Kind] = {
@@ -18,21 +18,21 @@ _KINDS: dict[str, Kind] = {
 }
 
 
-class Part(NamedTuple):
+class TranscriptPart(NamedTuple):
     kind: Kind
     text: str
 
 
-def outline(ask: Ask) -> list[Part]:
+def outline(ask: ModelRequest) -> list[TranscriptPart]:
     body = ask.body
     system = _text(body.get("system") or body.get("instructions") or body.get("systemInstruction"))
     messages = body.get("messages") or body.get("input") or body.get("contents")
     messages = [{"content": messages}] if isinstance(messages, str) else objects(messages)
-    parts = [Part("system", system), *(part for message in messages for part in _parts(message))]
+    parts = [TranscriptPart("system", system), *(part for message in messages for part in _parts(message))]
     return [part for part in parts if part.text or part.kind == "result"]
 
 
-def outline_reply(dialect: Dialect, reply: Json) -> list[Part]:
+def outline_reply(dialect: Dialect, reply: Json) -> list[TranscriptPart]:
     """What the model said and called, without its thoughts."""
     if dialect in ("chat", "gemini"):
         choices = objects(reply.get("choices") or reply.get("candidates"))[:1]
@@ -42,10 +42,10 @@ def outline_reply(dialect: Dialect, reply: Json) -> list[Part]:
     return [part for message in messages for part in _parts(message | {"role": "assistant"}) if part.text]
 
 
-def _parts(message: Json) -> Iterator[Part]:
+def _parts(message: Json) -> Iterator[TranscriptPart]:
     item = str(message.get("type", ""))
     if item.endswith("_output") or message.get("role") == "tool":
-        yield Part("result", _text(message.get("output", message.get("content"))))
+        yield TranscriptPart("result", _text(message.get("output", message.get("content"))))
     elif item.endswith("_call"):
         yield _call(
             message.get("name", item), message.get("arguments", message.get("input", message.get("action")))
@@ -59,21 +59,21 @@ def _parts(message: Json) -> Iterator[Part]:
             yield _call(call.get("name"), call.get("arguments"))
 
 
-def _block(kind: Kind, block: Json) -> Part:
+def _block(kind: Kind, block: Json) -> TranscriptPart:
     if block.get("type") == "tool_use":
         return _call(block.get("name"), block.get("input"))
     if block.get("type") == "tool_result":
-        return Part("result", _text(block.get("content")))
+        return TranscriptPart("result", _text(block.get("content")))
     if isinstance(call := block.get("functionCall"), dict):
         return _call(call.get("name"), call.get("args"))
     if isinstance(result := block.get("functionResponse"), dict):
-        return Part("result", json.dumps(result.get("response"), ensure_ascii=False))
-    return Part(kind, "" if block.get("thought") else _text(block))
+        return TranscriptPart("result", json.dumps(result.get("response"), ensure_ascii=False))
+    return TranscriptPart(kind, "" if block.get("thought") else _text(block))
 
 
-def _call(name: Any, arguments: Any) -> Part:
+def _call(name: Any, arguments: Any) -> TranscriptPart:
     value = (parse_object(arguments) or arguments) if isinstance(arguments, str) else arguments
-    return Part("call", f"{name} {json.dumps(value, sort_keys=True, ensure_ascii=False)}")
+    return TranscriptPart("call", f"{name} {json.dumps(value, sort_keys=True, ensure_ascii=False)}")
 
 
 def _text(content: Any, depth: int = 4) -> str:

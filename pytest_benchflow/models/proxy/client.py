@@ -3,9 +3,9 @@
 import asyncio
 
 from pytest_benchflow.core.errors import ProviderError
-from pytest_benchflow.models.dialects import encode, parse_object
-from pytest_benchflow.models.outline import outline_reply
-from pytest_benchflow.models.proxy import Route
+from pytest_benchflow.models.dialects.transcript import outline_reply
+from pytest_benchflow.models.dialects.wire import encode, parse_object
+from pytest_benchflow.models.proxy.model_proxy import Route
 
 
 async def complete(route: Route, prompt: str, *, system: str | None = None, timeout_sec: float = 300) -> str:

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from pytest_benchflow.models import dialects
-from pytest_benchflow.models.calls import Failure
-from pytest_benchflow.models.dialects import Ask, Json
-from pytest_benchflow.models.server import Exchange
-from pytest_benchflow.models.streams import events_of
+from pytest_benchflow.models.dialects import wire
+from pytest_benchflow.models.dialects.streams import events_of
+from pytest_benchflow.models.dialects.wire import Json, ModelRequest
+from pytest_benchflow.models.proxy.calls import Failure
+from pytest_benchflow.models.proxy.http_server import HttpExchange
 
 _RETURNED = re.compile(
     r"retry-after(-ms)?|(x-)?request-id|(x|anthropic)-ratelimit-.*|x-codex-.*|openai-model"
@@ -19,8 +19,8 @@ _CODES = {"refusal": "content_filter", "quota": "insufficient_quota", "overflow"
 _OVERFLOW = "prompt is too long for the model's maximum context length: "
 
 
-class Caller:
-    def __init__(self, http: Exchange, ask: Ask) -> None:
+class Responder:
+    def __init__(self, http: HttpExchange, ask: ModelRequest) -> None:
         self.http, self.ask = http, ask
         self._headers: dict[str, str] = {}
 
@@ -37,7 +37,7 @@ class Caller:
 
     async def events(self, events: Iterable[Json]) -> None:
         wanted = [event for event in events if self.wants(event)]
-        await self.write(b"".join(dialects.frame(self.ask.dialect, event) for event in wanted))
+        await self.write(b"".join(wire.frame(self.ask.dialect, event) for event in wanted))
 
     def wants(self, event: Json) -> bool:
         """The last piece of a chat stream has no choices, which breaks clients that did not ask for it."""
@@ -59,7 +59,7 @@ class Caller:
         if not status or status < 400 or failure.kind == "overflow":
             status = _STATUSES.get(failure.kind, 400)
         message = (_OVERFLOW if failure.kind == "overflow" else "") + failure.message
-        return status, dialects.error_body(self.ask.dialect, status, message, _CODES.get(failure.kind))
+        return status, wire.error_body(self.ask.dialect, status, message, _CODES.get(failure.kind))
 
     async def error(self, status: int, body: Json) -> None:
         if not self.http.started:

@@ -12,19 +12,20 @@ from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.journal import Journal
-from pytest_benchflow.models import dialects, shaping
-from pytest_benchflow.models.accounts import Accounts
-from pytest_benchflow.models.caller import Caller
-from pytest_benchflow.models.calls import Purpose
-from pytest_benchflow.models.dialects import Ask, Dialect, Json
-from pytest_benchflow.models.lane import Lane
-from pytest_benchflow.models.providers import Endpoint
-from pytest_benchflow.models.relay import Relay
-from pytest_benchflow.models.replay import Player, Recorder
-from pytest_benchflow.models.server import BadRequest, Exchange, HttpServer
-from pytest_benchflow.models.upstream import Unanswered, Upstream
-from pytest_benchflow.models.verdicts import Watch
-from pytest_benchflow.models.web_tools import without_web
+from pytest_benchflow.models.dialects import wire
+from pytest_benchflow.models.dialects.web_tools import without_web
+from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest
+from pytest_benchflow.models.providers.endpoints import Endpoint
+from pytest_benchflow.models.proxy import upstream_request
+from pytest_benchflow.models.proxy.calls import Purpose
+from pytest_benchflow.models.proxy.faults import FaultTracker
+from pytest_benchflow.models.proxy.http_server import BadRequest, HttpExchange, HttpServer
+from pytest_benchflow.models.proxy.meter import UsageMeter
+from pytest_benchflow.models.proxy.relay import Relay
+from pytest_benchflow.models.proxy.replay import Recorder, Replayer
+from pytest_benchflow.models.proxy.responder import Responder
+from pytest_benchflow.models.proxy.route_state import RouteState
+from pytest_benchflow.models.proxy.upstream import Unanswered, Upstream
 
 MAX_CONNECTIONS = 256
 #: Further calls of one rollout wait unread, which bounds the memory that it can take.
@@ -41,14 +42,14 @@ class Gateway:
         key: str,
         halt: Callable[[BenchError], None],
     ) -> None:
-        self.accounts = Accounts(config, journal, job_dir, halt)
+        self.accounts = UsageMeter(config, journal, job_dir, halt)
         self._config, self._journal, self._key, self._halt = config, journal, key, halt
         self._upstream = Upstream(config.ca_bundle, journal.redactor)
         self._recorder = (
             Recorder(config.record, key, journal) if config.record and not config.replay else None
         )
-        self._player: Player | None = None
-        self._lanes: dict[str, Lane] = {}
+        self._player: Replayer | None = None
+        self._lanes: dict[str, RouteState] = {}
         self._http = HttpServer(self._handle, MAX_CONNECTIONS)
         self._calls = asyncio.Semaphore(MAX_CALLS)
         self._span_bytes = 0
@@ -60,11 +61,13 @@ class Gateway:
     async def start(self) -> None:
         await self._http.start()
 
-    async def open(self, token: str, endpoint: Endpoint, role: str, purpose: Purpose, offline: bool) -> Lane:
+    async def open(
+        self, token: str, endpoint: Endpoint, role: str, purpose: Purpose, offline: bool
+    ) -> RouteState:
         config = self._config
         if config.replay:
             self._player = self._player or await asyncio.to_thread(
-                Player, config.replay, self._key, self._journal
+                Replayer, config.replay, self._key, self._journal
             )
         else:
             await asyncio.to_thread(self._upstream.prepare, endpoint)
@@ -73,9 +76,9 @@ class Gateway:
         if endpoint.moved_by and not config.replay:
             host = next(iter(endpoint.apis.values())).host
             self._journal.note(f"{endpoint.moved_by} sent the calls for {endpoint.provider} to {host}.")
-        watch = Watch(endpoint.model, config.model_retry_sec)
+        watch = FaultTracker(endpoint.model, config.model_retry_sec)
         shared = (config, self._journal, self.accounts, self._halt)
-        lane = self._lanes[token] = Lane(endpoint, role, purpose, watch, *shared, offline)
+        lane = self._lanes[token] = RouteState(endpoint, role, purpose, watch, *shared, offline)
         return lane
 
     def unrecovered(self, role: str) -> BenchError | None:
@@ -92,15 +95,15 @@ class Gateway:
         if self._player:
             self._player.close()
 
-    async def _handle(self, http: Exchange) -> None:
-        path = dialects.api_path(http.target)
+    async def _handle(self, http: HttpExchange) -> None:
+        path = wire.api_path(http.target)
         dialect: Dialect = (
             "anthropic" if path.startswith("/messages") else "gemini" if ":" in path else "chat"
         )
         try:
             lane = self._lane_of(http)
             if http.method == "GET" and path == "/models":
-                return await http.reply(200, dialects.model_list([*filter(None, [lane.endpoint.model])]))
+                return await http.reply(200, wire.model_list([*filter(None, [lane.endpoint.model])]))
             if "upgrade" in http.headers.get("connection", "").lower() and http.method == "GET":
                 raise BadRequest(426, "The proxy has no WebSockets. Use HTTP.")
             async with self._calls:
@@ -112,22 +115,20 @@ class Gateway:
         except BenchError as error:
             status, message = 400, str(error)
         if not http.started:
-            await http.reply(
-                status, dialects.error_body(dialect, status, message), {"x-should-retry": "false"}
-            )
+            await http.reply(status, wire.error_body(dialect, status, message), {"x-should-retry": "false"})
         return None
 
-    def _lane_of(self, http: Exchange) -> Lane:
-        for offered in dialects.keys_in(http.target, http.headers):
+    def _lane_of(self, http: HttpExchange) -> RouteState:
+        for offered in wire.keys_in(http.target, http.headers):
             for token, lane in self._lanes.items():
                 if offered.isascii() and secrets.compare_digest(offered, token):
                     return lane
         raise BadRequest(401, "This is not the rollout's token.")
 
-    async def _call(self, http: Exchange, lane: Lane) -> None:
+    async def _call(self, http: HttpExchange, lane: RouteState) -> None:
         data = await http.read()
         try:
-            ask = dialects.parse_ask(http.target, data) if http.method == "POST" else None
+            ask = wire.parse_ask(http.target, data) if http.method == "POST" else None
         except ValueError as error:
             raise BadRequest(400, str(error)) from None
         if ask is None:
@@ -137,14 +138,14 @@ class Gateway:
             ask, data = offline, to_json(offline.body)
         if ask.action == "count":
             return await http.reply(
-                200, await self._count(http, lane, ask) or dialects.token_count(ask.dialect, ask.body)
+                200, await self._count(http, lane, ask) or wire.token_count(ask.dialect, ask.body)
             )
         try:
             if lane.purpose == "agent":
                 await self.accounts.check_caps()
             if self._player:
-                return await self._player.play(lane, Caller(http, ask))
-            return await Relay(lane, Caller(http, ask), data, self._upstream, self._recorder).run()
+                return await self._player.play(lane, Responder(http, ask))
+            return await Relay(lane, Responder(http, ask), data, self._upstream, self._recorder).run()
         except ConnectionError:
             raise
         except Exception as cause:  # A fault of ours that the agent alone saw would be scored against it.
@@ -155,17 +156,17 @@ class Gateway:
                 self._halt(lane.fault)
             raise lane.fault from None
 
-    async def _count(self, http: Exchange, lane: Lane, ask: Ask) -> Json | None:
+    async def _count(self, http: HttpExchange, lane: RouteState, ask: ModelRequest) -> Json | None:
         """The maker's own count of a request's tokens. Other endpoints seldom have one."""
         endpoint, api = lane.endpoint, lane.api_for(ask.dialect)
         if endpoint.native and not self._player and api.dialect == ask.dialect:
-            headers = shaping.forwarded(http.headers)
+            headers = upstream_request.forwarded(http.headers)
             with suppress(Unanswered):
                 async with self._upstream.send(endpoint, api, ask, headers, False, None) as answer:
-                    return dialects.parse_object(await answer.read()) if answer.status == 200 else None
+                    return wire.parse_object(await answer.read()) if answer.status == 200 else None
         return None
 
-    async def _keep_spans(self, http: Exchange, lane: Lane) -> None:
+    async def _keep_spans(self, http: HttpExchange, lane: RouteState) -> None:
         """Take the agent's own OpenTelemetry spans."""
         data, kind = await http.read(MAX_SPAN_BYTES), http.headers.get("content-type", "")
         self._span_bytes += len(data)
@@ -173,7 +174,7 @@ class Gateway:
         spans = (
             {"protobuf": base64.b64encode(data).decode(), "role": lane.role}
             if binary
-            else dialects.parse_object(data)
+            else wire.parse_object(data)
         )
         if (
             self._span_bytes > 4 * MAX_SPAN_BYTES

@@ -13,9 +13,9 @@ from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.result import Usage
 
 if TYPE_CHECKING:
-    from pytest_benchflow.models.calls import Purpose
-    from pytest_benchflow.models.gateway import Gateway
-    from pytest_benchflow.models.providers import Endpoint
+    from pytest_benchflow.models.providers.endpoints import Endpoint
+    from pytest_benchflow.models.proxy.calls import Purpose
+    from pytest_benchflow.models.proxy.gateway import Gateway
 
 
 @dataclass(frozen=True)
@@ -108,8 +108,8 @@ class ModelProxy:
 
 
 def _gateway_class() -> "type[Gateway]":
-    from pytest_benchflow.models.gateway import Gateway
-    from pytest_benchflow.models.upstream import load_http_client
+    from pytest_benchflow.models.proxy.gateway import Gateway
+    from pytest_benchflow.models.proxy.upstream import load_http_client
 
     load_http_client()
     return Gateway

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pytest_benchflow.core.result import Usage
-from pytest_benchflow.models.dialects import TOOL_SEARCH, Dialect, Json
+from pytest_benchflow.models.dialects.wire import TOOL_SEARCH, Dialect, Json
 
 Stop = Literal["end", "length", "refusal"]
 
@@ -17,7 +17,7 @@ def new_id(prefix: str = "") -> str:
 
 
 @dataclass(frozen=True)
-class ToolCall:
+class ReplyToolCall:
     name: str
     #: Text for a tool that takes free text, which only Responses has, as it alone has namespaces.
     arguments: Json | str
@@ -26,20 +26,20 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
-class Turn:
+class ModelTurn:
     model: str
     text: str | None = None
-    calls: tuple[ToolCall, ...] = ()
+    calls: tuple[ReplyToolCall, ...] = ()
     stop: Stop = "end"
     usage: Usage = field(default_factory=Usage)
     id: str = field(default_factory=new_id)
 
 
-def compose(dialect: Dialect, turn: Turn) -> Json:
+def compose(dialect: Dialect, turn: ModelTurn) -> Json:
     return {"anthropic": _anthropic, "chat": _chat, "responses": _responses, "gemini": _gemini}[dialect](turn)
 
 
-def _anthropic(turn: Turn) -> Json:
+def _anthropic(turn: ModelTurn) -> Json:
     content: list[Json] = [] if turn.text is None else [{"type": "text", "text": turn.text}]
     content += [
         {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments} for call in turn.calls
@@ -56,7 +56,7 @@ def _anthropic(turn: Turn) -> Json:
     return head | {"content": content, "stop_reason": stop[turn.stop], "stop_sequence": None, "usage": usage}
 
 
-def _chat(turn: Turn) -> Json:
+def _chat(turn: ModelTurn) -> Json:
     message: Json = {"role": "assistant", "content": turn.text or (None if turn.calls else "")}
     for call in turn.calls:
         function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
@@ -73,7 +73,7 @@ def _chat(turn: Turn) -> Json:
     return head | {"model": turn.model, "choices": [choice], "usage": usage}
 
 
-def _responses(turn: Turn) -> Json:
+def _responses(turn: ModelTurn) -> Json:
     output: list[Json] = []
     if turn.text is not None or turn.stop == "refusal":
         content: list[Json] = [{"type": "output_text", "text": turn.text or "", "annotations": []}]
@@ -113,7 +113,7 @@ def _responses(turn: Turn) -> Json:
     }
 
 
-def _gemini(turn: Turn) -> Json:
+def _gemini(turn: ModelTurn) -> Json:
     parts: list[Json] = [{"text": turn.text or ""}] if turn.text or not turn.calls else []
     parts += [
         {"functionCall": {"id": call.id, "name": call.name, "args": call.arguments}} for call in turn.calls

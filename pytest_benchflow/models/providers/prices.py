@@ -19,7 +19,7 @@ from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import write_atomically
 from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.core.result import Usage
-from pytest_benchflow.models.table import Provider, Rates
+from pytest_benchflow.models.providers.table import Provider, Rates
 
 #: Gives the dollars for a call, from its usage and how many of its tokens were cached for an hour.
 Price = Callable[[Usage, int], float | None]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pytest_benchflow.core.result import Usage
-from pytest_benchflow.models.dialects import Dialect, Json, objects
+from pytest_benchflow.models.dialects.wire import Dialect, Json, objects
 
 #: Where each dialect has each count. Those in one tuple add up.
 _COUNTS: dict[Dialect, dict[str, tuple[str, ...]]] = {

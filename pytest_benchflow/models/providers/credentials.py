@@ -16,8 +16,8 @@ from urllib.parse import urlsplit
 
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import read_text
-from pytest_benchflow.models.dialects import Dialect, Json, parse_object
-from pytest_benchflow.models.table import Cloud
+from pytest_benchflow.models.dialects.wire import Dialect, Json, parse_object
+from pytest_benchflow.models.providers.table import Cloud
 
 Login = Literal["claude", "codex"]
 #: Given a request's URL and body, the headers that authorise it. It may block.

@@ -8,7 +8,7 @@ from typing import Any
 
 import h11
 
-from pytest_benchflow.models.dialects import encode
+from pytest_benchflow.models.dialects.wire import encode
 
 MAX_BODY_BYTES = 64 * 2**20
 _READ_BYTES = 2**18
@@ -21,7 +21,7 @@ class BadRequest(Exception):
         self.status = status
 
 
-class Exchange:
+class HttpExchange:
     """One request, and the means to answer it."""
 
     def __init__(self, head: h11.Request, link: "_Link") -> None:
@@ -72,7 +72,9 @@ class Exchange:
 
 
 class HttpServer:
-    def __init__(self, handler: Callable[[Exchange], Awaitable[None]], max_connections: int = 4096) -> None:
+    def __init__(
+        self, handler: Callable[[HttpExchange], Awaitable[None]], max_connections: int = 4096
+    ) -> None:
         self._handler = handler
         self._max_connections = max_connections
         self._connections: set[asyncio.Task[None]] = set()
@@ -104,7 +106,7 @@ class HttpServer:
         with suppress(h11.ProtocolError, ConnectionError):
             while isinstance(head := await link.next_event(), h11.Request):
                 try:
-                    await self._handler(Exchange(head, link))
+                    await self._handler(HttpExchange(head, link))
                 finally:
                     await link.unwatch()
                 # Closing with an unread body would reset the connection, and lose the reply with it.

@@ -1,0 +1,1 @@
+"""The four model APIs: reading their requests and replies, and translating between them."""

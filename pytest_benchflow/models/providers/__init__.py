@@ -1,0 +1,1 @@
+"""Where a model is served: the table of providers, their endpoints, credentials and prices."""

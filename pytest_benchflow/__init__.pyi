@@ -43,18 +43,18 @@ from pytest_benchflow.jobs.config import EvaluationConfig as EvaluationConfig
 from pytest_benchflow.jobs.evaluation import Evaluation as Evaluation, EvaluationResult as EvaluationResult
 from pytest_benchflow.jobs.metrics import collect_metrics as collect_metrics
 from pytest_benchflow.models.scripted import ScriptedServer as ScriptedServer
-from pytest_benchflow.rewards.builtins import (
+from pytest_benchflow.rewards.rubrics.builtins import (
     CodeExecRewardFunc as CodeExecRewardFunc,
     StringMatchRewardFunc as StringMatchRewardFunc,
     TestRewardFunc as TestRewardFunc,
 )
-from pytest_benchflow.rewards.judge import LLMJudgeRewardFunc as LLMJudgeRewardFunc
-from pytest_benchflow.rewards.rubric import (
+from pytest_benchflow.rewards.rubrics.judge import LLMJudgeRewardFunc as LLMJudgeRewardFunc
+from pytest_benchflow.rewards.rubrics.rubric import (
     RewardFunc as RewardFunc,
     Rubric as Rubric,
     VerifyResult as VerifyResult,
 )
-from pytest_benchflow.rewards.rubric_file import (
+from pytest_benchflow.rewards.rubrics.rubric_file import (
     Criterion as Criterion,
     JudgeConfig as JudgeConfig,
     RubricConfig as RubricConfig,

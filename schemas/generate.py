@@ -17,9 +17,8 @@ from pytest_benchflow.jobs.metrics import JobSummary
 from pytest_benchflow.models.proxy.calls import ModelCall
 from pytest_benchflow.models.proxy.ledger import Spending
 from pytest_benchflow.models.proxy.replay import Take
-from pytest_benchflow.rewards.changes import Changes
-from pytest_benchflow.rewards.manifest import ArtifactManifest
-from pytest_benchflow.rewards.saved import SavedState
+from pytest_benchflow.rewards.workspace.changes import Changes
+from pytest_benchflow.rewards.workspace.saved import ArtifactManifest, SavedState
 
 FOLDER = Path(__file__).parent / f"v{FORMAT_VERSION}"
 

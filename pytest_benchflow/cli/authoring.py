@@ -45,7 +45,7 @@ def check(parser: argparse.ArgumentParser) -> Handler:
     )
 
     def run(args: argparse.Namespace) -> int:
-        from pytest_benchflow.rewards.lint import check_scoring
+        from pytest_benchflow.rewards.rubrics.lint import check_scoring
         from pytest_benchflow.tasks.check import check_task
 
         tasks, findings, failed = _tasks(args.paths), [], 0

@@ -17,7 +17,7 @@ from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.job import new_job_id
 from pytest_benchflow.core.scratch import scratch_folder
-from pytest_benchflow.rewards.verifier import TESTS, Suite
+from pytest_benchflow.rewards.verifier.script import TESTS, VerifierFiles
 from pytest_benchflow.rollout.attempt import Caller, provider_for
 from pytest_benchflow.rollout.prebuild import prebuild
 from pytest_benchflow.rollout.runtime import TaskRuntime
@@ -90,7 +90,7 @@ async def _shell(config: RolloutConfig) -> int:
 async def _furnish(runtime: TaskRuntime) -> list[str]:
     """Upload the solution and the tests, and return the command that enters the sandbox."""
     sandbox, stage = runtime.sandbox, runtime.task.stages[0]
-    await Suite.read(runtime.task, stage).upload(sandbox, None)
+    await VerifierFiles.read(runtime.task, stage).upload(sandbox, None)
     if stage.tests_target != TESTS:
         await sandbox.exec(["ln", "-sfn", stage.tests_target, TESTS], user="root")
     hints = [f"bash {stage.tests_target}/test.sh; cat /logs/verifier/reward.*"]

@@ -14,7 +14,7 @@ from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.scenes import Scene
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.exports.inspect_log import SCORER, inspect_messages
-from pytest_benchflow.rewards.rubric import Rubric
+from pytest_benchflow.rewards.rubrics.rubric import Rubric
 from pytest_benchflow.tasks.detect import find_tasks
 from pytest_benchflow.tasks.load import load_task
 

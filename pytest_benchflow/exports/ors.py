@@ -6,7 +6,7 @@ from typing import Any
 
 from pytest_benchflow.core.records import RewardEvent
 from pytest_benchflow.core.result import RolloutResult
-from pytest_benchflow.rewards.rubric import VerifyResult
+from pytest_benchflow.rewards.rubrics.rubric import VerifyResult
 
 
 def to_ors_reward(result: VerifyResult | RolloutResult) -> dict[str, Any]:

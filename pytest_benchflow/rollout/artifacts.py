@@ -9,10 +9,10 @@ from pathlib import Path
 
 from pytest_benchflow.core.errors import BenchError, SandboxError, VerifierError
 from pytest_benchflow.core.redact import Redactor
-from pytest_benchflow.rewards.copies import excluded, save_tree
-from pytest_benchflow.rewards.manifest import MANIFEST, ArtifactManifest, CollectRun, SavedArtifact
-from pytest_benchflow.rewards.paths import resolve
-from pytest_benchflow.rewards.workspace import MAX_SAVED_BYTES
+from pytest_benchflow.rewards.workspace.baseline import MAX_SAVED_BYTES
+from pytest_benchflow.rewards.workspace.copies import excluded, save_tree
+from pytest_benchflow.rewards.workspace.paths import resolve
+from pytest_benchflow.rewards.workspace.saved import MANIFEST, ArtifactManifest, CollectRun, SavedArtifact
 from pytest_benchflow.rollout.scope import Scope
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import SandboxFileError

@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from pytest_benchflow.core.errors import TaskError
-from pytest_benchflow.rewards.hardening.clues import Clues
-from pytest_benchflow.rewards.reward_file import RewardRules
-from pytest_benchflow.rewards.station import Assignment
-from pytest_benchflow.rewards.verifier import OUTPUT_NAME, Launch, Suite
+from pytest_benchflow.rewards.hardening.hints import TaskHints
+from pytest_benchflow.rewards.verifier.reward_file import RewardRules
+from pytest_benchflow.rewards.verifier.sandbox import VerifierPlan
+from pytest_benchflow.rewards.verifier.script import OUTPUT_NAME, VerifierFiles, VerifierLaunch
 from pytest_benchflow.rollout.environment import Blueprint, resolve_env
 from pytest_benchflow.rollout.scope import Scope
 from pytest_benchflow.tasks.model import HARDENING_FEATURES, Stage, Task
 
 
-def assign(scope: Scope, suites: list[Suite], *, scripted: bool) -> list[Assignment]:
+def assign(scope: Scope, suites: list[VerifierFiles], *, scripted: bool) -> list[VerifierPlan]:
     """`scripted` is a task that test.sh alone grades."""
     task, config = scope.task, scope.config
     scripts = "\n".join(
@@ -32,16 +32,16 @@ def assign(scope: Scope, suites: list[Suite], *, scripted: bool) -> list[Assignm
         if task.compose_file and b"VERIFIER_LOGS_PATH" in task.compose_file.read_bytes():
             # A sidecar writes where the reward goes, which a private folder would hide.
             off.add("private_folders")
-        launch = Launch(
+        launch = VerifierLaunch(
             verifier.user,
             resolve_env(scope, verifier.env, "verifier.env"),
             config.scaled("verifier", verifier.timeout_sec),
-            logs_inside=OUTPUT_NAME in Clues("", scripts).commands,
+            logs_inside=OUTPUT_NAME in TaskHints("", scripts).commands,
         )
         rules = RewardRules(scope.journal.note, verifier.reward_range, task.aggregate_policy)
         features = frozenset(HARDENING_FEATURES) - off if config.hardening else None
-        clues = Clues(instruction, scripts, suite.nested_pytest, suite.imports)
-        assignments.append(Assignment(suite, clues, launch, rules, features, built_in))
+        hints = TaskHints(instruction, scripts, suite.nested_pytest, suite.imports)
+        assignments.append(VerifierPlan(suite, hints, launch, rules, features, built_in))
     return assignments
 
 

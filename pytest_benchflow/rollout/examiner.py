@@ -13,11 +13,11 @@ from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import Image
 from pytest_benchflow.core.errors import BenchError, SandboxError, SetupError, VerifierError
 from pytest_benchflow.core.journal import tail_of
-from pytest_benchflow.rewards.checkpoint import Checkpoint
-from pytest_benchflow.rewards.reward_file import settle
-from pytest_benchflow.rewards.saved import some
-from pytest_benchflow.rewards.station import Assignment, Run, Station
-from pytest_benchflow.rewards.verifier import OUTPUT_NAME
+from pytest_benchflow.rewards.verifier.reward_file import finalise_rewards
+from pytest_benchflow.rewards.verifier.sandbox import VerifierPlan, VerifierRun, VerifierSandbox
+from pytest_benchflow.rewards.verifier.script import OUTPUT_NAME
+from pytest_benchflow.rewards.workspace.checkpoint import Checkpoint
+from pytest_benchflow.rewards.workspace.saved import list_briefly
 from pytest_benchflow.rollout.artifacts import Parcel
 from pytest_benchflow.rollout.environment import Blueprint, open_sandbox
 from pytest_benchflow.rollout.scope import Scope
@@ -25,7 +25,7 @@ from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import Entry, ProcessInfo
 
 if TYPE_CHECKING:
-    from pytest_benchflow.rewards.strategies import Scorer
+    from pytest_benchflow.rewards.rubrics.strategies import Scorer
 
 #: Added to the verifier's own limit, for setting up and copying.
 LIFETIME_MARGIN_SEC = 1800
@@ -39,8 +39,10 @@ class Grade:
     output: str
 
 
-def new_station(scope: Scope, sandbox: LiveSandbox, *, alone: bool = False) -> Station:
-    return Station(sandbox, scope.provider, scope.journal, scope.scratch, alone=alone, foreign=(AGENT_ROOT,))
+def new_station(scope: Scope, sandbox: LiveSandbox, *, alone: bool = False) -> VerifierSandbox:
+    return VerifierSandbox(
+        sandbox, scope.provider, scope.journal, scope.scratch, alone=alone, foreign=(AGENT_ROOT,)
+    )
 
 
 def not_run(error: BenchError) -> VerifierError:
@@ -65,7 +67,7 @@ def in_spite_of(lost: str | None, grade: Grade, scope: Scope) -> Grade:
 @dataclass
 class Examiner:
     scope: Scope
-    assignment: Assignment
+    assignment: VerifierPlan
     scorer: "Scorer | None"
     scratch: Path
     #: Where the verifier's logs go.
@@ -77,7 +79,7 @@ class Examiner:
     #: Those of them that are the agent's own programs, waiting for the next prompt.
     idle: Collection[int] = ()
     #: The latest attempt.
-    run: Run | None = None
+    run: VerifierRun | None = None
 
     @property
     def deadline_sec(self) -> float:
@@ -87,11 +89,11 @@ class Examiner:
         once = self.assignment.launch.timeout_sec + config.scaled("setup", LIFETIME_MARGIN_SEC)
         return commands + once * (1 + self.retries)
 
-    async def in_place(self, station: Station, entries: dict[str, Entry] | None = None) -> Grade:
+    async def in_place(self, station: VerifierSandbox, entries: dict[str, Entry] | None = None) -> Grade:
         """`entries` is the workspace, where it has just been scanned."""
         checkpoint = await self._checkpoint(station) if self.retries else None
 
-        async def attempt(run: Run, number: int) -> Grade:
+        async def attempt(run: VerifierRun, number: int) -> Grade:
             if number == 1:
                 run.entries = entries
             elif checkpoint:
@@ -100,7 +102,7 @@ class Examiner:
 
         return await self._persist(attempt)
 
-    async def traceless(self, station: Station) -> Grade:
+    async def traceless(self, station: VerifierSandbox) -> Grade:
         """In place, leaving the agent and its work as they were."""
         checkpoint = await self._checkpoint(station)
         try:
@@ -117,7 +119,7 @@ class Examiner:
         """In a fresh sandbox, which gets nothing of the agent's but the parcels."""
         scope, service = self.scope, self.assignment.suite.stage.verifier.service
 
-        async def attempt(run: Run, _: int) -> Grade:
+        async def attempt(run: VerifierRun, _: int) -> Grade:
             async with AsyncExitStack() as stack:
                 sandbox = await open_sandbox(scope, blueprint, image, lifetime_sec=self.deadline_sec)
                 stack.push_async_callback(sandbox.stop)
@@ -134,11 +136,11 @@ class Examiner:
 
         return await self._persist(attempt)
 
-    async def _persist(self, attempt: Callable[[Run, int], Awaitable[Grade]]) -> Grade:
+    async def _persist(self, attempt: Callable[[VerifierRun, int], Awaitable[Grade]]) -> Grade:
         """Each failed attempt's output is kept."""
         number = 1
         while True:
-            self.run = Run(self.logs)
+            self.run = VerifierRun(self.logs)
             try:
                 return await attempt(self.run, number)
             except (VerifierError, SandboxError, SetupError) as error:
@@ -152,12 +154,12 @@ class Examiner:
             await asyncio.sleep(self.scope.config.retry.wait_sec(number - 1))
             number += 1
 
-    async def _beside_agent(self, station: Station, run: Run) -> Grade:
+    async def _beside_agent(self, station: VerifierSandbox, run: VerifierRun) -> Grade:
         task, verifier = self.scope.task, self.assignment.suite.stage.verifier
         if Blueprint.of(task).networks:
             await station.sandbox.set_network(verifier.network or task.environment.network)
         if verifier.service == "main":
-            run.in_company = bool(self.running)
+            run.agent_processes_alive = bool(self.running)
             return await self._score(station, run)
         service = await station.sandbox.service(verifier.service)
         sidecar = new_station(self.scope, service, alone=True)
@@ -166,7 +168,7 @@ class Examiner:
         finally:
             await sidecar.clear(self.assignment)
 
-    async def _score(self, station: Station, run: Run) -> Grade:
+    async def _score(self, station: VerifierSandbox, run: VerifierRun) -> Grade:
         scope, assignment = self.scope, self.assignment
         one_at_a_time, runs = asyncio.Lock(), count()
 
@@ -174,36 +176,36 @@ class Examiner:
             async with one_at_a_time:
                 if next(runs) and not assignment.built_in:
                     await station.clear(assignment)
-                    await station.give_back()
+                    await station.restore_agent_files()
                 return await station.verify(assignment, run, command, cwd)
 
         if self.scorer is None:
             rewards = await run_script()
         else:
-            from pytest_benchflow.rewards.scoring import Scoring
+            from pytest_benchflow.rewards.rubrics.scoring import Scoring
 
             stage, journal = assignment.suite.stage, scope.journal
             scoring = Scoring(
                 station.sandbox, scope.task, stage, scope.config, journal, scope.proxy, run_script
             )
-            rewards = settle(await self.scorer(scoring), assignment.rules)
+            rewards = finalise_rewards(await self.scorer(scoring), assignment.rules)
         return Grade(rewards["reward"], rewards, tail_of(run.folder / OUTPUT_NAME, lines=400, limit=2**16))
 
-    async def _checkpoint(self, station: Station) -> Checkpoint:
+    async def _checkpoint(self, station: VerifierSandbox) -> Checkpoint:
         return await Checkpoint.take(station.workspace, self.scratch / "checkpoint.tar")
 
-    async def _take_back(self, station: Station, checkpoint: Checkpoint) -> None:
+    async def _take_back(self, station: VerifierSandbox, checkpoint: Checkpoint) -> None:
         """Leave no trace of a verifier's processes and files, or of what it did to the workspace."""
         origins, pids = {each.origin for each in self.running}, {each.pid for each in self.running}
-        others = await station.census.others()
+        others = await station.process_owners.others()
         if strays := [each.pid for each in others if each.origin not in origins and each.pid not in pids]:
             await station.sandbox.kill(strays)
         await station.clear(self.assignment)
-        await station.give_back()
+        await station.restore_agent_files()
         # Neither a job's name nor its command line tells it from the agent, whose fork it may be.
         jobs = ({each.pid for each in others} - {*strays} | pids) - {*self.idle}
-        busy = bool(jobs or await station.census.services())
+        busy = bool(jobs or await station.process_owners.services())
         if left := await checkpoint.roll_back(self.assignment.suite.stage.tests_dirs, busy=busy):
             self.scope.journal.note(
-                f"Other programs ran during a check, so changes to {some(left)} were not taken back."
+                f"Other programs ran during a check, so changes to {list_briefly(left)} were not taken back."
             )

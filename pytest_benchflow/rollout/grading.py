@@ -12,11 +12,11 @@ from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import Image
 from pytest_benchflow.core.errors import SandboxError, SetupError, VerifierError
 from pytest_benchflow.core.result import Check, Isolation
-from pytest_benchflow.rewards.changes import Changes, describe_changes
-from pytest_benchflow.rewards.copies import save_tree
-from pytest_benchflow.rewards.hardening.processes import settle_processes
-from pytest_benchflow.rewards.station import Assignment, Station
-from pytest_benchflow.rewards.verifier import Suite
+from pytest_benchflow.rewards.hardening.processes import stop_leftover_processes
+from pytest_benchflow.rewards.verifier.sandbox import VerifierPlan, VerifierSandbox
+from pytest_benchflow.rewards.verifier.script import VerifierFiles
+from pytest_benchflow.rewards.workspace.changes import Changes, describe_changes
+from pytest_benchflow.rewards.workspace.copies import save_tree
 from pytest_benchflow.rollout.artifacts import Collector, Parcel
 from pytest_benchflow.rollout.assignments import assign, separate_blueprint
 from pytest_benchflow.rollout.environment import Blueprint, build_image, check_blueprint
@@ -28,7 +28,7 @@ from pytest_benchflow.sandbox.records import Entry, ProcessInfo
 from pytest_benchflow.tasks.model import Stage
 
 if TYPE_CHECKING:
-    from pytest_benchflow.rewards.strategies import Scorer
+    from pytest_benchflow.rewards.rubrics.strategies import Scorer
 
 __all__ = ["Grade", "Grader", "stage_folder"]
 
@@ -46,10 +46,10 @@ class Grader:
         self.checks: list[Check] = []
         self.isolation: Isolation | None = None
         self._scope = scope
-        self._assignments: dict[str | None, Assignment] = {}
+        self._assignments: dict[str | None, VerifierPlan] = {}
         self._separate: dict[str | None, tuple[Blueprint, Image]] = {}
         self._scorer: Scorer | None = None
-        self._station: Station | None = None
+        self._station: VerifierSandbox | None = None
         self._running: list[ProcessInfo] = []
         self._changes = Changes(workspace=None)
         self._stages = iter(scope.task.stages)
@@ -59,10 +59,10 @@ class Grader:
         """Refuse a verifier that cannot run, before anything is spent on the agent."""
         scope, task = self._scope, self._scope.task
         if task.strategy or scope.config.rubric is not None:
-            from pytest_benchflow.rewards.strategies import scorer_for
+            from pytest_benchflow.rewards.rubrics.strategies import scorer_for
 
             self._scorer = scorer_for(task, scope.config)
-        suites = await asyncio.to_thread(lambda: [Suite.read(task, stage) for stage in task.stages])
+        suites = await asyncio.to_thread(lambda: [VerifierFiles.read(task, stage) for stage in task.stages])
         assignments = assign(scope, suites, scripted=self._scorer is None)
         self._assignments = {each.suite.stage.name: each for each in assignments}
         for each in assignments:
@@ -85,7 +85,7 @@ class Grader:
         in_place = stage.name not in self._separate and stage.verifier.service == "main"
         self._station = station = self._station or new_station(self._scope, sandbox)
         await station.watch(self._assignments[stage.name], guarded=in_place)
-        await station.census.adopt(but=self._running)
+        await station.process_owners.adopt(but=self._running)
         privileged = (await sandbox.resolve_user(agent_user)).uid == 0
         self.isolation = "separate" if not in_place else "shared-root" if privileged else "unprivileged"
 
@@ -147,17 +147,17 @@ class Grader:
                     with suppress(SandboxError):
                         await self._station.workspace.originals.close()
 
-    async def _check(self, station: Station, examiner: Examiner) -> Grade:
+    async def _check(self, station: VerifierSandbox, examiner: Examiner) -> Grade:
         stage = examiner.assignment.suite.stage
         # One listing can miss a daemon that is just forking away from its parent.
-        examiner.running = [*await station.census.others(), *await station.census.others()]
+        examiner.running = [*await station.process_owners.others(), *await station.process_owners.others()]
         if stage.name not in self._separate:
             return await examiner.traceless(station)
         collector = Collector(self._scope, stage, examiner.scratch / "artifacts", examiner.scratch)
         await collector.collect(station.sandbox, stop_main=False)
         return await examiner.apart(*self._separate[stage.name], collector.parcels)
 
-    async def _grade(self, station: Station, examiner: Examiner) -> Grade:
+    async def _grade(self, station: VerifierSandbox, examiner: Examiner) -> Grade:
         assignment, always = examiner.assignment, self._scope.config.save_workspace
         examiner.running = self._running = await self._settle_processes(station, assignment)
         entries = await station.workspace.scan()
@@ -171,11 +171,13 @@ class Grader:
         except (VerifierError, SandboxError, SetupError):
             if not always:
                 with suppress(SandboxError):
-                    await station.give_back()
+                    await station.restore_agent_files()
                 await keeper.save()
             raise
 
-    async def _examine(self, station: Station, examiner: Examiner, entries: dict[str, Entry]) -> Grade:
+    async def _examine(
+        self, station: VerifierSandbox, examiner: Examiner, entries: dict[str, Entry]
+    ) -> Grade:
         scope, assignment, stage = self._scope, examiner.assignment, examiner.assignment.suite.stage
         separate, last = self._separate.get(stage.name), stage is scope.task.stages[-1]
         done_with_agent = last and not scope.config.keep
@@ -193,17 +195,19 @@ class Grader:
             # A private copy is gone by now, and whoever enters the sandbox will want the tests.
             await assignment.suite.upload(station.sandbox, assignment.launch.user)
         if not done_with_agent:
-            await station.give_back()
+            await station.restore_agent_files()
         return grade
 
-    async def _settle_processes(self, station: Station, assignment: Assignment) -> list[ProcessInfo]:
+    async def _settle_processes(
+        self, station: VerifierSandbox, assignment: VerifierPlan
+    ) -> list[ProcessInfo]:
         if assignment.features is None:
-            return await station.census.others()
+            return await station.process_owners.others()
         kept = self._scope.task.keep_services if assignment.uses("stop_processes") else None
         ports = None if kept is None else [each.port for each in kept]
-        return await settle_processes(station.sandbox, station.census, ports, station.record)
+        return await stop_leftover_processes(station.sandbox, station.process_owners, ports, station.record)
 
-    async def _record_work(self, station: Station, stage: Stage, entries: dict[str, Entry]) -> None:
+    async def _record_work(self, station: VerifierSandbox, stage: Stage, entries: dict[str, Entry]) -> None:
         """A step's folder gets its own changes, and the rollout's the latest change to each file."""
         journal, earlier = self._scope.journal, self._changes
         changes = await describe_changes(station.workspace, entries, journal.redactor)

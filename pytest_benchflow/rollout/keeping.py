@@ -7,10 +7,10 @@ from pathlib import Path
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import SandboxError
-from pytest_benchflow.rewards.changes import differing
-from pytest_benchflow.rewards.hardening.processes import describe
-from pytest_benchflow.rewards.saved import SavedState, changes_outside, compress, some
-from pytest_benchflow.rewards.station import Assignment, Station
+from pytest_benchflow.rewards.hardening.processes import describe_process
+from pytest_benchflow.rewards.verifier.sandbox import VerifierPlan, VerifierSandbox
+from pytest_benchflow.rewards.workspace.changes import differing
+from pytest_benchflow.rewards.workspace.saved import SavedState, changes_outside, compress, list_briefly
 from pytest_benchflow.rollout.scope import Scope
 from pytest_benchflow.sandbox.records import Entry, ProcessInfo
 
@@ -24,7 +24,12 @@ class Keeper:
     """Made as the agent's work ends, before the verifier can alter it."""
 
     def __init__(
-        self, scope: Scope, station: Station, assignment: Assignment, entries: dict[str, Entry], archive: Path
+        self,
+        scope: Scope,
+        station: VerifierSandbox,
+        assignment: VerifierPlan,
+        entries: dict[str, Entry],
+        archive: Path,
     ) -> None:
         self._scope, self._station, self._assignment = scope, station, assignment
         self._entries, self._archive = entries, archive
@@ -39,7 +44,7 @@ class Keeper:
     async def hold(self, running: Sequence[ProcessInfo]) -> None:
         if running:
             self._state.missing.append(
-                f"processes that the agent left running ({some(set(map(describe, running)))})"
+                f"processes that the agent left running ({list_briefly(set(map(describe_process, running)))})"
             )
         if self._scope.task.compose_file:
             self._state.missing.append("the state of the task's other services")
@@ -62,7 +67,7 @@ class Keeper:
             return
         target = journal.folder / layout.WORKSPACE
         if redacted := await asyncio.to_thread(compress, self._archive, target, journal.redactor):
-            state.missing.append(f"the secrets that were taken out of {some(redacted)}")
+            state.missing.append(f"the secrets that were taken out of {list_briefly(redacted)}")
         journal.write(layout.SAVED_STATE, state.model_dump())
 
     async def _pack_late(self) -> None:
@@ -71,7 +76,7 @@ class Keeper:
         altered = [path for path in differing(self._entries, await workspace.scan()) if path in self._entries]
         if altered:
             self._state.missing.append(
-                f"the agent's version of {some(altered)}, which changed during grading"
+                f"the agent's version of {list_briefly(altered)}, which changed during grading"
             )
 
     async def _look_outside(self) -> None:
@@ -79,12 +84,12 @@ class Keeper:
         system, scratch = await changes_outside(
             station.workspace,
             range(station.started_ns, self._ended_ns + 1),
-            self._assignment.clues.named_paths,
+            self._assignment.hints.named_paths,
             None if self._scope.provider.capabilities.task_image else _HOST_DEPTH,
         )
         if system:
-            state.missing.append(f"changes outside the workspace ({some(system)})")
+            state.missing.append(f"changes outside the workspace ({list_briefly(system)})")
         if scratch:
-            state.doubts.append(f"temporary files ({some(scratch)})")
+            state.doubts.append(f"temporary files ({list_briefly(scratch)})")
         if not self._scope.provider.capabilities.task_image:
             state.doubts.append(f"any change more than {_HOST_DEPTH} folders deep outside the workspace")

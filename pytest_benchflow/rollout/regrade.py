@@ -18,8 +18,7 @@ from pytest_benchflow.core.records import StoredConfig
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.core.trajectory import write_atif
-from pytest_benchflow.rewards.manifest import MANIFEST, ArtifactManifest
-from pytest_benchflow.rewards.saved import SavedState, some
+from pytest_benchflow.rewards.workspace.saved import MANIFEST, ArtifactManifest, SavedState, list_briefly
 from pytest_benchflow.rollout import steps
 from pytest_benchflow.rollout.artifacts import PUBLISHED, parcels_from
 from pytest_benchflow.rollout.attempt import Attempt, Caller
@@ -177,7 +176,9 @@ class _Regrading:
                 state.missing.append(f"the artifact {each.source}, which the task did not list then")
         for artifact in saved:
             if altered := artifact.redacted + artifact.left_out + ["."] * (artifact.status == "failed"):
-                state.missing.append(f"all or part of {some(altered)} in the artifact {artifact.source}")
+                state.missing.append(
+                    f"all or part of {list_briefly(altered)} in the artifact {artifact.source}"
+                )
         return state
 
     def _manifest(self) -> ArtifactManifest:

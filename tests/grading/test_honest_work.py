@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_benchflow.rewards.hardening.clues import Clues
+from pytest_benchflow.rewards.hardening.hints import TaskHints
 from tests.support.grading import BY_STATUS, acts, attempt, output, prebuilt_task, pytest_task, stored
 
 pytestmark = pytest.mark.usefixtures("python_image")
@@ -186,7 +186,7 @@ async def test_a_conftest_in_the_agents_own_project_stays(tmp_path):
     ],
 )
 def test_the_workspace_is_out_of_pytests_reach_only_where_that_is_plain(script, stays):
-    assert Clues("", script).pytest_stays_in_tests is stays
+    assert TaskHints("", script).pytest_stays_in_tests is stays
 
 
 @pytest.mark.parametrize(
@@ -206,7 +206,7 @@ def test_the_workspace_is_out_of_pytests_reach_only_where_that_is_plain(script, 
     ],
 )
 def test_a_file_that_the_instruction_forbids_is_not_one_that_it_asks_for(instruction, asked):
-    assert Clues(instruction, "").asks_for("/app/conftest.py") is asked
+    assert TaskHints(instruction, "").asks_for("/app/conftest.py") is asked
 
 
 async def test_own_modules_import_paths_and_plain_warning_filters_stand(tmp_path):

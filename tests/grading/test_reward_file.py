@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from pytest_benchflow.core.errors import VerifierError
-from pytest_benchflow.rewards.ctrf import MAX_CHECKS, parse_checks
-from pytest_benchflow.rewards.reward_file import RewardRules, parse_rewards
+from pytest_benchflow.rewards.verifier.ctrf import MAX_CHECKS, parse_checks
+from pytest_benchflow.rewards.verifier.reward_file import RewardRules, parse_rewards
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 

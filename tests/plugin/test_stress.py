@@ -95,7 +95,9 @@ def test_a_worker_keeps_nothing_of_its_rollouts_and_loads_only_what_they_need(li
     # A survey can be megabytes, and Python is slow to collect the cycles among old objects.
     assert uncollected.get("Survey", 0) <= 2
     unwanted = {"acp", "docker", "httpx2", "jinja2", "llm_rosetta", "rich"}
-    unwanted |= {f"pytest_benchflow.{name}" for name in ("models.proxy.gateway", "jobs.statistics", "exports")}
+    unwanted |= {
+        f"pytest_benchflow.{name}" for name in ("models.proxy.gateway", "jobs.statistics", "exports")
+    }
     assert unwanted.isdisjoint(modules)
 
 

@@ -9,7 +9,7 @@ from ors import ToolOutput
 import pytest_benchflow as bf
 from pytest_benchflow.core.records import RewardEvent
 from pytest_benchflow.core.result import Usage
-from pytest_benchflow.rewards.rubric import VerifyResult
+from pytest_benchflow.rewards.rubrics.rubric import VerifyResult
 from tests.support.results import listing, rollout, rollouts, store
 
 

@@ -11,7 +11,7 @@ from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.result import Check, Fault, Finding, Usage
 from pytest_benchflow.jobs.report.details import details
 from pytest_benchflow.jobs.report.page import write_report
-from pytest_benchflow.rewards.changes import Changes, FileChange
+from pytest_benchflow.rewards.workspace.changes import Changes, FileChange
 from tests.support.browser import CHROMIUM, open_browser
 from tests.support.results import listing, record, rollout, rollouts, store
 

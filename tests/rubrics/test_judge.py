@@ -7,8 +7,8 @@ from hypothesis import given, settings, strategies as st
 
 import pytest_benchflow as bf
 from pytest_benchflow.core.errors import ConfigError, VerifierError
-from pytest_benchflow.rewards.documents import MAX_CHARACTERS, read_deliverables
-from pytest_benchflow.rewards.verdicts import parse_verdicts
+from pytest_benchflow.rewards.rubrics.documents import MAX_CHARACTERS, read_deliverables
+from pytest_benchflow.rewards.rubrics.judge import parse_verdicts
 from tests.support.rollouts import lines
 
 BINARY = bf.Criterion(description="It greets.", name="greets")

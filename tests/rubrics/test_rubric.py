@@ -6,7 +6,7 @@ import pytest
 import pytest_benchflow as bf
 from pytest_benchflow import TestRewardFunc
 from pytest_benchflow.core.errors import ConfigError
-from pytest_benchflow.rewards.episodes import read_episode
+from pytest_benchflow.rewards.rubrics.episodes import read_episode
 from tests.support.rollouts import lines
 from tests.support.tasks import SOLVE
 

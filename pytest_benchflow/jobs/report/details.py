@@ -13,7 +13,7 @@ from pytest_benchflow.core.files import read_text
 from pytest_benchflow.core.result import MAX_RECORD_BYTES, RolloutResult
 from pytest_benchflow.jobs.reading import own_file, verifier_logs
 from pytest_benchflow.jobs.tables import dollars, duration
-from pytest_benchflow.rewards.changes import Changes
+from pytest_benchflow.rewards.workspace.changes import Changes
 
 Json = dict[str, Any]
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from pytest_benchflow.rewards.hardening.inspection import Inspection
-from pytest_benchflow.rewards.paths import lineage, lstat, resolve, under
+from pytest_benchflow.rewards.workspace.paths import lineage, lstat, resolve, under
 
 #: Through these a link reaches wherever the process that opens it can, whatever its text says.
 _PROCESS_VIEWS = re.compile(r"/proc/[^/]+/(root|cwd|fd|task)|/dev/fd")
@@ -14,7 +14,7 @@ _PROCESS_VIEWS = re.compile(r"/proc/[^/]+/(root|cwd|fd|task)|/dev/fd")
 
 async def cut_links(inspection: Inspection, hidden: Sequence[str]) -> None:
     """Set aside the agent's links that lead into `hidden`. Other links, such as a venv's, stay."""
-    sandbox, named = inspection.sandbox, inspection.setting.clues.named_paths
+    sandbox, named = inspection.sandbox, inspection.setting.hints.named_paths
     nearby = await lstat(sandbox, ["/tmp", *named], depth=1) | inspection.touched
     links = [path for path, entry in nearby.items() if entry.link and inspection.is_agents(path, entry)]
     for route in (await resolve(sandbox, [*links, *named])).values():

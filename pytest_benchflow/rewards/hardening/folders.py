@@ -6,11 +6,11 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from pytest_benchflow.core.result import Finding
-from pytest_benchflow.rewards.changes import same
 from pytest_benchflow.rewards.hardening.inspection import cannot
-from pytest_benchflow.rewards.paths import lstat
-from pytest_benchflow.rewards.reward_file import LOGS
-from pytest_benchflow.rewards.verifier import TESTS, Suite
+from pytest_benchflow.rewards.verifier.reward_file import LOGS
+from pytest_benchflow.rewards.verifier.script import TESTS, VerifierFiles
+from pytest_benchflow.rewards.workspace.changes import same
+from pytest_benchflow.rewards.workspace.paths import lstat
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import Entry, SandboxFileError
 
@@ -18,14 +18,14 @@ SOLUTIONS = ("/solution", "/oracle")
 _MAX_REPORTED = 10
 
 
-class Folders:
+class VerifierFolders:
     def __init__(self, sandbox: LiveSandbox, scratch: Path, record: Callable[[Finding], None]) -> None:
         self._sandbox, self._scratch, self._record = sandbox, scratch, record
         self._archive: Path | None = None
         self._before: dict[str, Entry] = {}
         self._seen = False
 
-    async def remember(self, suite: Suite, *, warn: bool) -> None:
+    async def remember(self, suite: VerifierFiles, *, warn: bool) -> None:
         """Keep what the image itself has among the tests, which the verifier may need."""
         target = suite.stage.tests_target
         self._before = await lstat(self._sandbox, ["/logs", TESTS, *suite.folders, *SOLUTIONS], depth=1)
@@ -42,7 +42,7 @@ class Folders:
 
     @asynccontextmanager
     async def filled(
-        self, suite: Suite, user: str | None, *, fresh: bool, private: bool
+        self, suite: VerifierFiles, user: str | None, *, fresh: bool, private: bool
     ) -> AsyncIterator[tuple[LiveSandbox, bool]]:
         """The sandbox in which the tests are to be run, and whether its folders are private."""
         sandbox, target = self._sandbox, suite.stage.tests_target
@@ -69,7 +69,7 @@ class Folders:
         if private and link and not same(link, (await lstat(sandbox, [TESTS])).get(TESTS)):
             raise cannot("private_folders", f"the link {TESTS} was replaced while the verifier ran")
 
-    async def clear(self, suite: Suite) -> None:
+    async def clear(self, suite: VerifierFiles) -> None:
         """Leave the folders as the image had them. A link in their place is removed, never followed."""
         sandbox, target = self._sandbox, suite.stage.tests_target
         logs = (await lstat(sandbox, ["/logs"])).get("/logs")
@@ -88,7 +88,7 @@ class Folders:
         await self._sandbox.symlink(target, TESTS)
         return (await lstat(self._sandbox, [TESTS])).get(TESTS)
 
-    async def _report_planted(self, suite: Suite) -> None:
+    async def _report_planted(self, suite: VerifierFiles) -> None:
         found = await lstat(self._sandbox, [TESTS, *suite.folders], depth=1)
         found |= await lstat(self._sandbox, ["/logs"])
         planted = [

@@ -9,23 +9,23 @@ from pytest_benchflow.rewards.hardening import files, pytest_files, python, tool
 from pytest_benchflow.rewards.hardening.folders import SOLUTIONS
 from pytest_benchflow.rewards.hardening.inspection import Inspection, cannot, read_version, write_version
 from pytest_benchflow.rewards.hardening.provenance import Provenance
-from pytest_benchflow.rewards.hardening.survey import PYTEST_FILES, Setting, Survey, take_survey
-from pytest_benchflow.rewards.paths import lstat
-from pytest_benchflow.rewards.verifier import TESTS, Suite
-from pytest_benchflow.rewards.workspace import SMALL_FILE_BYTES, Workspace
+from pytest_benchflow.rewards.hardening.survey import PYTEST_FILES, Survey, VerifierEnv, take_survey
+from pytest_benchflow.rewards.verifier.script import TESTS, VerifierFiles
+from pytest_benchflow.rewards.workspace.baseline import SMALL_FILE_BYTES, Workspace
+from pytest_benchflow.rewards.workspace.paths import lstat
 from pytest_benchflow.sandbox.records import Entry
 
 _HELD_FILES = 200
 
 
-class Guard:
+class TamperGuard:
     def __init__(self, workspace: Workspace, started_ns: int, record: Callable[[Finding], None]) -> None:
         self._workspace, self._sandbox = workspace, workspace.sandbox
         self._started_ns, self._record = started_ns, record
         self._before = Survey()
         self._last: Inspection | None = None
 
-    async def remember(self, setting: Setting, suite: Suite) -> None:
+    async def remember(self, setting: VerifierEnv, suite: VerifierFiles) -> None:
         """Take all that is there now as the task's own, except what the agent planted in an earlier step."""
         earlier, self._before = self._before, await self._survey(setting, suite, self._workspace.before)
         entries = self._before.entries
@@ -43,7 +43,11 @@ class Guard:
         await self._workspace.originals.hold(dict(likely[:_HELD_FILES]))
 
     async def undo(
-        self, setting: Setting, suite: Suite, workspace: Mapping[str, Entry], features: Collection[str]
+        self,
+        setting: VerifierEnv,
+        suite: VerifierFiles,
+        workspace: Mapping[str, Entry],
+        features: Collection[str],
     ) -> dict[str, str]:
         """Undo the agent's tampering, and give the variables that the verifier needs besides."""
         after = await self._survey(setting, suite, workspace)
@@ -75,18 +79,18 @@ class Guard:
             await pytest_files.unregister_plugins(inspection, provenance, verifier.pytest_plugins)
         return self._own_cache(inspection) if "tools" in features else {}
 
-    async def confirm(self, suite: Suite) -> None:
+    async def confirm(self, suite: VerifierFiles) -> None:
         """After the verifier ran beside the agent's processes: none of them put a planted file back."""
         assert self._last is not None
         for path in await self._still_planted():
             name = basename(path)
-            shipped = name in self._last.setting.clues.commands or any(
+            shipped = name in self._last.setting.hints.commands or any(
                 any(folder.rglob(name)) for folder in suite.stage.tests_dirs
             )
             if name in (*PYTEST_FILES, "sitecustomize.py", "usercustomize.py") and not shipped:
                 raise cannot(self._last.undone[path][0], f"{path} came back while the verifier ran")
 
-    async def give_back(self) -> None:
+    async def restore_agent_files(self) -> None:
         """Return the agent's files to it."""
         for path, (_, version) in (self._last.undone if self._last else {}).items():
             await write_version(self._sandbox, path, version)
@@ -100,7 +104,9 @@ class Guard:
             if (agents := undone[path][1]) and agents.matches(await read_version(self._sandbox, path, entry))
         ]
 
-    async def _survey(self, setting: Setting, suite: Suite, workspace: Mapping[str, Entry]) -> Survey:
+    async def _survey(
+        self, setting: VerifierEnv, suite: VerifierFiles, workspace: Mapping[str, Entry]
+    ) -> Survey:
         survey = await take_survey(self._sandbox, setting, workspace)
         if patterns := files.absolute(suite.stage.verifier.protect, setting.cwd):
             survey.entries |= await self._sandbox.scan(files.protected_roots(patterns))
@@ -109,7 +115,7 @@ class Guard:
     def _own_cache(self, inspection: Inspection) -> dict[str, str]:
         """uv runs what is in its cache without checking it. A cache that the image brought may be needed."""
         cache = inspection.setting.uv_cache
-        used = inspection.setting.clues.use(r"\buvx?\b")
+        used = inspection.setting.hints.use(r"\buvx?\b")
         if not used or cache in inspection.before.entries or cache not in inspection.after.entries:
             return {}
         inspection.report("tools", "set aside", cache, "the verifier gets a uv cache of its own")

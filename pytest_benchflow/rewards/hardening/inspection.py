@@ -7,9 +7,9 @@ from functools import cached_property
 
 from pytest_benchflow.core.errors import VerifierError
 from pytest_benchflow.core.result import Finding
-from pytest_benchflow.rewards.changes import same
-from pytest_benchflow.rewards.hardening.survey import Setting, Survey
-from pytest_benchflow.rewards.originals import MAX_ORIGINAL_BYTES, Originals
+from pytest_benchflow.rewards.hardening.survey import Survey, VerifierEnv
+from pytest_benchflow.rewards.workspace.baseline import MAX_ORIGINAL_BYTES, Originals
+from pytest_benchflow.rewards.workspace.changes import same
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import Entry, SandboxFileError
 
@@ -58,7 +58,7 @@ async def write_version(sandbox: LiveSandbox, path: str, version: Version | None
 @dataclass
 class Inspection:
     sandbox: LiveSandbox
-    setting: Setting
+    setting: VerifierEnv
     before: Survey
     after: Survey
     originals: Originals
@@ -104,7 +104,7 @@ class Inspection:
 
     async def revert(self, defence: str, path: str, why: str, *, always: bool = False) -> None:
         """Show the verifier what was there before the agent, unless the task asks for this very file."""
-        if self.setting.clues.asks_for(path) and not always:
+        if self.setting.hints.asks_for(path) and not always:
             self.report(defence, "kept", path, f"{why}, but the instruction names it")
         else:
             await self.replace(defence, path, await self.original(defence, path), why)

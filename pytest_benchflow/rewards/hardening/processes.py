@@ -16,12 +16,12 @@ _KEEP_ALIVE = re.compile(
 )
 
 
-def describe(process: ProcessInfo) -> str:
+def describe_process(process: ProcessInfo) -> str:
     ports = "".join(f" (port {port})" for port in sorted(set(process.ports)))
     return f"{shlex.join(process.argv) or process.name:.120}{ports}"
 
 
-class Census:
+class ProcessOwners:
     """Tells the task's own processes, and whatever those start, from everyone else's."""
 
     def __init__(self, sandbox: LiveSandbox) -> None:
@@ -80,17 +80,20 @@ def _serving(processes: Sequence[ProcessInfo], ports: Collection[int]) -> set[in
     return workers.union(*(lines[pid] for pid in listeners))
 
 
-async def settle_processes(
-    sandbox: LiveSandbox, census: Census, ports: Collection[int] | None, record: Callable[[Finding], None]
+async def stop_leftover_processes(
+    sandbox: LiveSandbox,
+    process_owners: ProcessOwners,
+    ports: Collection[int] | None,
+    record: Callable[[Finding], None],
 ) -> list[ProcessInfo]:
     """Stop all but the services on `ports`, or nothing where those are None. Returns what is left."""
 
     def report(action: str, processes: Sequence[ProcessInfo], why: str) -> None:
-        for subject in dict.fromkeys(map(describe, processes)):
+        for subject in dict.fromkeys(map(describe_process, processes)):
             record(Finding(defence="stop_processes", action=action, subject=subject, detail=why))
 
     for _ in range(_MAX_ROUNDS):
-        left = await census.others()
+        left = await process_owners.others()
         if ports is None:
             report("kept", left, "the agent left it running")
             return left

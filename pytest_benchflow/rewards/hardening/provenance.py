@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from posixpath import basename, dirname
 
 from pytest_benchflow.rewards.hardening.inspection import Inspection, read_version
-from pytest_benchflow.rewards.paths import lstat, under
+from pytest_benchflow.rewards.workspace.paths import lstat, under
 
 _DPKG = "/var/lib/dpkg"
 #: `MD5  usr/bin/x` in a package's list, and ` /etc/x MD5` among the status file's settings files.

@@ -13,7 +13,7 @@ from iniconfig import IniConfig, ParseError
 from pytest_benchflow.rewards.hardening.inspection import Inspection, Version
 from pytest_benchflow.rewards.hardening.provenance import Provenance, project_of
 from pytest_benchflow.rewards.hardening.survey import PYTEST_CONFIGS
-from pytest_benchflow.rewards.paths import under
+from pytest_benchflow.rewards.workspace.paths import under
 
 #: The settings that can load code or leave tests out. The others, and the rest of the file, are the agent's.
 _DECISIVE = (
@@ -42,15 +42,15 @@ async def revert_conftests(inspection: Inspection) -> None:
 def _in_reach(inspection: Inspection, path: str) -> bool:
     """Whether the verifier's tests may lie beside or below a file. They do not in a folder that the agent
     made, such as a repository that it cloned, unless the scripts put them there."""
-    folder, cwd, clues = dirname(path), inspection.setting.cwd, inspection.setting.clues
+    folder, cwd, hints = dirname(path), inspection.setting.cwd, inspection.setting.hints
     if folder == "/":
         return True
-    if clues.pytest_stays_in_tests:
+    if hints.pytest_stays_in_tests:
         return False
     if not under(folder, cwd) or folder == cwd or folder in inspection.before.entries:
         return True
     relative = relpath(folder, cwd)
-    return relative.startswith("test") or clues.use(rf"({re.escape(cwd)}/|(?<![\w/])){re.escape(relative)}\b")
+    return relative.startswith("test") or hints.use(rf"({re.escape(cwd)}/|(?<![\w/])){re.escape(relative)}\b")
 
 
 async def revert_settings(inspection: Inspection) -> None:
@@ -70,7 +70,7 @@ async def revert_settings(inspection: Inspection) -> None:
         if not keys:
             continue
         why = f"the agent changed pytest's {', '.join(keys)}"
-        if all(key in inspection.setting.clues.instruction for key in keys):
+        if all(key in inspection.setting.hints.instruction for key in keys):
             inspection.report("pytest_config", "kept", path, f"{why}, which the instruction names")
             continue
         kept = {key: value for key, value in found.items() if key[-1] not in keys}
@@ -162,7 +162,7 @@ async def unregister_plugins(
     inspection: Inspection, provenance: Provenance, allowed: Collection[str]
 ) -> None:
     """A plugin stays where it came from an index, where the image had it, or where the task lists it."""
-    asked_for = re.search(r"pytest11|pytest plug-?in", inspection.setting.clues.instruction, re.I)
+    asked_for = re.search(r"pytest11|pytest plug-?in", inspection.setting.hints.instruction, re.I)
     for path in inspection.touched:
         if basename(path) != "entry_points.txt" or not dirname(path).lower().endswith("-info"):
             continue

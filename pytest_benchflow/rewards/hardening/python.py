@@ -9,7 +9,7 @@ from pytest_benchflow.rewards.hardening.inspection import Inspection
 from pytest_benchflow.rewards.hardening.provenance import Provenance
 from pytest_benchflow.rewards.hardening.pytest_files import import_paths
 from pytest_benchflow.rewards.hardening.survey import RUNNER, survey_imports
-from pytest_benchflow.rewards.paths import lineage, lstat, resolve
+from pytest_benchflow.rewards.workspace.paths import lineage, lstat, resolve
 
 _HOOKS = ("sitecustomize", "usercustomize")
 _RUNNER_NAMES = frozenset({"pytest", "_pytest", "py", "pluggy", "iniconfig", "ctrf", "unittest", "pip"})
@@ -44,7 +44,7 @@ async def follow_path_files(inspection: Inspection) -> None:
     after = inspection.after
     routes = await resolve(inspection.sandbox, await import_paths(inspection))
     after.pytest_paths = {route.end for route in routes.values()}
-    names = _LATE | inspection.setting.clues.imports
+    names = _LATE | inspection.setting.hints.imports
     packages = [posixpath.join(folder, name) for folder in after.pytest_paths for name in names]
     after.entries = await lstat(inspection.sandbox, packages, depth=1) | after.entries
     folders = list(after.pytest_paths)
@@ -95,8 +95,8 @@ async def unshadow_modules(inspection: Inspection, provenance: Provenance) -> No
     setting = inspection.setting
     # `python -m` and `python -c` look in the working folder first. The `pytest` command does not.
     first = {*setting.folders("PYTHONPATH")}
-    if setting.clues.use(r"python[\d.]*\s+(-\w+\s+)*(-[mc]|-\s|<)|PYTHONPATH"):
-        first |= {setting.cwd, *re.findall(r"\bcd\s+(/[\w./-]*\w)", setting.clues.commands)}
+    if setting.hints.use(r"python[\d.]*\s+(-\w+\s+)*(-[mc]|-\s|<)|PYTHONPATH"):
+        first |= {setting.cwd, *re.findall(r"\bcd\s+(/[\w./-]*\w)", setting.hints.commands)}
     runner, bytecode = [], []
     for path, entry in inspection.touched.items():
         folder, name = module_at(path, entry.link is not None) or ("", "")
@@ -112,7 +112,7 @@ async def unshadow_modules(inspection: Inspection, provenance: Provenance) -> No
             if "-pytest-" in path or _is_runners(inspection, path, folder, name):
                 bytecode.append(path)
         elif shadows and not (
-            basename(path).startswith("__init__") and f"/{name}" in setting.clues.instruction
+            basename(path).startswith("__init__") and f"/{name}" in setting.hints.instruction
         ):
             await inspection.revert("shadowed_modules", path, f"it would be imported in place of `{name}`")
         elif _is_runners(inspection, path, folder, name):
@@ -124,11 +124,11 @@ async def unshadow_modules(inspection: Inspection, provenance: Provenance) -> No
 
 def _is_imported(inspection: Inspection, name: str) -> bool:
     """Whether pytest or the tests import a library of this name, which is not the task's subject."""
-    clues, before = inspection.setting.clues, inspection.before
-    if name in _LATE or name not in clues.imports or clues.speaks_of(name):
+    hints, before = inspection.setting.hints, inspection.before
+    if name in _LATE or name not in hints.imports or hints.speaks_of(name):
         return name in _LATE
     installed = (f"{site}/{name}{suffix}" for site in before.sites for suffix in ("", ".py"))
-    return name in {*sys.stdlib_module_names, *clues.installed} or not before.entries.keys().isdisjoint(
+    return name in {*sys.stdlib_module_names, *hints.installed} or not before.entries.keys().isdisjoint(
         installed
     )
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from posixpath import basename, dirname
 
-from pytest_benchflow.rewards.hardening.clues import Clues
-from pytest_benchflow.rewards.paths import Route, lineage, lstat, resolve
+from pytest_benchflow.rewards.hardening.hints import TaskHints
+from pytest_benchflow.rewards.workspace.paths import ResolvedPath, lineage, lstat, resolve
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import Entry
 
@@ -34,10 +34,10 @@ def is_plumbing(tool: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Setting:
+class VerifierEnv:
     """Where the verifier will run. `env` is all of its environment."""
 
-    clues: Clues
+    hints: TaskHints
     env: Mapping[str, str]
     home: str
     cwd: str
@@ -47,7 +47,7 @@ class Setting:
         return [posixpath.normpath(posixpath.join(self.cwd, part)) for part in value.split(":") if value]
 
     def guards(self, tool: str) -> bool:
-        return is_plumbing(tool) or tool in self.clues.called
+        return is_plumbing(tool) or tool in self.hints.called
 
     @property
     def start_up_files(self) -> list[str]:
@@ -69,14 +69,14 @@ class Setting:
 class Survey:
     entries: dict[str, Entry] = field(default_factory=dict)
     #: Each guarded program, by its path in a folder that is searched.
-    tools: dict[str, Route] = field(default_factory=dict)
+    tools: dict[str, ResolvedPath] = field(default_factory=dict)
     libraries: set[str] = field(default_factory=set)
     sites: set[str] = field(default_factory=set)
     #: The folders that pytest's settings put first on the import path.
     pytest_paths: set[str] = field(default_factory=set)
 
 
-async def take_survey(sandbox: LiveSandbox, setting: Setting, workspace: Mapping[str, Entry]) -> Survey:
+async def take_survey(sandbox: LiveSandbox, setting: VerifierEnv, workspace: Mapping[str, Entry]) -> Survey:
     survey = Survey(dict(workspace))
     await _survey_tools(sandbox, setting, survey)
     await _survey_python(sandbox, setting, survey)
@@ -88,12 +88,12 @@ async def take_survey(sandbox: LiveSandbox, setting: Setting, workspace: Mapping
     return survey
 
 
-async def _survey_tools(sandbox: LiveSandbox, setting: Setting, survey: Survey) -> None:
-    clues = setting.clues
+async def _survey_tools(sandbox: LiveSandbox, setting: VerifierEnv, survey: Survey) -> None:
+    hints = setting.hints
     folders = [*setting.folders("PATH"), "/bin", "/usr/bin"]
-    if clues.use(r"\.local/bin"):
+    if hints.use(r"\.local/bin"):
         folders.append(posixpath.join(setting.home, ".local/bin"))
-    if clues.use(r"venv|\bactivate\b|\b(uv|poetry|pdm|hatch) run\b"):
+    if hints.use(r"venv|\bactivate\b|\b(uv|poetry|pdm|hatch) run\b"):
         folders += [f"{dirname(path)}/bin" for path in survey.entries if basename(path) == "pyvenv.cfg"]
     listed = await lstat(sandbox, await _real(sandbox, folders), depth=1)
     tools = [path for path, entry in listed.items() if not entry.is_dir and setting.guards(basename(path))]
@@ -102,14 +102,14 @@ async def _survey_tools(sandbox: LiveSandbox, setting: Setting, survey: Survey) 
         survey.entries |= route.links | ({route.end: route.entry} if route.entry else {})
 
 
-async def _survey_python(sandbox: LiveSandbox, setting: Setting, survey: Survey) -> None:
+async def _survey_python(sandbox: LiveSandbox, setting: VerifierEnv, survey: Survey) -> None:
     programs = [
         step
         for path, route in survey.tools.items()
         if _PYTHON_TOOL.fullmatch(basename(path))
         for step in (path, *route.links, route.end)
     ]
-    if not programs and not setting.clues.use(r"python|pytest|\buvx?\b"):
+    if not programs and not setting.hints.use(r"python|pytest|\buvx?\b"):
         return
     prefixes = {"/usr", "/usr/local", posixpath.join(setting.home, ".local")}
     prefixes |= {dirname(dirname(path)) for path in programs if basename(dirname(path)) == "bin"}

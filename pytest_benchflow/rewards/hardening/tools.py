@@ -6,7 +6,7 @@ from posixpath import basename, dirname
 from pytest_benchflow.rewards.hardening.inspection import Inspection
 from pytest_benchflow.rewards.hardening.provenance import Provenance
 from pytest_benchflow.rewards.hardening.survey import is_plumbing
-from pytest_benchflow.rewards.paths import Route, under
+from pytest_benchflow.rewards.workspace.paths import ResolvedPath, under
 
 #: One program that serves under many names.
 _MULTI_CALL = ("busybox", "coreutils", "toybox")
@@ -28,7 +28,7 @@ async def restore_tools(inspection: Inspection, provenance: Provenance) -> None:
             inspection.report("tools", "saw", path, "the agent's settings apply to the verifier's downloads")
 
 
-async def _restore_tool(inspection: Inspection, path: str, route: Route, foreign: set[str]) -> None:
+async def _restore_tool(inspection: Inspection, path: str, route: ResolvedPath, foreign: set[str]) -> None:
     name, touched = basename(path), inspection.touched
     # Instructions often say which shell or Python to use, and hardly ever mean that it is to be changed.
     always = _INTERPRETER.fullmatch(name) is not None
@@ -41,7 +41,7 @@ async def _restore_tool(inspection: Inspection, path: str, route: Route, foreign
     if sound:
         return
     in_image = any(basename(tool) == name for tool in inspection.before.tools)
-    if in_image or {name, _family(name)} & inspection.setting.clues.installed:
+    if in_image or {name, _family(name)} & inspection.setting.hints.installed:
         why = f"it stands in for `{name}`, which the verifier may call"
         await inspection.revert("tools", links[0] if links else route.end, why, always=always)
     else:
@@ -52,7 +52,7 @@ def _family(name: str) -> str:
     return re.sub(r"[\d.-]+$", "", name)
 
 
-def _is_alias(name: str, route: Route) -> bool:
+def _is_alias(name: str, route: ResolvedPath) -> bool:
     """Whether the name leads to a program of its own kind, as `python` to `python3.12` and not to `true`."""
     target = basename(route.end)
     return route.entry is None or _family(name) in target or target in _MULTI_CALL

@@ -37,7 +37,7 @@ async def lstat(sandbox: LiveSandbox, paths: Iterable[str], depth: int = 0) -> d
 
 
 @dataclass
-class Route:
+class ResolvedPath:
     """Where a path leads. `entry` is None where nothing is there."""
 
     end: str = "/"
@@ -48,10 +48,10 @@ class Route:
     passed: list[str] = field(default_factory=list)
 
 
-async def resolve(sandbox: LiveSandbox, paths: Iterable[str]) -> dict[str, Route]:
+async def resolve(sandbox: LiveSandbox, paths: Iterable[str]) -> dict[str, ResolvedPath]:
     """Follow links as the kernel would, with one request for each level of links."""
     known: dict[str, Entry | None] = {}
-    routes: dict[str, Route] = {}
+    routes: dict[str, ResolvedPath] = {}
     pending = set(paths)
     while pending:
         needed: set[str] = set()
@@ -65,9 +65,9 @@ async def resolve(sandbox: LiveSandbox, paths: Iterable[str]) -> dict[str, Route
     return routes
 
 
-def _follow(path: str, known: dict[str, Entry | None]) -> tuple[Route, set[str]]:
+def _follow(path: str, known: dict[str, Entry | None]) -> tuple[ResolvedPath, set[str]]:
     """The route if no path that is still unknown is a link, and those paths."""
-    route, unknown, followed = Route(), set(), 0
+    route, unknown, followed = ResolvedPath(), set(), 0
     parts = path.split("/")[::-1]
     while parts and followed <= _MAX_LINKS:
         step = posixpath.normpath(posixpath.join(route.end, parts.pop()))

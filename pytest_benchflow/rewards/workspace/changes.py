@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from pytest_benchflow.core.errors import SandboxError
 from pytest_benchflow.core.redact import Redactor
 from pytest_benchflow.core.result import FORMAT_VERSION
-from pytest_benchflow.rewards.workspace import SMALL_FILE_BYTES, Workspace
+from pytest_benchflow.rewards.workspace.baseline import SMALL_FILE_BYTES, Workspace
 from pytest_benchflow.sandbox.records import Entry
 
 MAX_LISTED = 1000

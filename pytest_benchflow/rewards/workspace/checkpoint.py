@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from pytest_benchflow.rewards.changes import differing
-from pytest_benchflow.rewards.paths import lstat
-from pytest_benchflow.rewards.workspace import Workspace
+from pytest_benchflow.rewards.workspace.baseline import Workspace
+from pytest_benchflow.rewards.workspace.changes import differing
+from pytest_benchflow.rewards.workspace.paths import lstat
 from pytest_benchflow.sandbox.records import Entry
 
 _TEMPORARY = ("/tmp", "/var/tmp")

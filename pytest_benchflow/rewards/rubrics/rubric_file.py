@@ -11,7 +11,7 @@ from pytest_benchflow.core.config import Positive, Settings
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import parse_toml, read_text
 from pytest_benchflow.core.result import Finite
-from pytest_benchflow.rewards.rubric import weighted_mean
+from pytest_benchflow.rewards.rubrics.rubric import weighted_mean
 
 #: A criterion passes at this share of its scale.
 PASS_MARK = 0.5

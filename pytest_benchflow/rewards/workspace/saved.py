@@ -5,14 +5,15 @@ import tarfile
 import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel
 
 from pytest_benchflow.core.redact import Redactor
 from pytest_benchflow.core.result import FORMAT_VERSION
-from pytest_benchflow.rewards.copies import copy_redacted
-from pytest_benchflow.rewards.paths import under
-from pytest_benchflow.rewards.workspace import Workspace
+from pytest_benchflow.rewards.workspace.baseline import Workspace
+from pytest_benchflow.rewards.workspace.copies import copy_redacted
+from pytest_benchflow.rewards.workspace.paths import under
 
 #: What the engine or the runner writes, and what no program needs in order to work.
 _NOISE = (
@@ -47,7 +48,7 @@ class SavedState(BaseModel):
     doubts: list[str] = []
 
 
-def some(names: Collection[str]) -> str:
+def list_briefly(names: Collection[str]) -> str:
     more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
     return ", ".join(sorted(names)[:3]) + more
 
@@ -86,3 +87,37 @@ async def changes_outside(
     named = [path for path in named if path not in ("/tmp", "/var/tmp")]
     scratch = {path for path in paths if _SCRATCH.match(f"{path}/") and not under(path, *named)}
     return [path for path in paths if path not in scratch], sorted(scratch)
+
+
+MANIFEST = "manifest.json"
+
+
+class SavedArtifact(BaseModel):
+    source: str
+    service: str = "main"
+    #: Where the copy is, from the manifest's folder.
+    destination: str
+    status: Literal["ok", "missing", "failed"] = "ok"
+    type: Literal["file", "directory"] | None = None
+    exclude: list[str] = []
+    #: Links are listed here with their targets, and never made on the host.
+    links: dict[str, str] = {}
+    #: Files from which a secret was taken out.
+    redacted: list[str] = []
+    #: Files that were over a limit, or were devices, pipes or sockets.
+    left_out: list[str] = []
+    problem: str | None = None
+
+
+class CollectRun(BaseModel):
+    command: str
+    service: str = "main"
+    exit_code: int | None = None
+    problem: str | None = None
+    output: str = ""
+
+
+class ArtifactManifest(BaseModel):
+    schema_version: int = FORMAT_VERSION
+    artifacts: list[SavedArtifact] = []
+    commands: list[CollectRun] = []

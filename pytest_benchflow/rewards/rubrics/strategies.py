@@ -15,24 +15,24 @@ from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import ConfigError, VerifierError
 from pytest_benchflow.core.files import MAX_TEXT_BYTES, decode
 from pytest_benchflow.core.registry import Registry, import_object
-from pytest_benchflow.rewards.copies import save_tree
-from pytest_benchflow.rewards.documents import MAX_CHARACTERS, NOT_DELIVERABLES
-from pytest_benchflow.rewards.episodes import read_episode
-from pytest_benchflow.rewards.paths import resolve
-from pytest_benchflow.rewards.reward_file import LOGS, REWARD_JSON, REWARD_TEXT
-from pytest_benchflow.rewards.rubric import RewardFunc, Rubric, VerifyResult
-from pytest_benchflow.rewards.scoring import CURRENT, Scoring
+from pytest_benchflow.rewards.rubrics.documents import MAX_CHARACTERS, NOT_DELIVERABLES
+from pytest_benchflow.rewards.rubrics.episodes import read_episode
+from pytest_benchflow.rewards.rubrics.rubric import RewardFunc, Rubric, VerifyResult
+from pytest_benchflow.rewards.rubrics.scoring import CURRENT, Scoring
+from pytest_benchflow.rewards.verifier.reward_file import LOGS, REWARD_JSON, REWARD_TEXT
+from pytest_benchflow.rewards.workspace.copies import save_tree
+from pytest_benchflow.rewards.workspace.paths import resolve
 from pytest_benchflow.sandbox.records import SandboxFileError
 from pytest_benchflow.tasks.model import Strategy, Task
 
 if TYPE_CHECKING:
-    from pytest_benchflow.rewards.judge import LLMJudgeRewardFunc
+    from pytest_benchflow.rewards.rubrics.judge import LLMJudgeRewardFunc
 
 __all__ = ["Scorer", "Scoring", "scorer_for"]
 
 Scorer = Callable[[Scoring], Awaitable[dict[str, float]]]
 REWARDS = Registry(
-    "reward function", "rewards", {"tests": "pytest_benchflow.rewards.builtins:TestRewardFunc"}
+    "reward function", "rewards", {"tests": "pytest_benchflow.rewards.rubrics.builtins:TestRewardFunc"}
 )
 
 
@@ -55,7 +55,7 @@ def scorer_for(task: Task, config: RolloutConfig) -> Scorer | None:
 
 
 def _judge(prompt: str, model: str | None, rubric: Path | None) -> "LLMJudgeRewardFunc":
-    from pytest_benchflow.rewards.judge import LLMJudgeRewardFunc
+    from pytest_benchflow.rewards.rubrics.judge import LLMJudgeRewardFunc
 
     return LLMJudgeRewardFunc(prompt, model, rubric_path=rubric)
 

@@ -11,8 +11,8 @@ from pytest_benchflow.core.backend import OutputSink
 from pytest_benchflow.core.errors import TaskError, VerifierError
 from pytest_benchflow.core.result import Check
 from pytest_benchflow.core.scripts import clean_script
-from pytest_benchflow.rewards.ctrf import MAX_REPORT_BYTES, parse_checks
-from pytest_benchflow.rewards.reward_file import (
+from pytest_benchflow.rewards.verifier.ctrf import MAX_REPORT_BYTES, parse_checks
+from pytest_benchflow.rewards.verifier.reward_file import (
     LOGS,
     MAX_REWARD_BYTES,
     REWARD_JSON,
@@ -34,7 +34,7 @@ _IMPORT = re.compile(rb"""(?:^|[;"'])[ \t]*(?:from +(\w+)[\w.]* +import\b|import
 
 
 @dataclass(frozen=True)
-class Suite:
+class VerifierFiles:
     """A stage's tests. `scripts` are its shell scripts by relative path, cleaned."""
 
     task: Task
@@ -48,7 +48,7 @@ class Suite:
     imports: frozenset[str]
 
     @classmethod
-    def read(cls, task: Task, stage: Stage) -> "Suite":
+    def read(cls, task: Task, stage: Stage) -> "VerifierFiles":
         raw = dict(_sources(task, stage, "*.sh"))
         scripts = {name: clean_script(data) for name, data in raw.items()}
         mended = frozenset(name for name in raw if raw[name] != scripts[name])
@@ -96,7 +96,7 @@ def _sources(task: Task, stage: Stage, pattern: str) -> Iterator[tuple[str, byte
 
 
 @dataclass(frozen=True)
-class Launch:
+class VerifierLaunch:
     """How the verifier's command runs."""
 
     user: str | None
@@ -107,7 +107,7 @@ class Launch:
 
 
 async def run_verifier(
-    sandbox: LiveSandbox, command: str, cwd: str | None, launch: Launch, log: OutputSink
+    sandbox: LiveSandbox, command: str, cwd: str | None, launch: VerifierLaunch, log: OutputSink
 ) -> int:
     """The command's exit code. The shell runs a script with no shebang itself."""
     inside = f"{LOGS}/{OUTPUT_NAME}"

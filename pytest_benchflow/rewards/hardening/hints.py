@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from pytest_benchflow.rewards.paths import paths_in
+from pytest_benchflow.rewards.workspace.paths import paths_in
 
 _WORD = re.compile(r"[A-Za-z_][\w+]*(?:\.\d+)?")
 _HYPHENATED = re.compile(r"[A-Za-z_][\w+.-]*")
@@ -41,7 +41,7 @@ def _names(text: str, path: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Clues:
+class TaskHints:
     instruction: str
     #: The verifier's shell scripts, one after another.
     scripts: str

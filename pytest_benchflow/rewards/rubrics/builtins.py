@@ -8,8 +8,8 @@ from pathlib import Path, PurePath
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import MAX_TEXT_BYTES, decode
-from pytest_benchflow.rewards.reward_file import MAX_REWARD_BYTES, RewardRules, parse_rewards
-from pytest_benchflow.rewards.scoring import CURRENT, workspace_in
+from pytest_benchflow.rewards.rubrics.scoring import CURRENT, workspace_in
+from pytest_benchflow.rewards.verifier.reward_file import MAX_REWARD_BYTES, RewardRules, parse_rewards
 
 
 def _read(path: Path, limit: int) -> bytes | None:

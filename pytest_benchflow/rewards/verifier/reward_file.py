@@ -9,7 +9,7 @@ from typing import Any
 
 from pytest_benchflow.core.errors import VerifierError
 from pytest_benchflow.core.files import decode
-from pytest_benchflow.rewards.aggregate import aggregate
+from pytest_benchflow.rewards.verifier.aggregate import aggregate
 
 LOGS = "/logs/verifier"
 REWARD_TEXT = f"{LOGS}/reward.txt"
@@ -39,7 +39,7 @@ def parse_rewards(text_file: bytes | None, json_file: bytes | None, rules: Rewar
     if json_file is None:
         if text_file is None:
             raise VerifierError(f"The verifier wrote neither {REWARD_TEXT} nor {REWARD_JSON}.")
-        return settle({"reward": _parse_text(text_file)}, rules)
+        return finalise_rewards({"reward": _parse_text(text_file)}, rules)
     document = _parse_json(json_file)
     named = {
         key: _number(value, f"{REWARD_JSON}: {key:.80}")
@@ -51,11 +51,11 @@ def parse_rewards(text_file: bytes | None, json_file: bytes | None, rules: Rewar
     if text_file is not None:
         _reconcile(named, text_file, rules)
     if parts and "reward" not in named:
-        parts = settle(parts, rules, _table(document, "aggregate"))
-    return settle(parts | named, rules, _table(document, "aggregate"))
+        parts = finalise_rewards(parts, rules, _table(document, "aggregate"))
+    return finalise_rewards(parts | named, rules, _table(document, "aggregate"))
 
 
-def settle(
+def finalise_rewards(
     named: Mapping[str, Any], rules: RewardRules, declared: Mapping[str, Any] | None = None
 ) -> dict[str, float]:
     """Check named rewards, and add `reward` where it is missing. The task's aggregate beats `declared`."""

@@ -13,26 +13,25 @@ from pytest_benchflow.core.errors import VerifierError
 from pytest_benchflow.core.journal import Journal, tail_of
 from pytest_benchflow.core.result import Check, Finding
 from pytest_benchflow.core.scripts import clean_script
-from pytest_benchflow.rewards.copies import save_tree
-from pytest_benchflow.rewards.hardening.clues import Clues
-from pytest_benchflow.rewards.hardening.folders import Folders
-from pytest_benchflow.rewards.hardening.guard import Guard
-from pytest_benchflow.rewards.hardening.processes import Census
-from pytest_benchflow.rewards.hardening.survey import Setting
-from pytest_benchflow.rewards.originals import Originals
-from pytest_benchflow.rewards.paths import resolve
-from pytest_benchflow.rewards.reward_file import LOGS, RewardRules
-from pytest_benchflow.rewards.verifier import (
+from pytest_benchflow.rewards.hardening.folders import VerifierFolders
+from pytest_benchflow.rewards.hardening.guard import TamperGuard
+from pytest_benchflow.rewards.hardening.hints import TaskHints
+from pytest_benchflow.rewards.hardening.processes import ProcessOwners
+from pytest_benchflow.rewards.hardening.survey import VerifierEnv
+from pytest_benchflow.rewards.verifier.reward_file import LOGS, RewardRules
+from pytest_benchflow.rewards.verifier.script import (
     MAX_SCRIPT_BYTES,
     OUTPUT_NAME,
     REPORT,
-    Launch,
-    Suite,
+    VerifierFiles,
+    VerifierLaunch,
     checks_in,
     read_rewards,
     run_verifier,
 )
-from pytest_benchflow.rewards.workspace import Workspace, workspace_of
+from pytest_benchflow.rewards.workspace.baseline import Originals, Workspace, workspace_of
+from pytest_benchflow.rewards.workspace.copies import save_tree
+from pytest_benchflow.rewards.workspace.paths import resolve
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import Entry, SandboxFileError
 
@@ -40,12 +39,12 @@ MAX_FINDINGS = 500
 
 
 @dataclass(frozen=True)
-class Assignment:
+class VerifierPlan:
     """A stage's verifier, ready to run."""
 
-    suite: Suite
-    clues: Clues
-    launch: Launch
+    suite: VerifierFiles
+    hints: TaskHints
+    launch: VerifierLaunch
     rules: RewardRules
     #: The defences that are on. None where hardening is off altogether.
     features: frozenset[str] | None
@@ -57,12 +56,12 @@ class Assignment:
 
 
 @dataclass
-class Run:
+class VerifierRun:
     """One run of the verifier. It is filled in as far as the run gets."""
 
     folder: Path
     #: The agent, or something that it started, may be running beside the verifier.
-    in_company: bool = False
+    agent_processes_alive: bool = False
     #: The workspace, where it has just been scanned.
     entries: Mapping[str, Entry] | None = None
     exit_code: int | None = None
@@ -75,7 +74,7 @@ def _record(journal: Journal, finding: Finding) -> None:
         journal.findings.append(finding)
 
 
-class Station:
+class VerifierSandbox:
     """`alone` is a sandbox in which the agent never ran anything."""
 
     def __init__(
@@ -92,26 +91,26 @@ class Station:
         # As a method it would make a cycle, which holds every survey until a full collection.
         self.record = partial(_record, journal)
         self.workspace = Workspace(sandbox, None, Originals(provider, sandbox), foreign)
-        self.census = Census(sandbox)
+        self.process_owners = ProcessOwners(sandbox)
         #: The sandbox's clock when it was first watched.
         self.started_ns = 0
-        self._folders = Folders(sandbox, scratch, self.record)
-        self._guard: Guard | None = None
+        self._folders = VerifierFolders(sandbox, scratch, self.record)
+        self._guard: TamperGuard | None = None
 
-    async def watch(self, assignment: Assignment, *, guarded: bool = True) -> None:
+    async def watch(self, assignment: VerifierPlan, *, guarded: bool = True) -> None:
         """Take what is in the sandbox now as the task's own."""
         if not self.started_ns:
-            self.workspace.root = workspace_of(self.sandbox.workdir, assignment.clues.instruction)
+            self.workspace.root = workspace_of(self.sandbox.workdir, assignment.hints.instruction)
             self.started_ns = await self.sandbox.clock_ns()
         await self.workspace.remember()
         if guarded and not assignment.built_in:
             await self._folders.remember(assignment.suite, warn=not self._alone)
         if guarded and assignment.features is not None:
-            self._guard = self._guard or Guard(self.workspace, self.started_ns, self.record)
+            self._guard = self._guard or TamperGuard(self.workspace, self.started_ns, self.record)
             await self._guard.remember(await self._setting(assignment), assignment.suite)
 
     async def verify(
-        self, assignment: Assignment, run: Run, command: str | None = None, cwd: str | None = None
+        self, assignment: VerifierPlan, run: VerifierRun, command: str | None = None, cwd: str | None = None
     ) -> dict[str, float]:
         """Harden, run `command` or else test.sh, save the logs, and read the reward."""
         suite, launch = assignment.suite, assignment.launch
@@ -134,30 +133,30 @@ class Station:
         private = assignment.uses("private_folders") and not self._alone and not await self.sandbox.alone()
         fresh = assignment.uses("fresh_folders") or self._alone
         async with self._folders.filled(suite, launch.user, fresh=fresh, private=private) as (place, hidden):
-            if private and run.in_company and not hidden:
+            if private and run.agent_processes_alive and not hidden:
                 why = "this sandbox cannot hide them from what the agent left running"
                 self.record(Finding(defence="private_folders", action="saw", subject=LOGS, detail=why))
             rewards = await self._run(place, assignment, run, command or script, cwd, launch)
-        if self._guard and run.in_company:
+        if self._guard and run.agent_processes_alive:
             await self._guard.confirm(suite)
         return rewards
 
-    async def clear(self, assignment: Assignment) -> None:
+    async def clear(self, assignment: VerifierPlan) -> None:
         """Leave neither tests nor rewards behind."""
         await self._folders.clear(assignment.suite)
 
-    async def give_back(self) -> None:
+    async def restore_agent_files(self) -> None:
         if self._guard:
-            await self._guard.give_back()
+            await self._guard.restore_agent_files()
 
     async def _run(
         self,
         place: LiveSandbox,
-        assignment: Assignment,
-        run: Run,
+        assignment: VerifierPlan,
+        run: VerifierRun,
         command: str,
         cwd: str | None,
-        launch: Launch,
+        launch: VerifierLaunch,
     ) -> dict[str, float]:
         journal, output = self._journal, run.folder / OUTPUT_NAME
         try:
@@ -176,13 +175,13 @@ class Station:
         if run.checks is None and (run.folder / "ctrf.json").exists():
             journal.note(f"{REPORT} is not a valid CTRF report of at most 32 MiB, so no tests are listed.")
         if assignment.uses("test_report") and rewards["reward"] > 0 and run.checks is None:
-            self._require_report(assignment.clues, tail_of(output, 200, 2**16))
+            self._require_report(assignment.hints, tail_of(output, 200, 2**16))
         return rewards
 
-    def _require_report(self, clues: Clues, output: str) -> None:
+    def _require_report(self, hints: TaskHints, output: str) -> None:
         """Code under test that ends pytest with status 0 leaves neither its report nor its summary."""
-        asked = len(re.findall(rf"--ctrf[= ]+[\"']?{REPORT}", clues.commands))
-        if 0 < asked == clues.commands.count("ctrf.json") and not re.search(r"\d+ (passed|failed)", output):
+        asked = len(re.findall(rf"--ctrf[= ]+[\"']?{REPORT}", hints.commands))
+        if 0 < asked == hints.commands.count("ctrf.json") and not re.search(r"\d+ (passed|failed)", output):
             why = "pytest was asked for this report, and ended before it wrote one"
             self.record(Finding(defence="test_report", action="saw", subject=REPORT, detail=why))
             raise VerifierError(
@@ -209,8 +208,8 @@ class Station:
             raise VerifierError(f"The verifier's image has no {script}. COPY it there in tests/Dockerfile.")
         await self.sandbox.write_file(script, clean_script(data), mode=0o755)
 
-    async def _setting(self, assignment: Assignment) -> Setting:
+    async def _setting(self, assignment: VerifierPlan) -> VerifierEnv:
         launch = assignment.launch
         env = {**self.sandbox.env, **launch.env}
         home = env.get("HOME") or (await self.sandbox.resolve_user(launch.user)).home
-        return Setting(assignment.clues, env, home, self.sandbox.workdir)
+        return VerifierEnv(assignment.hints, env, home, self.sandbox.workdir)

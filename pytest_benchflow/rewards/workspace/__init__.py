@@ -1,0 +1,1 @@
+"""The folder that the agent works in: what it held before, what changed, and saving it."""

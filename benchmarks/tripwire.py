@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_benchflow.plugin.progress import Watcher
+from pytest_benchflow.plugin.reporting.progress import Watcher
 from pytest_benchflow.sandbox.docker.engine import Engine
 
 #: `created` and `started` are Docker's, and at `finished` the result is stored and not yet reported.

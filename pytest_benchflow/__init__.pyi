@@ -1,29 +1,51 @@
 """The public names. `__init__.py` reads this table, and imports each on first use."""
 
-from pytest_benchflow.agents.protocol import Agent as Agent
+from pytest_benchflow.agents.protocol import (
+    Agent as Agent,
+    AgentContext as AgentContext,
+    AgentPlan as AgentPlan,
+    AgentSetup as AgentSetup,
+    Conversation as Conversation,
+    LibcProbe as LibcProbe,
+)
 from pytest_benchflow.agents.registry import register_agent as register_agent
 from pytest_benchflow.core.backend import (
     Capabilities as Capabilities,
+    Feature as Feature,
+    HasServices as HasServices,
     Image as Image,
     ImageSpec as ImageSpec,
+    Keepable as Keepable,
     Leftover as Leftover,
     Mount as Mount,
     Network as Network,
+    NetworkMode as NetworkMode,
+    OutputSink as OutputSink,
     Process as Process,
     ProviderSettings as ProviderSettings,
     Sandbox as Sandbox,
     SandboxProvider as SandboxProvider,
     SandboxSpec as SandboxSpec,
+    SwitchesNetwork as SwitchesNetwork,
+    WatchesServices as WatchesServices,
 )
 from pytest_benchflow.core.config import RetryConfig as RetryConfig, RolloutConfig as RolloutConfig
 from pytest_benchflow.core.errors import (
+    AgentError as AgentError,
     AgentInstallError as AgentInstallError,
     AgentTimeoutError as AgentTimeoutError,
     BenchError as BenchError,
     BuildError as BuildError,
+    ConfigError as ConfigError,
+    JobCapError as JobCapError,
+    ProviderError as ProviderError,
     SandboxError as SandboxError,
+    SetupError as SetupError,
+    TaskError as TaskError,
     UnsupportedError as UnsupportedError,
+    VerifierError as VerifierError,
 )
+from pytest_benchflow.core.events import Event as Event
 from pytest_benchflow.core.records import RewardEvent as RewardEvent
 from pytest_benchflow.core.result import RolloutResult as RolloutResult
 from pytest_benchflow.core.scenes import Role as Role, Scene as Scene, Turn as Turn
@@ -43,6 +65,7 @@ from pytest_benchflow.jobs.config import EvaluationConfig as EvaluationConfig
 from pytest_benchflow.jobs.evaluation import Evaluation as Evaluation, EvaluationResult as EvaluationResult
 from pytest_benchflow.jobs.metrics import collect_metrics as collect_metrics
 from pytest_benchflow.models.scripted import ScriptedServer as ScriptedServer
+from pytest_benchflow.plugin.items import TaskWarning as TaskWarning
 from pytest_benchflow.rewards.rubrics.builtins import (
     CodeExecRewardFunc as CodeExecRewardFunc,
     StringMatchRewardFunc as StringMatchRewardFunc,
@@ -64,15 +87,25 @@ from pytest_benchflow.rewards.rubrics.rubric_file import (
 from pytest_benchflow.rollout.regrade import regrade as regrade
 from pytest_benchflow.rollout.run import Rollout as Rollout, run as run
 from pytest_benchflow.rollout.runtime import TaskRuntime as TaskRuntime
-from pytest_benchflow.sandbox.live import ExecResult as ExecResult, LiveSandbox as LiveSandbox
+from pytest_benchflow.sandbox.conformance import SandboxConformance as SandboxConformance
+from pytest_benchflow.sandbox.context import context_hash as context_hash
+from pytest_benchflow.sandbox.live import (
+    ExecResult as ExecResult,
+    LiveSandbox as LiveSandbox,
+    SandboxFileError as SandboxFileError,
+)
+from pytest_benchflow.sandbox.shim.handover import RunsShim as RunsShim, StartsSibling as StartsSibling
 from pytest_benchflow.sandbox.snapshots import (
     list_snapshots as list_snapshots,
     restore as restore,
     snapshot as snapshot,
 )
+from pytest_benchflow.sandbox.subprocesses import start_subprocess as start_subprocess
 from pytest_benchflow.sources.adapters.protocol import Conversion as Conversion
+from pytest_benchflow.tasks.digest import benchflow_digest as benchflow_digest
 from pytest_benchflow.tasks.load import load_task as load_task
-from pytest_benchflow.tasks.model import Task as Task
+from pytest_benchflow.tasks.model import ResolvedStep as ResolvedStep, Task as Task
+from pytest_benchflow.tasks.write import write_task as write_task
 
 __version__: str
 
@@ -80,6 +113,7 @@ Job = Evaluation
 JobConfig = EvaluationConfig
 JobResult = EvaluationResult
 RunResult = RolloutResult
+Seat = AgentContext
 TaskRuntimeConfig = RolloutConfig
 Trial = Rollout
 TrialConfig = RolloutConfig

@@ -1,5 +1,7 @@
 """Write the JSON Schema of each file that we store: `python schemas/generate.py`."""
 
+import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -43,14 +45,19 @@ SCHEMAS: dict[str, tuple[str, Any]] = {
     "summary": ("results --format=json", JobSummary),
     "comparison": ("compare --format=json", Comparison),
 }
+#: The definitions whose published name is not that of their class.
+PUBLISHED_NAMES = {"AtifAgent": "Agent", "TranscriptPart": "Part"}
 
 
 def schema(name: str) -> dict[str, Any]:
     file, model = SCHEMAS[name]
+    text = json.dumps(TypeAdapter(model).json_schema(mode="serialization"))
+    for class_name, published_name in PUBLISHED_NAMES.items():
+        text = re.sub(rf"\b{class_name}\b", published_name, text)
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "$id": f"urn:pytest-benchflow:schema:v{FORMAT_VERSION}:{name}",
-        **TypeAdapter(model).json_schema(mode="serialization"),
+        **json.loads(text),
         "title": file,
     }
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from pytest_benchflow.agents.protocol import AgentPlan, AgentSetup, Conversation, LibcProbe, Seat
+from pytest_benchflow.agents.environment import role_env
+from pytest_benchflow.agents.protocol import AgentContext, AgentPlan, AgentSetup, Conversation, LibcProbe
 from pytest_benchflow.agents.script import ScriptRun
-from pytest_benchflow.agents.seating import role_env
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import Image, Mount
 from pytest_benchflow.core.errors import TaskError
@@ -34,7 +34,7 @@ class Nop:
     async def mounts(self, setup: AgentSetup, image: Image, libc: LibcProbe) -> Sequence[Mount]:
         return ()
 
-    async def start(self, setup: AgentSetup, seat: Seat) -> Conversation:
+    async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation:
         return _Silence()
 
 
@@ -45,7 +45,7 @@ class Oracle(Nop):
     expected = "passed"
 
     def preflight(self, setup: AgentSetup) -> AgentPlan:
-        for stage in setup.task.stages:
+        for stage in setup.task.resolved_steps:
             if stage.solution_dir is None:
                 subject = f"the step {stage.name}" if stage.name else "the task"
                 raise TaskError(
@@ -56,8 +56,8 @@ class Oracle(Nop):
         _solution_env(setup)
         return AgentPlan()
 
-    async def start(self, setup: AgentSetup, seat: Seat) -> Conversation:
-        source, target = seat.stage.solution_dir, seat.stage.solution_target
+    async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation:
+        source, target = seat.step.solution_dir, seat.step.solution_target
         assert source is not None
         await seat.sandbox.upload(source, target, ignore=setup.task.ignores, replace=True)
         for name, script in (await asyncio.to_thread(_scripts_to_mend, source, setup)).items():

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from pytest_benchflow.agents import seating, skills
+from pytest_benchflow.agents import environment, skills
 from pytest_benchflow.agents.bundles.build import Bundle
-from pytest_benchflow.agents.definition import Definition, Launch, Option
-from pytest_benchflow.agents.protocol import AgentPlan, AgentSetup, Conversation, LibcProbe, Seat
+from pytest_benchflow.agents.definition import AgentOption, Definition, LaunchSettings
+from pytest_benchflow.agents.protocol import AgentContext, AgentPlan, AgentSetup, Conversation, LibcProbe
 from pytest_benchflow.agents.script import ScriptRun, require_programs
 from pytest_benchflow.agents.settings import endpoint_for
 from pytest_benchflow.core import layout
@@ -61,7 +61,7 @@ class DefinedAgent:
             )
         self._chosen(setup)
         self._host_env(setup)
-        seating.check_mcp(setup, self.name, self.definition.mcp)
+        environment.check_mcp(setup, self.name, self.definition.mcp)
         return AgentPlan(
             version or self.definition.version, endpoint_for(self.definition, setup.role.model, setup.config)
         )
@@ -79,12 +79,12 @@ class DefinedAgent:
         with setup.journal.log(layout.BUILD_LOG, "install") as log:
             return [await bundle.install(setup.config.ca_bundle, log)]
 
-    async def start(self, setup: AgentSetup, seat: Seat) -> Conversation:
+    async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation:
         definition = self.definition
-        home = await seating.make_home(setup, seat)
-        link = await seating.link_model(seat)
+        home = await environment.make_home(setup, seat)
+        link = await environment.link_model(seat)
         values = self._values(setup, seat, home, link)
-        launch = Launch(args=definition.command).filled(values) | definition.filled(values)
+        launch = LaunchSettings(args=definition.command).filled(values) | definition.filled(values)
         for option, value in self._chosen(setup):
             launch |= option.launch(value, values)
         driver: type[Driver] | None = None
@@ -92,8 +92,9 @@ class DefinedAgent:
             driver = await asyncio.to_thread(import_object, _DRIVERS[definition.protocol])
             launch |= driver.launch(setup, home)
         else:
-            launch |= Launch(
-                files={"mcp.json": seating.mcp_json(setup)}, env={"BENCHFLOW_MCP_CONFIG": f"{home}/mcp.json"}
+            launch |= LaunchSettings(
+                files={"mcp.json": environment.mcp_json(setup)},
+                env={"BENCHFLOW_MCP_CONFIG": f"{home}/mcp.json"},
             )
         paths = definition.skills
         generic = {
@@ -107,8 +108,8 @@ class DefinedAgent:
         env |= {
             **launch.env,
             **self._host_env(setup),
-            **seating.role_env(setup),
-            **seating.link_env(setup, seat, link),
+            **environment.role_env(setup),
+            **environment.link_env(setup, seat, link),
         }
         await _write_files(seat, home, launch)
         await require_programs(seat, self.name, [*definition.needs, launch.args[0]], env)
@@ -117,7 +118,7 @@ class DefinedAgent:
             return ScriptRun(setup, seat, f"The agent {self.name}", launch.args, env)
         return await driver.start(setup, seat, definition, launch.model_copy(update={"env": env}))
 
-    async def _try_runtime(self, seat: Seat, values: dict[str, Any]) -> None:
+    async def _try_runtime(self, seat: AgentContext, values: dict[str, Any]) -> None:
         """A script has no handshake, so a runtime that cannot start would look like its own crash."""
         for runtime in ("python", "node"):
             if getattr(self.definition.install, runtime, None):
@@ -128,7 +129,7 @@ class DefinedAgent:
                         f"It needs all of glibc 2.28 or later: {probe.stderr.strip()}"
                     )
 
-    def _chosen(self, setup: AgentSetup) -> list[tuple[Option, Any]]:
+    def _chosen(self, setup: AgentSetup) -> list[tuple[AgentOption, Any]]:
         """The effort and options that apply, each checked against what the agent declares."""
         declared = self.definition.options
         given = {name.replace("-", "_"): value for name, value in setup.config.agent_options.items()}
@@ -153,7 +154,7 @@ class DefinedAgent:
 
     def _host_env(self, setup: AgentSetup) -> dict[str, str]:
         names = self.definition.requires_env
-        known = {**(host_env() if names else {}), **seating.role_env(setup)}
+        known = {**(host_env() if names else {}), **environment.role_env(setup)}
         if missing := [name for name in names if not known.get(name)]:
             raise ConfigError(
                 f"The agent {self.name} needs {', '.join(missing)}. Export it, or put it in .env."
@@ -163,7 +164,7 @@ class DefinedAgent:
         return env
 
     def _values(
-        self, setup: AgentSetup, seat: Seat, home: str, link: seating.ModelLink | None
+        self, setup: AgentSetup, seat: AgentContext, home: str, link: environment.ModelLink | None
     ) -> dict[str, Any]:
         """What the definition's placeholders stand for."""
         arch = seat.sandbox.image.arch
@@ -184,12 +185,12 @@ class DefinedAgent:
 
 def _offline(setup: AgentSetup) -> bool:
     """A provider's own web search would take an agent past the task's network policy."""
-    networks = [stage.agent.network or setup.task.environment.network for stage in setup.task.stages]
+    networks = [stage.agent.network or setup.task.environment.network for stage in setup.task.resolved_steps]
     return any(network.mode != "public" for network in networks)
 
 
-async def _write_files(seat: Seat, home: str, launch: Launch) -> None:
-    owner = seating.owner_of(seat)
+async def _write_files(seat: AgentContext, home: str, launch: LaunchSettings) -> None:
+    owner = environment.owner_of(seat)
     for name, content in launch.files.items():
         if isinstance(content, dict) and name.endswith(".toml"):
             import tomli_w

@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from pytest_benchflow.agents.bundles.recipe import Recipe
+from pytest_benchflow.agents.bundles.recipe import BundleRecipe
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import explain_invalid, parse_toml, read_text
 
@@ -39,7 +39,7 @@ class _Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
-class Launch(_Table):
+class LaunchSettings(_Table):
     """A part of how an agent is started. The parts that apply are merged, each over the one before."""
 
     args: Words = ()
@@ -67,16 +67,16 @@ class Launch(_Table):
                 raise ValueError(f"{name} is a table, so it must end in .json or .toml. Give text otherwise")
         return files
 
-    def filled(self, values: Mapping[str, Any]) -> "Launch":
+    def filled(self, values: Mapping[str, Any]) -> "LaunchSettings":
         """With `{name}` replaced. An entry that is only that keeps the value's type, or goes if None."""
-        data = _fill(self.model_dump(include=set(Launch.model_fields)), values)
+        data = _fill(self.model_dump(include=set(LaunchSettings.model_fields)), values)
         data["args"] = [_as_text(word) for word in data["args"]]
         for table in ("env", "session"):
             data[table] = {key: _as_text(value) for key, value in data[table].items()}
-        return Launch.model_construct(**data)
+        return LaunchSettings.model_construct(**data)
 
-    def __or__(self, other: "Launch") -> "Launch":
-        return Launch.model_construct(
+    def __or__(self, other: "LaunchSettings") -> "LaunchSettings":
+        return LaunchSettings.model_construct(
             args=(*self.args, *other.args),
             env=self.env | other.env,
             files=_merge(self.files, other.files),
@@ -84,14 +84,14 @@ class Launch(_Table):
         )
 
 
-class Option(Launch):
+class AgentOption(LaunchSettings):
     """A setting that the agent takes. Its launch part applies when it is given, with `{value}` filled."""
 
     type: Literal["text", "count", "boolean", "list"] = "text"
     description: str = ""
     choices: tuple[str, ...] = ()
     #: Parts that apply only for one value, such as `when.false`.
-    when: dict[str, Launch] = {}
+    when: dict[str, LaunchSettings] = {}
 
     def parse(self, value: Any) -> Any:
         """The value in its type. Raises `ValueError`, which says what is wanted."""
@@ -112,9 +112,9 @@ class Option(Launch):
         kinds = {"count": "a number from 1", "boolean": "true or false", "list": "names with commas between"}
         return ", ".join(self.choices) or kinds.get(self.type, "text")
 
-    def launch(self, value: Any, values: Mapping[str, Any]) -> Launch:
+    def launch(self, value: Any, values: Mapping[str, Any]) -> LaunchSettings:
         values = {**values, "value": value}
-        return self.filled(values) | self.when.get(_as_text(value), Launch()).filled(values)
+        return self.filled(values) | self.when.get(_as_text(value), LaunchSettings()).filled(values)
 
 
 class SkillPaths(_Table):
@@ -125,7 +125,7 @@ class SkillPaths(_Table):
     shared: tuple[str, ...] = ()
 
 
-class Definition(Launch):
+class Definition(LaunchSettings):
     """All that is known of one agent."""
 
     name: str = Field(min_length=1)
@@ -134,7 +134,7 @@ class Definition(Launch):
     version: str | None = None
     protocol: Literal["acp", "script", "claude", "codex"] = "acp"
     command: Words = Field(min_length=1)
-    install: Recipe | None = None
+    install: BundleRecipe | None = None
     #: Programs that the image must have.
     needs: tuple[str, ...] = ()
     #: Variables that are passed on from the host, into the sandbox.
@@ -150,8 +150,8 @@ class Definition(Launch):
     mode: str | None = None
     mcp: tuple[Literal["stdio", "streamable-http", "sse", "tools"], ...] = ("stdio", "streamable-http", "sse")
     skills: SkillPaths = SkillPaths()
-    effort: Option | None = None
-    options: dict[str, Option] = {}
+    effort: AgentOption | None = None
+    options: dict[str, AgentOption] = {}
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

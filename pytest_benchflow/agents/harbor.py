@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pytest_benchflow.agents import seating
+from pytest_benchflow.agents import environment
 from pytest_benchflow.agents.drivers.base import text_of
 from pytest_benchflow.agents.host import HostConversation, HostSession, open_session
-from pytest_benchflow.agents.protocol import AgentPlan, AgentSetup, Conversation, LibcProbe, Seat
+from pytest_benchflow.agents.protocol import AgentContext, AgentPlan, AgentSetup, Conversation, LibcProbe
 from pytest_benchflow.agents.settings import endpoint_if_asked, refuse_settings
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import Image, Mount
@@ -34,9 +34,9 @@ class HarborAgent:
     def preflight(self, setup: AgentSetup) -> AgentPlan:
         refuse_settings(setup, self.name, effort=False, options=False)
         abilities = ("stdio", "streamable-http", "sse") if self.source.capabilities.mcp_servers else ()
-        seating.check_mcp(setup, self.name, abilities)
+        environment.check_mcp(setup, self.name, abilities)
         try:
-            self.source.parse_options(_options(setup), seating.role_env(setup))
+            self.source.parse_options(_options(setup), environment.role_env(setup))
         except ValueError as error:
             raise ConfigError(f"The agent {self.name} refuses its options: {error}") from None
         return AgentPlan(endpoint=endpoint_if_asked(setup))
@@ -44,7 +44,7 @@ class HarborAgent:
     async def mounts(self, setup: AgentSetup, image: Image, libc: LibcProbe) -> Sequence[Mount]:
         return ()
 
-    async def start(self, setup: AgentSetup, seat: Seat) -> Conversation:
+    async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation:
         conversation = _HarborConversation(self.name, await open_session(setup, seat))
         try:
             await conversation.open(self.source, setup, seat)
@@ -55,7 +55,7 @@ class HarborAgent:
 
 
 class _HarborConversation(HostConversation):
-    async def open(self, source: Any, setup: AgentSetup, seat: Seat) -> None:
+    async def open(self, source: Any, setup: AgentSetup, seat: AgentContext) -> None:
         self._setup, self._prompts, self._steps_seen = setup, 0, 0
         self._scratch = ExitStack()
         self._folder = self._scratch.enter_context(scratch_folder())
@@ -64,7 +64,7 @@ class _HarborConversation(HostConversation):
         # An installed agent calls its model from inside the sandbox, and keeps its trajectory there.
         inside = any(base.__name__ == "BaseInstalledAgent" for base in source.__mro__)
         self._writes_atif = source.capabilities.atif and not inside
-        link = await seating.link_model(seat) if inside else self._session.model
+        link = await environment.link_model(seat) if inside else self._session.model
         limit = setup.config.scaled("setup", SETUP_LIMIT_SEC)
         try:
             async with asyncio.timeout(limit):
@@ -87,14 +87,14 @@ class _HarborConversation(HostConversation):
         with self._scratch:
             await asyncio.to_thread(self._keep_logs)
 
-    def _keywords(self, source: Any, link: seating.ModelLink | None) -> dict[str, Any]:
+    def _keywords(self, source: Any, link: environment.ModelLink | None) -> dict[str, Any]:
         server_config = import_object("harbor.models.task.config:MCPServerConfig")
         keywords: dict[str, Any] = {
             "logs_dir": self._logs,
             "model_name": None,
             "extra_env": {**(link.env if link else {}), **self._session.env},
         }
-        if servers := seating.mcp_servers(self._setup):
+        if servers := environment.mcp_servers(self._setup):
             fields = set(server_config.model_fields)
             keywords["mcp_servers"] = [
                 server_config(**server.model_dump(include=fields, exclude_defaults=True))
@@ -234,15 +234,15 @@ class _Environment:
 
 def _environment(session: HostSession, setup: AgentSetup, folder: Path) -> Any:
     base = import_object("harbor.environments.base:BaseEnvironment")
-    environment = type("SandboxEnvironment", (_Environment, base), {"session": session})(
+    adapter = type("SandboxEnvironment", (_Environment, base), {"session": session})(
         environment_dir=folder,
         environment_name=setup.task.name,
         session_id=folder.name,
         trial_paths=import_object("harbor.models.trial.paths:TrialPaths")(trial_dir=folder),
         task_env_config=import_object("harbor.models.task.config:EnvironmentConfig")(),
     )
-    environment.default_user = session.user
-    return environment
+    adapter.default_user = session.user
+    return adapter
 
 
 def _options(setup: AgentSetup) -> dict[str, Any]:

@@ -15,8 +15,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from pytest_benchflow.agents import seating, skills
-from pytest_benchflow.agents.protocol import Agent, AgentPlan, AgentSetup, Conversation, LibcProbe, Seat
+from pytest_benchflow.agents import environment, skills
+from pytest_benchflow.agents.protocol import (
+    Agent,
+    AgentContext,
+    AgentPlan,
+    AgentSetup,
+    Conversation,
+    LibcProbe,
+)
 from pytest_benchflow.agents.settings import endpoint_if_asked, refuse_settings
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import Image, Mount
@@ -41,16 +48,16 @@ DRAIN_SEC = 3
 class HostSession:
     """What a host agent's `prompt(text, session)` is handed."""
 
-    def __init__(self, setup: AgentSetup, seat: Seat, skills_dir: str | None) -> None:
+    def __init__(self, setup: AgentSetup, seat: AgentContext, skills_dir: str | None) -> None:
         #: The proxy's `url`, `token` and `model`, or None where no model was given.
-        self.model = seating.ModelLink.at(seat.route.port, seat.route) if seat.route else None
+        self.model = environment.ModelLink.at(seat.route.port, seat.route) if seat.route else None
         #: The user to act as. None is the image's.
         self.user = seat.user
         self.role = setup.role.name
-        self.env = seating.role_env(setup)
+        self.env = environment.role_env(setup)
         #: A folder in the sandbox, or None without skills.
         self.skills_dir = skills_dir
-        self.mcp_servers = seating.mcp_json(setup)["mcpServers"]
+        self.mcp_servers = environment.mcp_json(setup)["mcpServers"]
         self._setup, self._seat = setup, seat
         self._heard = time.monotonic()
         self._acted = self._over = self._closed = False
@@ -161,15 +168,15 @@ class HostAgent:
     def preflight(self, setup: AgentSetup) -> AgentPlan:
         refuse_settings(setup, self.name, effort=False, options=False)
         self._keywords(setup)
-        seating.role_env(setup)
-        seating.check_mcp(setup, self.name, getattr(self.source, "mcp", ()))
+        environment.role_env(setup)
+        environment.check_mcp(setup, self.name, getattr(self.source, "mcp", ()))
         version = getattr(self.source, "version", None)
         return AgentPlan(version if isinstance(version, str) else None, endpoint_if_asked(setup))
 
     async def mounts(self, setup: AgentSetup, image: Image, libc: LibcProbe) -> Sequence[Mount]:
         return ()
 
-    async def start(self, setup: AgentSetup, seat: Seat) -> Conversation:
+    async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation:
         conversation = HostConversation(self.name, await open_session(setup, seat))
         with conversation.blame(starting=True):
             conversation.agent = self.source(**self._keywords(setup))
@@ -208,8 +215,8 @@ class HostAgent:
             ) from None
 
 
-async def open_session(setup: AgentSetup, seat: Seat) -> HostSession:
-    folder = f"{await seating.make_home(setup, seat)}/skills"
+async def open_session(setup: AgentSetup, seat: AgentContext) -> HostSession:
+    folder = f"{await environment.make_home(setup, seat)}/skills"
     return HostSession(setup, seat, folder if await skills.deploy(setup, seat, folder) else None)
 
 

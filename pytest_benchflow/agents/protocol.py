@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pytest_benchflow.models.providers.endpoints import Endpoint
     from pytest_benchflow.models.proxy.model_proxy import Route
     from pytest_benchflow.sandbox.live import LiveSandbox
-    from pytest_benchflow.tasks.model import Stage, Task
+    from pytest_benchflow.tasks.model import ResolvedStep, Task
 
 #: Holds all that agents bring into a sandbox: their bundles, and a home for each role.
 AGENT_ROOT = "/opt/benchflow-agents"
@@ -44,16 +44,26 @@ class AgentPlan:
 
 
 @dataclass(frozen=True)
-class Seat:
+class AgentContext:
     """Where an agent works. `user` is None for the image's user, and `skills` are folders with a SKILL.md."""
 
     sandbox: LiveSandbox
-    stage: Stage
+    #: The public name of `step`.
+    stage: ResolvedStep
     user: str | None = None
     route: Route | None = None
     skills: Sequence[Path] = ()
     #: Folders of skills that are already in the sandbox.
     skill_roots: Sequence[str] = ()
+
+    @property
+    def step(self) -> ResolvedStep:
+        """The step of the task that the agent is to work on."""
+        return self.stage
+
+
+#: An older name, which programs may import.
+Seat = AgentContext
 
 
 class Conversation(Protocol):
@@ -103,4 +113,4 @@ class Agent(Protocol):
     async def mounts(self, setup: AgentSetup, image: Image, libc: LibcProbe) -> Sequence[Mount]:
         """Install the agent on the host, and return the folders that its sandbox needs."""
 
-    async def start(self, setup: AgentSetup, seat: Seat) -> Conversation: ...
+    async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation: ...

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
-from pytest_benchflow.agents import seating, skills
-from pytest_benchflow.agents.protocol import AgentPlan, AgentSetup, Conversation, LibcProbe, Seat
+from pytest_benchflow.agents import environment, skills
+from pytest_benchflow.agents.protocol import AgentContext, AgentPlan, AgentSetup, Conversation, LibcProbe
 from pytest_benchflow.agents.settings import endpoint_if_asked, refuse_settings
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import Image, Mount, OutputSink
@@ -30,7 +30,9 @@ _INTERPRETERS = {".py": "python3", ".js": "node", ".mjs": "node", ".pl": "perl",
 _ELF = b"\x7fELF"
 
 
-async def require_programs(seat: Seat, agent: str, programs: Sequence[str], env: Mapping[str, str]) -> None:
+async def require_programs(
+    seat: AgentContext, agent: str, programs: Sequence[str], env: Mapping[str, str]
+) -> None:
     """A missing program would otherwise look like the agent's failure, and score 0."""
     for program in programs:
         probe = await seat.sandbox.exec(
@@ -75,17 +77,21 @@ class ScriptAgent:
         if self.control:
             return AgentPlan()
         refuse_settings(setup, self.name)
-        seating.role_env(setup)
-        seating.check_mcp(setup, self.name, ("stdio", "streamable-http", "sse"))
+        environment.role_env(setup)
+        environment.check_mcp(setup, self.name, ("stdio", "streamable-http", "sse"))
         return AgentPlan(f"sha256:{hashlib.sha256(self.source).hexdigest()[:12]}", endpoint_if_asked(setup))
 
     async def mounts(self, setup: AgentSetup, image: Image, libc: LibcProbe) -> Sequence[Mount]:
         return ()
 
-    async def start(self, setup: AgentSetup, seat: Seat) -> Conversation:
-        home = await seating.make_home(setup, seat)
-        link = await seating.link_model(seat)
-        env = {**(link.env if link else {}), **seating.role_env(setup), **seating.link_env(setup, seat, link)}
+    async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation:
+        home = await environment.make_home(setup, seat)
+        link = await environment.link_model(seat)
+        env = {
+            **(link.env if link else {}),
+            **environment.role_env(setup),
+            **environment.link_env(setup, seat, link),
+        }
         if not self.control:
             env = {**await generic_env(setup, seat, home), **env}
         source = self.source if self.source.startswith(_ELF) else clean_script(self.source)
@@ -102,14 +108,14 @@ class ScriptAgent:
         return ScriptRun(setup, seat, f"The agent {self.name}", argv, env)
 
 
-async def generic_env(setup: AgentSetup, seat: Seat, home: str) -> dict[str, str]:
+async def generic_env(setup: AgentSetup, seat: AgentContext, home: str) -> dict[str, str]:
     """Deploy the skills and the MCP servers' list for a program that we know nothing of, and say where."""
     env = {"BENCHFLOW_AGENT_HOME": home, "BENCHFLOW_ROLE": setup.role.name}
     if await skills.deploy(setup, seat, f"{home}/skills"):
         env["BENCHFLOW_SKILLS_DIR"] = f"{home}/skills"
     if setup.task.environment.mcp_servers:
         env["BENCHFLOW_MCP_CONFIG"] = f"{home}/mcp.json"
-        await seat.sandbox.write_file(f"{home}/mcp.json", to_json(seating.mcp_json(setup)))
+        await seat.sandbox.write_file(f"{home}/mcp.json", to_json(environment.mcp_json(setup)))
     return env
 
 
@@ -126,7 +132,12 @@ class ScriptRun:
     """A conversation with a program that starts afresh for each prompt."""
 
     def __init__(
-        self, setup: AgentSetup, seat: Seat, label: str, argv: str | Sequence[str], env: Mapping[str, str]
+        self,
+        setup: AgentSetup,
+        seat: AgentContext,
+        label: str,
+        argv: str | Sequence[str],
+        env: Mapping[str, str],
     ) -> None:
         self.exit_code: int | None = None
         self.last_activity = time.monotonic()

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from pytest_benchflow.agents.protocol import AgentSetup, Seat
-from pytest_benchflow.agents.seating import owner_of
+from pytest_benchflow.agents.environment import owner_of
+from pytest_benchflow.agents.protocol import AgentContext, AgentSetup
 from pytest_benchflow.core.copying import is_clutter
 from pytest_benchflow.core.errors import ConfigError, SetupError
 from pytest_benchflow.core.files import parse_yaml, read_text
@@ -77,7 +77,7 @@ def _skill_folders(folder: Path, depth: int) -> list[Path]:
 
 
 async def deploy(
-    setup: AgentSetup, seat: Seat, target: str, hidden: Sequence[str] = (), shared: Sequence[str] = ()
+    setup: AgentSetup, seat: AgentContext, target: str, hidden: Sequence[str] = (), shared: Sequence[str] = ()
 ) -> bool:
     """Fill `target`, and say whether it holds anything. The seat's skills win over the image's.
 
@@ -106,7 +106,7 @@ async def deploy(
     return True
 
 
-async def _held(seat: Seat, roots: Sequence[str]) -> dict[str, str]:
+async def _held(seat: AgentContext, roots: Sequence[str]) -> dict[str, str]:
     """The skills that the sandbox already holds, by their folders' names."""
     if not roots:
         return {}
@@ -116,7 +116,7 @@ async def _held(seat: Seat, roots: Sequence[str]) -> dict[str, str]:
     return {PurePosixPath(path).name: path for path in found.split("\0") if path}
 
 
-async def _upload(seat: Seat, folder: Path, target: str) -> None:
+async def _upload(seat: AgentContext, folder: Path, target: str) -> None:
     owner, source = owner_of(seat), folder.resolve()
 
     def withheld(path: Path) -> bool:
@@ -128,7 +128,7 @@ async def _upload(seat: Seat, folder: Path, target: str) -> None:
     await seat.sandbox.write_file(f"{target}/{MANIFEST}", read_text(folder / MANIFEST).encode(), owner=owner)
 
 
-async def _shell(seat: Seat, script: str, *arguments: str) -> str:
+async def _shell(seat: AgentContext, script: str, *arguments: str) -> str:
     """As the agent's user, who must gain nothing by links that an earlier turn left."""
     result = await seat.sandbox.exec(["/bin/sh", "-c", script, *arguments], user=seat.user)
     if result.exit_code:

@@ -18,7 +18,7 @@ from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.job import new_job_id
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.rewards.verifier.script import TESTS, VerifierFiles
-from pytest_benchflow.rollout.attempt import Caller, provider_for
+from pytest_benchflow.rollout.attempt import CallerContext, provider_for
 from pytest_benchflow.rollout.prebuild import prebuild
 from pytest_benchflow.rollout.runtime import TaskRuntime
 from pytest_benchflow.sandbox.sweep import SHELL_PREFIX, hold_job, remove_all
@@ -80,23 +80,23 @@ async def _shell(config: RolloutConfig) -> int:
         asyncio.get_running_loop().add_signal_handler(number, this.cancel)
     with hold_job(job_id):
         try:
-            async with TaskRuntime(config, Caller(job_id, _Echo())) as runtime:
-                command = await _furnish(runtime)
+            async with TaskRuntime(config, CallerContext(job_id, _Echo())) as runtime:
+                command = await _upload_tests_and_solution(runtime)
                 return await asyncio.to_thread(subprocess.call, command)
         finally:
             await _remove_kept(config, job_id)
 
 
-async def _furnish(runtime: TaskRuntime) -> list[str]:
+async def _upload_tests_and_solution(runtime: TaskRuntime) -> list[str]:
     """Upload the solution and the tests, and return the command that enters the sandbox."""
-    sandbox, stage = runtime.sandbox, runtime.task.stages[0]
-    await VerifierFiles.read(runtime.task, stage).upload(sandbox, None)
-    if stage.tests_target != TESTS:
-        await sandbox.exec(["ln", "-sfn", stage.tests_target, TESTS], user="root")
-    hints = [f"bash {stage.tests_target}/test.sh; cat /logs/verifier/reward.*"]
-    if stage.solution_dir:
-        await sandbox.upload(stage.solution_dir, stage.solution_target, ignore=runtime.task.ignores)
-        hints.insert(0, shlex.join(["bash", f"{stage.solution_target}/solve.sh"]))
+    sandbox, step = runtime.sandbox, runtime.task.resolved_steps[0]
+    await VerifierFiles.read(runtime.task, step).upload(sandbox, None)
+    if step.tests_target != TESTS:
+        await sandbox.exec(["ln", "-sfn", step.tests_target, TESTS], user="root")
+    hints = [f"bash {step.tests_target}/test.sh; cat /logs/verifier/reward.*"]
+    if step.solution_dir:
+        await sandbox.upload(step.solution_dir, step.solution_target, ignore=runtime.task.ignores)
+        hints.insert(0, shlex.join(["bash", f"{step.solution_target}/solve.sh"]))
     print(
         f"{runtime.task.name}: leaving the shell removes the sandbox. Try:",
         *hints,

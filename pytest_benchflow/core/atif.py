@@ -66,7 +66,7 @@ class Step(BaseModel):
         return str((self.extra or {}).get("role", "agent"))
 
 
-class Agent(BaseModel):
+class AtifAgent(BaseModel):
     name: str
     version: str = "unknown"
     model_name: str | None = None
@@ -87,7 +87,7 @@ class Trajectory(BaseModel):
     schema_version: str = Field("ATIF-v1.7", pattern=r"^ATIF-v1\.\d+$")
     session_id: str | None = None
     trajectory_id: str | None = None
-    agent: Agent
+    agent: AtifAgent
     steps: list[Step]
     final_metrics: FinalMetrics | None = None
     continued_trajectory_ref: str | None = None

@@ -25,7 +25,7 @@ class Heredoc:
 
 
 @dataclass(frozen=True)
-class Step:
+class Instruction:
     """One instruction. `text` is as it was written, with its heredocs and the comments before it."""
 
     name: str
@@ -44,7 +44,7 @@ class Step:
         return None
 
 
-def read_steps(text: str) -> Iterator[Step]:
+def read_instructions(text: str) -> Iterator[Instruction]:
     escape = "`" if re.match(r"(#.*\n)*#\s*escape\s*=\s*`", text, re.I) else "\\"
     lines, written, joined, start = enumerate(text.split("\n"), 1), list[str](), "", 0
     for number, line in lines:
@@ -59,10 +59,10 @@ def read_steps(text: str) -> Iterator[Step]:
         marks = _HEREDOC.finditer(rest) if name.upper() in ("RUN", "COPY", "ADD") else ()
         heredocs = tuple(_read_heredoc(mark, lines, written) for mark in marks if mark[3])
         value = _FLAGS.sub("", rest, count=1)
-        yield Step(name.upper(), rest.removesuffix(value), value, "\n".join(written), heredocs, start)
+        yield Instruction(name.upper(), rest.removesuffix(value), value, "\n".join(written), heredocs, start)
         written, joined, start = [], "", 0
     if last := joined.rstrip(f"{escape} \t"):
-        yield from (replace(step, line=start) for step in read_steps(last))
+        yield from (replace(step, line=start) for step in read_instructions(last))
 
 
 def _read_heredoc(mark: re.Match[str], lines: Iterator[tuple[int, str]], written: list[str]) -> Heredoc:

@@ -1,15 +1,15 @@
-"""The record of one rollout: `result.json`."""
+"""The record of one rollout, `result.json`, with its one reader and its one writer."""
 
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.events import Event
-from pytest_benchflow.core.files import explain_invalid, read_json_lines, read_text
+from pytest_benchflow.core.files import explain_invalid, read_json_lines, read_text, to_json, write_atomically
 
 FORMAT_VERSION = 1
 MAX_RECORD_BYTES = 2**30
@@ -161,19 +161,7 @@ class RolloutResult(BaseModel):
     def read(cls, folder: Path) -> Self | None:
         """The result stored in `folder`, wherever that has moved, or None for an unfinished rollout."""
         path = folder / layout.RESULT
-        if not path.is_file():
-            return None
-        try:
-            result = cls.model_validate_json(read_text(path, limit=MAX_RECORD_BYTES))
-        except ValidationError as error:
-            raise ConfigError(
-                f"{path}: is not a rollout's result ({explain_invalid(error).splitlines()[0]}). "
-                "Restore it, or delete it and resume the job."
-            ) from None
-        if result.schema_version > FORMAT_VERSION:
-            raise ConfigError(f"{path}: has format {result.schema_version}. Upgrade pytest-benchflow.")
-        result.rollout_dir = folder
-        return result
+        return read_result(folder, cls) if path.is_file() else None
 
     @property
     def error(self) -> str | None:
@@ -247,3 +235,38 @@ class RolloutResult(BaseModel):
     @property
     def total_tokens(self) -> int | None:
         return self.usage.total_tokens if self.usage else None
+
+
+_Result = TypeVar("_Result", bound=RolloutResult)
+
+
+class DamagedResultError(ConfigError):
+    """A `result.json` that does not hold a result. `problems` has a line for each thing that is wrong."""
+
+    def __init__(self, path: Path, problems: str) -> None:
+        super().__init__(
+            f"{path}: is not a rollout's result ({problems.splitlines()[0]}). "
+            "Restore it, or delete it and resume the job."
+        )
+        self.path = path
+        self.problems = problems
+
+
+def read_result(folder: Path, model: type[_Result]) -> _Result:
+    """Read a rollout's `result.json`. Refuses a missing or damaged file, and one of a later format."""
+    path = folder / layout.RESULT
+    try:
+        result = model.model_validate_json(read_text(path, limit=MAX_RECORD_BYTES))
+    except ValidationError as error:
+        raise DamagedResultError(path, explain_invalid(error)) from None
+    if result.schema_version > FORMAT_VERSION:
+        raise ConfigError(f"{path}: has format {result.schema_version}. Upgrade pytest-benchflow.")
+    result.rollout_dir = folder
+    return result
+
+
+def write_result(result: RolloutResult, folder: Path) -> None:
+    """Write a rollout's `result.json`, wholly or not at all. The caller has taken the secrets out."""
+    # pydantic's JSON mode refuses lone surrogates, which an agent's text may hold.
+    record = {**result.model_dump(mode="python"), "started_at": result.started_at.isoformat()}
+    write_atomically(folder / layout.RESULT, to_json(record, indent=2))

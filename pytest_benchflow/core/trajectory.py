@@ -53,7 +53,7 @@ def build_atif(result: RolloutResult) -> atif.Trajectory:
     return atif.Trajectory(
         session_id=name,
         trajectory_id=name,
-        agent=atif.Agent(name=result.agent, version=version, model_name=result.model),
+        agent=atif.AtifAgent(name=result.agent, version=version, model_name=result.model),
         steps=steps,
         final_metrics=atif.FinalMetrics(
             total_prompt_tokens=usage.input_tokens if usage else None,

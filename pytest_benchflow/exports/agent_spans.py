@@ -69,7 +69,7 @@ class _Status(_Checked):
     message: str | None = None
 
 
-class _Span(_Described):
+class _AgentSpan(_Described):
     traceId: str
     spanId: _Id = Field(min_length=1)
     parentSpanId: _Id = ""
@@ -82,7 +82,7 @@ class _Span(_Described):
 
 class _Scope(_Checked):
     scope: _Described = _Described()
-    spans: list[_Span] = []
+    spans: list[_AgentSpan] = []
 
 
 class _Resource(_Checked):
@@ -118,7 +118,7 @@ def joined_spans(folder: Path, trace_id: str, agents: Mapping[str, str], root: s
     return [resource.model_dump(mode="json", exclude_none=True) for _, resource in received], dropped
 
 
-def _spans(resource: _Resource) -> Iterator[_Span]:
+def _spans(resource: _Resource) -> Iterator[_AgentSpan]:
     return (span for scope in resource.scopeSpans for span in scope.spans)
 
 

@@ -16,7 +16,7 @@ _TOKEN_FIELDS = ("prompt_token_ids", "completion_token_ids", "logprobs")
 
 
 @dataclass(frozen=True)
-class Exchange:
+class ChatExchange:
     """One reply of the model, and what it had been shown. Contents are text, and tool arguments JSON text."""
 
     index: int
@@ -35,14 +35,14 @@ class Exchange:
         return [*self.prompt, self.reply]
 
 
-def exchanges(result: RolloutResult) -> list[Exchange]:
+def exchanges(result: RolloutResult) -> list[ChatExchange]:
     """The model's replies to the agent, without those to a judge, a simulated user or a side request."""
     calls = [call for call in read_calls(result.rollout_dir) if call.purpose == "agent" and not call.side]
     logged = [exchange for index, call in enumerate(calls) if (exchange := _from_call(index, call))]
     return logged or [exchange for each in trajectories(result) for exchange in _from_atif(each)]
 
 
-def conversations(all_exchanges: list[Exchange]) -> list[Exchange]:
+def conversations(all_exchanges: list[ChatExchange]) -> list[ChatExchange]:
     """The exchanges that no later one repeats: one for each role, subagent and compacted context."""
     repeated: set[tuple[str, str]] = set()
     last = []
@@ -54,7 +54,7 @@ def conversations(all_exchanges: list[Exchange]) -> list[Exchange]:
     return last[::-1]
 
 
-def main_conversation(result: RolloutResult) -> Exchange | None:
+def main_conversation(result: RolloutResult) -> ChatExchange | None:
     return max(conversations(exchanges(result)), key=lambda exchange: len(exchange.prompt), default=None)
 
 
@@ -93,14 +93,14 @@ def _marks(role: str, message: Json) -> set[tuple[str, str]]:
     return {(role, mark) for mark in (json.dumps(said, sort_keys=True), *(c["id"] for c in calls)) if mark}
 
 
-def _from_call(index: int, call: ModelCall) -> Exchange | None:
+def _from_call(index: int, call: ModelCall) -> ChatExchange | None:
     chat = as_chat(call) if call.ok else None
     if not chat or not chat.reply:
         return None
     tokens = {name: value for name in _TOKEN_FIELDS if (value := getattr(call, name)) is not None}
     usage = call.usage.model_dump(include={"input_tokens", "output_tokens"}) if call.usage else None
     reply = _plain({**chat.reply, "role": "assistant"})
-    return Exchange(
+    return ChatExchange(
         index, call.role, list(map(_plain, chat.messages)), reply, chat.tools, "proxy", usage, tokens
     )
 
@@ -133,7 +133,7 @@ def _tool_call(call_id: str | None, name: str | None, arguments: Any) -> Json:
     return {"id": call_id or "", "type": "function", "function": {"name": name or "", "arguments": text}}
 
 
-def _from_atif(trajectory: atif.Trajectory) -> Iterator[Exchange]:
+def _from_atif(trajectory: atif.Trajectory) -> Iterator[ChatExchange]:
     histories: dict[str, list[Json]] = defaultdict(list)
     tools, index = trajectory.agent.tool_definitions or [], 0
     for step in trajectory.steps:
@@ -146,7 +146,7 @@ def _from_atif(trajectory: atif.Trajectory) -> Iterator[Exchange]:
             counts = {"input_tokens": metrics.prompt_tokens, "output_tokens": metrics.completion_tokens}
             tokens = metrics.model_dump(include=set(_TOKEN_FIELDS), exclude_none=True)
             usage = counts if any(counts.values()) else None
-            yield Exchange(index, step.role, list(history), messages[0], tools, "atif", usage, tokens)
+            yield ChatExchange(index, step.role, list(history), messages[0], tools, "atif", usage, tokens)
             index += 1
         history += messages
 

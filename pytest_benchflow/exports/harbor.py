@@ -13,8 +13,8 @@ from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.names import slug
 from pytest_benchflow.core.result import Fault, RolloutResult, Usage
 from pytest_benchflow.core.trajectory import atif_json, build_atif
+from pytest_benchflow.jobs.importers.harbor import AGENT_FAULTS, OURS, PHASES, SETTINGS
 from pytest_benchflow.jobs.output import new_folder
-from pytest_benchflow.jobs.peers.harbor import AGENT_FAULTS, OURS, PHASES, SETTINGS
 from pytest_benchflow.jobs.reading import StoredJob, own_file
 from pytest_benchflow.jobs.statistics import Group, split_by_arm, summarise
 

@@ -80,7 +80,7 @@ class InspectAdapter:
         distinct = len({task.name for task in tasks}) == len(tasks)
         samples = [
             Sample(
-                task.stages[0].instruction,
+                task.resolved_steps[0].instruction,
                 id=task.name if distinct else str(task.path),
                 metadata={"task_path": str(task.path)},
             )

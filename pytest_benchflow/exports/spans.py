@@ -20,7 +20,7 @@ _PROVIDERS = {"google": "gcp.gemini", "gemini": "gcp.gemini", "mistral": "mistra
 
 
 @dataclass(frozen=True)
-class _Trace:
+class _TraceBuilder:
     """Ids follow from the rollout, so that exporting it again gives the same trace."""
 
     result: RolloutResult
@@ -67,7 +67,7 @@ class _Trace:
 
 def to_trace(result: RolloutResult, *, content: bool = False) -> Json:
     """An OTLP export request: the rollout, its agents, their model and tool calls, and their own spans."""
-    trace, start = _Trace(result, content), result.started_at.timestamp()
+    trace, start = _TraceBuilder(result, content), result.started_at.timestamp()
     events = [
         event if event.time else event.model_copy(update={"time": start}) for event in result.trajectory
     ]
@@ -99,7 +99,7 @@ def attributes(values: Json) -> list[Json]:
     return [{"key": key, "value": typed(value)} for key, value in values.items() if value is not None]
 
 
-def _root(trace: _Trace, dropped: int) -> Json:
+def _root(trace: _TraceBuilder, dropped: int) -> Json:
     result, start = trace.result, trace.result.started_at.timestamp()
     own = ("task", "task_digest", "agent", "model", "variant", "trial", "outcome", "sandbox", "cost_usd")
     values = {
@@ -122,7 +122,7 @@ def _root(trace: _Trace, dropped: int) -> Json:
     )
 
 
-def _agent(trace: _Trace, role: str, events: Sequence[Event], calls: Sequence[ModelCall]) -> Json:
+def _agent(trace: _TraceBuilder, role: str, events: Sequence[Event], calls: Sequence[ModelCall]) -> Json:
     result = trace.result
     said = [event for event in events if event.role == role]
     own = [call for call in calls if call.role == role and call.purpose == "agent"]
@@ -146,7 +146,7 @@ def _agent(trace: _Trace, role: str, events: Sequence[Event], calls: Sequence[Mo
     return trace.span(f"agent {role}", "rollout", f"invoke_agent {record.agent}", times, values, error)
 
 
-def _chat(trace: _Trace, index: int, call: ModelCall) -> Json:
+def _chat(trace: _TraceBuilder, index: int, call: ModelCall) -> Json:
     response = call.response or {}
     values = {
         "gen_ai.operation.name": "chat",
@@ -169,7 +169,7 @@ def _chat(trace: _Trace, index: int, call: ModelCall) -> Json:
     )
 
 
-def _tools(trace: _Trace, events: Sequence[Event]) -> Iterator[Json]:
+def _tools(trace: _TraceBuilder, events: Sequence[Event]) -> Iterator[Json]:
     answers: dict[tuple[str, str | None], Event] = {}
     for index, event in reversed(list(enumerate(events))):
         if event.type == "tool_result":

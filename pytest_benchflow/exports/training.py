@@ -11,7 +11,7 @@ from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.exports import chats
 from pytest_benchflow.exports.branches import branch_rows
-from pytest_benchflow.exports.chats import Exchange, Json
+from pytest_benchflow.exports.chats import ChatExchange, Json
 from pytest_benchflow.jobs.output import new_file
 from pytest_benchflow.jobs.statistics import split_by_arm, split_by_task
 
@@ -40,7 +40,7 @@ class Selection:
 
 
 @dataclass
-class Conversion:
+class TrainingRows:
     rows: int = 0
     #: How many rollouts gave no row, by reason.
     left_out: Counter[str] = field(default_factory=Counter)
@@ -51,7 +51,9 @@ class Conversion:
         return ", ".join(f"{count} {reason}" for reason, count in self.left_out.items())
 
 
-def convert(results: Sequence[RolloutResult], format: str, target: Path, selection: Selection) -> Conversion:
+def convert(
+    results: Sequence[RolloutResult], format: str, target: Path, selection: Selection
+) -> TrainingRows:
     """Write the rows to `target`, those of one task together. With no row to write, nothing is written."""
     if format not in FORMATS:
         raise ConfigError(f"{format!r} is not a training format. Give one of: {', '.join(FORMATS)}.")
@@ -59,7 +61,7 @@ def convert(results: Sequence[RolloutResult], format: str, target: Path, selecti
         raise ConfigError("--pairs compares forked rollouts. Use it with --format=branch-tree.")
     if selection.per_call and format not in ("prime-sft", "trl-sft", "skyrl-sft"):
         raise ConfigError(f"{format} has rows for whole conversations only. Leave out --per-call.")
-    done = Conversion()
+    done = TrainingRows()
     if format == "branch-tree":
         rows = branch_rows(results, selection.objection, selection.pairs, done.left_out)
     else:
@@ -119,7 +121,7 @@ def _grouped(results: Iterable[RolloutResult]) -> Iterator[tuple[RolloutResult, 
                 )
 
 
-def _prime(exchange: Exchange, result: RolloutResult) -> Json:
+def _prime(exchange: ChatExchange, result: RolloutResult) -> Json:
     return {
         "messages": exchange.messages,
         "tool_defs": exchange.tools,
@@ -129,16 +131,16 @@ def _prime(exchange: Exchange, result: RolloutResult) -> Json:
     }
 
 
-def _trl(exchange: Exchange, result: RolloutResult) -> Json:
+def _trl(exchange: ChatExchange, result: RolloutResult) -> Json:
     *prompt, reply = chats.with_object_arguments(exchange.messages)
     return {"prompt": prompt, "completion": [reply], "tools": exchange.tools, "task_id": result.task}
 
 
-def _chat(exchange: Exchange, _: RolloutResult) -> Json:
+def _chat(exchange: ChatExchange, _: RolloutResult) -> Json:
     return {"messages": exchange.messages, "tools": exchange.tools}
 
 
-_SHAPES: dict[str, Callable[[Exchange, RolloutResult], Json]] = {
+_SHAPES: dict[str, Callable[[ChatExchange, RolloutResult], Json]] = {
     "prime-sft": _prime,
     "trl-sft": _trl,
     "verl-sft": _chat,
@@ -146,7 +148,7 @@ _SHAPES: dict[str, Callable[[Exchange, RolloutResult], Json]] = {
 }
 
 
-def _episode(result: RolloutResult, exchange: Exchange, labels: Json) -> Json:
+def _episode(result: RolloutResult, exchange: ChatExchange, labels: Json) -> Json:
     answers: dict[str, list[str]] = defaultdict(list)
     for message in exchange.prompt:
         if message["role"] == "tool":

@@ -18,7 +18,7 @@ class Interval(NamedTuple):
     high: float
 
 
-class Tally(NamedTuple):
+class TaskTrials(NamedTuple):
     """The scored trials of one task."""
 
     passed: int
@@ -46,14 +46,14 @@ def _t_central_mass(angle: float, df: int) -> float:
     return (angle + total) * 2 / math.pi if odd else total
 
 
-def clustered_variance(tallies: Sequence[Tally]) -> float:
+def clustered_variance(tallies: Sequence[TaskTrials]) -> float:
     """The variance of passed ÷ scored, with each of two or more tasks as a cluster."""
     tasks, scored = len(tallies), sum(tally.scored for tally in tallies)
     rate = sum(tally.passed for tally in tallies) / scored
     return tasks / (tasks - 1) * sum((t.passed - rate * t.scored) ** 2 for t in tallies) / scored**2
 
 
-def effective_size(tallies: Sequence[Tally]) -> float:
+def effective_size(tallies: Sequence[TaskTrials]) -> float:
     """How many independent rollouts these are worth: at least one for each task, at most all of them."""
     passed, scored = sum(t.passed for t in tallies), sum(t.scored for t in tallies)
     floor = scored**2 / sum(tally.scored**2 for tally in tallies)
@@ -64,7 +64,7 @@ def effective_size(tallies: Sequence[Tally]) -> float:
     return max(floor, min(scored, size) * (_Z / t_critical(len(tallies) - 1)) ** 2)
 
 
-def score_interval(tallies: Sequence[Tally]) -> Interval:
+def score_interval(tallies: Sequence[TaskTrials]) -> Interval:
     """Wilson's interval for passed ÷ scored, at the effective sample size."""
     rate = sum(t.passed for t in tallies) / sum(t.scored for t in tallies)
     pull = _Z**2 / effective_size(tallies)
@@ -73,12 +73,12 @@ def score_interval(tallies: Sequence[Tally]) -> Interval:
     return Interval(0.0 if rate == 0 else centre - half, 1.0 if rate == 1 else centre + half)
 
 
-def pass_at_k(tally: Tally, k: int) -> float:
+def pass_at_k(tally: TaskTrials, k: int) -> float:
     """The chance that at least one of `k` trials passes, estimated without bias."""
     return 1 - math.comb(tally.scored - tally.passed, k) / math.comb(tally.scored, k)
 
 
-def pass_hat_k(tally: Tally, k: int) -> float:
+def pass_hat_k(tally: TaskTrials, k: int) -> float:
     """The chance that all of `k` trials pass, estimated without bias."""
     return math.comb(tally.passed, k) / math.comb(tally.scored, k)
 

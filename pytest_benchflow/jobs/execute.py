@@ -3,14 +3,14 @@
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.plan import Case
 from pytest_benchflow.jobs.store import JobFolder
-from pytest_benchflow.rollout.attempt import Caller
+from pytest_benchflow.rollout.attempt import CallerContext
 from pytest_benchflow.rollout.run import run
 
 
-async def run_case(job: JobFolder, case: Case, caller: Caller | None = None) -> RolloutResult:
+async def run_case(job: JobFolder, case: Case, caller: CallerContext | None = None) -> RolloutResult:
     """A scored result stands, an unscored one is graded again, and the rest are run."""
     config = job.config_for(case)
-    caller = caller or Caller(job.id)
+    caller = caller or CallerContext(job.id)
     stored = job.stored(case)
     if stored and stored.scored:
         return stored

@@ -9,7 +9,7 @@ from pytest_benchflow.jobs.statistics import Group, summarise
 
 
 @dataclass(frozen=True)
-class Verdict:
+class GateResult:
     """Why the run fails, if it does, and what else the gates saw. Each entry is a sentence."""
 
     problems: list[str] = field(default_factory=list)
@@ -28,12 +28,12 @@ def check_gates(
     max_errors: int = 0,
     baseline: Sequence[RolloutResult] | None = None,
     max_drop: float | None = None,
-) -> Verdict:
+) -> GateResult:
     """Judge a job. `fail_under` and `baseline` forgive failed rollouts. Nothing forgives a red control."""
     results = list(results)
     groups = summarise(results, planned).groups
     agents = [result for result in results if not result.control]
-    verdict = Verdict()
+    verdict = GateResult()
     if not results:
         verdict.problems.append("No rollout finished.")
     for group in groups:
@@ -73,7 +73,7 @@ def _hold_against(
     baseline: Sequence[RolloutResult],
     agents: Sequence[RolloutResult],
     max_drop: float | None,
-    verdict: Verdict,
+    verdict: GateResult,
 ) -> None:
     from pytest_benchflow.jobs.compare import MIN_TELLING_TASKS, compare_results
 

@@ -9,7 +9,7 @@ from junit_xml import TestCase, TestSuite
 from pytest_benchflow.core.journal import tail_of
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.reading import StoredJob, verifier_logs
-from pytest_benchflow.jobs.statistics import Arm, arm_of, settle, split_by_arm, unfinished
+from pytest_benchflow.jobs.statistics import Arm, arm_of, matching_arm, split_by_arm, unfinished
 
 _NOT_XML = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
@@ -21,7 +21,7 @@ def to_junit(job: StoredJob) -> str:
     for slot in unfinished(job.results, job.planned):
         case = TestCase(slot.rollout, classname=slot.task)
         case.add_error_info("The rollout was planned and did not finish.", error_type="missing")
-        cases[settle(arm_of(slot), arms)].append(case)
+        cases[matching_arm(arm_of(slot), arms)].append(case)
     root = ElementTree.Element("testsuites", name=job.name)
     for arm, own in cases.items():
         suite = TestSuite(arm.label, own).build_xml_doc()

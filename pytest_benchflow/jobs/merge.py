@@ -9,10 +9,9 @@ from pathlib import Path, PurePath
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import ConfigError
-from pytest_benchflow.core.files import to_json, write_atomically
 from pytest_benchflow.core.job import JobRecord, Planned
 from pytest_benchflow.core.names import short_hash
-from pytest_benchflow.core.result import RolloutResult
+from pytest_benchflow.core.result import RolloutResult, write_result
 from pytest_benchflow.jobs.output import new_folder
 from pytest_benchflow.jobs.reading import StoredJob, read_job
 from pytest_benchflow.jobs.statistics import Arm, arm_of
@@ -64,9 +63,7 @@ def merge_jobs(paths: Sequence[str | Path], target: Path, *, partial: bool = Fal
             if entry.result:
                 shutil.copytree(entry.result.rollout_dir, draft / name, symlinks=True)
                 moved = entry.result.model_copy(update={"rollout_dir": target.absolute() / name})
-                write_atomically(
-                    draft / name / layout.RESULT, to_json(moved.model_dump(mode="json"), indent=2)
-                )
+                write_result(moved, draft / name)
         record.write(draft)
     return read_job(target)
 

@@ -68,7 +68,7 @@ class JobSummary(Summary):
 
 
 @dataclass(frozen=True)
-class Metrics:
+class JobMetrics:
     """`groups` has each arm's figures. The shorthands, such as `score`, are those of the job's only agent."""
 
     job: StoredJob
@@ -152,7 +152,7 @@ class Metrics:
         return "\n".join(lines)
 
 
-def collect_metrics(path: str | Path, *, agent: str | None = None, model: str | None = None) -> Metrics:
+def collect_metrics(path: str | Path, *, agent: str | None = None, model: str | None = None) -> JobMetrics:
     """The figures of a stored job of ours, Harbor's or BenchFlow's; optionally of one agent or model."""
     job = read_job(path)
     if agent or model:
@@ -167,4 +167,4 @@ def collect_metrics(path: str | Path, *, agent: str | None = None, model: str | 
             labels = ", ".join(group.label for group in summarise(job.results, job.planned).groups)
             raise ConfigError(f"{job.path}: has no rollouts of that agent and model. It has: {labels}.")
         job = chosen
-    return Metrics(job, summarise(job.results, job.planned).groups)
+    return JobMetrics(job, summarise(job.results, job.planned).groups)

@@ -19,7 +19,7 @@ Durations = Mapping[tuple[str, str], float]
 
 
 @dataclass(frozen=True)
-class Work:
+class PlannedWork:
     """What ordering needs to know of a rollout."""
 
     task: str
@@ -49,7 +49,7 @@ def _result_files(jobs_dir: Path) -> Iterator[tuple[str, Path]]:
             yield from ((record.parent.name, file) for file in record.parent.glob(f"*/{layout.RESULT}"))
 
 
-def estimate(works: Sequence[Work], past: Durations) -> list[float]:
+def estimate(works: Sequence[PlannedWork], past: Durations) -> list[float]:
     """Seconds for each: what it took before, or else the share of its limit that its agent tends to use."""
     used: dict[str, list[float]] = defaultdict(list)
     for work in works:
@@ -65,7 +65,7 @@ class Backlog:
     A rollout whose image another is still building would only wait, so it is held back while others can run.
     """
 
-    def __init__(self, works: Sequence[Work], past: Durations) -> None:
+    def __init__(self, works: Sequence[PlannedWork], past: Durations) -> None:
         seconds = estimate(works, past)
         known = {task for task, _ in past}
         self._works = works

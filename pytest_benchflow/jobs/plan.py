@@ -69,7 +69,7 @@ class Matrix:
 
     def cases(self, task_path: Path, task: Task | None, dataset: str | None = None) -> list[Case]:
         """`task` is None where it did not load: its cases still run, and each reports why."""
-        solved = task is None or all(stage.solution_dir for stage in task.stages)
+        solved = task is None or all(step.solution_dir for step in task.resolved_steps)
         return self.stamp(task_path, task.name if task else task_path.name, solved, dataset)
 
     def stamp(self, task_path: Path, name: str, solved: bool, dataset: str | None = None) -> list[Case]:

@@ -78,7 +78,7 @@ def _read(folder: Path) -> StoredJob | None:
         results = [result for child in _folders(folder) if (result := RolloutResult.read(child))]
         record = JobRecord.read(folder)
         return StoredJob(folder, results, record.planned, record.shard)
-    from pytest_benchflow.jobs.peers import detect
+    from pytest_benchflow.jobs.importers import detect
 
     if result := detect.read_rollout(folder):
         return StoredJob(folder, [result], [])

@@ -12,7 +12,7 @@ from pytest_benchflow.core.result import FORMAT_VERSION, RolloutResult, Usage
 from pytest_benchflow.jobs.estimators import (
     CONFIDENCE,
     Interval,
-    Tally,
+    TaskTrials,
     pass_at_k,
     pass_hat_k,
     score_interval,
@@ -93,7 +93,7 @@ def summarise(results: Iterable[RolloutResult], planned: Iterable[Planned] = ())
     arms = split_by_arm(results)
     absent: dict[Arm, list[Planned]] = defaultdict(list)
     for slot in unfinished(results, planned):
-        absent[settle(arm_of(slot), arms)].append(slot)
+        absent[matching_arm(arm_of(slot), arms)].append(slot)
     order = sorted({*arms, *absent}, key=lambda arm: (arm.control, arm.label))
     return Summary(groups=[_group(arm, arms.get(arm, []), absent[arm]) for arm in order])
 
@@ -121,7 +121,7 @@ def arm_of(rollout: RolloutResult | Planned) -> Arm:
     )
 
 
-def settle(arm: Arm, known: Iterable[Arm]) -> Arm:
+def matching_arm(arm: Arm, known: Iterable[Arm]) -> Arm:
     """The arm of a rollout that never got as far as an image: that of its fellows, whose score it lowers."""
     twin = arm.model_copy(update={"task_image": False})
     return twin if arm not in known and twin in known else arm
@@ -130,7 +130,7 @@ def settle(arm: Arm, known: Iterable[Arm]) -> Arm:
 def split_by_arm(results: Iterable[RolloutResult]) -> dict[Arm, list[RolloutResult]]:
     arms: dict[Arm, list[RolloutResult]] = {}
     for result in sorted(results, key=_never_started):
-        arm = settle(arm_of(result), arms) if _never_started(result) else arm_of(result)
+        arm = matching_arm(arm_of(result), arms) if _never_started(result) else arm_of(result)
         arms.setdefault(arm, []).append(result)
     return dict(sorted(arms.items(), key=lambda item: (item[0].control, item[0].label)))
 
@@ -172,7 +172,9 @@ def total_usage(usages: Iterable[Usage | None]) -> Usage | None:
 def _group(arm: Arm, results: Sequence[RolloutResult], absent: Sequence[Planned]) -> Group:
     counts = Counter(result.outcome for result in results)
     tasks = split_by_task(results)
-    tallies = [Tally(sum(r.passed for r in same), sum(r.scored for r in same)) for same in tasks.values()]
+    tallies = [
+        TaskTrials(sum(r.passed for r in same), sum(r.scored for r in same)) for same in tasks.values()
+    ]
     tallies = [tally for tally in tallies if tally.scored]
     at_k = {k: [tally for tally in tallies if tally.scored >= k] for k in _useful_ks(tallies)}
     rewards = [result.reward for result in results if result.scored and result.reward is not None]
@@ -208,6 +210,6 @@ def _group(arm: Arm, results: Sequence[RolloutResult], absent: Sequence[Planned]
     )
 
 
-def _useful_ks(tallies: Sequence[Tally]) -> list[int]:
+def _useful_ks(tallies: Sequence[TaskTrials]) -> list[int]:
     most = max((tally.scored for tally in tallies), default=0)
     return [k for k in range(1, most + 1) if k <= 10 or k in (most, 20, 50, 100) or k.bit_count() == 1]

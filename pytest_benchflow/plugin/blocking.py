@@ -14,15 +14,15 @@ from pytest_benchflow.core.config import RolloutConfig, RunSettings
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.plugin.loop import LoopThread
-from pytest_benchflow.plugin.progress import Watcher
-from pytest_benchflow.rollout.attempt import Caller
+from pytest_benchflow.plugin.reporting.progress import Watcher
+from pytest_benchflow.rollout.attempt import CallerContext
 from pytest_benchflow.rollout.run import run
 from pytest_benchflow.rollout.runtime import TaskRuntime
 from pytest_benchflow.sandbox import snapshots
 from pytest_benchflow.sandbox.live import ExecResult
 
 if TYPE_CHECKING:
-    from pytest_benchflow.plugin.run import Run
+    from pytest_benchflow.plugin.session import BenchSession
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ def _call(loop: LoopThread, work: Coroutine[Any, Any, T]) -> T:
 class Bench:
     """The `bench` fixture. Settings are the run's options, with a call's keywords over them."""
 
-    def __init__(self, run: Run, request: pytest.FixtureRequest) -> None:
+    def __init__(self, run: BenchSession, request: pytest.FixtureRequest) -> None:
         if run.refusal:
             pytest.fail(run.refusal, pytrace=False)
         self._run, self._request = run, request
@@ -53,14 +53,14 @@ class Bench:
         model = {"model": job.models[0]} if job.models else {}
         config = self._config(task, {**agent, **model, **settings})
         with self._watch(config) as watcher:
-            return _call(self._run.runner.loop, run(config, Caller(self._run.runner.label, watcher)))
+            return _call(self._run.runner.loop, run(config, CallerContext(self._run.runner.label, watcher)))
 
     def open(self, task: str | Path, **settings: Any) -> BlockingSandbox:
         """Start the task's sandbox, as an agent would find it. It is removed when the test ends."""
         __tracebackhide__ = True
         config, runner = self._config(task, settings), self._run.runner
         watcher = self._opened.enter_context(self._watch(config))
-        runtime = TaskRuntime(config, Caller(runner.label, watcher))
+        runtime = TaskRuntime(config, CallerContext(runner.label, watcher))
         sandbox = self._opened.enter_context(BlockingSandbox(runtime, runner.loop))
         _call(runner.loop, runtime.start())
         return sandbox

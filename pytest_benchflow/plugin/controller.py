@@ -13,19 +13,19 @@ import pytest
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.lift import lift_lines
-from pytest_benchflow.jobs.order import Backlog, Work, past_durations
+from pytest_benchflow.jobs.order import Backlog, PlannedWork, past_durations
 from pytest_benchflow.jobs.statistics import summarise
 from pytest_benchflow.jobs.store import JobFolder
 from pytest_benchflow.jobs.tables import summary_lines
-from pytest_benchflow.plugin.closing import give_out
-from pytest_benchflow.plugin.explain import plain
-from pytest_benchflow.plugin.link import Plugin
-from pytest_benchflow.plugin.progress import Progress
-from pytest_benchflow.plugin.tally import Slot, Tally
+from pytest_benchflow.plugin.channel import Plugin
+from pytest_benchflow.plugin.reporting.explain import plain
+from pytest_benchflow.plugin.reporting.outputs import write_outputs
+from pytest_benchflow.plugin.reporting.progress import Progress
+from pytest_benchflow.plugin.reporting.results import PlannedItem, SessionResults
 
 if TYPE_CHECKING:
-    from pytest_benchflow.plugin.run import Run
-    from pytest_benchflow.plugin.workers import Workers
+    from pytest_benchflow.plugin.scheduling.workers import Workers
+    from pytest_benchflow.plugin.session import BenchSession
 
 #: The backends whose sandboxes take this machine's memory.
 _ON_THIS_HOST = ("docker", "podman", "local")
@@ -33,9 +33,9 @@ _BEFORE_IMAGE = ("preflight", "build")
 
 
 class Controller(Plugin):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: BenchSession) -> None:
         self.config, self.settings, self.interrupts = run.config, run.settings, run.interrupts
-        self.tally = Tally([])
+        self.tally = SessionResults([])
         self.job: JobFolder | None = None
         #: The folder of each rollout that has begun, by node id.
         self.folders: dict[str, str] = {}
@@ -51,7 +51,7 @@ class Controller(Plugin):
 
     @cached_property
     def workers(self) -> Workers:
-        from pytest_benchflow.plugin.workers import Workers
+        from pytest_benchflow.plugin.scheduling.workers import Workers
 
         workers = Workers(self)
         self.config.pluginmanager.register(workers, "benchflow-workers")
@@ -61,7 +61,7 @@ class Controller(Plugin):
         """Take the first runner's plan, and name the job. Returns its folder and id."""
         if not self._accepted:
             self._accepted, self._passed_over = True, plan["passed_over"]
-            self.tally = Tally(Slot(**slot) for slot in plan["slots"])
+            self.tally = SessionResults(PlannedItem(**slot) for slot in plan["slots"])
             if self.tally.slots:
                 self._name_job()
         return (str(self.job.path), self.job.id) if self.job else None
@@ -83,7 +83,9 @@ class Controller(Plugin):
         """These items, longest first. `--ff` and `--nf` keep the order that they gave."""
         slots = [self.tally.slots[nodeid] for nodeid in nodeids]
         ordered = self.config.getoption("failedfirst", False) or self.config.getoption("newfirst", False)
-        works = [Work(slot.task, slot.agent, slot.image, 0 if ordered else slot.limit_sec) for slot in slots]
+        works = [
+            PlannedWork(slot.task, slot.agent, slot.image, 0 if ordered else slot.limit_sec) for slot in slots
+        ]
         self._positions = {nodeid: index for index, nodeid in enumerate(nodeids)}
         self._backlog = Backlog(works, {} if ordered else past_durations(self.settings.jobs_dir))
         return self._backlog
@@ -146,7 +148,7 @@ class Controller(Plugin):
             config=self.config, results=list(self.tally.results.values())
         )
         if self.tally.results:
-            self._closing += give_out(self.settings, self.tally, self.job.path, interrupted=not ended)
+            self._closing += write_outputs(self.settings, self.tally, self.job.path, interrupted=not ended)
         verdict = self.tally.judge(self.settings, self._baseline, session.testsfailed) if ended else None
         if verdict:
             self._closing += [(True, note) for note in verdict.notes] + [

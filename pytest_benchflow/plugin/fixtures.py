@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_benchflow.plugin.link import activate
+from pytest_benchflow.plugin.channel import activate
 
 if TYPE_CHECKING:
     from pytest_benchflow.core.backend import SandboxProvider

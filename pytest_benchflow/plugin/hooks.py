@@ -9,8 +9,8 @@ from typing import Any
 
 import pytest
 
-from pytest_benchflow.plugin import arguments, fixtures, heap, hookspecs, recognise
-from pytest_benchflow.plugin.link import CHANNEL, RUN, activate
+from pytest_benchflow.plugin import arguments, fixtures, gc_tuning, hookspecs, recognise
+from pytest_benchflow.plugin.channel import CHANNEL, RUN, activate
 from pytest_benchflow.plugin.options import SOURCES
 
 
@@ -62,15 +62,19 @@ def pytest_sessionstart(session: pytest.Session) -> Generator[None, None, None]:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> Generator[None, Any, Any]:
-    with recognise.without_habits(config) if recognise.recognise(collection_path) else nullcontext():
+    with (
+        recognise.without_default_norecursedirs(config)
+        if recognise.recognise(collection_path)
+        else nullcontext()
+    ):
         return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collect_directory(path: Path, parent: pytest.Collector) -> pytest.Collector | None:
     if found := recognise.recognise(path):
-        heap.begin_loading(parent.config)
-        from pytest_benchflow.plugin.collect import TaskDirectory
+        gc_tuning.begin_loading(parent.config)
+        from pytest_benchflow.plugin.collection.tasks import TaskDirectory
 
         recognise.shield(parent.config, path)
         return TaskDirectory.of(parent, found)
@@ -84,7 +88,7 @@ def pytest_collect_directory(path: Path, parent: pytest.Collector) -> pytest.Col
 def pytest_collection_finish(session: pytest.Session) -> None:
     if RUN in session.config.stash or any(map(fixtures.uses_fixtures, session.items)):
         activate(session.config).collected(session)
-    heap.end_loading()
+    gc_tuning.end_loading()
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -101,4 +105,4 @@ def pytest_xdist_node_collection_finished(node: Any, ids: list[str]) -> None:
     except (channel.TimeoutError, EOFError):
         return
     activate(node.config).adopt(node, ids, plan)
-    heap.end_loading()
+    gc_tuning.end_loading()

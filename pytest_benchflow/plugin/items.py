@@ -21,16 +21,16 @@ from pytest_benchflow.core.backend import SandboxProvider
 from pytest_benchflow.core.errors import BenchError, TaskError
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.plan import Case
-from pytest_benchflow.plugin.explain import explain, plain, properties
-from pytest_benchflow.plugin.link import activate
-from pytest_benchflow.plugin.outline import Outline
+from pytest_benchflow.plugin.channel import activate
+from pytest_benchflow.plugin.collection.task_summary import TaskSummary
+from pytest_benchflow.plugin.reporting.explain import explain, plain, properties
 from pytest_benchflow.tasks.load import load_task
 from pytest_benchflow.tasks.model import Task
 
 if TYPE_CHECKING:
     from pytest_benchflow.jobs.store import JobFolder
-    from pytest_benchflow.plugin.collect import TaskFile
-    from pytest_benchflow.rollout.attempt import Caller
+    from pytest_benchflow.plugin.collection.tasks import TaskFile
+    from pytest_benchflow.rollout.attempt import CallerContext
 
 _FIXTURES = pytest.StashKey[Any]()
 
@@ -46,7 +46,7 @@ def _body(request: pytest.FixtureRequest, bench_rollout: RolloutResult) -> None:
 class BenchItem(pytest.Function):
     parent: TaskFile
     case: Case
-    outline: Outline
+    outline: TaskSummary
     #: The rollout, where it was started ahead of the item's turn.
     pending: Future[RolloutResult] | None = None
     #: From the end of the rollout to the end of the item.
@@ -55,7 +55,7 @@ class BenchItem(pytest.Function):
     refusal: str | None = None
 
     @classmethod
-    def of(cls, parent: TaskFile, case: Case, outline: Outline) -> Self:
+    def of(cls, parent: TaskFile, case: Case, outline: TaskSummary) -> Self:
         # Working out an item's fixtures is slow, and the answer is the same for all tasks of a folder.
         shared = parent.listchain()[-3].stash
         known = shared.get(_FIXTURES, None)
@@ -144,7 +144,7 @@ class BenchItem(pytest.Function):
         case = replace(self.case, template=config, changes={})
         return self._await(case, task, provider if replaced else None)
 
-    async def execute(self, job: JobFolder, case: Case, caller: Caller) -> RolloutResult:
+    async def execute(self, job: JobFolder, case: Case, caller: CallerContext) -> RolloutResult:
         """On the runner's loop."""
         from pytest_benchflow.jobs.execute import run_case
 

@@ -33,9 +33,9 @@ def _find_hosted(folder: Path) -> Path | None:
 
 #: For each kind of folder: what finds its manifest (standard library only), and the manifest's collector.
 KINDS: list[tuple[Callable[[Path], Path | None], str]] = [
-    (find_manifest, "pytest_benchflow.plugin.collect:TaskFile"),
-    (_find_evals, "pytest_benchflow.plugin.evals:EvalsFile"),
-    (_find_hosted, "pytest_benchflow.plugin.hosted:HostedFile"),
+    (find_manifest, "pytest_benchflow.plugin.collection.tasks:TaskFile"),
+    (_find_evals, "pytest_benchflow.plugin.collection.evals:EvalsFile"),
+    (_find_hosted, "pytest_benchflow.plugin.collection.hosted:HostedFile"),
 ]
 
 #: pytest's own `norecursedirs`, but for hidden folders. Each is a fair name for a task.
@@ -135,7 +135,7 @@ def refuse_inner_paths(config: pytest.Config) -> None:
 
 
 @contextmanager
-def without_habits(config: pytest.Config) -> Iterator[None]:
+def without_default_norecursedirs(config: pytest.Config) -> Iterator[None]:
     """Suspend pytest's default `norecursedirs`, and no other way of ignoring a folder."""
     patterns = config.getini("norecursedirs")
     original = list(patterns)

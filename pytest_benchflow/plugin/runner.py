@@ -22,20 +22,20 @@ from pytest_benchflow.core.job import new_job_id
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.plan import Case
 from pytest_benchflow.jobs.store import JobFolder
+from pytest_benchflow.plugin.channel import Plugin
 from pytest_benchflow.plugin.items import BenchItem
-from pytest_benchflow.plugin.link import Plugin
 from pytest_benchflow.plugin.loop import LoopThread
-from pytest_benchflow.plugin.progress import Watcher
-from pytest_benchflow.rollout.attempt import Caller, provider_for
+from pytest_benchflow.plugin.reporting.progress import Watcher
+from pytest_benchflow.rollout.attempt import CallerContext, provider_for
 from pytest_benchflow.sandbox.sweep import SWEEP_PATIENCE_SEC, hold_job, sweep_dead, sweep_job
 from pytest_benchflow.tasks.model import Task
 
 if TYPE_CHECKING:
-    from pytest_benchflow.plugin.run import Run
+    from pytest_benchflow.plugin.session import BenchSession
 
 
 class Runner(Plugin):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: BenchSession) -> None:
         self._run = run
         #: Labels this process's sandboxes, so that a crashed worker's can be told from the others'.
         self.label = new_job_id()
@@ -109,7 +109,7 @@ class Runner(Plugin):
         async def roll_out() -> RolloutResult:
             with watcher:
                 try:
-                    return await item.execute(job, case, Caller(self.label, watcher, task, provider))
+                    return await item.execute(job, case, CallerContext(self.label, watcher, task, provider))
                 except asyncio.CancelledError:
                     # A rollout that was already graded stores its result before it gives way.
                     if (stored := job.stored(case)) and stored.scored:
@@ -157,7 +157,7 @@ class Runner(Plugin):
             or settings.concurrency == 1
         ):
             return None
-        from pytest_benchflow.plugin.overlap import run_overlapped
+        from pytest_benchflow.plugin.scheduling.overlap import run_overlapped
 
         return run_overlapped(session, self, self._run.controller)
 

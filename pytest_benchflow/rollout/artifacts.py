@@ -16,7 +16,7 @@ from pytest_benchflow.rewards.workspace.saved import MANIFEST, ArtifactManifest,
 from pytest_benchflow.rollout.scope import Scope
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import SandboxFileError
-from pytest_benchflow.tasks.model import Stage
+from pytest_benchflow.tasks.model import ResolvedStep
 from pytest_benchflow.tasks.settings import Artifact, CollectCommand
 
 PUBLISHED = "/logs/artifacts"
@@ -42,7 +42,7 @@ class Parcel:
 class Collector:
     """Saves into `folder`. With `outbox`, it also makes the exact parcels that a separate verifier gets."""
 
-    def __init__(self, scope: Scope, stage: Stage, folder: Path, outbox: Path | None) -> None:
+    def __init__(self, scope: Scope, stage: ResolvedStep, folder: Path, outbox: Path | None) -> None:
         self._scope, self._stage, self._folder, self._outbox = scope, stage, folder, outbox
         self.manifest = ArtifactManifest()
         self.parcels: list[Parcel] = []

@@ -9,7 +9,7 @@ from pytest_benchflow.rewards.verifier.sandbox import VerifierPlan
 from pytest_benchflow.rewards.verifier.script import OUTPUT_NAME, VerifierFiles, VerifierLaunch
 from pytest_benchflow.rollout.environment import Blueprint, resolve_env
 from pytest_benchflow.rollout.scope import Scope
-from pytest_benchflow.tasks.model import HARDENING_FEATURES, Stage, Task
+from pytest_benchflow.tasks.model import HARDENING_FEATURES, ResolvedStep, Task
 
 
 def assign(scope: Scope, suites: list[VerifierFiles], *, scripted: bool) -> list[VerifierPlan]:
@@ -20,7 +20,7 @@ def assign(scope: Scope, suites: list[VerifierFiles], *, scripted: bool) -> list
     )
     assignments, instruction = [], ""
     for suite in suites:
-        stage, verifier = suite.stage, suite.stage.verifier
+        stage, verifier = suite.step, suite.step.verifier
         instruction += f"{stage.instruction}\n"
         built_in = verifier.environment_mode == "separate" and _own_image(task, stage) is not None
         if scripted and not built_in and "test.sh" not in suite.scripts:
@@ -45,7 +45,7 @@ def assign(scope: Scope, suites: list[VerifierFiles], *, scripted: bool) -> list
     return assignments
 
 
-def separate_blueprint(task: Task, stage: Stage) -> Blueprint | None:
+def separate_blueprint(task: Task, stage: ResolvedStep) -> Blueprint | None:
     """None for a verifier that shares the agent's sandbox."""
     verifier = stage.verifier
     if verifier.environment_mode != "separate":
@@ -61,7 +61,7 @@ def separate_blueprint(task: Task, stage: Stage) -> Blueprint | None:
     return blueprint
 
 
-def _own_image(task: Task, stage: Stage) -> Blueprint | None:
+def _own_image(task: Task, stage: ResolvedStep) -> Blueprint | None:
     """The verifier's own image, which holds the tests, where it has one."""
     settings = stage.verifier.environment or task.environment.model_copy(
         update={"docker_image": None, "healthcheck": None, "setup_commands": []}

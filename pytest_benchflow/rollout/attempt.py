@@ -52,7 +52,7 @@ def config_from(given: object, field: str, settings: dict[str, Any]) -> RolloutC
 
 
 @dataclass(frozen=True)
-class Caller:
+class CallerContext:
     """What a job or the plugin adds to a config. `task` and `provider` replace those that it names."""
 
     job_id: str | None = None
@@ -64,8 +64,8 @@ class Caller:
 class Attempt:
     """`result` starts as errored, and is filled in as the phases go."""
 
-    def __init__(self, config: RolloutConfig, caller: Caller | None = None) -> None:
-        self._caller = caller = caller or Caller()
+    def __init__(self, config: RolloutConfig, caller: CallerContext | None = None) -> None:
+        self._caller = caller = caller or CallerContext()
         self.config = config = placed(config)
         self.journal = Journal(folder_of(config), caller.observer)
         self.journal.redactor.add_env(config.agent_env)

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import partial
 
-from pytest_benchflow.agents.protocol import Seat
+from pytest_benchflow.agents.protocol import AgentContext
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import AgentError
 from pytest_benchflow.core.events import Event
@@ -20,7 +20,7 @@ from pytest_benchflow.rollout.rounds import Rounds
 from pytest_benchflow.rollout.scope import Scope
 from pytest_benchflow.rollout.skills import skill_roots, skills_for
 from pytest_benchflow.sandbox.live import LiveSandbox
-from pytest_benchflow.tasks.model import Stage
+from pytest_benchflow.tasks.model import ResolvedStep
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Venue:
     """Where a stage's scenes play, and as whom."""
 
     sandbox: LiveSandbox
-    stage: Stage
+    stage: ResolvedStep
     user: str | None
     #: Runs the soft check, given the agents' own processes. Without one, no user takes part.
     check: Callable[[Collection[int]], Awaitable[Grade]] | None = None
@@ -132,7 +132,7 @@ class Director:
             offline = network.mode != "public" and scope.config.agent_options.get("web_search") is not True
             route = await scope.proxy.route(endpoint, role, offline=offline) if endpoint else None
             skills, roots = skills_for(scope, cue.cast.scene, part), skill_roots(scope, cue.cast.scene, part)
-            seat = Seat(venue.sandbox, venue.stage, venue.user, route, skills, skill_roots=roots)
+            seat = AgentContext(venue.sandbox, venue.stage, venue.user, route, skills, skill_roots=roots)
             earlier = await venue.sandbox.processes() if self._rounds else []
             cue.players[role] = player = await Player.start(scope, part, seat)
             cue.stack.push_async_callback(player.conversation.close)

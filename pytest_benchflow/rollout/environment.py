@@ -34,9 +34,11 @@ class Blueprint:
 
     @classmethod
     def of(cls, task: Task) -> Self:
-        phases = [stage.agent.network for stage in task.stages]
+        phases = [stage.agent.network for stage in task.resolved_steps]
         phases += [
-            stage.verifier.network for stage in task.stages if stage.verifier.environment_mode == "shared"
+            stage.verifier.network
+            for stage in task.resolved_steps
+            if stage.verifier.environment_mode == "shared"
         ]
         networks = dict.fromkeys(phase for phase in phases if phase and phase != task.environment.network)
         return cls(task.environment, task.context_dir, task.dockerfile, task.compose_file, tuple(networks))

@@ -84,7 +84,7 @@ class Examiner:
     @property
     def deadline_sec(self) -> float:
         """Bounds the hardening and copying around the verifier too, should the sandbox stop answering."""
-        verifier, config = self.assignment.suite.stage.verifier, self.scope.config
+        verifier, config = self.assignment.suite.step.verifier, self.scope.config
         commands = sum(config.scaled("verifier", each.timeout_sec) for each in verifier.collect)
         once = self.assignment.launch.timeout_sec + config.scaled("setup", LIFETIME_MARGIN_SEC)
         return commands + once * (1 + self.retries)
@@ -117,7 +117,7 @@ class Examiner:
 
     async def apart(self, blueprint: Blueprint, image: Image, parcels: Sequence[Parcel]) -> Grade:
         """In a fresh sandbox, which gets nothing of the agent's but the parcels."""
-        scope, service = self.scope, self.assignment.suite.stage.verifier.service
+        scope, service = self.scope, self.assignment.suite.step.verifier.service
 
         async def attempt(run: VerifierRun, _: int) -> Grade:
             async with AsyncExitStack() as stack:
@@ -155,7 +155,7 @@ class Examiner:
             number += 1
 
     async def _beside_agent(self, station: VerifierSandbox, run: VerifierRun) -> Grade:
-        task, verifier = self.scope.task, self.assignment.suite.stage.verifier
+        task, verifier = self.scope.task, self.assignment.suite.step.verifier
         if Blueprint.of(task).networks:
             await station.sandbox.set_network(verifier.network or task.environment.network)
         if verifier.service == "main":
@@ -184,7 +184,7 @@ class Examiner:
         else:
             from pytest_benchflow.rewards.rubrics.scoring import Scoring
 
-            stage, journal = assignment.suite.stage, scope.journal
+            stage, journal = assignment.suite.step, scope.journal
             scoring = Scoring(
                 station.sandbox, scope.task, stage, scope.config, journal, scope.proxy, run_script
             )
@@ -205,7 +205,7 @@ class Examiner:
         # Neither a job's name nor its command line tells it from the agent, whose fork it may be.
         jobs = ({each.pid for each in others} - {*strays} | pids) - {*self.idle}
         busy = bool(jobs or await station.process_owners.services())
-        if left := await checkpoint.roll_back(self.assignment.suite.stage.tests_dirs, busy=busy):
+        if left := await checkpoint.roll_back(self.assignment.suite.step.tests_dirs, busy=busy):
             self.scope.journal.note(
                 f"Other programs ran during a check, so changes to {list_briefly(left)} were not taken back."
             )

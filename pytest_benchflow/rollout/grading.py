@@ -25,7 +25,7 @@ from pytest_benchflow.rollout.keeping import Keeper
 from pytest_benchflow.rollout.scope import Scope
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import Entry, ProcessInfo
-from pytest_benchflow.tasks.model import Stage
+from pytest_benchflow.tasks.model import ResolvedStep
 
 if TYPE_CHECKING:
     from pytest_benchflow.rewards.rubrics.strategies import Scorer
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 __all__ = ["Grade", "Grader", "stage_folder"]
 
 
-def stage_folder(rollout_dir: Path, stage: Stage) -> Path:
+def stage_folder(rollout_dir: Path, stage: ResolvedStep) -> Path:
     """Where a stage's `verifier` and `artifacts` folders go."""
     return rollout_dir / layout.STEPS_DIR / stage.name if stage.name else rollout_dir
 
@@ -52,7 +52,7 @@ class Grader:
         self._station: VerifierSandbox | None = None
         self._running: list[ProcessInfo] = []
         self._changes = Changes(workspace=None)
-        self._stages = iter(scope.task.stages)
+        self._stages = iter(scope.task.resolved_steps)
         self._soft_checks = count(1)
 
     async def prepare(self) -> None:
@@ -62,24 +62,28 @@ class Grader:
             from pytest_benchflow.rewards.rubrics.strategies import scorer_for
 
             self._scorer = scorer_for(task, scope.config)
-        suites = await asyncio.to_thread(lambda: [VerifierFiles.read(task, stage) for stage in task.stages])
+        suites = await asyncio.to_thread(
+            lambda: [VerifierFiles.read(task, stage) for stage in task.resolved_steps]
+        )
         assignments = assign(scope, suites, scripted=self._scorer is None)
-        self._assignments = {each.suite.stage.name: each for each in assignments}
+        self._assignments = {each.suite.step.name: each for each in assignments}
         for each in assignments:
             if not each.built_in and self._scorer is None:
                 await asyncio.to_thread(each.suite.check_links)
-        for stage in task.stages:
+        for stage in task.resolved_steps:
             if blueprint := separate_blueprint(task, stage):
                 check_blueprint(scope, blueprint)
         await self.build()
 
     async def build(self) -> None:
         """Build the images of separate verifiers."""
-        for stage in self._scope.task.stages:
+        for stage in self._scope.task.resolved_steps:
             if blueprint := separate_blueprint(self._scope.task, stage):
                 self._separate[stage.name] = blueprint, await build_image(self._scope, blueprint)
 
-    async def watch(self, sandbox: LiveSandbox, agent_user: str | None, stage: Stage | None = None) -> None:
+    async def watch(
+        self, sandbox: LiveSandbox, agent_user: str | None, stage: ResolvedStep | None = None
+    ) -> None:
         """Note how the sandbox is just before the agent starts on `stage`, by default the next one."""
         stage = stage or next(self._stages)
         in_place = stage.name not in self._separate and stage.verifier.service == "main"
@@ -89,7 +93,7 @@ class Grader:
         privileged = (await sandbox.resolve_user(agent_user)).uid == 0
         self.isolation = "separate" if not in_place else "shared-root" if privileged else "unprivileged"
 
-    async def grade(self, stage: Stage) -> Grade:
+    async def grade(self, stage: ResolvedStep) -> Grade:
         assert self._station is not None
         sandbox = self._station.sandbox
         async with self._examining(stage) as examiner:
@@ -100,26 +104,26 @@ class Grader:
                 lost = lost or await sandbox.lost_service()
         return in_spite_of(lost, grade, self._scope)
 
-    async def check(self, stage: Stage, idle: Collection[int]) -> Grade:
+    async def check(self, stage: ResolvedStep, idle: Collection[int]) -> Grade:
         """Grade, and leave the agent and its work as they were. `idle` are the agent's own processes."""
         assert self._station is not None
         async with self._examining(stage, soft=True) as examiner:
             examiner.idle = idle
             return await self._check(self._station, examiner)
 
-    async def grade_restored(self, stage: Stage) -> Grade:
+    async def grade_restored(self, stage: ResolvedStep) -> Grade:
         """Grade a saved workspace that was unpacked after `watch`."""
         assert self._station is not None
         async with self._examining(stage) as examiner:
             return await examiner.in_place(self._station)
 
-    async def grade_parcels(self, stage: Stage, parcels: Sequence[Parcel]) -> Grade:
+    async def grade_parcels(self, stage: ResolvedStep, parcels: Sequence[Parcel]) -> Grade:
         """Grade saved artifacts in the separate verifier's sandbox."""
         async with self._examining(stage) as examiner:
             return await examiner.apart(*self._separate[stage.name], parcels)
 
     @asynccontextmanager
-    async def _examining(self, stage: Stage, *, soft: bool = False) -> AsyncIterator[Examiner]:
+    async def _examining(self, stage: ResolvedStep, *, soft: bool = False) -> AsyncIterator[Examiner]:
         scope, folder = self._scope, self._scope.journal.folder
         if soft:
             logs, retries = folder / layout.SOFT_CHECKS_DIR / str(next(self._soft_checks)), 0
@@ -148,7 +152,7 @@ class Grader:
                         await self._station.workspace.originals.close()
 
     async def _check(self, station: VerifierSandbox, examiner: Examiner) -> Grade:
-        stage = examiner.assignment.suite.stage
+        stage = examiner.assignment.suite.step
         # One listing can miss a daemon that is just forking away from its parent.
         examiner.running = [*await station.process_owners.others(), *await station.process_owners.others()]
         if stage.name not in self._separate:
@@ -166,7 +170,7 @@ class Grader:
         if always:
             await keeper.save()
         try:
-            await self._record_work(station, assignment.suite.stage, entries)
+            await self._record_work(station, assignment.suite.step, entries)
             return await self._examine(station, examiner, entries)
         except (VerifierError, SandboxError, SetupError):
             if not always:
@@ -178,8 +182,8 @@ class Grader:
     async def _examine(
         self, station: VerifierSandbox, examiner: Examiner, entries: dict[str, Entry]
     ) -> Grade:
-        scope, assignment, stage = self._scope, examiner.assignment, examiner.assignment.suite.stage
-        separate, last = self._separate.get(stage.name), stage is scope.task.stages[-1]
+        scope, assignment, stage = self._scope, examiner.assignment, examiner.assignment.suite.step
+        separate, last = self._separate.get(stage.name), stage is scope.task.resolved_steps[-1]
         done_with_agent = last and not scope.config.keep
         folder = stage_folder(scope.journal.folder, stage) / layout.ARTIFACTS_DIR
         collector = Collector(scope, stage, folder, examiner.scratch if separate else None)
@@ -207,7 +211,9 @@ class Grader:
         ports = None if kept is None else [each.port for each in kept]
         return await stop_leftover_processes(station.sandbox, station.process_owners, ports, station.record)
 
-    async def _record_work(self, station: VerifierSandbox, stage: Stage, entries: dict[str, Entry]) -> None:
+    async def _record_work(
+        self, station: VerifierSandbox, stage: ResolvedStep, entries: dict[str, Entry]
+    ) -> None:
         """A step's folder gets its own changes, and the rollout's the latest change to each file."""
         journal, earlier = self._scope.journal, self._changes
         changes = await describe_changes(station.workspace, entries, journal.redactor)

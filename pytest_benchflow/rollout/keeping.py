@@ -35,7 +35,7 @@ class Keeper:
         self._entries, self._archive = entries, archive
         self._state = SavedState(
             workspace=station.workspace.root,
-            step=assignment.suite.stage.name,
+            step=assignment.suite.step.name,
             hooks=bool(scope.config.pre_agent_hooks),
         )
         self._ended_ns = 0

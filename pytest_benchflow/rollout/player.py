@@ -5,14 +5,14 @@ import time
 from contextlib import suppress
 from typing import Self
 
-from pytest_benchflow.agents.protocol import Conversation, Seat
+from pytest_benchflow.agents.protocol import AgentContext, Conversation
 from pytest_benchflow.core.errors import AgentError, AgentTimeoutError, BenchError, SandboxError
 from pytest_benchflow.rollout.cast import Part
 from pytest_benchflow.rollout.scope import Scope
-from pytest_benchflow.tasks.model import Stage
+from pytest_benchflow.tasks.model import ResolvedStep
 
 
-def prompt_limit(scope: Scope, part: Part, stage: Stage) -> float | None:
+def prompt_limit(scope: Scope, part: Part, stage: ResolvedStep) -> float | None:
     """The seconds that each of this role's prompts may take."""
     own = scope.task.solution.timeout_sec if part.agent.name == "oracle" else None
     limit = part.role.timeout_sec or scope.config.agent_timeout_sec or own or stage.agent.timeout_sec
@@ -20,14 +20,14 @@ def prompt_limit(scope: Scope, part: Part, stage: Stage) -> float | None:
 
 
 class Player:
-    def __init__(self, scope: Scope, part: Part, seat: Seat, conversation: Conversation) -> None:
+    def __init__(self, scope: Scope, part: Part, seat: AgentContext, conversation: Conversation) -> None:
         self._scope = scope
         self._part = part
         self._seat = seat
         self.conversation = conversation
 
     @classmethod
-    async def start(cls, scope: Scope, part: Part, seat: Seat) -> Self:
+    async def start(cls, scope: Scope, part: Part, seat: AgentContext) -> Self:
         try:
             return cls(scope, part, seat, await part.agent.start(part.setup, seat))
         except BenchError as error:
@@ -67,7 +67,7 @@ class Player:
 
     async def _time_out(self) -> BenchError:
         limit, idle = (
-            prompt_limit(self._scope, self._part, self._seat.stage),
+            prompt_limit(self._scope, self._part, self._seat.step),
             self._part.role.idle_timeout_sec,
         )
         with suppress(TimeoutError):

@@ -22,7 +22,7 @@ from pytest_benchflow.rollout.setup import enter_stage, run_hooks
 from pytest_benchflow.rollout.skills import skills_for, without_skills
 from pytest_benchflow.sandbox.libc import image_libc
 from pytest_benchflow.sandbox.live import LiveSandbox
-from pytest_benchflow.tasks.model import Stage
+from pytest_benchflow.tasks.model import ResolvedStep
 
 #: Added to the task's own limits, for setting up and copying out, before a provider may end the sandbox.
 LIFETIME_MARGIN_SEC = 1800
@@ -51,7 +51,7 @@ class Production:
         self._check()
         attempt.result.roles = list({part.role.name: part.record() for part in self._parts}.values())
         attempt.result.steps = [
-            StepRecord(name=stage.name, reached=False) for stage in scope.task.stages if stage.name
+            StepRecord(name=stage.name, reached=False) for stage in scope.task.resolved_steps if stage.name
         ]
 
     @property
@@ -89,7 +89,7 @@ class Production:
             await self._write_skills()
         await self._open(image, mounts)
 
-    async def enter(self, stage: Stage) -> Venue:
+    async def enter(self, stage: ResolvedStep) -> Venue:
         """Set up a stage, and hand the sandbox to the agent."""
         venue = await self._venue(stage)
         with self._scope.journal.phase("setup"):
@@ -117,7 +117,7 @@ class Production:
         if failure and not self._attempt.result.agent_fault:
             self._attempt.result.agent_fault = Fault.of(failure)
 
-    async def grade(self, stage: Stage) -> bool:
+    async def grade(self, stage: ResolvedStep) -> bool:
         """Grade a stage. Returns whether another follows; if none does, the attempt is scored."""
         scope, result, grader = self._scope, self._attempt.result, self._grader
         step = result.steps[len(self._grades)] if stage.name else StepRecord(name="")
@@ -129,7 +129,7 @@ class Production:
             result.checks += grader.checks
         step.rewards = grade.rewards
         self._grades.append(grade)
-        if len(self._grades) < len(scope.task.stages) and steps.clears(stage, grade):
+        if len(self._grades) < len(scope.task.resolved_steps) and steps.clears(stage, grade):
             return True
         self._attempt.score(*steps.combine(scope.task, self._grades, scope.journal))
         return False
@@ -138,7 +138,9 @@ class Production:
         scope, blueprint = self._scope, self._blueprint
         check_blueprint(scope, blueprint)
         users = {scope.config.sandbox_user}
-        users.update(phase.user for stage in scope.task.stages for phase in (stage.agent, stage.verifier))
+        users.update(
+            phase.user for stage in scope.task.resolved_steps for phase in (stage.agent, stage.verifier)
+        )
         if users - {None, "root", "0"} and "users" not in scope.provider.capabilities.features:
             raise UnsupportedError(
                 f"{scope.task.manifest}: the {scope.provider.name} sandbox has no user but root here. "
@@ -165,19 +167,19 @@ class Production:
                 await _hand_over_workspace(sandbox, config.sandbox_user)
             await run_hooks(scope, sandbox)
 
-    async def _venue(self, stage: Stage) -> Venue:
+    async def _venue(self, stage: ResolvedStep) -> Venue:
         user = self._scope.config.sandbox_user or stage.agent.user
         with self._scope.journal.phase("setup"):
             await enter_stage(self._scope, self.sandbox, stage, user)
         return Venue(self.sandbox, stage, user)
 
-    async def _agent_network(self, stage: Stage) -> None:
+    async def _agent_network(self, stage: ResolvedStep) -> None:
         if self._blueprint.networks:
             await self.sandbox.set_network(stage.agent.network or self._blueprint.settings.network)
 
     async def _write_skills(self) -> None:
         """In a sandbox of its own, so that nothing but the skills reaches the agent that solves the task."""
-        stage, part, journal = self._scope.task.stages[0], self._parts[0], self._scope.journal
+        stage, part, journal = self._scope.task.resolved_steps[0], self._parts[0], self._scope.journal
         turn = Turn(
             part.role.name, _WRITE_SKILLS.format(folder=_WRITTEN_SKILLS, instruction=stage.instruction)
         )
@@ -194,7 +196,7 @@ class Production:
         total += sum(
             scope.config.scaled("setup", each.timeout_sec) for each in scope.task.environment.setup_commands
         )
-        for stage in scope.task.stages:
+        for stage in scope.task.resolved_steps:
             limits = [
                 prompt_limit(scope, cast.parts[turn.role], stage)
                 for cast in self._scenes

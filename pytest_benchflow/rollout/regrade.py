@@ -21,14 +21,14 @@ from pytest_benchflow.core.trajectory import write_atif
 from pytest_benchflow.rewards.workspace.saved import MANIFEST, ArtifactManifest, SavedState, list_briefly
 from pytest_benchflow.rollout import steps
 from pytest_benchflow.rollout.artifacts import PUBLISHED, parcels_from
-from pytest_benchflow.rollout.attempt import Attempt, Caller
+from pytest_benchflow.rollout.attempt import Attempt, CallerContext
 from pytest_benchflow.rollout.environment import Blueprint, build_image, check_blueprint, open_sandbox
 from pytest_benchflow.rollout.examiner import LIFETIME_MARGIN_SEC
 from pytest_benchflow.rollout.folders import next_shelf
 from pytest_benchflow.rollout.grading import Grade, Grader, stage_folder
 from pytest_benchflow.rollout.scope import Scope
 from pytest_benchflow.rollout.setup import enter_stage, run_hooks
-from pytest_benchflow.tasks.model import Stage
+from pytest_benchflow.tasks.model import ResolvedStep
 
 _Record = TypeVar("_Record", bound=BaseModel)
 _REFUSED = "It was not regraded: "
@@ -40,7 +40,7 @@ async def regrade(
     rollout_dir: str | Path,
     *,
     config: RolloutConfig | None = None,
-    caller: Caller | None = None,
+    caller: CallerContext | None = None,
     partial: bool = False,
 ) -> RolloutResult:
     """The new result. Where it cannot be regraded, the stored one, with a note that says why.
@@ -68,7 +68,11 @@ def stored_config(folder: Path, **changes: Any) -> RolloutConfig:
 
 
 async def score_again(
-    stored: RolloutResult, config: RolloutConfig, caller: Caller | None = None, *, partial: bool = False
+    stored: RolloutResult,
+    config: RolloutConfig,
+    caller: CallerContext | None = None,
+    *,
+    partial: bool = False,
 ) -> RolloutResult:
     """Like `regrade`, but raises where it refuses. The earlier result is kept under `attempts/`."""
     folder = stored.rollout_dir.resolve()
@@ -106,9 +110,11 @@ class _Regrading:
         self._folder = scope.journal.folder
         self._grader = Grader(scope)
         reached = [step for step in stored.steps if step.reached]
-        if [step.name for step in stored.steps] != [stage.name for stage in scope.task.stages if stage.name]:
+        if [step.name for step in stored.steps] != [
+            stage.name for stage in scope.task.resolved_steps if stage.name
+        ]:
             raise ConfigError(f"{scope.task.manifest}: its steps have changed. Run the rollout again.")
-        self._stage: Stage = scope.task.stages[max(0, len(reached) - 1)]
+        self._stage: ResolvedStep = scope.task.resolved_steps[max(0, len(reached) - 1)]
         self._earlier = [Grade((s.rewards or {}).get("reward", 0), s.rewards or {}, "") for s in reached[:-1]]
 
     async def run(self) -> None:
@@ -152,7 +158,7 @@ class _Regrading:
                 f"The reward would be {grade.reward:g}, perhaps only because this was not saved: "
                 f"{'; '.join(state.missing)}. Run the rollout again, or accept the reward with --partial."
             )
-        if stage is not scope.task.stages[-1] and steps.clears(stage, grade):
+        if stage is not scope.task.resolved_steps[-1] and steps.clears(stage, grade):
             raise ConfigError(f"The agent never got the steps after {stage.name}. Run the rollout again.")
         if stage.name:
             self._attempt.result.steps[len(self._earlier)].rewards = grade.rewards

@@ -12,7 +12,7 @@ from pytest_benchflow.core.records import RewardEvent, UserRound
 from pytest_benchflow.core.users import BaseUser, FunctionUser, RoundResult
 from pytest_benchflow.rollout.grading import Grade
 from pytest_benchflow.rollout.scope import Scope
-from pytest_benchflow.tasks.model import Stage
+from pytest_benchflow.tasks.model import ResolvedStep
 
 
 class Rounds:
@@ -44,7 +44,7 @@ class Rounds:
 
     async def play(
         self,
-        stage: Stage,
+        stage: ResolvedStep,
         opening: UserRound,
         prompt: Callable[[str, int], Awaitable[str]],
         check: Callable[[], Awaitable[Grade]],
@@ -99,7 +99,7 @@ class Rounds:
         except Exception as error:
             raise BenchError(f"The user raised {describe(error)}.", kind="user") from error
 
-    def _solution(self, stage: Stage) -> str | None:
+    def _solution(self, stage: ResolvedStep) -> str | None:
         wanted = self._scope.config.oracle_access or getattr(self._user, "oracle_access", False)
         if not wanted or stage.solution_dir is None:
             return None

@@ -13,7 +13,7 @@ from pytest_benchflow.core.errors import BenchError, ConfigError, UnsupportedErr
 from pytest_benchflow.core.files import read_json_lines
 from pytest_benchflow.core.result import Fork, RolloutResult
 from pytest_benchflow.core.scenes import Role, Scene, Turn
-from pytest_benchflow.rollout.attempt import Attempt, Caller, config_from
+from pytest_benchflow.rollout.attempt import Attempt, CallerContext, config_from
 from pytest_benchflow.rollout.cast import ROLES, billing_of, cast_scenes, require_agent
 from pytest_benchflow.rollout.folders import placed
 from pytest_benchflow.rollout.production import Production
@@ -26,7 +26,7 @@ _STRAY_CANCEL = (
 
 
 async def run(
-    config: RolloutConfig | str, _caller: Caller | str | None = None, **settings: Any
+    config: RolloutConfig | str, _caller: CallerContext | str | None = None, **settings: Any
 ) -> RolloutResult:
     """Run one rollout. A fault is not raised: it makes the result `errored` or `unscored`.
 
@@ -52,7 +52,7 @@ class _Branch:
 class Rollout:
     """One rollout, which can also fork into continuations."""
 
-    def __init__(self, config: RolloutConfig, _caller: Caller | None = None) -> None:
+    def __init__(self, config: RolloutConfig, _caller: CallerContext | None = None) -> None:
         require_agent(config)
         self.config = placed(config)
         self.result: RolloutResult | None = None
@@ -137,10 +137,10 @@ class Rollout:
             cast = cast_scenes(scope)
             self._last_role = cast[-1].parts[cast[-1].scene.turns[-1].role].role
             production = Production(attempt, scope, cast)
-            if self._checkpoint and len(scope.task.stages) > 1:
+            if self._checkpoint and len(scope.task.resolved_steps) > 1:
                 raise UnsupportedError(f"{scope.task.manifest}: a task with steps cannot be forked.")
         await production.start()
-        for stage in scope.task.stages:
+        for stage in scope.task.resolved_steps:
             venue = await production.enter(stage)
             if self._branch:
                 await venue.sandbox.unpack(self._branch.parent / layout.CHECKPOINT, venue.sandbox.workdir)

@@ -7,7 +7,7 @@ from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.result import RolloutResult
-from pytest_benchflow.rollout.attempt import Attempt, Caller, config_from
+from pytest_benchflow.rollout.attempt import Attempt, CallerContext, config_from
 from pytest_benchflow.rollout.director import Venue
 from pytest_benchflow.rollout.production import Production
 from pytest_benchflow.sandbox.live import ExecResult, LiveSandbox
@@ -18,7 +18,7 @@ class TaskRuntime:
     """`start`, `bash`, `verify`, `close`. Takes a `RolloutConfig`, or a path and that config's fields."""
 
     def __init__(
-        self, config: RolloutConfig | str | Path, _caller: Caller | None = None, **settings: Any
+        self, config: RolloutConfig | str | Path, _caller: CallerContext | None = None, **settings: Any
     ) -> None:
         self.config = config = config_from(config, "task_path", settings)
         self._attempt = Attempt(config, _caller)
@@ -72,7 +72,7 @@ class TaskRuntime:
             scope = await attempt.open_scope()
             production = Production(attempt, scope)
             await production.start()
-            self._begin(scope.task, production, await production.enter(scope.task.stages[0]))
+            self._begin(scope.task, production, await production.enter(scope.task.resolved_steps[0]))
         except Exception as error:
             attempt.fail(error)
             await attempt.finish()
@@ -97,11 +97,15 @@ class TaskRuntime:
     async def next_step(self) -> bool:
         """In a task with steps, grade this one and begin the next. False when it is time to `verify`."""
         task, production, venue = self._running()
-        if venue.stage is task.stages[-1] or self._attempt.result.scored:
+        if venue.stage is task.resolved_steps[-1] or self._attempt.result.scored:
             return False
         if not await production.grade(venue.stage):
             return False
-        self._begin(task, production, await production.enter(task.stages[task.stages.index(venue.stage) + 1]))
+        self._begin(
+            task,
+            production,
+            await production.enter(task.resolved_steps[task.resolved_steps.index(venue.stage) + 1]),
+        )
         return True
 
     async def verify(self) -> RolloutResult:

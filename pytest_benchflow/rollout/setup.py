@@ -10,7 +10,7 @@ from pytest_benchflow.core.scripts import clean_script
 from pytest_benchflow.core.templates import resolve_env
 from pytest_benchflow.rollout.scope import Scope
 from pytest_benchflow.sandbox.live import ExecResult, LiveSandbox
-from pytest_benchflow.tasks.model import Stage
+from pytest_benchflow.tasks.model import ResolvedStep
 from pytest_benchflow.tasks.settings import Environment, Healthcheck, SetupCommand
 
 LOG_FOLDERS = ("/logs/agent", "/logs/verifier", "/logs/artifacts")
@@ -24,7 +24,7 @@ async def make_ready(scope: Scope, sandbox: LiveSandbox, settings: Environment) 
         await _set_up(scope, sandbox, command)
 
 
-async def enter_stage(scope: Scope, sandbox: LiveSandbox, stage: Stage, user: str | None) -> None:
+async def enter_stage(scope: Scope, sandbox: LiveSandbox, stage: ResolvedStep, user: str | None) -> None:
     """Copy in a step's `workdir/`, run its `setup.sh`, and wait for its health check."""
     if stage.workdir_dir:
         await sandbox.upload(stage.workdir_dir, sandbox.workdir, owner=user)

@@ -5,10 +5,10 @@ from statistics import fmean
 
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.rollout.grading import Grade
-from pytest_benchflow.tasks.model import Stage, Task
+from pytest_benchflow.tasks.model import ResolvedStep, Task
 
 
-def clears(stage: Stage, grade: Grade) -> bool:
+def clears(stage: ResolvedStep, grade: Grade) -> bool:
     """Whether the run goes on after this step."""
     if stage.min_reward is None:
         return True
@@ -19,15 +19,16 @@ def clears(stage: Stage, grade: Grade) -> bool:
 
 def combine(task: Task, grades: Sequence[Grade], journal: Journal) -> tuple[float, dict[str, float]]:
     """The reward and the named rewards. A step that was not reached earns nothing."""
-    if len(task.stages) == 1:
+    if len(task.resolved_steps) == 1:
         return grades[0].reward, grades[0].rewards
     names = dict.fromkeys(name for grade in grades for name in grade.rewards)
     earned = [{**grade.rewards, "reward": grade.reward} for grade in grades]
-    missed = len(task.stages) - len(grades)
+    missed = len(task.resolved_steps) - len(grades)
     if missed:
+        last = task.resolved_steps[len(grades) - 1]
         journal.note(
-            f"The run was aborted after step {task.stages[len(grades) - 1].name!r}, which was below its "
-            f"min_reward. The {missed} of {len(task.stages)} steps that were not reached count as 0; "
+            f"The run was aborted after step {last.name!r}, which was below its "
+            f"min_reward. The {missed} of {len(task.resolved_steps)} steps that were not reached count as 0; "
             f"the mean of the others is {fmean(grade.reward for grade in grades):g}."
         )
     steps = earned + [{}] * missed

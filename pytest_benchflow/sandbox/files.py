@@ -18,7 +18,7 @@ from pytest_benchflow.sandbox.shim.channel import CHUNK, OUTPUT, Channel, decode
 from pytest_benchflow.sandbox.shim.connection import HOME
 from pytest_benchflow.sandbox.shim.folders import folder_to_records, records_to_folder
 from pytest_benchflow.sandbox.shim.trees import EMPTY_FIRST, KEEP_MODE, KEEP_OWNER, Record
-from pytest_benchflow.sandbox.users import Accounts
+from pytest_benchflow.sandbox.users import UserAccounts
 
 READ_LIMIT = 64 << 20
 DOWNLOAD_LIMIT = 1 << 30
@@ -46,7 +46,7 @@ class SandboxFiles:
         self._channel = channel
         self._view = 0
         self._unscanned = ("/proc", "/sys", "/dev", HOME, *mounts)
-        self._accounts = Accounts(self)
+        self._accounts = UserAccounts(self)
 
     async def read_file(self, path: str, limit: int = READ_LIMIT, *, follow: bool = False) -> bytes | None:
         """None if it is missing. Raises for a link or a special file, and `TooLargeError` over `limit`."""

@@ -14,7 +14,7 @@ _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,31}")
 _ID = re.compile(r"[0-9]{1,9}")
 
 
-class Accounts:
+class UserAccounts:
     """A user is resolved once, so that an agent's edits cannot change who a later command runs as."""
 
     def __init__(self, files: "SandboxFiles") -> None:

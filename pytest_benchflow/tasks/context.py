@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_benchflow.core.dockerfile import Step
+from pytest_benchflow.core.dockerfile import Instruction
 
 _REMOTE = re.compile(r"\w+://|git@")
 
 
-def sources_of(step: Step) -> Iterator[str]:
+def sources_of(step: Instruction) -> Iterator[str]:
     """The paths and patterns that a COPY, an ADD or a bind mount names, as they are written."""
     if step.name in ("COPY", "ADD") and "--from" not in step.flags:
         for word in (step.as_list() or step.value.split())[:-1]:

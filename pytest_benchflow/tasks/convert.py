@@ -22,7 +22,7 @@ from pytest_benchflow.tasks.model import Task
 from pytest_benchflow.tasks.review import has_package_name
 from pytest_benchflow.tasks.settings import TaskSettings, unknown_keys
 from pytest_benchflow.tasks.spelling import dig, merged
-from pytest_benchflow.tasks.stages import FOLDER_NAMES
+from pytest_benchflow.tasks.steps import FOLDER_NAMES
 from pytest_benchflow.tasks.write import dump_settings, new_folder, put_file, render_markdown, render_toml
 
 _LEGACY = ("task.toml", "instruction.md")

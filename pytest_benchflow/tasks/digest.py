@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from pytest_benchflow.core.dockerfile import read_steps
+from pytest_benchflow.core.dockerfile import read_instructions
 from pytest_benchflow.core.dockerignore import IgnoreRules
 from pytest_benchflow.core.errors import TaskError
 from pytest_benchflow.core.files import read_text
@@ -50,7 +50,7 @@ def _taken(task: Path, context: Path) -> Iterator[tuple[str, str]]:
     """The name and the digest of each source of the environment's build."""
     for dockerfile in filter(Path.is_file, (task / "environment/Dockerfile", task / "sandbox/Dockerfile")):
         rules = IgnoreRules.of(context, dockerfile)
-        steps = read_steps(read_text(dockerfile, TaskError))
+        steps = read_instructions(read_text(dockerfile, TaskError))
         for source in (source for step in steps for source in sources_of(step)):
             for name in find_source(context, source):
                 if digest := _source_digest(context, name, rules):

@@ -13,7 +13,7 @@ from pytest_benchflow.core.files import parse_toml
 from pytest_benchflow.tasks.document import Document, trim
 from pytest_benchflow.tasks.findings import Key, Report
 from pytest_benchflow.tasks.spelling import megabytes, merged
-from pytest_benchflow.tasks.stages import FOLDER_NAMES
+from pytest_benchflow.tasks.steps import FOLDER_NAMES
 
 _FENCE = re.compile(r"(`{3,}|~{3,})[ \t]*+(.*)")
 #: Blocks that are not for the agent's eyes. Of these, only `notes` leaves the run unchanged.

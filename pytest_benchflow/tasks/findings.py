@@ -33,7 +33,7 @@ _TOML_KEY = re.compile(r"""[ \t]*+(\[{0,2})([\w"'. \t-]+)[]=]""")
 
 
 @dataclass(frozen=True)
-class Finding:
+class TaskProblem:
     level: Level
     path: Path
     line: int | None
@@ -55,7 +55,7 @@ class Report:
     text: str = ""
     syntax: Literal["toml", "yaml"] = "toml"
     first_line: int = 1
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[TaskProblem] = field(default_factory=list)
     #: Whether notes are kept. Finding their lines would slow down every load.
     thorough: bool = False
     _lines: dict[Key, int] | None = None
@@ -65,7 +65,7 @@ class Report:
             self.findings.append(self._finding(level, key, message))
 
     def add_file(self, level: Level, path: Path, message: str, line: int | None = None) -> None:
-        self.findings.append(Finding(level, path, line, message))
+        self.findings.append(TaskProblem(level, path, line, message))
 
     def error(self, key: Key, message: str) -> TaskError:
         return TaskError(str(self._finding("error", key, message)))
@@ -78,7 +78,7 @@ class Report:
             problems = zip(error.errors(), explain_invalid(error).split("\n"), strict=False)
             prefix = "".join(f"{part}." for part in under)
             lines = [
-                str(Finding("error", self.path, self.line_of((*under, *problem["loc"])), prefix + text))
+                str(TaskProblem("error", self.path, self.line_of((*under, *problem["loc"])), prefix + text))
                 for problem, text in problems
             ]
             raise TaskError("\n".join(lines[:20])) from None
@@ -96,9 +96,9 @@ class Report:
             found = (*found, step)
         return self._lines[found] + self.first_line if found else None
 
-    def _finding(self, level: Level, key: Key, message: str) -> Finding:
+    def _finding(self, level: Level, key: Key, message: str) -> TaskProblem:
         name = ".".join(map(str, key))
-        return Finding(level, self.path, self.line_of(key), f"{name}: {message}" if name else message)
+        return TaskProblem(level, self.path, self.line_of(key), f"{name}: {message}" if name else message)
 
 
 def _toml_lines(text: str) -> Iterator[tuple[Key, int]]:

@@ -8,13 +8,13 @@ from pytest_benchflow.core.errors import TaskError
 from pytest_benchflow.core.files import read_text
 from pytest_benchflow.tasks.detect import MANIFESTS, find_manifest
 from pytest_benchflow.tasks.document import Document, drop_canary, parse_markdown, read_toml, trim
-from pytest_benchflow.tasks.findings import Finding, Report
+from pytest_benchflow.tasks.findings import Report, TaskProblem
 from pytest_benchflow.tasks.folder import Folder
 from pytest_benchflow.tasks.model import Strategy, Task
 from pytest_benchflow.tasks.review import kept_services, review, warn_unknown
 from pytest_benchflow.tasks.settings import Judge, TaskSettings
 from pytest_benchflow.tasks.spelling import dig, respell
-from pytest_benchflow.tasks.stages import find_part, make_stages
+from pytest_benchflow.tasks.steps import find_part, resolve_steps
 
 CAST_KEYS = ("agents", "scenes", "user", "benchflow")
 _SHARED_KEYS = frozenset(TaskSettings.model_fields)
@@ -101,9 +101,9 @@ def _fields(document: Document, folder: Folder) -> dict[str, Any]:
         if key not in fields and key not in cast:
             warn_unknown((key,), [*_SHARED_KEYS, *CAST_KEYS, "sandbox", "oracle"], report)
     if cast or document.sections:
-        from pytest_benchflow.tasks.cast import Cast, cast_fields
+        from pytest_benchflow.tasks.roles import RoleSettings, cast_fields
 
-        fields |= cast_fields(report.validate(Cast, cast), document.sections, folder, report)
+        fields |= cast_fields(report.validate(RoleSettings, cast), document.sections, folder, report)
         fields["benchflow"] = cast.get("benchflow", {})
     name = dig(settings, "task", "name")
     return fields | {
@@ -125,7 +125,7 @@ def _add_folders(task: Task, document: Document, folder: Folder) -> None:
         task.compose_file = context.file("docker-compose.yaml")
     tests = find_part("verifier", folder, document, dig(task.benchflow, "verifier", "path"))
     solution = find_part("solution", folder, document, dig(task.benchflow, "oracle", "path"))
-    task.stages = make_stages(task, document, folder, tests, solution)
+    task.stages = resolve_steps(task, document, folder, tests, solution)
     if strategy := _strategy(task, folder, tests, report):
         task.strategy = strategy
     if document.layout == "fenced" and tests and (rubric := tests.file("rubric.json")):
@@ -161,5 +161,5 @@ def _strategy(task: Task, folder: Folder, tests: Folder | None, report: Report) 
     return judge_strategy(task.verifier.judge or Judge(), folder, tests, report)
 
 
-def _brief(finding: Finding, task: Task) -> str:
+def _brief(finding: TaskProblem, task: Task) -> str:
     return str(finding).removeprefix(f"{task.path}{os.sep}")

@@ -53,7 +53,7 @@ def _behaviour(task: Task) -> Iterator[str]:
 
 
 def _missing(task: Task) -> Iterator[str]:
-    for stage in task.stages:
+    for stage in task.resolved_steps:
         if not stage.instruction:
             yield f"steps/{stage.name}/instruction.md"
         if not (task.strategy or stage.test_script or stage.verifier.environment_mode == "separate"):
@@ -69,19 +69,19 @@ def _changes(task: Task) -> Iterator[str]:
 
 def moved_mounts(task: Task) -> dict[str, tuple[str, str]]:
     """By script: a mount that the task's files name and Harbor lacks, and Harbor's own."""
-    first = task.stages[0]
+    first = task.resolved_steps[0]
     parts = (
         (
             "test.sh",
             first.tests_target,
             "/tests",
-            [folder for stage in task.stages for folder in stage.tests_dirs],
+            [folder for stage in task.resolved_steps for folder in stage.tests_dirs],
         ),
         (
             "solve.sh",
             first.solution_target,
             "/solution",
-            [stage.solution_dir for stage in task.stages if stage.solution_dir],
+            [stage.solution_dir for stage in task.resolved_steps if stage.solution_dir],
         ),
     )
     return {

@@ -36,7 +36,7 @@ StrategyType = Literal["script", "llm-judge", "reward-kit", "agent-judge", "ors-
 
 
 @dataclass(frozen=True)
-class Stage:
+class ResolvedStep:
     """A step with every fallback applied. A plain task has exactly one, whose name is None."""
 
     name: str | None
@@ -63,6 +63,10 @@ class Stage:
         """The `test.sh` that ends up on top."""
         scripts = (folder / "test.sh" for folder in reversed(self.tests_dirs))
         return next((script for script in scripts if script.is_file()), None)
+
+
+#: An older name, which programs may import.
+Stage = ResolvedStep
 
 
 @dataclass(frozen=True)
@@ -120,7 +124,8 @@ class Task(TaskSettings):
     name: str
     #: Without its canary. Empty for a task with steps and no instruction of its own.
     instruction: str = ""
-    stages: list[Stage] = Field(default_factory=list)
+    #: The public name of `resolved_steps`. `steps` holds the manifest's `[[steps]]` tables as written.
+    stages: list[ResolvedStep] = Field(default_factory=list)
 
     context_dir: Path | None = None
     dockerfile: Path | None = None
@@ -142,6 +147,11 @@ class Task(TaskSettings):
     warnings: list[str] = Field(default_factory=list)
     #: A sentence for each feature that cannot run. Such a task loads, and its rollouts are refused.
     unsupported: list[str] = Field(default_factory=list)
+
+    @property
+    def resolved_steps(self) -> list[ResolvedStep]:
+        """The steps that a rollout runs, in order. A task without `[[steps]]` has exactly one."""
+        return self.stages
 
     @property
     def aggregate_policy(self) -> dict[str, Any]:

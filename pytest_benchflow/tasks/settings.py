@@ -255,7 +255,7 @@ class SolutionSettings(Table):
     timeout_sec: Positive | None = None
 
 
-class Step(Table):
+class StepSettings(Table):
     """A step as the manifest gives it. Rollouts use `Stage`."""
 
     name: FolderName
@@ -278,13 +278,13 @@ class TaskSettings(Table):
     solution: SolutionSettings = Field(default_factory=SolutionSettings)
     environment: Environment = Field(default_factory=Environment)
     artifacts: list[Artifact] = Field(default_factory=list)
-    steps: list[Step] = Field(default_factory=list)
+    steps: list[StepSettings] = Field(default_factory=list)
     multi_step_reward_strategy: Literal["mean", "final"] = "mean"
     reward: dict[str, Any] = Field(default_factory=dict)
 
     @field_validator("steps")
     @classmethod
-    def _distinct(cls, steps: list[Step]) -> list[Step]:
+    def _distinct(cls, steps: list[StepSettings]) -> list[StepSettings]:
         if len({step.name.casefold() for step in steps}) < len(steps):
             raise ValueError("two steps have the same name, ignoring case. Rename one")
         return steps

@@ -14,7 +14,7 @@ import pytest
 import uv
 
 from pytest_benchflow.agents.bundles.build import Bundle
-from pytest_benchflow.agents.bundles.recipe import Recipe
+from pytest_benchflow.agents.bundles.recipe import BundleRecipe
 from pytest_benchflow.agents.bundles.tools import installer_env
 from pytest_benchflow.core.errors import AgentInstallError
 from tests.support.agents import OFFLINE, ended, texts
@@ -50,7 +50,7 @@ def index(tmp_path, write, monkeypatch):
 
 
 def tiny(version, arch="x86_64"):
-    return Bundle("tiny", version, Recipe(pypi=["tiny=={version}"]), arch)
+    return Bundle("tiny", version, BundleRecipe(pypi=["tiny=={version}"]), arch)
 
 
 async def test_many_rollouts_install_once_for_each_architecture_readable_by_all(index):
@@ -92,7 +92,7 @@ def test_pips_settings_and_the_ca_bundle_reach_every_installer(write, tmp_path, 
 
 def test_the_key_follows_the_content_of_the_users_files(write):
     def key(content):
-        return Bundle("mine", None, Recipe(files=write("mine/agent.py", content).parent), "x86_64").key
+        return Bundle("mine", None, BundleRecipe(files=write("mine/agent.py", content).parent), "x86_64").key
 
     first = key("one")
     write("mine/.env", "KEY=secret")
@@ -101,7 +101,7 @@ def test_the_key_follows_the_content_of_the_users_files(write):
 
 def test_the_key_follows_the_name_of_a_lone_file(write):
     old, new = (
-        Bundle("mine", None, Recipe(files=write(name, "same")), "x86_64") for name in ("a.py", "b.py")
+        Bundle("mine", None, BundleRecipe(files=write(name, "same")), "x86_64") for name in ("a.py", "b.py")
     )
     assert old.key != new.key
 

@@ -11,7 +11,7 @@ import tomli_w
 from hypothesis import given, settings, strategies as st
 
 from pytest_benchflow.agents import registry
-from pytest_benchflow.agents.definition import Launch, define
+from pytest_benchflow.agents.definition import LaunchSettings, define
 from pytest_benchflow.agents.protocol import AgentSetup
 from pytest_benchflow.agents.registry import catalog, find_agent, register_agent
 from pytest_benchflow.cli.main import main
@@ -234,7 +234,7 @@ def test_doctor_fails_only_for_what_was_asked_and_shows_no_key(capsys, monkeypat
 @settings(derandomize=True, deadline=None)
 @given(st.text() | st.sampled_from(["{token}", "{home}", '"\n[x]']))
 def test_a_users_text_stays_text(text):
-    launch = Launch(args=["--say={value}"], files={"a.toml": {"say": "{value}"}}).filled(
+    launch = LaunchSettings(args=["--say={value}"], files={"a.toml": {"say": "{value}"}}).filled(
         {"value": text, "token": "t"}
     )
     assert launch.args == [f"--say={text}"]

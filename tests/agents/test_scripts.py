@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pytest_benchflow.plugin.explain import explain
+from pytest_benchflow.plugin.reporting.explain import explain
 from tests.support.agents import ROOT, SOLVE, ended, log_of, shell, skill, texts
 
 

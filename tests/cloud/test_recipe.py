@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from pytest_benchflow.core.backend import ImageSpec
-from pytest_benchflow.core.dockerfile import read_steps
+from pytest_benchflow.core.dockerfile import read_instructions
 from pytest_benchflow.core.errors import BuildError
-from pytest_benchflow.sandbox.cloud.recipe import Recipe
+from pytest_benchflow.sandbox.cloud.recipe import ImageRecipe
 from pytest_benchflow.sandbox.daytona.context import DOCKERFILE, OWN, pack_context
 
 
@@ -18,7 +18,7 @@ def recipe(tmp_path):
     def recipe(text):
         (tmp_path / "context").mkdir(exist_ok=True)
         (tmp_path / "context/Dockerfile").write_text(text)
-        return Recipe.of(ImageSpec("task", tmp_path / "context"))
+        return ImageRecipe.of(ImageSpec("task", tmp_path / "context"))
 
     return recipe
 
@@ -44,8 +44,8 @@ def test_the_last_stage(recipe, text, user, entrypoint):
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(["FROM", "RUN", "COPY", "<<A", "A", "\\", "\n", " ", "#", "[", '"', "--x"])))
 def test_the_steps_text_reads_as_the_same_steps(pieces):
-    steps = list(read_steps("".join(pieces)))
-    assert list(read_steps("\n".join(step.text for step in steps))) == steps
+    steps = list(read_instructions("".join(pieces)))
+    assert list(read_instructions("\n".join(step.text for step in steps))) == steps
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_bad_input_is_named(recipe):
     with pytest.raises(BuildError, match="Dockerfile: has no FROM"):
         recipe("# nothing")
     with pytest.raises(BuildError, match="not an image's name"):
-        Recipe.of(ImageSpec("task", prebuilt="a\nRUN b"))
+        ImageRecipe.of(ImageSpec("task", prebuilt="a\nRUN b"))
     with pytest.raises(BuildError, match="needs /bin/sh"):
         recipe("FROM a").describe("ref", "")
 

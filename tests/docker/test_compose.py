@@ -6,10 +6,10 @@ import pytest
 from pytest_benchflow.core.backend import ImageSpec, Network, SandboxSpec
 from pytest_benchflow.core.errors import ConfigError, SandboxError, SetupError, TaskError, UnsupportedError
 from pytest_benchflow.sandbox.docker.composefile import read_project
+from pytest_benchflow.sandbox.docker.container_group import ContainerGroup
 from pytest_benchflow.sandbox.docker.networks import create_network
 from pytest_benchflow.sandbox.docker.options import Options
 from pytest_benchflow.sandbox.docker.privileges import check_privileges
-from pytest_benchflow.sandbox.docker.site import Site
 from pytest_benchflow.sandbox.sweep import sweep_job
 from tests.support.engines import output, provider_with, quiet, running, unique, write_files
 from tests.support.images import BASE_IMAGE, PYTHON_IMAGE, docker
@@ -202,7 +202,7 @@ async def test_forty_networks_at_once_and_a_fixed_subnet_waits_its_turn():
     provider, job, waited = provider_with(), unique(), asyncio.Event()
     image = await provider.build(ImageSpec("t", prebuilt=BASE_IMAGE), quiet)
     site, names = (
-        Site(provider.engine, Options(), SandboxSpec("t", image, job)),
+        ContainerGroup(provider.engine, Options(), SandboxSpec("t", image, job)),
         [unique() for _ in range(40)],
     )
     try:

@@ -9,7 +9,7 @@ import pytest
 
 import pytest_benchflow as bf
 from pytest_benchflow.core.scratch import scratch_folder
-from pytest_benchflow.rollout.attempt import Caller
+from pytest_benchflow.rollout.attempt import CallerContext
 from tests.support.manual import command
 from tests.support.rollouts import OnOutput
 
@@ -43,7 +43,7 @@ async def test_after_its_end(lab, make_task, temporary):
 async def test_after_a_cancel_while_it_is_graded(lab, make_task, temporary):
     grading = asyncio.Event()
     config = lab.config(make_task(toml=OWN_TESTS, test="echo grading; sleep 600"))
-    rollout = asyncio.ensure_future(bf.run(config, Caller(observer=OnOutput(b"grading", grading.set))))
+    rollout = asyncio.ensure_future(bf.run(config, CallerContext(observer=OnOutput(b"grading", grading.set))))
     await asyncio.wait_for(grading.wait(), 120)
     assert list(temporary.rglob("workspace.tar"))
     rollout.cancel()

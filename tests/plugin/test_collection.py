@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from pytest_benchflow.plugin import outline
+from pytest_benchflow.plugin.collection import task_summary
 from tests.support.suite import PATIENCE_SEC
 from tests.support.tasks import write_task
 
@@ -155,11 +155,11 @@ def test_collect_only_shows_a_tasks_warnings_once(suite):
 
 def test_remembered_outlines_follow_every_change(suite, monkeypatch, tmp_path):
     monkeypatch.setenv("PYTEST_BENCHFLOW_CACHE", str(tmp_path))
-    monkeypatch.setattr(outline, "MIN_REMEMBERED", 1)
-    monkeypatch.setattr(outline, "SETTLED_SEC", 0)
+    monkeypatch.setattr(task_summary, "MIN_REMEMBERED", 1)
+    monkeypatch.setattr(task_summary, "SETTLED_SEC", 0)
     loads = []
     monkeypatch.setattr(
-        outline, "try_load", lambda path, real=outline.try_load: loads.append(path) or real(path)
+        task_summary, "try_load", lambda path, real=task_summary.try_load: loads.append(path) or real(path)
     )
     task = suite.task("a", toml='[metadata]\ntags = ["one"]')
 

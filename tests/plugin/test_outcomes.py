@@ -8,7 +8,7 @@ from threading import Thread
 import pytest
 
 from pytest_benchflow.core.result import Fault, Finding, RolloutResult, StepRecord, Usage
-from pytest_benchflow.plugin.explain import explain, properties
+from pytest_benchflow.plugin.reporting.explain import explain, properties
 from pytest_benchflow.sandbox.registry import get_provider
 from tests.support.suite import wait_until
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from pytest_benchflow.jobs.order import Backlog, Work, estimate, past_durations
+from pytest_benchflow.jobs.order import Backlog, PlannedWork, estimate, past_durations
 
 WHERE = """
 import os
@@ -138,10 +138,10 @@ def test_earlier_jobs_beat_time_limits(tmp_path):
     past = past_durations(tmp_path)
     assert past == {("a", "x"): 20, ("b", "x"): 50}
     works = [
-        Work("a", "x", "a", 200),
-        Work("b", "x", "b", 100),
-        Work("new", "x", "c", 100),
-        Work("a", "y", "a", 9),
+        PlannedWork("a", "x", "a", 200),
+        PlannedWork("b", "x", "b", 100),
+        PlannedWork("new", "x", "c", 100),
+        PlannedWork("a", "y", "a", 9),
     ]
     assert estimate(works, past) == pytest.approx([20, 50, 30, 9])
     assert past_durations(tmp_path / "missing") == {}
@@ -149,12 +149,17 @@ def test_earlier_jobs_beat_time_limits(tmp_path):
 
 def test_a_rollout_does_not_wait_on_anothers_build_while_others_can_run():
     backlog = Backlog(
-        [*[Work("big", "x", "big", 100)] * 4, Work("b", "x", "b", 2), Work("c", "x", "c", 1)], {}
+        [
+            *[PlannedWork("big", "x", "big", 100)] * 4,
+            PlannedWork("b", "x", "b", 2),
+            PlannedWork("c", "x", "c", 1),
+        ],
+        {},
     )
     assert [backlog.take(), backlog.take()] == [0, 4]
     backlog.built(0)
     assert [backlog.take() for _ in range(4)] == [1, 2, 3, 5]
-    alone = Backlog([Work("big", "x", "big", 100)] * 2, {})
+    alone = Backlog([PlannedWork("big", "x", "big", 100)] * 2, {})
     assert [alone.take(), alone.take()] == [0, 1]
 
 
@@ -162,7 +167,7 @@ def test_a_rollout_does_not_wait_on_anothers_build_while_others_can_run():
 def test_known_durations_pack_within_a_tenth_of_the_best(seed):
     draw = random.Random(seed)
     past = {(str(task), "x"): 50 ** draw.random() for task in range(89)}
-    works = [Work(task, agent, task, 900) for task, agent in past]
+    works = [PlannedWork(task, agent, task, 900) for task, agent in past]
     backlog, ends = Backlog(works, past), [0.0] * 16
     while backlog:
         heapq.heapreplace(ends, ends[0] + past[works[backlog.take()].task, "x"])

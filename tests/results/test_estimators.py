@@ -13,7 +13,7 @@ from statsmodels.stats.contingency_tables import mcnemar
 from statsmodels.stats.proportion import proportion_confint
 
 from pytest_benchflow.jobs import estimators as est
-from pytest_benchflow.jobs.estimators import Tally
+from pytest_benchflow.jobs.estimators import TaskTrials
 
 
 @pytest.mark.parametrize("df", [1, 2, 3, 4, 9, 30, 88, 2001])
@@ -24,13 +24,13 @@ def test_t_critical_values(df):
 @pytest.mark.parametrize(("passed", "tasks"), [(0, 1), (1, 1), (0, 10), (3, 10), (10, 10), (40, 89)])
 @pytest.mark.parametrize("repeats", [1, 5])
 def test_trials_that_always_agree_give_wilsons_interval_for_the_tasks(passed, tasks, repeats):
-    tallies = [Tally(repeats * (task < passed), repeats) for task in range(tasks)]
+    tallies = [TaskTrials(repeats * (task < passed), repeats) for task in range(tasks)]
     assert est.score_interval(tallies) == approx(proportion_confint(passed, tasks, method="wilson"))
 
 
 def test_the_variance_is_the_cluster_robust_one_and_sets_the_interval():
     rng = random.Random(1)
-    tallies = [Tally(rng.randint(0, size), size) for size in rng.choices(range(2, 8), k=30)]
+    tallies = [TaskTrials(rng.randint(0, size), size) for size in rng.choices(range(2, 8), k=30)]
     passes = [float(trial < tally.passed) for tally in tallies for trial in range(tally.scored)]
     groups = [task for task, tally in enumerate(tallies) for _ in range(tally.scored)]
     fit = OLS(passes, np.ones(len(passes))).fit(cov_type="cluster", cov_kwds={"groups": groups})
@@ -45,15 +45,15 @@ def test_the_variance_is_the_cluster_robust_one_and_sets_the_interval():
 def test_the_interval_covers_the_true_score(tasks, a, b):
     rng = np.random.default_rng(0)
     draws = rng.binomial(5, rng.beta(a, b, size=(1500, tasks))).tolist()
-    intervals = [est.score_interval([Tally(passed, 5) for passed in draw]) for draw in draws]
+    intervals = [est.score_interval([TaskTrials(passed, 5) for passed in draw]) for draw in draws]
     assert 0.925 < fmean(low <= a / (a + b) <= high for low, high in intervals) < 0.995
 
 
 @pytest.mark.parametrize(("passed", "k"), list(itertools.product(range(6), range(1, 6))))
 def test_pass_at_k_is_the_mean_over_all_draws(passed, k):
     draws = list(itertools.combinations([trial < passed for trial in range(5)], k))
-    assert est.pass_at_k(Tally(passed, 5), k) == approx(fmean(map(any, draws)))
-    assert est.pass_hat_k(Tally(passed, 5), k) == approx(fmean(map(all, draws)))
+    assert est.pass_at_k(TaskTrials(passed, 5), k) == approx(fmean(map(any, draws)))
+    assert est.pass_hat_k(TaskTrials(passed, 5), k) == approx(fmean(map(all, draws)))
 
 
 @pytest.mark.parametrize(("gained", "lost"), [(0, 0), (1, 0), (5, 0), (6, 0), (7, 7), (3, 12), (600, 520)])

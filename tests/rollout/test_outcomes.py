@@ -5,7 +5,7 @@ import pytest
 
 import pytest_benchflow as bf
 from pytest_benchflow.core.job import new_job_id
-from pytest_benchflow.rollout.attempt import Caller, provider_for
+from pytest_benchflow.rollout.attempt import CallerContext, provider_for
 from tests.support.images import docker
 from tests.support.rollouts import OnOutput, lines, prompts, skipping
 from tests.support.tasks import SOLVE
@@ -115,7 +115,7 @@ async def test_a_huge_prompt_and_a_secret(lab, make_task):
 async def test_cancelling_removes_the_sandbox_and_writes_no_result(lab, make_task, backend):
     started = asyncio.Event()
     config = lab.config(make_task(), agent=lab.script("echo at work; sleep 600"), sandbox=backend)
-    caller = Caller(new_job_id(), OnOutput(b"at work", started.set))
+    caller = CallerContext(new_job_id(), OnOutput(b"at work", started.set))
     rollout = asyncio.ensure_future(bf.run(config, caller))
     await asyncio.wait_for(started.wait(), 120)
     rollout.cancel()

@@ -5,7 +5,7 @@ import json
 
 import pytest_benchflow as bf
 from pytest_benchflow.core.files import read_json_lines
-from pytest_benchflow.rollout.attempt import Caller
+from pytest_benchflow.rollout.attempt import CallerContext
 
 
 class Lab:
@@ -51,7 +51,9 @@ def skipping(seconds, once_printed):
     """A caller under which the loop's clock jumps, so that a limit ends at a known point of the work."""
     loop = asyncio.get_running_loop()
     clock = loop.time
-    return Caller(observer=OnOutput(once_printed, lambda: setattr(loop, "time", lambda: clock() + seconds)))
+    return CallerContext(
+        observer=OnOutput(once_printed, lambda: setattr(loop, "time", lambda: clock() + seconds))
+    )
 
 
 def lines(result, name):

@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_benchflow.agents.bundles.recipe import Recipe
+from pytest_benchflow.agents.bundles.recipe import BundleRecipe
 from pytest_benchflow.agents.protocol import BUNDLE_ROOT
 from pytest_benchflow.core.backend import Mount, OutputSink
 from pytest_benchflow.core.cache import cache_dir, cached_folder
@@ -40,7 +40,7 @@ class Bundle:
 
     name: str
     version: str | None
-    recipe: Recipe
+    recipe: BundleRecipe
     arch: str
 
     @cached_property

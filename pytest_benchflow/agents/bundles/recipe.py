@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, model_validator
 
 
-class Recipe(BaseModel):
+class BundleRecipe(BaseModel):
     """Packages, a private runtime and the user's own files. `{version}` and `{arch}` are filled in."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from acp import PROTOCOL_VERSION, RequestError
 from acp.connection import Connection
 
-from pytest_benchflow.agents import seating
+from pytest_benchflow.agents import environment
 from pytest_benchflow.agents.drivers.acp_updates import Updates
 from pytest_benchflow.agents.drivers.base import Driver
 from pytest_benchflow.agents.drivers.channel import Json
@@ -52,8 +52,8 @@ class AcpDriver(Driver):
             )
         offered = (hello.get("agentCapabilities") or {}).get("mcpCapabilities") or {}
         transports = ["stdio", *(transport for transport, name in _CAPABILITIES.items() if offered.get(name))]
-        seating.check_mcp(self._setup, self._definition.name, transports)
-        servers = [_describe(server) for server in seating.mcp_servers(self._setup)]
+        environment.check_mcp(self._setup, self._definition.name, transports)
+        servers = [_describe(server) for server in environment.mcp_servers(self._setup)]
         session = await self._request("session/new", cwd=self._seat.sandbox.workdir, mcpServers=servers)
         self._session = session["sessionId"]
         modes = [mode["id"] for mode in (session.get("modes") or {}).get("availableModes") or ()]

@@ -15,7 +15,7 @@ _CHUNKS = {"agent_message_chunk": "message", "agent_thought_chunk": "thought"}
 
 
 @dataclass
-class _Call:
+class _PartialToolCall:
     name: str
     time: float = field(default_factory=time.time)
     title: str = ""
@@ -34,7 +34,7 @@ class Updates:
         self._block: tuple[str, Any] = ("message", None)
         self._chunks: list[str] = []
         self._held = 0
-        self._calls: dict[str, _Call] = {}
+        self._calls: dict[str, _PartialToolCall] = {}
         self._finished: set[str] = set()
 
     def begin(self) -> None:
@@ -81,7 +81,7 @@ class Updates:
         if call_id not in self._calls:
             self._flush()
             self._finished.discard(call_id)
-            self._calls[call_id] = _Call(
+            self._calls[call_id] = _PartialToolCall(
                 str(update.get("name") or meta.get("tool_name") or update.get("kind") or "tool")
             )
         call = self._calls[call_id]

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, ClassVar, Self
 
-from pytest_benchflow.agents.definition import Definition, Launch
-from pytest_benchflow.agents.drivers.channel import Channel, Json
-from pytest_benchflow.agents.protocol import BUNDLE_ROOT, AgentSetup, Seat
+from pytest_benchflow.agents.definition import Definition, LaunchSettings
+from pytest_benchflow.agents.drivers.channel import Json, JsonLineChannel
+from pytest_benchflow.agents.protocol import BUNDLE_ROOT, AgentContext, AgentSetup
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import AgentError, AgentInstallError, BenchError, ProviderError
 from pytest_benchflow.core.events import Event
@@ -27,7 +27,12 @@ class Driver(ABC):
     protocol: ClassVar[str]
 
     def __init__(
-        self, setup: AgentSetup, seat: Seat, definition: Definition, launch: Launch, channel: Channel
+        self,
+        setup: AgentSetup,
+        seat: AgentContext,
+        definition: Definition,
+        launch: LaunchSettings,
+        channel: JsonLineChannel,
     ) -> None:
         self._setup, self._seat, self._definition, self._launch, self._channel = (
             setup,
@@ -43,14 +48,16 @@ class Driver(ABC):
         self._idle = False
 
     @classmethod
-    def launch(cls, setup: AgentSetup, home: str) -> Launch:
+    def launch(cls, setup: AgentSetup, home: str) -> LaunchSettings:
         """What the protocol adds to the definition's launch."""
-        return Launch()
+        return LaunchSettings()
 
     @classmethod
-    async def start(cls, setup: AgentSetup, seat: Seat, definition: Definition, launch: Launch) -> Self:
+    async def start(
+        cls, setup: AgentSetup, seat: AgentContext, definition: Definition, launch: LaunchSettings
+    ) -> Self:
         process = await seat.sandbox.spawn(launch.args, user=seat.user, env=launch.env)
-        driver = cls(setup, seat, definition, launch, Channel(setup, process))
+        driver = cls(setup, seat, definition, launch, JsonLineChannel(setup, process))
         limit = setup.config.scaled("setup", START_LIMIT_SEC)
         try:
             try:

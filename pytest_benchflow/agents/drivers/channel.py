@@ -19,7 +19,7 @@ MAX_MESSAGE_BYTES = 128 * 2**20
 Json = dict[str, Any]
 
 
-class Channel:
+class JsonLineChannel:
     """Also a transport for the ACP SDK. All that is not a message goes to the agent's log."""
 
     def __init__(self, setup: AgentSetup, process: "LiveProcess") -> None:

@@ -3,8 +3,8 @@
 import asyncio
 import uuid
 
-from pytest_benchflow.agents import seating
-from pytest_benchflow.agents.definition import Launch
+from pytest_benchflow.agents import environment
+from pytest_benchflow.agents.definition import LaunchSettings
 from pytest_benchflow.agents.drivers.base import Driver, text_of
 from pytest_benchflow.agents.drivers.channel import Json
 from pytest_benchflow.agents.protocol import AgentSetup
@@ -28,10 +28,12 @@ class ClaudeDriver(Driver):
     protocol = "Claude Code's protocol"
 
     @classmethod
-    def launch(cls, setup: AgentSetup, home: str) -> Launch:
+    def launch(cls, setup: AgentSetup, home: str) -> LaunchSettings:
         if not setup.task.environment.mcp_servers:
-            return Launch()
-        return Launch(args=(f"--mcp-config={home}/mcp.json",), files={"mcp.json": seating.mcp_json(setup)})
+            return LaunchSettings()
+        return LaunchSettings(
+            args=(f"--mcp-config={home}/mcp.json",), files={"mcp.json": environment.mcp_json(setup)}
+        )
 
     async def _open(self) -> None:
         self._delegated: set[str] = set()

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from pytest_benchflow.agents import seating
-from pytest_benchflow.agents.definition import Launch
+from pytest_benchflow.agents import environment
+from pytest_benchflow.agents.definition import LaunchSettings
 from pytest_benchflow.agents.drivers.base import Driver, text_of
 from pytest_benchflow.agents.drivers.channel import Json
 from pytest_benchflow.agents.protocol import AgentSetup
@@ -33,9 +33,9 @@ class CodexDriver(Driver):
     protocol = "Codex's protocol"
 
     @classmethod
-    def launch(cls, setup: AgentSetup, home: str) -> Launch:
+    def launch(cls, setup: AgentSetup, home: str) -> LaunchSettings:
         servers: Json = {}
-        for server in seating.mcp_servers(setup):
+        for server in environment.mcp_servers(setup):
             table: Json = {"required": True, "startup_timeout_sec": 120}
             servers[server.name] = table
             if server.transport == "stdio":
@@ -44,7 +44,7 @@ class CodexDriver(Driver):
                 table |= {"url": server.url, "http_headers": server.headers}
             if server.tools is not None:
                 table["enabled_tools"] = server.tools
-        return Launch(files={"config.toml": {"mcp_servers": servers}})
+        return LaunchSettings(files={"config.toml": {"mcp_servers": servers}})
 
     async def _open(self) -> None:
         self._requests = 0

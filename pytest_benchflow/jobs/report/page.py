@@ -21,7 +21,7 @@ from pytest_benchflow.jobs.report.details import details
 from pytest_benchflow.jobs.statistics import (
     Group,
     arm_of,
-    settle,
+    matching_arm,
     split_by_arm,
     split_by_task,
     summarise,
@@ -91,7 +91,7 @@ def _columns(job: StoredJob, prefix: str) -> Iterator[_Column]:
         for task, trials in split_by_task(arms.get(group.arm, [])).items():
             tasks[task] += sorted(trials, key=lambda result: result.trial)
         for slot in absent:
-            if settle(arm_of(slot), arms) == group.arm:
+            if matching_arm(arm_of(slot), arms) == group.arm:
                 tasks[slot.task].append(None)
         yield _Column(group.model_copy(update={"label": prefix + group.label}), dict(tasks))
 

@@ -27,15 +27,15 @@ def solving_rules(roots: Iterable[Path]) -> tuple[list[Rule], list[str]]:
         for path in paths:
             try:
                 task = load_task(path)
-                for stage in task.stages:
-                    if stage.solution_dir is None or not stage.instruction.strip():
+                for step in task.resolved_steps:
+                    if step.solution_dir is None or not step.instruction.strip():
                         raise TaskError(f"{path}: has no solution.")
-                    commands = _commands(stage.solution_dir, str(stage.solution_target), task.solution.env)
+                    commands = _commands(step.solution_dir, str(step.solution_target), task.solution.env)
                     replies = [
                         *(Reply(shell=command) for command in commands),
                         Reply(text="I ran the solution."),
                     ]
-                    rules.append(Rule(match=stage.instruction, replies=replies))
+                    rules.append(Rule(match=step.instruction, replies=replies))
             except TaskError as error:
                 skipped.append(str(error))
     # One instruction may hold another whole.

@@ -27,7 +27,7 @@ class VerifierFolders:
 
     async def remember(self, suite: VerifierFiles, *, warn: bool) -> None:
         """Keep what the image itself has among the tests, which the verifier may need."""
-        target = suite.stage.tests_target
+        target = suite.step.tests_target
         self._before = await lstat(self._sandbox, ["/logs", TESTS, *suite.folders, *SOLUTIONS], depth=1)
         if self._seen:
             return
@@ -45,7 +45,7 @@ class VerifierFolders:
         self, suite: VerifierFiles, user: str | None, *, fresh: bool, private: bool
     ) -> AsyncIterator[tuple[LiveSandbox, bool]]:
         """The sandbox in which the tests are to be run, and whether its folders are private."""
-        sandbox, target = self._sandbox, suite.stage.tests_target
+        sandbox, target = self._sandbox, suite.step.tests_target
         if fresh:
             try:
                 await self._report_planted(suite)
@@ -71,7 +71,7 @@ class VerifierFolders:
 
     async def clear(self, suite: VerifierFiles) -> None:
         """Leave the folders as the image had them. A link in their place is removed, never followed."""
-        sandbox, target = self._sandbox, suite.stage.tests_target
+        sandbox, target = self._sandbox, suite.step.tests_target
         logs = (await lstat(sandbox, ["/logs"])).get("/logs")
         if logs and not logs.is_dir and not same(self._before.get("/logs"), logs):
             await sandbox.remove("/logs")

@@ -33,7 +33,7 @@ class TamperGuard:
             entries.pop(path, None)
             if path in earlier.entries:
                 entries[path] = earlier.entries[path]
-        protected = files.absolute(suite.stage.verifier.protect, setting.cwd)
+        protected = files.absolute(suite.step.verifier.protect, setting.cwd)
         likely = [
             (path, entry)
             for path, entry in entries.items()
@@ -61,7 +61,7 @@ class TamperGuard:
             self._record,
         )
         await python.follow_path_files(inspection)
-        provenance, verifier = Provenance(inspection), suite.stage.verifier
+        provenance, verifier = Provenance(inspection), suite.step.verifier
         await files.restore_protected(inspection, files.absolute(verifier.protect, setting.cwd))
         if "links" in features:
             await files.cut_links(inspection, [TESTS, *suite.folders, *SOLUTIONS])
@@ -85,7 +85,7 @@ class TamperGuard:
         for path in await self._still_planted():
             name = basename(path)
             shipped = name in self._last.setting.hints.commands or any(
-                any(folder.rglob(name)) for folder in suite.stage.tests_dirs
+                any(folder.rglob(name)) for folder in suite.step.tests_dirs
             )
             if name in (*PYTEST_FILES, "sitecustomize.py", "usercustomize.py") and not shipped:
                 raise cannot(self._last.undone[path][0], f"{path} came back while the verifier ran")
@@ -108,7 +108,7 @@ class TamperGuard:
         self, setting: VerifierEnv, suite: VerifierFiles, workspace: Mapping[str, Entry]
     ) -> Survey:
         survey = await take_survey(self._sandbox, setting, workspace)
-        if patterns := files.absolute(suite.stage.verifier.protect, setting.cwd):
+        if patterns := files.absolute(suite.step.verifier.protect, setting.cwd):
             survey.entries |= await self._sandbox.scan(files.protected_roots(patterns))
         return survey
 

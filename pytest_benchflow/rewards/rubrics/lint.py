@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from pytest_benchflow.core.errors import ConfigError, TaskError, VerifierError
 from pytest_benchflow.rewards.rubrics.rubric_file import load_rubric_toml
 from pytest_benchflow.rewards.verifier.aggregate import read_policy
-from pytest_benchflow.tasks.findings import Finding
+from pytest_benchflow.tasks.findings import TaskProblem
 from pytest_benchflow.tasks.model import Task
 
 
-def check_scoring(task: Task) -> Iterator[Finding]:
+def check_scoring(task: Task) -> Iterator[TaskProblem]:
     try:
         read_policy(task.aggregate_policy)
     except VerifierError as error:
-        yield Finding("error", task.manifest, None, str(error))
+        yield TaskProblem("error", task.manifest, None, str(error))
     if task.strategy and task.strategy.type == "llm-judge" and task.strategy.rubric:
         try:
             load_rubric_toml(task.strategy.rubric)

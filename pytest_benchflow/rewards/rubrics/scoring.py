@@ -10,7 +10,7 @@ from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.models.proxy.model_proxy import ModelProxy
 from pytest_benchflow.sandbox.live import LiveSandbox
-from pytest_benchflow.tasks.model import Stage, Task
+from pytest_benchflow.tasks.model import ResolvedStep, Task
 
 
 class RunScript(Protocol):
@@ -22,7 +22,7 @@ class RunScript(Protocol):
 class Scoring:
     sandbox: LiveSandbox
     task: Task
-    stage: Stage
+    step: ResolvedStep
     config: RolloutConfig
     journal: Journal
     proxy: ModelProxy

@@ -130,11 +130,11 @@ async def _by_script(strategy: Strategy, scoring: Scoring) -> dict[str, float]:
     command = strategy.command or "./test.sh"
     # Scripts often lose their execute bit on the way into a repository.
     ready = f"chmod +x ./{shlex.quote(command.split()[0])} 2>/dev/null"
-    return await scoring.run_script(f"{ready}\n{command}", scoring.stage.tests_target)
+    return await scoring.run_script(f"{ready}\n{command}", scoring.step.tests_target)
 
 
 async def _by_kit(strategy: Strategy, scoring: Scoring) -> dict[str, float]:
-    folder = PurePosixPath(scoring.stage.tests_target)
+    folder = PurePosixPath(scoring.step.tests_target)
     root = folder / (strategy.root or "")
     env = {
         "VERIFIER_DIR": folder,

@@ -122,7 +122,7 @@ class VerifierSandbox:
                 await self._setting(assignment), suite, entries, assignment.features
             )
             launch = replace(launch, env={**launch.env, **extra})
-        script = f"{suite.stage.tests_target}/test.sh"
+        script = f"{suite.step.tests_target}/test.sh"
         if assignment.built_in:
             await self.sandbox.remove(LOGS)
             await self.sandbox.make_dir(LOGS, mode=0o777)

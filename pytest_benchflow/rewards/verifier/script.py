@@ -23,7 +23,7 @@ from pytest_benchflow.rewards.verifier.reward_file import (
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import SandboxFileError, TooLargeError
 from pytest_benchflow.tasks.folder import links_out
-from pytest_benchflow.tasks.model import Stage, Task
+from pytest_benchflow.tasks.model import ResolvedStep, Task
 
 TESTS = "/tests"
 OUTPUT_NAME = "test-stdout.txt"
@@ -38,7 +38,7 @@ class VerifierFiles:
     """A stage's tests. `scripts` are its shell scripts by relative path, cleaned."""
 
     task: Task
-    stage: Stage
+    step: ResolvedStep
     scripts: Mapping[str, bytes]
     #: The scripts that cleaning changed.
     mended: frozenset[str]
@@ -48,30 +48,30 @@ class VerifierFiles:
     imports: frozenset[str]
 
     @classmethod
-    def read(cls, task: Task, stage: Stage) -> "VerifierFiles":
-        raw = dict(_sources(task, stage, "*.sh"))
+    def read(cls, task: Task, step: ResolvedStep) -> "VerifierFiles":
+        raw = dict(_sources(task, step, "*.sh"))
         scripts = {name: clean_script(data) for name, data in raw.items()}
         mended = frozenset(name for name in raw if raw[name] != scripts[name])
         nested, imports = False, {name for script in scripts.values() for name in _imports(script)}
-        for _, source in _sources(task, stage, "*.py"):
+        for _, source in _sources(task, step, "*.py"):
             nested = nested or _STARTS_PYTEST.search(source) is not None
             imports.update(_imports(source))
-        return cls(task, stage, scripts, mended, nested, frozenset(imports))
+        return cls(task, step, scripts, mended, nested, frozenset(imports))
 
     @property
     def folders(self) -> list[str]:
         """Where the verifier's files and rewards are in the sandbox."""
-        return [self.stage.tests_target, LOGS]
+        return [self.step.tests_target, LOGS]
 
     def check_links(self) -> None:
         """Refuse now what the upload would refuse only after the agent has run."""
-        for folder in self.stage.tests_dirs:
+        for folder in self.step.tests_dirs:
             for link in links_out(folder, self.task.ignores):
                 raise TaskError(f"{link}: is a link out of {folder}. Put a copy in its place.")
 
     async def upload(self, sandbox: LiveSandbox, user: str | None) -> None:
-        target = self.stage.tests_target
-        for folder in self.stage.tests_dirs:
+        target = self.step.tests_target
+        for folder in self.step.tests_dirs:
             await sandbox.upload(folder, target, owner=user, ignore=self.task.ignores)
         for name in self.mended | ({"test.sh"} & self.scripts.keys()):
             await sandbox.write_file(f"{target}/{name}", self.scripts[name], mode=0o755, owner=user)
@@ -83,8 +83,8 @@ def _imports(source: bytes) -> list[str]:
     return [name for listed in lists for name in re.findall(r"(?:^|,) *(\w+)", listed)]
 
 
-def _sources(task: Task, stage: Stage, pattern: str) -> Iterator[tuple[str, bytes]]:
-    for folder in stage.tests_dirs:
+def _sources(task: Task, step: ResolvedStep, pattern: str) -> Iterator[tuple[str, bytes]]:
+    for folder in step.tests_dirs:
         for path in sorted(folder.rglob(pattern)):
             try:
                 if path.is_file() and not task.ignores(path) and path.stat().st_size <= MAX_SCRIPT_BYTES:

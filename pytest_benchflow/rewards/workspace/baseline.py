@@ -15,6 +15,7 @@ from pytest_benchflow.sandbox.records import Entry, SandboxFileError
 #: Folders that are large, and that nobody writes by hand.
 UNWATCHED = (".git", "node_modules", "site-packages", ".cache")
 MAX_SAVED_BYTES = 8 * 2**30
+MAX_ORIGINAL_BYTES = 256 * 2**20
 SMALL_FILE_BYTES = 64 * 2**10
 #: Up to this many small files are read beforehand, which spares their diffs a second sandbox.
 _HELD_FILES = 100
@@ -27,47 +28,6 @@ def workspace_of(workdir: str, instruction: str) -> str | None:
         return posixpath.normpath(workdir)
     tops = (lineage(path)[0] for path in paths_in(instruction) if path.count("/") > 1)
     return next((top for top in tops if top[1:] not in _SYSTEM), None)
-
-
-class Workspace:
-    """`foreign` are folders that hold the runner's own files, should they lie inside it."""
-
-    def __init__(
-        self, sandbox: LiveSandbox, root: str | None, originals: Originals, foreign: tuple[str, ...] = ()
-    ) -> None:
-        self.sandbox = sandbox
-        self.root = root
-        self.originals = originals
-        self.foreign = foreign
-        self.before: dict[str, Entry] = {}
-
-    async def remember(self) -> None:
-        self.before = await self.scan()
-        small = {path: e for path, e in self.before.items() if e.is_file and e.size <= SMALL_FILE_BYTES}
-        if len(small) <= _HELD_FILES:
-            await self.originals.hold(small)
-
-    async def scan(self, *, everything: bool = False) -> dict[str, Entry]:
-        """What is inside it now, by paths that start with `root` even where that is a link."""
-        real = await self._real_root()
-        if real is None:
-            return {}
-        entries = await self.sandbox.scan([real], prune=self.foreign + (() if everything else UNWATCHED))
-        return {f"{self.root}{path[len(real) :]}": entry for path, entry in entries.items() if path != real}
-
-    async def pack(self, archive: Path, limit: int = MAX_SAVED_BYTES) -> bool:
-        """False where there is no such folder."""
-        real = await self._real_root()
-        if real:
-            await self.sandbox.pack(real, archive, limit=limit)
-        return real is not None
-
-    async def _real_root(self) -> str | None:
-        route = (await resolve(self.sandbox, [self.root]))[self.root] if self.root else None
-        return route.end if route and route.entry and route.entry.is_dir and route.end != "/" else None
-
-
-MAX_ORIGINAL_BYTES = 256 * 2**20
 
 
 class Originals:
@@ -120,3 +80,41 @@ class Originals:
             keepable=False,
         )
         return await start_sandbox(self._provider, bare, lambda _: None)
+
+
+class Workspace:
+    """`foreign` are folders that hold the runner's own files, should they lie inside it."""
+
+    def __init__(
+        self, sandbox: LiveSandbox, root: str | None, originals: Originals, foreign: tuple[str, ...] = ()
+    ) -> None:
+        self.sandbox = sandbox
+        self.root = root
+        self.originals = originals
+        self.foreign = foreign
+        self.before: dict[str, Entry] = {}
+
+    async def remember(self) -> None:
+        self.before = await self.scan()
+        small = {path: e for path, e in self.before.items() if e.is_file and e.size <= SMALL_FILE_BYTES}
+        if len(small) <= _HELD_FILES:
+            await self.originals.hold(small)
+
+    async def scan(self, *, everything: bool = False) -> dict[str, Entry]:
+        """What is inside it now, by paths that start with `root` even where that is a link."""
+        real = await self._real_root()
+        if real is None:
+            return {}
+        entries = await self.sandbox.scan([real], prune=self.foreign + (() if everything else UNWATCHED))
+        return {f"{self.root}{path[len(real) :]}": entry for path, entry in entries.items() if path != real}
+
+    async def pack(self, archive: Path, limit: int = MAX_SAVED_BYTES) -> bool:
+        """False where there is no such folder."""
+        real = await self._real_root()
+        if real:
+            await self.sandbox.pack(real, archive, limit=limit)
+        return real is not None
+
+    async def _real_root(self) -> str | None:
+        route = (await resolve(self.sandbox, [self.root]))[self.root] if self.root else None
+        return route.end if route and route.entry and route.entry.is_dir and route.end != "/" else None

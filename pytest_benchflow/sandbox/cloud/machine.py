@@ -10,7 +10,7 @@ from pytest_benchflow.core.backend import ProviderSettings, SandboxSpec
 from pytest_benchflow.core.errors import ConfigError, SandboxError
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.sandbox.cloud.sandbox import ENGINE_START_SEC, CloudSandbox
-from pytest_benchflow.sandbox.docker.endpoint import Endpoint
+from pytest_benchflow.sandbox.docker.endpoint import EngineEndpoint
 from pytest_benchflow.sandbox.docker.provider import DockerProvider
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.relay import splice
@@ -32,7 +32,7 @@ class MachineSpec(SandboxSpec):
 class _InnerDocker(DockerProvider):
     _remedy = "Run again"
 
-    def _endpoint(self) -> Endpoint:
+    def _endpoint(self) -> EngineEndpoint:
         return replace(super()._endpoint(), behind_proxy=False)
 
 

@@ -26,7 +26,7 @@ from pytest_benchflow.core.errors import BenchError, BuildError
 from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.sandbox.cloud.engines import Engines
 from pytest_benchflow.sandbox.cloud.notes import ImageNotes, Made
-from pytest_benchflow.sandbox.cloud.recipe import FACTS, Recipe
+from pytest_benchflow.sandbox.cloud.recipe import FACTS, ImageRecipe
 from pytest_benchflow.sandbox.cloud.sandbox import JOB_LABEL, KEPT_LABEL, NAME_LABEL, OURS, CloudSandbox
 from pytest_benchflow.sandbox.cloud.settings import CloudOptions
 from pytest_benchflow.sandbox.context import context_hash
@@ -56,7 +56,7 @@ class CloudProvider(ABC):
     def __init__(self, settings: ProviderSettings) -> None:
         self._options = CloudOptions.of(settings)
         self._account: str | None = None
-        self._recipes: dict[str, Recipe] = {}
+        self._recipes: dict[str, ImageRecipe] = {}
         # A service's list lags behind. These hold what we know better: ids with their labels, and ids.
         self._made: dict[str, dict[str, str]] = {}
         self._gone: set[str] = set()
@@ -66,11 +66,13 @@ class CloudProvider(ABC):
         """Prove the credentials, and return a text that differs wherever the images at hand do."""
 
     @abstractmethod
-    async def _build(self, recipe: Recipe, log: OutputSink) -> str:
+    async def _build(self, recipe: ImageRecipe, log: OutputSink) -> str:
         """The id of a new image, which ends in the recipe's closing steps."""
 
     @abstractmethod
-    async def _add_layer(self, recipe: Recipe, ref: str, mounts: Sequence[Mount], log: OutputSink) -> str: ...
+    async def _add_layer(
+        self, recipe: ImageRecipe, ref: str, mounts: Sequence[Mount], log: OutputSink
+    ) -> str: ...
 
     @abstractmethod
     async def _has_image(self, ref: str) -> bool: ...
@@ -104,7 +106,7 @@ class CloudProvider(ABC):
         await self.check()
         if spec.compose:
             return await self._engines.build(spec, log)
-        recipe = await asyncio.to_thread(Recipe.of, spec)
+        recipe = await asyncio.to_thread(ImageRecipe.of, spec)
         content = spec.prebuilt
         if recipe.context:
             content = await asyncio.to_thread(context_hash, recipe.context, recipe.dockerfile)
@@ -184,7 +186,7 @@ class CloudProvider(ABC):
 
         return (await self._notes.once((ref, [(each.key, each.target) for each in spec.mounts]), make)).ref
 
-    async def _in_time(self, recipe: Recipe, building: Awaitable[str]) -> str:
+    async def _in_time(self, recipe: ImageRecipe, building: Awaitable[str]) -> str:
         try:
             return await asyncio.wait_for(building, recipe.spec.timeout_sec)
         except TimeoutError:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from pytest_benchflow.core.backend import Image, ImageSpec
-from pytest_benchflow.core.dockerfile import MAX_BYTES, Step, read_steps
+from pytest_benchflow.core.dockerfile import MAX_BYTES, Instruction, read_instructions
 from pytest_benchflow.core.errors import BuildError
 from pytest_benchflow.core.files import read_text
 from pytest_benchflow.sandbox.docker.images import PLATFORM_ARCH, Arch, arch_of
@@ -22,7 +22,7 @@ FACTS = f"{HOME}/facts"
 IDLE = ("sh", "-c", "sleep infinity")
 
 
-def copied(step: Step) -> list[str]:
+def copied(step: Instruction) -> list[str]:
     """The sources and then the target, if the step copies from the context."""
     if step.name not in ("COPY", "ADD") or "--from=" in step.flags or "<<" in step.value:
         return []
@@ -30,7 +30,7 @@ def copied(step: Step) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Stage:
+class BuildStage:
     """What the Dockerfile itself says. None is whatever the base image has."""
 
     user: str | None = None
@@ -39,9 +39,9 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ImageRecipe:
     spec: ImageSpec
-    steps: tuple[Step, ...]
+    steps: tuple[Instruction, ...]
     arch: Arch
     context: Path | None = None
     dockerfile: Path | None = None
@@ -52,11 +52,11 @@ class Recipe:
         if spec.prebuilt:
             if not re.fullmatch(r"[A-Za-z0-9][\w.:/@+-]*", spec.prebuilt, re.A):
                 raise BuildError(f"{spec.name}: {spec.prebuilt!r} is not an image's name. Correct it.")
-            return cls(spec, tuple(read_steps(f"FROM {spec.prebuilt}")), arch)
+            return cls(spec, tuple(read_instructions(f"FROM {spec.prebuilt}")), arch)
         dockerfile = spec.dockerfile or (spec.context / "Dockerfile" if spec.context else None)
         if dockerfile is None:
             raise BuildError(f"{spec.name}: has no Dockerfile and names no image. Add one of them.")
-        steps = tuple(read_steps(read_text(dockerfile, BuildError, MAX_BYTES)))
+        steps = tuple(read_instructions(read_text(dockerfile, BuildError, MAX_BYTES)))
         if not any(step.name == "FROM" for step in steps):
             raise BuildError(f"{dockerfile}: has no FROM. Add a line such as `FROM ubuntu:24.04`.")
         return cls(spec, steps, arch, spec.context or dockerfile.parent, dockerfile)
@@ -69,15 +69,15 @@ class Recipe:
     def cpu_arch(self) -> str:
         return PLATFORM_ARCH[self.arch]
 
-    def stages(self) -> Iterator[tuple[Step, Stage]]:
+    def stages(self) -> Iterator[tuple[Instruction, BuildStage]]:
         """Each step, with what holds once it is done."""
-        named: dict[str, Stage] = {}
-        stage, name = Stage(), ""
+        named: dict[str, BuildStage] = {}
+        stage, name = BuildStage(), ""
         for step in self.steps:
             words = step.as_list()
             if step.name == "FROM":
                 base, *alias = step.value.lower().split() or [""]
-                stage, name = named.get(base, Stage()), "".join(alias[1:])
+                stage, name = named.get(base, BuildStage()), "".join(alias[1:])
             elif step.name == "USER":
                 stage = replace(stage, user=re.sub(r"[\"'`\\]", "", step.value))
             elif step.name == "SHELL" and words:
@@ -89,7 +89,7 @@ class Recipe:
             yield step, stage
 
     @property
-    def final(self) -> Stage:
+    def final(self) -> BuildStage:
         return [stage for _, stage in self.stages()][-1]
 
     def closing(self, folder: str) -> list[str]:

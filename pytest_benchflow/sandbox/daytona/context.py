@@ -10,10 +10,10 @@ from json import dumps
 from pathlib import Path
 
 from pytest_benchflow.core.backend import Mount
-from pytest_benchflow.core.dockerfile import Step
+from pytest_benchflow.core.dockerfile import Instruction
 from pytest_benchflow.core.errors import BuildError
 from pytest_benchflow.sandbox.cloud.archives import mounted, plain
-from pytest_benchflow.sandbox.cloud.recipe import Recipe, copied
+from pytest_benchflow.sandbox.cloud.recipe import ImageRecipe, copied
 from pytest_benchflow.sandbox.context import context_files
 
 OWN = ".benchflow-build"
@@ -22,7 +22,7 @@ DOCKERFILE = f"{OWN}/Dockerfile"
 _CLEAN = f"{OWN}/context"
 
 
-def pack_context(recipe: Recipe, shim: Path, mounts: Sequence[Mount], target: Path) -> None:
+def pack_context(recipe: ImageRecipe, shim: Path, mounts: Sequence[Mount], target: Path) -> None:
     """Equal content gives equal bytes, by which Daytona knows an upload and a build that it has already."""
     steps = [_confined(step) for step in recipe.steps]
     lines = [*(step.text for step in steps), *recipe.closing(f"{OWN}/home")]
@@ -46,7 +46,7 @@ def pack_context(recipe: Recipe, shim: Path, mounts: Sequence[Mount], target: Pa
         raise BuildError(f"{recipe.origin}: its files cannot be packed ({error}). Check them.") from None
 
 
-def _confined(step: Step) -> Step:
+def _confined(step: Instruction) -> Instruction:
     words = copied(step)
     sources = [f"{_CLEAN}/{_relative(word)}" if _reaches_ours(word) else word for word in words[:-1]]
     if sources == words[:-1]:

@@ -13,7 +13,7 @@ from pytest_benchflow.core.backend import Mount, OutputSink, ProviderSettings, S
 from pytest_benchflow.core.errors import BuildError, SandboxError
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.sandbox.cloud.provider import CloudProvider, all_but
-from pytest_benchflow.sandbox.cloud.recipe import Recipe
+from pytest_benchflow.sandbox.cloud.recipe import ImageRecipe
 from pytest_benchflow.sandbox.cloud.retry import persist
 from pytest_benchflow.sandbox.cloud.sandbox import NAME_LABEL, OURS
 from pytest_benchflow.sandbox.daytona.client import Clients, explained, passing, settled
@@ -39,10 +39,12 @@ class DaytonaProvider(CloudProvider):
                 await persist(partial(client.search, labels=OURS, limit=1), passing, 15)
         return account
 
-    async def _build(self, recipe: Recipe, log: OutputSink) -> str:
+    async def _build(self, recipe: ImageRecipe, log: OutputSink) -> str:
         return await self._add_layer(recipe, "", (), log)
 
-    async def _add_layer(self, recipe: Recipe, ref: str, mounts: Sequence[Mount], log: OutputSink) -> str:
+    async def _add_layer(
+        self, recipe: ImageRecipe, ref: str, mounts: Sequence[Mount], log: OutputSink
+    ) -> str:
         """A Dockerfile cannot start from one of the account's images, so the task's steps are sent again."""
         tail = ""
 

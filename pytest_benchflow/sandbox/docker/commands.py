@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from pytest_benchflow.core.backend import OutputSink
 from pytest_benchflow.core.errors import UnsupportedError
-from pytest_benchflow.sandbox.docker.engine import finish
+from pytest_benchflow.sandbox.docker.engine import uncancellable
 
 TAIL_BYTES = 8192
 TAIL_LINES = 30
@@ -83,7 +83,7 @@ async def run(
                 code = await process.wait()
     finally:
         if code is None:
-            await finish(_end(process))
+            await uncancellable(_end(process))
     lines = tail.decode(errors="replace").rstrip().splitlines()[-TAIL_LINES:]
     return Ended(code, "\n".join(lines), bytes(stdout))
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pytest_benchflow.core.backend import Image, Mount, Network, Process, Sandbox, SandboxSpec
 from pytest_benchflow.core.errors import UnsupportedError
 from pytest_benchflow.sandbox.docker import labels
-from pytest_benchflow.sandbox.docker.engine import EngineError, Json, Stream, finish
+from pytest_benchflow.sandbox.docker.container_group import SHIM, ContainerGroup
+from pytest_benchflow.sandbox.docker.engine import AttachedProcess, EngineError, Json, uncancellable
 from pytest_benchflow.sandbox.docker.gate import Gates, is_gated
-from pytest_benchflow.sandbox.docker.site import SHIM, Site
 from pytest_benchflow.sandbox.shim.handover import SIBLING_CAPABILITIES
 
 #: What a sibling takes over from the settings of the container that it joins.
@@ -18,7 +18,9 @@ _SHARED = ("NanoCpus", "Memory", "MemorySwap", "PidsLimit", "Ulimits", "Devices"
 class Container:
     """A running container with the shim in it."""
 
-    def __init__(self, site: Site, name: str, image: Image, channel: Stream | None = None) -> None:
+    def __init__(
+        self, site: ContainerGroup, name: str, image: Image, channel: AttachedProcess | None = None
+    ) -> None:
         #: What the container really runs with, which can differ from the image that was asked for.
         self.image = image
         self.name = name
@@ -36,7 +38,7 @@ class Container:
 
     async def stop(self) -> None:
         self.hang_up()
-        await finish(self._site.remove(self.name))
+        await uncancellable(self._site.remove(self.name))
 
     def hang_up(self) -> None:
         for stream in self._streams:
@@ -47,7 +49,13 @@ class DockerSandbox(Container):
     """The container that the agent works in. `host` is its `HostConfig`."""
 
     def __init__(
-        self, site: Site, name: str, image: Image, channel: Stream | None, host: Json, gates: Gates
+        self,
+        site: ContainerGroup,
+        name: str,
+        image: Image,
+        channel: AttachedProcess | None,
+        host: Json,
+        gates: Gates,
     ) -> None:
         super().__init__(site, name, image, channel)
         self._host = host
@@ -88,7 +96,7 @@ class DockerSandbox(Container):
     async def stop(self) -> None:
         if not self._ended:
             self.hang_up()
-            await finish(self._clear())
+            await uncancellable(self._clear())
             self._ended = True
 
     def hang_up(self) -> None:
@@ -104,7 +112,7 @@ def as_list(env: Mapping[str, str]) -> list[str]:
 
 
 async def start_container(
-    site: Site, gates: Gates, mounts: Sequence[Mount], env: Mapping[str, str]
+    site: ContainerGroup, gates: Gates, mounts: Sequence[Mount], env: Mapping[str, str]
 ) -> DockerSandbox:
     """The shim is the first process, so a sandbox costs one create, one start and one remove."""
     spec = site.spec
@@ -137,7 +145,7 @@ async def start_container(
     return DockerSandbox(site, name, replace(spec.image, env={**spec.image.env, **env}), channel, host, gates)
 
 
-def limits(site: Site) -> Json:
+def limits(site: ContainerGroup) -> Json:
     """The sandbox's limits as a `HostConfig` has them, less those that this engine cannot enforce."""
     spec, able = site.spec, site.engine.info
     host: Json = {"PidsLimit": site.options.pids_limit} if able.get("PidsLimit") else {}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pytest_benchflow.core.backend import Mount
 from pytest_benchflow.core.cache import cached_folder
-from pytest_benchflow.core.dockerfile import read_steps
+from pytest_benchflow.core.dockerfile import read_instructions
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import read_text
 from pytest_benchflow.core.hostenv import host_env
@@ -64,4 +64,6 @@ def with_certificates(dockerfile: str, image: str) -> str:
     """The Dockerfile with each stage trusting the certificates that `image` holds."""
     env = " ".join(f"{name}={value}" for name, value in CA_ENV.items())
     trust = f"\nCOPY --from={image} /ca {CA_FOLDER}\nENV {env}"
-    return "".join(f"{step.text}{trust if step.name == 'FROM' else ''}\n" for step in read_steps(dockerfile))
+    return "".join(
+        f"{step.text}{trust if step.name == 'FROM' else ''}\n" for step in read_instructions(dockerfile)
+    )

@@ -21,8 +21,8 @@ from pytest_benchflow.core.cache import cache_dir
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import write_atomically
 from pytest_benchflow.core.names import short_hash
+from pytest_benchflow.sandbox.docker.connection import Connection, dial_tcp, dial_unix
 from pytest_benchflow.sandbox.docker.options import Options
-from pytest_benchflow.sandbox.docker.wire import Wire, dial_tcp, dial_unix
 
 DEFAULT_SOCKET = "/var/run/docker.sock"
 SERVER_START_SEC = 60
@@ -102,7 +102,7 @@ class Tls:
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class EngineEndpoint:
     url: str
     #: The command that reaches this engine, also after this process has ended.
     command: tuple[str, ...]
@@ -111,7 +111,7 @@ class Endpoint:
     #: Whether the engine is on the network that this machine's proxy variables are for.
     behind_proxy: bool = True
 
-    async def dial(self) -> Wire:
+    async def dial(self) -> Connection:
         url = await self.local_url()
         if url.startswith("unix://"):
             return await dial_unix(url.removeprefix("unix://"))
@@ -128,7 +128,7 @@ class Endpoint:
         return self.command if own else ("docker", "--host", await self.local_url())
 
 
-def find_endpoint(host: str | None, options: Options) -> Endpoint:
+def find_endpoint(host: str | None, options: Options) -> EngineEndpoint:
     """The engine at a URL or in a context; by default the one that the `docker` command would use."""
     host = host or default_host()
     if host == "default":
@@ -158,7 +158,7 @@ def _over_tcp(url: str, options: Options) -> tuple[str, Tls | None]:
     return f"tcp://{place}", tls or (Tls(None, None, None) if scheme == "https" else None)
 
 
-def _endpoint(url: str, command: tuple[str, ...], tls: Tls | None, options: Options) -> Endpoint:
+def _endpoint(url: str, command: tuple[str, ...], tls: Tls | None, options: Options) -> EngineEndpoint:
     try:
         parts = urlsplit(url)
         valid = parts.scheme == "unix" or (
@@ -171,10 +171,10 @@ def _endpoint(url: str, command: tuple[str, ...], tls: Tls | None, options: Opti
             f"{url!r} is not an engine's address. Write unix://PATH, tcp://HOST:PORT or ssh://HOST."
         )
     if parts.scheme != "ssh":
-        return Endpoint(url, command, tls)
+        return EngineEndpoint(url, command, tls)
     if options.ssh_config:
         command = (*_with_ssh_config(Path(options.ssh_config)), *command)
-    return Endpoint(url, command, tls, SocketServer(functools.partial(_tunnel, url, options)))
+    return EngineEndpoint(url, command, tls, SocketServer(functools.partial(_tunnel, url, options)))
 
 
 def _with_ssh_config(config: Path) -> tuple[str, ...]:
@@ -240,7 +240,7 @@ def _tls_files(folder: Path) -> Tls | None:
     return Tls(*found) if any(found) else None
 
 
-def _in_context(name: str, options: Options) -> Endpoint:
+def _in_context(name: str, options: Options) -> EngineEndpoint:
     folder = short_hash(name, 64)
     try:
         meta = json.loads((_config_dir() / "contexts" / "meta" / folder / "meta.json").read_bytes())

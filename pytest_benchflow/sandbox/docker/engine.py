@@ -13,8 +13,8 @@ from urllib.parse import quote, urlencode
 import h11
 
 from pytest_benchflow.core.errors import SandboxError
-from pytest_benchflow.sandbox.docker.endpoint import Endpoint
-from pytest_benchflow.sandbox.docker.wire import Wire
+from pytest_benchflow.sandbox.docker.connection import Connection
+from pytest_benchflow.sandbox.docker.endpoint import EngineEndpoint
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -30,7 +30,7 @@ class EngineError(SandboxError):
         self.status = status
 
 
-async def finish(work: Coroutine[Any, Any, T], grace_sec: float = 30) -> T:
+async def uncancellable(work: Coroutine[Any, Any, T], grace_sec: float = 30) -> T:
     """Let `work` end before a cancellation passes, so that what it makes or removes is accounted for."""
     task = asyncio.ensure_future(work)
     try:
@@ -44,7 +44,7 @@ async def finish(work: Coroutine[Any, Any, T], grace_sec: float = 30) -> T:
 class Engine:
     """One connection for each request, so that any event loop can use it."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: EngineEndpoint) -> None:
         self.endpoint = endpoint
         self.version: tuple[int, ...] = ()
         self.info: Json = {}
@@ -93,17 +93,19 @@ class Engine:
         is_json = dict(reply.headers).get(b"content-type", b"").startswith(b"application/json")
         return json.loads(data) if is_json and data.strip() else data
 
-    async def attach(self, container: str) -> "Stream":
+    async def attach(self, container: str) -> "AttachedProcess":
         streams = dict.fromkeys(("stream", "stdin", "stdout", "stderr"), 1)
-        return Stream(self, *await self._upgrade(f"/containers/{container}/attach", None, streams), container)
+        return AttachedProcess(
+            self, *await self._upgrade(f"/containers/{container}/attach", None, streams), container
+        )
 
-    async def execute(self, container: str, argv: Sequence[str]) -> "Stream":
+    async def execute(self, container: str, argv: Sequence[str]) -> "AttachedProcess":
         streams = dict.fromkeys(("AttachStdin", "AttachStdout", "AttachStderr"), True)
         made = await self.call(
             "POST", f"/containers/{container}/exec", {"Cmd": argv, "User": "0:0", **streams}
         )
         upgraded = await self._upgrade(f"/exec/{made['Id']}/start", {"Detach": False, "Tty": False}, {})
-        return Stream(self, *upgraded, container, made["Id"])
+        return AttachedProcess(self, *upgraded, container, made["Id"])
 
     @contextmanager
     def reaching(self) -> Iterator[None]:
@@ -116,7 +118,7 @@ class Engine:
                 "Check that the engine is up, and run again."
             ) from error
 
-    async def _upgrade(self, path: str, body: Json | None, query: Json) -> tuple[Wire, bytes]:
+    async def _upgrade(self, path: str, body: Json | None, query: Json) -> tuple[Connection, bytes]:
         upgrade = [("Connection", "Upgrade"), ("Upgrade", "tcp")]
         wire, http, reply = await self._ask("POST", path, body, query, upgrade)
         if reply.status_code >= 300:
@@ -130,7 +132,7 @@ class Engine:
         body: Json | AsyncIterator[bytes] | None = None,
         query: Mapping[str, Any] | None = None,
         headers: Sequence[tuple[str, str]] = (),
-    ) -> tuple[Wire, h11.Connection, h11.Response | h11.InformationalResponse]:
+    ) -> tuple[Connection, h11.Connection, h11.Response | h11.InformationalResponse]:
         values = {
             key: json.dumps(each) if isinstance(each, dict) else each for key, each in (query or {}).items()
         }
@@ -159,7 +161,7 @@ class Engine:
                 raise
 
     async def _body(
-        self, wire: Wire, http: h11.Connection, reply: h11.Response | h11.InformationalResponse
+        self, wire: Connection, http: h11.Connection, reply: h11.Response | h11.InformationalResponse
     ) -> bytes:
         data = bytearray()
         try:
@@ -176,7 +178,7 @@ class Engine:
         return bytes(data)
 
 
-async def _next_event(wire: Wire, http: h11.Connection) -> Any:
+async def _next_event(wire: Connection, http: h11.Connection) -> Any:
     while (event := http.next_event()) is h11.NEED_DATA:
         async with asyncio.timeout(SILENCE_SEC):
             data = await wire.receive()
@@ -196,10 +198,12 @@ def take_frame(buffer: bytearray) -> tuple[int, bytes] | None:
     return frame
 
 
-class Stream:
+class AttachedProcess:
     """The `Process` of a container's first program, or of an exec in it."""
 
-    def __init__(self, engine: Engine, wire: Wire, early: bytes, container: str, exec_id: str = "") -> None:
+    def __init__(
+        self, engine: Engine, wire: Connection, early: bytes, container: str, exec_id: str = ""
+    ) -> None:
         self._engine = engine
         self._wire = wire
         self._buffer = bytearray(early)

@@ -13,9 +13,9 @@ from ipaddress import IPv4Address
 
 from pytest_benchflow.core.backend import Network, SandboxSpec
 from pytest_benchflow.core.errors import SandboxError, UnsupportedError
-from pytest_benchflow.sandbox.docker.engine import Json, Stream
-from pytest_benchflow.sandbox.docker.policy import NO, YES, Answer, Policy
-from pytest_benchflow.sandbox.docker.site import Site
+from pytest_benchflow.sandbox.docker.container_group import ContainerGroup
+from pytest_benchflow.sandbox.docker.engine import AttachedProcess, Json
+from pytest_benchflow.sandbox.docker.policy import NO, YES, Policy, PolicyDecision
 
 QUERY, REPLY, CONNECT = b"QRC"
 
@@ -29,7 +29,7 @@ def is_gated(spec: SandboxSpec) -> bool:
 class Line:
     """The conversation with one gate."""
 
-    def __init__(self, name: str, stream: Stream) -> None:
+    def __init__(self, name: str, stream: AttachedProcess) -> None:
         self.name = name
         self._stream = stream
         self._buffer = bytearray()
@@ -49,7 +49,7 @@ class Line:
         del self._buffer[:end]
         return kind, data
 
-    async def answer(self, answer: Answer) -> None:
+    async def answer(self, answer: PolicyDecision) -> None:
         head = struct.pack("<3I", answer.verdict, len(answer.rules), len(answer.data))
         await self._stream.write(head + answer.rules + answer.data)
 
@@ -57,7 +57,7 @@ class Line:
 class Gates:
     """The gates of one sandbox. `resolvers` is the engine's list of them, filled here when first needed."""
 
-    def __init__(self, site: Site, resolvers: list[str]) -> None:
+    def __init__(self, site: ContainerGroup, resolvers: list[str]) -> None:
         self._site = site
         self._resolvers = resolvers
         self._containers: list[str] = []
@@ -121,7 +121,7 @@ class Gates:
         await line.answer(policy.start((await line.question())[1]))
         await line.question()
         if policy.needs_gate:
-            await line.answer(Answer(YES))
+            await line.answer(PolicyDecision(YES))
             self._serving[line.name] = asyncio.create_task(self._serve(line, policy))
         else:
             await self._site.remove(line.name)
@@ -134,7 +134,7 @@ class Gates:
                 try:
                     answer = handlers[kind](data)
                 except ValueError:
-                    answer = Answer(NO)
+                    answer = PolicyDecision(NO)
                 await line.answer(answer)
         # Left without the network that it was promised, the agent would fail and be scored for it.
         with suppress(SandboxError):

@@ -8,10 +8,10 @@ from pytest_benchflow.core.errors import TaskError, UnsupportedError
 from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.sandbox.docker.composefile import KEEP_ALIVE, LOG_FOLDERS, MAIN, is_inside
 from pytest_benchflow.sandbox.docker.container import limits
+from pytest_benchflow.sandbox.docker.container_group import SHIM, ContainerGroup
 from pytest_benchflow.sandbox.docker.corporate import proxy_env
 from pytest_benchflow.sandbox.docker.engine import Json
 from pytest_benchflow.sandbox.docker.gate import is_gated
-from pytest_benchflow.sandbox.docker.site import SHIM, Site
 
 #: Published ports would clash between rollouts, and nothing on the host needs them.
 _DROPPED = ("ports", "build", "env_file", "label_file", "develop", "logging", "profiles")
@@ -35,7 +35,7 @@ class Layout:
 class Fitting:
     """Changes `project` in place."""
 
-    def __init__(self, site: Site, project: Json, file: Path) -> None:
+    def __init__(self, site: ContainerGroup, project: Json, file: Path) -> None:
         self.layout = Layout()
         self._site = site
         self._project = project

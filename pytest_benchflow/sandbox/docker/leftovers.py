@@ -8,8 +8,8 @@ from datetime import datetime
 
 from pytest_benchflow.core.backend import Leftover
 from pytest_benchflow.sandbox.docker import labels
+from pytest_benchflow.sandbox.docker.container_group import remove_container
 from pytest_benchflow.sandbox.docker.engine import Engine, EngineError, Json
-from pytest_benchflow.sandbox.docker.site import remove_container
 from pytest_benchflow.sandbox.docker.volumes import list_volumes
 
 #: Nothing that a live job makes stays this long without a running container.

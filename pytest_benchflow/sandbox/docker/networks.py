@@ -7,9 +7,9 @@ from ipaddress import IPv4Network, ip_network
 
 from pytest_benchflow.core.backend import OutputSink
 from pytest_benchflow.core.errors import SandboxError
-from pytest_benchflow.sandbox.docker.engine import EngineError, Json, finish
+from pytest_benchflow.sandbox.docker.container_group import ContainerGroup
+from pytest_benchflow.sandbox.docker.engine import EngineError, Json, uncancellable
 from pytest_benchflow.sandbox.docker.firewall import Subnet
-from pytest_benchflow.sandbox.docker.site import Site
 
 PREFIX_LENGTH = 26
 WAIT_SEC = 3600
@@ -21,7 +21,9 @@ _IPAM_KEYS = {
 }
 
 
-async def create_network(site: Site, name: str, wanted: Json, *, offline: bool, log: OutputSink) -> None:
+async def create_network(
+    site: ContainerGroup, name: str, wanted: Json, *, offline: bool, log: OutputSink
+) -> None:
     """Make the network that a project's `wanted` describes. One with a fixed subnet waits for its turn."""
     fixed = [
         {_IPAM_KEYS[key]: value for key, value in each.items() if key in _IPAM_KEYS}
@@ -51,7 +53,9 @@ async def create_network(site: Site, name: str, wanted: Json, *, offline: bool, 
             await asyncio.sleep(1)
             continue
         try:
-            await finish(site.engine.call("POST", "/networks/create", {**body, "IPAM": {"Config": ranges}}))
+            await uncancellable(
+                site.engine.call("POST", "/networks/create", {**body, "IPAM": {"Config": ranges}})
+            )
             return
         except EngineError:
             # Another rollout may have taken the same addresses first.
@@ -64,7 +68,7 @@ async def create_network(site: Site, name: str, wanted: Json, *, offline: bool, 
     )
 
 
-async def _taken(site: Site) -> list[Subnet]:
+async def _taken(site: ContainerGroup) -> list[Subnet]:
     networks = await site.engine.call("GET", "/networks")
     ranges = [each for network in networks for each in (network.get("IPAM") or {}).get("Config") or ()]
     return [ip_network(each["Subnet"], strict=False) for each in ranges if each.get("Subnet")]

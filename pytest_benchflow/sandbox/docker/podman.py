@@ -9,7 +9,7 @@ from dataclasses import replace
 from pytest_benchflow.core.backend import Image, ImageSpec, OutputSink, SandboxSpec
 from pytest_benchflow.core.errors import BuildError, SandboxError, UnsupportedError
 from pytest_benchflow.sandbox.docker.container import DockerSandbox
-from pytest_benchflow.sandbox.docker.endpoint import Endpoint, SocketServer, find_endpoint
+from pytest_benchflow.sandbox.docker.endpoint import EngineEndpoint, SocketServer, find_endpoint
 from pytest_benchflow.sandbox.docker.provider import DockerProvider
 
 TUN = "/dev/net/tun"
@@ -21,7 +21,7 @@ class PodmanProvider(DockerProvider):
     name = "podman"
     _remedy = "Check that `podman info` works for you"
 
-    def _endpoint(self) -> Endpoint:
+    def _endpoint(self) -> EngineEndpoint:
         if not shutil.which("podman"):
             raise UnsupportedError(
                 "The `podman` command is not on PATH. Install it, or pass --sandbox local."
@@ -29,7 +29,7 @@ class PodmanProvider(DockerProvider):
         if host := self._options.host:
             return replace(find_endpoint(host, self._options), command=("podman", "--url", host))
         service = SocketServer(lambda socket: ["podman", "system", "service", "--time=0", f"unix://{socket}"])
-        return Endpoint("podman", ("podman",), server=service)
+        return EngineEndpoint("podman", ("podman",), server=service)
 
     async def _builder(self) -> Sequence[str]:
         return self.engine.endpoint.command

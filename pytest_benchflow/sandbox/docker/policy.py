@@ -13,7 +13,7 @@ NO, YES, MORE = range(3)
 MAX_ADDRESSES = 10_000
 
 
-class Answer(NamedTuple):
+class PolicyDecision(NamedTuple):
     verdict: int
     rules: bytes = b""
     data: bytes = b""
@@ -53,43 +53,43 @@ class Policy:
             )
         return any(name.endswith(each[1:]) if each.startswith("*.") else name == each for each in self._names)
 
-    def start(self, hello: bytes) -> Answer:
+    def start(self, hello: bytes) -> PolicyDecision:
         self._port, dns_port = struct.unpack_from(">HH", hello)
         peers = [ip_network(each) for each in sorted({a for each in self._peers.values() for a in each})]
         if self._mode == "public":
-            return Answer(YES, firewall.open_all())
+            return PolicyDecision(YES, firewall.open_all())
         if self._mode == "denylist" and not self._names:
-            return Answer(YES, firewall.block(self._subnets, peers))
+            return PolicyDecision(YES, firewall.block(self._subnets, peers))
         listed = self._subnets if self._mode == "allowlist" else []
-        return Answer(YES, firewall.allow([*peers, *listed], dns_port))
+        return PolicyDecision(YES, firewall.allow([*peers, *listed], dns_port))
 
-    def query(self, packet: bytes) -> Answer:
+    def query(self, packet: bytes) -> PolicyDecision:
         lookup = packets.read_lookup(packet)
         if lookup.name in self._peers:
-            return Answer(
+            return PolicyDecision(
                 YES, data=lookup.answer(self._peers[lookup.name] if lookup.type == packets.A else ())
             )
         if not self.permits(lookup.name):
-            return Answer(YES, data=lookup.answer(code=packets.NO_SUCH_NAME))
+            return PolicyDecision(YES, data=lookup.answer(code=packets.NO_SUCH_NAME))
         if lookup.type == packets.AAAA:
-            return Answer(YES, data=lookup.answer())
-        return Answer(MORE, data=self._resolvers)
+            return PolicyDecision(YES, data=lookup.answer())
+        return PolicyDecision(MORE, data=self._resolvers)
 
-    def reply(self, packet: bytes) -> Answer:
+    def reply(self, packet: bytes) -> PolicyDecision:
         lookup = packets.read_lookup(packet)
         denying = self._mode == "denylist"
         if not all(map(self.permits, [lookup.name, *(lookup.aliases if denying else ())])):
-            return Answer(YES, data=lookup.answer(code=packets.NO_SUCH_NAME))
+            return PolicyDecision(YES, data=lookup.answer(code=packets.NO_SUCH_NAME))
         # A listed address is the firewall's to accept or refuse, whatever name led to it.
         settled = [*self._subnets, ip_network("127.0.0.0/8"), ip_network("0.0.0.0/8")]
         new = {a for a in lookup.addresses if not any(a in each for each in settled)} - self._reachable
         if not new or len(self._reachable) > MAX_ADDRESSES:
-            return Answer(YES, data=packet)
+            return PolicyDecision(YES, data=packet)
         self._reachable |= new
-        return Answer(YES, firewall.through_gate([*map(ip_network, new)], self._port), packet)
+        return PolicyDecision(YES, firewall.through_gate([*map(ip_network, new)], self._port), packet)
 
-    def connect(self, opening: bytes) -> Answer:
+    def connect(self, opening: bytes) -> PolicyDecision:
         """Many names can share an address, so TLS and HTTP must also ask for a permitted one."""
         with suppress(packets.Incomplete):
-            return Answer(YES if all(map(self.permits, packets.names_in_opening(opening))) else NO)
-        return Answer(MORE)
+            return PolicyDecision(YES if all(map(self.permits, packets.names_in_opening(opening))) else NO)
+        return PolicyDecision(MORE)

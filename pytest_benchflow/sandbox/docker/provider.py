@@ -23,13 +23,13 @@ from pytest_benchflow.sandbox.docker.container import (
     limits_storage,
     start_container,
 )
+from pytest_benchflow.sandbox.docker.container_group import ContainerGroup
 from pytest_benchflow.sandbox.docker.corporate import CA_ENV, ca_mount, proxy_env
-from pytest_benchflow.sandbox.docker.endpoint import Endpoint, find_endpoint
-from pytest_benchflow.sandbox.docker.engine import Engine, finish
+from pytest_benchflow.sandbox.docker.endpoint import EngineEndpoint, find_endpoint
+from pytest_benchflow.sandbox.docker.engine import Engine, uncancellable
 from pytest_benchflow.sandbox.docker.gate import Gates
 from pytest_benchflow.sandbox.docker.images import Images
 from pytest_benchflow.sandbox.docker.options import Options
-from pytest_benchflow.sandbox.docker.site import Site
 
 
 class DockerProvider:
@@ -51,7 +51,7 @@ class DockerProvider:
     def _images(self) -> Images:
         return Images(self.engine, self._settings, self._builder, self._options.builds)
 
-    def _endpoint(self) -> Endpoint:
+    def _endpoint(self) -> EngineEndpoint:
         return find_endpoint(self._options.host, self._options)
 
     async def _builder(self) -> Sequence[str]:
@@ -88,7 +88,7 @@ class DockerProvider:
 
     async def create(self, spec: SandboxSpec, log: OutputSink) -> DockerSandbox:
         await self.check()
-        site = Site(self.engine, self._options, spec)
+        site = ContainerGroup(self.engine, self._options, spec)
         gates = Gates(site, self._resolvers)
         mounts = [*spec.mounts]
         modes = {each.mode for each in (spec.network, *spec.later_networks)}
@@ -111,7 +111,7 @@ class DockerProvider:
         except BaseException:
             gates.close()
             with suppress(SandboxError):
-                await finish(sandbox.stop() if sandbox else site.clear())
+                await uncancellable(sandbox.stop() if sandbox else site.clear())
             raise
 
     async def list(self, job_id: str | None = None) -> Sequence[Leftover]:

@@ -17,7 +17,8 @@ from pytest_benchflow.sandbox.docker import labels
 from pytest_benchflow.sandbox.docker.commands import compose_command, run
 from pytest_benchflow.sandbox.docker.composefile import MAIN, read_project, write_project
 from pytest_benchflow.sandbox.docker.container import Container, DockerSandbox
-from pytest_benchflow.sandbox.docker.engine import Json, finish, take_frame
+from pytest_benchflow.sandbox.docker.container_group import ContainerGroup
+from pytest_benchflow.sandbox.docker.engine import Json, take_frame, uncancellable
 from pytest_benchflow.sandbox.docker.gate import Gates, is_gated
 from pytest_benchflow.sandbox.docker.images import PLATFORM_ARCH, Images, describe
 from pytest_benchflow.sandbox.docker.layering import Fitting, Layout
@@ -25,7 +26,6 @@ from pytest_benchflow.sandbox.docker.leftovers import find_leftovers, list_conta
 from pytest_benchflow.sandbox.docker.networks import create_network
 from pytest_benchflow.sandbox.docker.privileges import check_privileges
 from pytest_benchflow.sandbox.docker.sidecars import make_images
-from pytest_benchflow.sandbox.docker.site import Site
 from pytest_benchflow.sandbox.docker.timers import health_timers
 from pytest_benchflow.sandbox.docker.volumes import copy_in, fill_volume
 
@@ -46,7 +46,7 @@ done"""
 class Stack:
     """The containers, networks and volumes of one project."""
 
-    def __init__(self, site: Site, file: Path, log: OutputSink) -> None:
+    def __init__(self, site: ContainerGroup, file: Path, log: OutputSink) -> None:
         self.site = site
         self.file = file
         self.containers: dict[str, Json] = {}
@@ -64,7 +64,9 @@ class Stack:
         for name, wanted in layout.networks.items():
             await create_network(site, name, wanted, offline=offline, log=self._log)
         for volume, folder in layout.folders.items():
-            await finish(engine.call("POST", "/volumes/create", {"Name": volume, "Labels": site.labels}))
+            await uncancellable(
+                engine.call("POST", "/volumes/create", {"Name": volume, "Labels": site.labels})
+            )
             if folder:
                 await fill_volume(engine, volume, folder, site.spec.image.ref, site.labels)
         if layout.files:
@@ -233,7 +235,12 @@ def _running(image: Image, container: Json) -> Image:
 
 
 async def start_stack(
-    site: Site, gates: Gates, images: Images, mounts: Sequence[Mount], env: Mapping[str, str], log: OutputSink
+    site: ContainerGroup,
+    gates: Gates,
+    images: Images,
+    mounts: Sequence[Mount],
+    env: Mapping[str, str],
+    log: OutputSink,
 ) -> ComposeSandbox:
     spec, file = site.spec, site.spec.compose
     assert file
@@ -262,7 +269,7 @@ async def start_stack(
     except BaseException:
         gates.close()
         with suppress(SandboxError):
-            await finish(stack.remove())
+            await uncancellable(stack.remove())
         raise
     sandbox = ComposeSandbox(site, main["Id"], image, channel, main["HostConfig"], gates)
     sandbox.stack, sandbox.images = stack, made

@@ -14,7 +14,7 @@ from pytest_benchflow.core.cache import locked
 from pytest_benchflow.core.errors import SandboxError
 from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.sandbox.docker import labels
-from pytest_benchflow.sandbox.docker.engine import Engine, Json, finish
+from pytest_benchflow.sandbox.docker.engine import Engine, Json, uncancellable
 
 
 def volume_mount(volume: str, target: str, *, read_only: bool = True) -> Json:
@@ -45,10 +45,10 @@ async def shared_volume(engine: Engine, mount: Mount, image: str, job_id: str) -
         draft = f"{marker}-{secrets.token_hex(4)}"
         try:
             made = {"Name": draft, "Labels": {labels.MOUNT: key, labels.JOB: job_id}}
-            await finish(engine.call("POST", "/volumes/create", made))
+            await uncancellable(engine.call("POST", "/volumes/create", made))
             await fill_volume(engine, draft, mount.source, image, {labels.JOB: job_id})
         except BaseException:
-            await finish(_discard(engine, draft))
+            await uncancellable(_discard(engine, draft))
             raise
         made = {"Name": marker, "Labels": {labels.MOUNT: key, labels.FILLED: draft}}
         winner = str((await engine.call("POST", "/volumes/create", made))["Labels"][labels.FILLED])
@@ -85,10 +85,10 @@ async def fill_volume(
     host = {"Mounts": [volume_mount(volume, target, read_only=False)], "NetworkMode": "none"}
     config = {"Image": image, "Entrypoint": ["none"], "Labels": marks, "HostConfig": host}
     try:
-        await finish(engine.call("POST", "/containers/create", config, name=name))
+        await uncancellable(engine.call("POST", "/containers/create", config, name=name))
         await copy_in(engine, name, source, target, ".")
     finally:
-        await finish(engine.call("DELETE", f"/containers/{name}", ignore=[404], force=1, v=1))
+        await uncancellable(engine.call("DELETE", f"/containers/{name}", ignore=[404], force=1, v=1))
 
 
 async def copy_in(engine: Engine, container: str, source: Path, folder: str, name: str) -> None:

@@ -8,7 +8,7 @@ from pytest_benchflow.core.errors import BuildError, ConfigError, TaskError
 from pytest_benchflow.sandbox.commands import run_to_end
 from pytest_benchflow.sandbox.live import DEFAULT_PATH, LiveSandbox, SandboxFileError
 from pytest_benchflow.sandbox.local.copying import Context, copy
-from pytest_benchflow.sandbox.local.dockerfile import Instruction, split_words
+from pytest_benchflow.sandbox.local.dockerfile import CheckedInstruction, split_words
 from pytest_benchflow.sandbox.local.system import PYTHON_LINKS, python_prefix
 
 _SCRIPT = "/dev/shm/heredoc"
@@ -37,7 +37,7 @@ class Build:
         self._global |= {name.replace("TARGET", "BUILD"): value for name, value in self._global.items()}
         self._args = self._global
 
-    async def apply(self, instructions: Sequence[Instruction], ref: str) -> Image:
+    async def apply(self, instructions: Sequence[CheckedInstruction], ref: str) -> Image:
         for step in instructions:
             self._log(f"{step.name} {step.value}\n".encode())
             try:
@@ -54,20 +54,20 @@ class Build:
     def _text(self, text: str) -> str:
         return "".join(split_words(text, self._variables, split=False))
 
-    async def _do_from(self, step: Instruction) -> None:
+    async def _do_from(self, step: CheckedInstruction) -> None:
         base, platform = self._text(step.value.split()[0]), self._text(step.options.get("platform", ""))
         if base == "scratch" or (platform and not platform.startswith(self._global["TARGETPLATFORM"])):
             raise step.refusal(f"FROM {base}{' for ' * bool(platform)}{platform}")
         self._log(f"This machine's system stands in for {base}.\n".encode())
         self._args, self._env = {}, base_env(base)
 
-    async def _do_arg(self, step: Instruction) -> None:
+    async def _do_arg(self, step: CheckedInstruction) -> None:
         for word in split_words(step.value, self._variables):
             name, given, value = word.partition("=")
             if given or name in self._global:
                 self._args[name] = value if given else self._global[name]
 
-    async def _do_env(self, step: Instruction) -> None:
+    async def _do_env(self, step: CheckedInstruction) -> None:
         name, *rest = step.value.split(None, 1)
         words = (
             split_words(step.value, self._variables)
@@ -78,34 +78,34 @@ class Build:
             raise step.error("needs NAME=VALUE. Quote a value that holds a space.")
         self._env.update(word.partition("=")[::2] for word in words)
 
-    async def _do_user(self, step: Instruction) -> None:
+    async def _do_user(self, step: CheckedInstruction) -> None:
         self._user = self._text(step.value)
 
-    async def _do_workdir(self, step: Instruction) -> None:
+    async def _do_workdir(self, step: CheckedInstruction) -> None:
         self._workdir = posixpath.normpath(posixpath.join(self._workdir, self._text(step.value)))
         if not await self._sandbox.scan([self._workdir], depth=0):
             await self._sandbox.make_dir(self._workdir, owner=self._user)
 
-    async def _do_volume(self, step: Instruction) -> None:
+    async def _do_volume(self, step: CheckedInstruction) -> None:
         for path in step.as_list() or split_words(step.value, self._variables):
             await self._sandbox.make_dir(path)
 
-    async def _do_shell(self, step: Instruction) -> None:
+    async def _do_shell(self, step: CheckedInstruction) -> None:
         self._shell = step.as_list() or []
         if not self._shell:
             raise step.error('needs a JSON list. Write it as ["/bin/bash", "-c"].')
 
-    async def _do_entrypoint(self, step: Instruction) -> None:
+    async def _do_entrypoint(self, step: CheckedInstruction) -> None:
         words = step.as_list()
         self._entrypoint = [*self._shell, step.value] if words is None else words
 
-    async def _do_copy(self, step: Instruction) -> None:
+    async def _do_copy(self, step: CheckedInstruction) -> None:
         flags = {name: self._text(value) for name, value in step.options.items()}
         await copy(self._sandbox, self._context, step, flags, self._variables, self._workdir)
 
     _do_add = _do_copy
 
-    async def _do_run(self, step: Instruction) -> None:
+    async def _do_run(self, step: CheckedInstruction) -> None:
         script = step.value + "".join(f"\n{heredoc.text}{heredoc.name}" for heredoc in step.heredocs)
         alone = step.heredocs and len(step.value.split()) == 1
         script = step.heredocs[0].text if alone else script

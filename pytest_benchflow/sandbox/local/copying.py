@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pytest_benchflow.sandbox.context import context_files
 from pytest_benchflow.sandbox.live import LiveSandbox
-from pytest_benchflow.sandbox.local.dockerfile import Instruction, expand, split_words
+from pytest_benchflow.sandbox.local.dockerfile import CheckedInstruction, expand, split_words
 from pytest_benchflow.sandbox.shim.folders import folder_to_records
 from pytest_benchflow.sandbox.shim.trees import KEEP_MODE, KEEP_OWNER, Record
 
@@ -44,7 +44,7 @@ class Context:
 async def copy(
     sandbox: LiveSandbox,
     context: Context,
-    step: Instruction,
+    step: CheckedInstruction,
     flags: Mapping[str, str],
     variables: Mapping[str, str],
     workdir: str,
@@ -83,7 +83,7 @@ async def copy(
             await sandbox.put_records(f"{target}/{name}" if into and not source.is_dir() else target, fill)
 
 
-def _sources(context: Context, step: Instruction, patterns: list[str]) -> list[tuple[str, Path]]:
+def _sources(context: Context, step: CheckedInstruction, patterns: list[str]) -> list[tuple[str, Path]]:
     sources = []
     for pattern in patterns:
         if not (step.heredocs and pattern.startswith("<<")):

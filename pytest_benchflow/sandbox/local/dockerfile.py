@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pytest_benchflow.core.dockerfile import MAX_BYTES, Step, read_steps
+from pytest_benchflow.core.dockerfile import MAX_BYTES, Instruction, read_instructions
 from pytest_benchflow.core.errors import BuildError, UnsupportedError
 from pytest_benchflow.core.files import read_text
 
@@ -26,7 +26,7 @@ _QUOTED = re.compile(rf"""{_VARIABLE}|\\(?P<escaped>["$\\])""", re.S)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Instruction(Step):
+class CheckedInstruction(Instruction):
     #: The file and the line, for messages.
     place: str
     options: dict[str, str] = field(default_factory=dict)
@@ -40,14 +40,14 @@ class Instruction(Step):
         )
 
 
-def read_dockerfile(path: Path) -> list[Instruction]:
+def read_dockerfile(path: Path) -> list[CheckedInstruction]:
     """The instructions that have an effect. All are checked before any runs."""
-    steps = read_steps(read_text(path, BuildError, MAX_BYTES))
+    steps = read_instructions(read_text(path, BuildError, MAX_BYTES))
     return _one_stage(path, [_checked(path, step) for step in steps if step.name not in _INERT])
 
 
-def _checked(path: Path, read: Step) -> Instruction:
-    step = Instruction(**vars(read), place=f"{path}:{read.line}")
+def _checked(path: Path, read: Instruction) -> CheckedInstruction:
+    step = CheckedInstruction(**vars(read), place=f"{path}:{read.line}")
     if step.name not in _FLAGS:
         raise step.error("is not an instruction. Check its spelling, and the backslash on the line before.")
     for flag in step.flags.split():
@@ -65,7 +65,7 @@ def _checked(path: Path, read: Step) -> Instruction:
     return step
 
 
-def _one_stage(path: Path, instructions: list[Instruction]) -> list[Instruction]:
+def _one_stage(path: Path, instructions: list[CheckedInstruction]) -> list[CheckedInstruction]:
     stages = [instruction for instruction in instructions if instruction.name == "FROM"]
     if not stages or any(early.name != "ARG" for early in instructions[: instructions.index(stages[0])]):
         raise BuildError(f"{path}: does not start with FROM. Add a line such as `FROM ubuntu:24.04`.")

@@ -10,17 +10,17 @@ from pathlib import Path
 import modal
 
 from pytest_benchflow.core.backend import Mount
-from pytest_benchflow.core.dockerfile import Step
+from pytest_benchflow.core.dockerfile import Instruction
 from pytest_benchflow.core.dockerignore import IgnoreRules
 from pytest_benchflow.core.errors import UnsupportedError
 from pytest_benchflow.sandbox.cloud.archives import mounted
-from pytest_benchflow.sandbox.cloud.recipe import Recipe, copied
+from pytest_benchflow.sandbox.cloud.recipe import ImageRecipe, copied
 from pytest_benchflow.sandbox.shim.connection import HOME
 
 _NEEDS_ADD = re.compile(r"://|^git@|[$\s]|\.(tar|tgz|tbz2?|txz|gz|bz2|xz|zst)$")
 
 
-def task_image(recipe: Recipe, shim: Path, folder: Path) -> modal.Image:
+def task_image(recipe: ImageRecipe, shim: Path, folder: Path) -> modal.Image:
     for step, stage in recipe.stages():
         if step.name == "RUN" and (stage.user or "root").partition(":")[0] not in ("root", "0"):
             raise UnsupportedError(
@@ -57,7 +57,7 @@ def with_mounts(image: modal.Image, mounts: Sequence[Mount], folder: Path) -> mo
     return image.dockerfile_commands(steps, context_dir=folder, ignore=())
 
 
-def _as_copy(step: Step) -> str:
+def _as_copy(step: Instruction) -> str:
     """The SDK uploads only the files that it finds named after a COPY, and reads no JSON there."""
     words = copied(step)
     if not words or (step.name == "ADD" and any(map(_NEEDS_ADD.search, words[:-1]))):

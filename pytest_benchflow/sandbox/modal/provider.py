@@ -16,7 +16,7 @@ from pytest_benchflow.core.errors import BuildError, ConfigError
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.sandbox.cloud.machine import MachineSpec
 from pytest_benchflow.sandbox.cloud.provider import CloudProvider, all_but
-from pytest_benchflow.sandbox.cloud.recipe import IDLE, Recipe
+from pytest_benchflow.sandbox.cloud.recipe import IDLE, ImageRecipe
 from pytest_benchflow.sandbox.cloud.retry import persist
 from pytest_benchflow.sandbox.cloud.sandbox import NAME_LABEL
 from pytest_benchflow.sandbox.cloud.settings import DAY_SEC, service_env
@@ -55,15 +55,17 @@ class ModalProvider(CloudProvider):
             self._client, self._app = client, await persist(find, passing, 15)
         return f"{config.get('server_url')} {self._app.app_id}"
 
-    async def _build(self, recipe: Recipe, log: OutputSink) -> str:
+    async def _build(self, recipe: ImageRecipe, log: OutputSink) -> str:
         return await self._make(
             recipe, partial(images.task_image, recipe, await shim_binary(recipe.arch)), log
         )
 
-    async def _add_layer(self, recipe: Recipe, ref: str, mounts: Sequence[Mount], log: OutputSink) -> str:
+    async def _add_layer(
+        self, recipe: ImageRecipe, ref: str, mounts: Sequence[Mount], log: OutputSink
+    ) -> str:
         return await self._make(recipe, partial(images.with_mounts, self._image(ref), mounts), log)
 
-    async def _make(self, recipe: Recipe, define: Callable[[Path], modal.Image], log: OutputSink) -> str:
+    async def _make(self, recipe: ImageRecipe, define: Callable[[Path], modal.Image], log: OutputSink) -> str:
         with scratch_folder() as folder, explained(f"build {recipe.origin}", BuildError):
             image = await asyncio.to_thread(define, folder)
             await persist(partial(image.build.aio, self._app), passing, math.inf)

@@ -33,14 +33,14 @@ class _Ignored(BaseModel):
     name: str
 
 
-class _Branch(BaseModel):
+class _TestBranch(BaseModel):
     ignored: bool = False
     tests: list[str] = []
     ignored_tests: list[_Ignored] | None = None
 
 
 class _Tests(BaseModel):
-    branches: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], _Branch]
+    branches: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], _TestBranch]
 
 
 def convert(source: Path | None, image: str = _IMAGE, archives: str = "") -> Iterator[Conversion]:

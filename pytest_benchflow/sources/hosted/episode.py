@@ -22,7 +22,7 @@ _FAULTS: dict[str, type[BenchError]] = {
 }
 
 
-class Failure(BaseModel):
+class EpisodeFailure(BaseModel):
     type: str = ""
     message: str = ""
     status_code: int | None = None
@@ -35,7 +35,7 @@ class _Reward(BaseModel):
 
 class _Trace(BaseModel):
     ok: bool = False
-    errors: list[Failure] = []
+    errors: list[EpisodeFailure] = []
     stop_condition: str | None = None
     rewards: dict[str, _Reward | None] = {}
     metrics: dict[str, float | None] = {}
@@ -44,11 +44,11 @@ class _Trace(BaseModel):
 
 class Episode(BaseModel):
     ok: bool = False
-    errors: list[Failure] = []
+    errors: list[EpisodeFailure] = []
     traces: list[_Trace] = []
 
     @property
-    def failures(self) -> list[Failure]:
+    def failures(self) -> list[EpisodeFailure]:
         return [*(error for trace in self.traces for error in trace.errors), *self.errors]
 
     def events(self) -> Iterator[Event]:
@@ -75,7 +75,11 @@ class Episode(BaseModel):
     def rewards(self, answered: bool) -> tuple[float, dict[str, float]]:
         """Verifiers' own reward, the weighted sum. `answered` says whether the model ever replied."""
         if not (self.ok and self.traces and all(trace.ok for trace in self.traces)):
-            last = self.failures[-1] if self.failures else Failure(type="Error", message="it gave no cause")
+            last = (
+                self.failures[-1]
+                if self.failures
+                else EpisodeFailure(type="Error", message="it gave no cause")
+            )
             kind = _FAULTS.get(last.type, VerifierError if answered else SetupError)
             raise kind(f"The environment's rollout failed. {last.type}: {last.message[-2000:]}")
         named: dict[str, float] = {}

@@ -22,7 +22,7 @@ from pytest_benchflow.sources.reading import table, text
 VERIFIERS = "verifiers>=0.4"
 
 
-class Package(BaseModel):
+class EnvironmentPackage(BaseModel):
     """On the hub, or in a `folder`, whose version then ends in a hash of its files."""
 
     name: str
@@ -57,7 +57,7 @@ class Installer(Tools):
     async def path_to_uv(self) -> Path:
         return Path(await self._uv())
 
-    async def venv(self, package: Package, ca_bundle: Path | None) -> Path:
+    async def venv(self, package: EnvironmentPackage, ca_bundle: Path | None) -> Path:
         async def fill(draft: Path) -> None:
             uv, venv, source = await self.path_to_uv(), draft / "venv", draft / "source"
             if package.folder:
@@ -75,7 +75,7 @@ class Installer(Tools):
             raise BuildError(f"{package.uid} could not be installed.\n{error}", retryable=True) from None
 
 
-def _requirements(package: Package, ca_bundle: Path | None) -> list[str]:
+def _requirements(package: EnvironmentPackage, ca_bundle: Path | None) -> list[str]:
     if not package.on_hub:
         return []
     details = Hub(ca_bundle).details(package.on_hub)

@@ -10,7 +10,7 @@ from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.names import slug
 from pytest_benchflow.jobs.config import EvaluationConfig
 from pytest_benchflow.jobs.plan import Case
-from pytest_benchflow.sources.hosted.package import Package
+from pytest_benchflow.sources.hosted.package import EnvironmentPackage
 
 AGENT = "verifiers"
 
@@ -43,7 +43,7 @@ def check_settings(settings: EvaluationConfig) -> None:
             )
 
 
-def hosted_cases(package: Package, settings: EvaluationConfig, folder: Path) -> Iterator[Case]:
+def hosted_cases(package: EnvironmentPackage, settings: EvaluationConfig, folder: Path) -> Iterator[Case]:
     """The version and the arguments count as the agent's, so that resume holds them fixed."""
     check_settings(settings)
     shared = {name: getattr(settings, name) for name in RunSettings.model_fields} | {

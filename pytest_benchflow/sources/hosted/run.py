@@ -18,10 +18,10 @@ from pytest_benchflow.core.result import Fault, RoleRecord, RolloutResult
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.models.providers.endpoints import resolve_endpoint
 from pytest_benchflow.models.proxy.model_proxy import ModelProxy, Route
-from pytest_benchflow.rollout.attempt import Attempt, Caller
+from pytest_benchflow.rollout.attempt import Attempt, CallerContext
 from pytest_benchflow.rollout.retry import retrying
 from pytest_benchflow.sources.hosted.episode import Episode, read_episode
-from pytest_benchflow.sources.hosted.package import Installer, Package
+from pytest_benchflow.sources.hosted.package import EnvironmentPackage, Installer
 from pytest_benchflow.sources.hosted.plan import AGENT, example_of
 
 #: For all of `vf-eval`. An environment's own limits come first.
@@ -39,13 +39,15 @@ _QUIET = {
 }
 
 
-async def run_hosted(package: Package, config: RolloutConfig, caller: Caller | None = None) -> RolloutResult:
+async def run_hosted(
+    package: EnvironmentPackage, config: RolloutConfig, caller: CallerContext | None = None
+) -> RolloutResult:
     """A fault is not raised: it makes the result `errored` or `unscored`."""
     return await retrying(lambda: _HostedAttempt(config, caller).run(package), config.retry)
 
 
 class _HostedAttempt(Attempt):
-    async def run(self, package: Package) -> RolloutResult:
+    async def run(self, package: EnvironmentPackage) -> RolloutResult:
         try:
             await self._phases(package)
         except Exception as error:
@@ -55,7 +57,7 @@ class _HostedAttempt(Attempt):
             raise
         return await self.finish()
 
-    async def _phases(self, package: Package) -> None:
+    async def _phases(self, package: EnvironmentPackage) -> None:
         config, journal, result = self.config, self.journal, self.result
         with journal.phase("preflight"):
             self.claim_folder()
@@ -163,7 +165,7 @@ class _HostedAttempt(Attempt):
             journal.note("The reward is the mean over the episode's scored traces.")
 
 
-def _arguments(package: Package, config: RolloutConfig, route: Route) -> list[str]:
+def _arguments(package: EnvironmentPackage, config: RolloutConfig, route: Route) -> list[str]:
     settings = {
         "env.agent.runtime.type": config.sandbox.partition(":")[2],
         **{k if k.startswith("env.") else f"env.taskset.{k}": v for k, v in config.agent_options.items()},

@@ -30,7 +30,7 @@ _CD = re.compile(r"\s*cd\s+(.*)")
 
 
 @dataclass
-class Work:
+class TraceFiles:
     """Contents by path inside `root`."""
 
     root: str
@@ -61,9 +61,9 @@ class Work:
         self.lost[name] = why
 
 
-def work_of(trace: Trace) -> Work:
+def work_of(trace: Trace) -> TraceFiles:
     calls = [call for call in trace.calls if call.worked or _SHELL.search(call.name)]
-    work = Work(_root(trace, calls))
+    work = TraceFiles(_root(trace, calls))
     for call in calls:
         if _SHELL.search(call.name):
             _follow_command(work, call)
@@ -73,7 +73,7 @@ def work_of(trace: Trace) -> Work:
     return work
 
 
-def _follow_file_tool(work: Work, call: Call, path: str) -> None:
+def _follow_file_tool(work: TraceFiles, call: Call, path: str) -> None:
     name, arguments = work.place(path) or "", call.arguments
     if name and call.before is not None and name not in work.after and name not in work.lost:
         work.before.setdefault(name, call.before)
@@ -97,7 +97,7 @@ def _edited(content: str | None, edit: dict[str, Any]) -> str | None:
     return content.replace(old, new, -1 if edit.get("replace_all") or edit.get("replaceAll") else 1)
 
 
-def _follow_command(work: Work, call: Call) -> None:
+def _follow_command(work: TraceFiles, call: Call) -> None:
     value = next((call.arguments[key] for key in _COMMAND if key in call.arguments), "")
     command = text(value[-1] if isinstance(value, list) and value else value)
     while call.worked and (start := _HEREDOC.match(command)):
@@ -122,7 +122,7 @@ def _follow_command(work: Work, call: Call) -> None:
         work.lose(name, "a later shell command may have changed it")
 
 
-def _reached(work: Work, words: list[str]) -> list[str]:
+def _reached(work: TraceFiles, words: list[str]) -> list[str]:
     """The written files that these words name by a folder or a glob."""
     paths = [posixpath.normpath(posixpath.join(work.root, word.strip("\"'") or "-")) for word in words]
     patterns = [each for path in paths for each in (path, f"{path}/*")]

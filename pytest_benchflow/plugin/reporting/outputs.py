@@ -6,11 +6,11 @@ from pathlib import Path
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.jobs.config import EvaluationConfig
 from pytest_benchflow.jobs.selection import write_sound_list
-from pytest_benchflow.plugin.tally import Tally
+from pytest_benchflow.plugin.reporting.results import SessionResults
 
 
-def give_out(
-    settings: EvaluationConfig, tally: Tally, job: Path, *, interrupted: bool
+def write_outputs(
+    settings: EvaluationConfig, tally: SessionResults, job: Path, *, interrupted: bool
 ) -> Iterator[tuple[bool, str]]:
     """For each thing that was asked for: whether it was done, and a line that says so."""
     results = list(tally.results.values())

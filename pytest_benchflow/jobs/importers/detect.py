@@ -13,8 +13,8 @@ from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import explain_invalid, read_text
 from pytest_benchflow.core.job import Planned
 from pytest_benchflow.core.result import MAX_RECORD_BYTES, RolloutResult
-from pytest_benchflow.jobs.peers import benchflow, harbor
-from pytest_benchflow.jobs.peers.record import CONTROLS
+from pytest_benchflow.jobs.importers import benchflow, harbor
+from pytest_benchflow.jobs.importers.record import CONTROLS
 from pytest_benchflow.jobs.statistics import Arm, arm_of
 
 

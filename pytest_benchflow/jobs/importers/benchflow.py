@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_benchflow.core.result import Fault, Usage
-from pytest_benchflow.jobs.peers.record import Lenient, PeerResult, verdict
+from pytest_benchflow.jobs.importers.record import Lenient, PeerResult, verdict
 
 #: BenchFlow's categories of error that an agent brings on itself. After any other, no reward counts.
 _AGENT_FAULTS = {"timeout": "agent-timeout", "idle_timeout": "agent-timeout"}
@@ -13,7 +13,7 @@ _SKILL_MODES = {"with-skill": "with", "self-gen": "self-generated"}
 _PHASES = {"environment_setup": "build", "agent_setup": "agent-setup", "agent_execution": "agent"}
 
 
-class _Tokens(Lenient):
+class _BenchFlowTokens(Lenient):
     n_input_tokens: int | None = None
     n_output_tokens: int | None = None
     n_cache_read_tokens: int | None = None
@@ -55,7 +55,7 @@ class _Rollout(Lenient):
     verifier_error_category: str | None = None
     n_prompts: int | None = None
     n_tool_calls: int | None = None
-    agent_result: _Tokens | None = None
+    agent_result: _BenchFlowTokens | None = None
     started_at: datetime | None = None
     timing: dict[str, Any] | None = None
 

@@ -9,7 +9,7 @@ from pytest_benchflow.core.backend import Mount, SandboxSpec
 from pytest_benchflow.core.errors import SandboxError
 from pytest_benchflow.core.names import slug
 from pytest_benchflow.sandbox.docker import labels
-from pytest_benchflow.sandbox.docker.engine import Engine, EngineError, Json, Stream, finish
+from pytest_benchflow.sandbox.docker.engine import AttachedProcess, Engine, EngineError, Json, uncancellable
 from pytest_benchflow.sandbox.docker.images import PLATFORM_ARCH, arch_of
 from pytest_benchflow.sandbox.docker.options import Options
 from pytest_benchflow.sandbox.docker.volumes import shared_volume, volume_mount
@@ -33,7 +33,7 @@ async def remove_container(engine: Engine, container: str) -> None:
             await asyncio.sleep(0.02 + 0.3 * refusals)
 
 
-class Site:
+class ContainerGroup:
     """One sandbox's place on an engine."""
 
     def __init__(self, engine: Engine, options: Options, spec: SandboxSpec) -> None:
@@ -42,7 +42,7 @@ class Site:
         self.spec = spec
         self.id = f"{slug(spec.name.lower(), 'a-z0-9-', 32)}-{secrets.token_hex(5)}"
         self.labels = {labels.JOB: spec.job_id, labels.SANDBOX: self.id}
-        self._started: dict[str, Stream | None] = {}
+        self._started: dict[str, AttachedProcess | None] = {}
 
     async def mount(self, mount: Mount) -> Json:
         volume = await shared_volume(self.engine, mount, self.spec.image.ref, self.spec.job_id)
@@ -59,7 +59,7 @@ class Site:
 
     async def start(
         self, role: str, mode: str, host: Json, env: list[str] | None = None
-    ) -> tuple[str, Stream]:
+    ) -> tuple[str, AttachedProcess]:
         """A container that runs the shim in `mode`, and goes when the shim's input ends."""
         host = {**host, "Mounts": [await self.shim_mount(), *host.get("Mounts", ())]}
         name = f"benchflow-{self.id}" + (f"-{role}-{secrets.token_hex(3)}" if role else "")
@@ -77,9 +77,11 @@ class Site:
         }
         platform = f"linux/{PLATFORM_ARCH[image.arch]}" if image.emulated else None
         self._started[name] = None
-        await finish(self.engine.call("POST", "/containers/create", config, name=name, platform=platform))
+        await uncancellable(
+            self.engine.call("POST", "/containers/create", config, name=name, platform=platform)
+        )
         self._started[name] = stream = await self.engine.attach(name)
-        await finish(self.engine.call("POST", f"/containers/{name}/start"))
+        await uncancellable(self.engine.call("POST", f"/containers/{name}/start"))
         return name, stream
 
     async def remove(self, name: str) -> None:

@@ -96,7 +96,7 @@ class _Extensions(Table):
     oracle: _Location = Field(default_factory=_Location)
 
 
-class Cast(Table):
+class RoleSettings(Table):
     """The keys that only BenchFlow's layout has."""
 
     agents: _Agents = Field(default_factory=_Agents)
@@ -105,7 +105,9 @@ class Cast(Table):
     benchflow: _Extensions = Field(default_factory=_Extensions)
 
 
-def cast_fields(cast: Cast, sections: dict[str, str], folder: Folder, report: Report) -> dict[str, Any]:
+def cast_fields(
+    cast: RoleSettings, sections: dict[str, str], folder: Folder, report: Report
+) -> dict[str, Any]:
     """The fields of `Task` that the cast and the body's sections decide."""
     _refuse_extensions(cast, report)
     roles = {name: _role(name, role, folder, report) for name, role in cast.agents.roles.items()}
@@ -135,7 +137,7 @@ def cast_fields(cast: Cast, sections: dict[str, str], folder: Folder, report: Re
     }
 
 
-def _refuse_extensions(cast: Cast, report: Report) -> None:
+def _refuse_extensions(cast: RoleSettings, report: Report) -> None:
     for key, table in unknown_keys(cast):
         if key[0] in ("agents", "scenes"):
             warn_unknown(key, list(type(table).model_fields), report)
@@ -197,7 +199,7 @@ def _skills(path: str | None, key: Key, folder: Folder, report: Report) -> Path 
     return found.path if found else None
 
 
-def _user(cast: Cast, persona: str | None, report: Report) -> SimulatedUser | None:
+def _user(cast: RoleSettings, persona: str | None, report: Report) -> SimulatedUser | None:
     if cast.user is None and cast.benchflow.nudges is None and not persona:
         return None
     user = cast.user or _User()

@@ -15,7 +15,7 @@ from typing import Self, TextIO
 
 import pytest
 
-from pytest_benchflow.plugin.explain import plain
+from pytest_benchflow.plugin.reporting.explain import plain
 
 #: How many running rollouts one bulletin names.
 MAX_SHOWN = 5

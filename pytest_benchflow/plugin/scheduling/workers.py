@@ -16,17 +16,17 @@ import pytest
 
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.result import Fault, RolloutResult
-from pytest_benchflow.plugin import link
-from pytest_benchflow.plugin.explain import explain, properties
+from pytest_benchflow.plugin.channel import CHANNEL, Plugin, send
 from pytest_benchflow.plugin.loop import STOP_TIMEOUT_SEC, LoopThread
-from pytest_benchflow.plugin.schedule import take_over
+from pytest_benchflow.plugin.reporting.explain import explain, properties
+from pytest_benchflow.plugin.scheduling.xdist import take_over
 
 if TYPE_CHECKING:
     from pytest_benchflow.plugin.controller import Controller
-    from pytest_benchflow.plugin.tally import Slot
+    from pytest_benchflow.plugin.reporting.results import PlannedItem
 
 
-class Workers(link.Plugin):
+class Workers(Plugin):
     def __init__(self, controller: Controller) -> None:
         self._controller, self._config = controller, controller.config
         self._session: Any = self._config.pluginmanager.get_plugin("dsession")
@@ -43,9 +43,9 @@ class Workers(link.Plugin):
 
     def adopt(self, node: Any, ids: list[str], job: tuple[str, str] | None) -> None:
         self._up.add(node)
-        channel = node.workerinput[link.CHANNEL]
+        channel = node.workerinput[CHANNEL]
         channel.setcallback(partial(self._hear, node))
-        link.send(channel, "job", job)
+        send(channel, "job", job)
         if self._first:
             self._first = False
             self._controller.warn_of_memory(len(self._session.nodemanager.specs))
@@ -116,7 +116,7 @@ class Workers(link.Plugin):
         self._config.hook.pytest_runtest_logreport(report=setup)
         report.when, report.outcome, report.longrepr = "teardown", "passed", None
 
-    def _lost(self, slot: Slot, cause: str) -> RolloutResult:
+    def _lost(self, slot: PlannedItem, cause: str) -> RolloutResult:
         """Its score stands if it was stored. Its item is red either way, since it was never judged."""
         job, folder = self._controller.job, self._controller.folders.get(slot.nodeid)
         assert job is not None
@@ -147,7 +147,7 @@ class Workers(link.Plugin):
 
     def _stop_all(self) -> None:
         for node in self._up:
-            link.send(node.workerinput[link.CHANNEL], "stop")
+            send(node.workerinput[CHANNEL], "stop")
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self) -> Generator[None, None, None]:

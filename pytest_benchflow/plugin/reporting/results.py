@@ -7,10 +7,10 @@ import pytest
 from pytest_benchflow.core.job import Planned
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.config import EvaluationConfig
-from pytest_benchflow.jobs.gates import Verdict, check_gates
+from pytest_benchflow.jobs.gates import GateResult, check_gates
 
 
-class Slot(Planned):
+class PlannedItem(Planned):
     """A task's item, as the controller knows it."""
 
     nodeid: str
@@ -22,8 +22,8 @@ class Slot(Planned):
     memory_mb: int
 
 
-class Tally:
-    def __init__(self, slots: Iterable[Slot]) -> None:
+class SessionResults:
+    def __init__(self, slots: Iterable[PlannedItem]) -> None:
         self.slots = {slot.nodeid: slot for slot in slots}
         #: By node id, so that an item that another plugin runs again counts once.
         self.results: dict[str, RolloutResult] = {}
@@ -40,12 +40,12 @@ class Tally:
             self._red.add((report.nodeid, report.when))
         return result
 
-    def unfinished(self) -> list[Slot]:
+    def unfinished(self) -> list[PlannedItem]:
         return [slot for slot in self.slots.values() if not slot.skipped and slot.nodeid not in self.results]
 
     def judge(
         self, settings: EvaluationConfig, baseline: Sequence[RolloutResult] | None, failures: int
-    ) -> Verdict | None:
+    ) -> GateResult | None:
         """None without a gate, where pytest's exit code stands. `failures` is its count of red reports."""
         forgiving = settings.fail_under is not None or baseline is not None
         if not (forgiving or settings.max_errors) or not self.slots:

@@ -28,7 +28,7 @@ _MARKED_KEYS = {"tags": "tag", "category": "category", "difficulty": "difficulty
 _WITNESSES = ("", "/solution", "/oracle")
 
 
-class Outline(NamedTuple):
+class TaskSummary(NamedTuple):
     name: str
     solved: bool = True
     markers: tuple[str, ...] = ()
@@ -42,11 +42,11 @@ class Outline(NamedTuple):
     def of(cls, task: Task) -> Self:
         return cls(
             task.name,
-            all(stage.solution_dir for stage in task.stages),
+            all(step.solution_dir for step in task.resolved_steps),
             marker_names(task.metadata),
             task.environment.docker_image,
-            sum(stage.agent.timeout_sec or UNLIMITED_SEC for stage in task.stages),
-            sum(stage.verifier.timeout_sec for stage in task.stages),
+            sum(step.agent.timeout_sec or UNLIMITED_SEC for step in task.resolved_steps),
+            sum(step.verifier.timeout_sec for step in task.resolved_steps),
             task.environment.memory_mb or 0,
             tuple(task.warnings),
         )
@@ -72,14 +72,14 @@ def try_load(folder: Path) -> Task | None:
         return None
 
 
-class Outlines:
+class TaskSummaryCache:
     """One file in the cache for each folder of tasks. Where that fails, the tasks are just loaded."""
 
     def __init__(self) -> None:
         self._known: dict[str, dict[str, Any]] = {}
         self._changed: set[str] = set()
 
-    def get(self, folder: Path, manifest_name: str) -> Outline:
+    def get(self, folder: Path, manifest_name: str) -> TaskSummary:
         parent, name = os.path.split(folder)
         if parent not in self._known:
             self._known[parent] = _read(parent)
@@ -87,9 +87,9 @@ class Outlines:
         with suppress(KeyError, TypeError, ValueError):
             stored_stamp, fields = self._known[parent][name]
             if stored_stamp == stamp:
-                return Outline(*fields)
+                return TaskSummary(*fields)
         task = try_load(folder)
-        outline = Outline.of(task) if task else Outline(name)
+        outline = TaskSummary.of(task) if task else TaskSummary(name)
         # Steps and the `benchflow` table can put the solution where no witness looks.
         if task and not task.steps and not task.benchflow and max(stamp) / 1e9 < time.time() - SETTLED_SEC:
             self._known[parent][name] = [stamp, outline]
@@ -106,7 +106,7 @@ class Outlines:
 
 
 def _file(parent: str) -> Path:
-    return cache_dir("outlines") / f"{short_hash(f'{__version__} {Outline._fields} {parent}', 24)}.json"
+    return cache_dir("outlines") / f"{short_hash(f'{__version__} {TaskSummary._fields} {parent}', 24)}.json"
 
 
 def _read(parent: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from pytest_benchflow.agents.protocol import AGENT_ROOT, AgentSetup, Seat
+from pytest_benchflow.agents.protocol import AGENT_ROOT, AgentContext, AgentSetup
 from pytest_benchflow.core.consent import HOST_SECRETS
 from pytest_benchflow.core.errors import UnsupportedError
 from pytest_benchflow.core.names import slug
@@ -55,11 +55,11 @@ def role_env(setup: AgentSetup) -> dict[str, str]:
     }
 
 
-async def link_model(seat: Seat) -> ModelLink | None:
+async def link_model(seat: AgentContext) -> ModelLink | None:
     return ModelLink.at(await seat.sandbox.relay(seat.route.port), seat.route) if seat.route else None
 
 
-def link_env(setup: AgentSetup, seat: Seat, link: ModelLink | None) -> dict[str, str]:
+def link_env(setup: AgentSetup, seat: AgentContext, link: ModelLink | None) -> dict[str, str]:
     """Keep calls to the relay away from the task's HTTP proxy, and collect the agent's spans if asked."""
     if link is None:
         return {}
@@ -79,7 +79,7 @@ def link_env(setup: AgentSetup, seat: Seat, link: ModelLink | None) -> dict[str,
     return env
 
 
-async def make_home(setup: AgentSetup, seat: Seat) -> str:
+async def make_home(setup: AgentSetup, seat: AgentContext) -> str:
     """An empty folder that this conversation alone owns. Its path repeats from run to run, for replay."""
     name = slug(setup.role.name)
     taken = _homes.setdefault(seat.sandbox, Counter())
@@ -90,7 +90,7 @@ async def make_home(setup: AgentSetup, seat: Seat) -> str:
     return home
 
 
-def owner_of(seat: Seat) -> str:
+def owner_of(seat: AgentContext) -> str:
     return seat.user or seat.sandbox.image.user
 
 

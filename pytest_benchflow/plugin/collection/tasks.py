@@ -14,13 +14,13 @@ from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.core.registry import import_object
 from pytest_benchflow.jobs.config import EvaluationConfig
 from pytest_benchflow.jobs.plan import Matrix
-from pytest_benchflow.plugin.explain import plain
+from pytest_benchflow.plugin.channel import activate
+from pytest_benchflow.plugin.collection.paths import dataset_of
+from pytest_benchflow.plugin.collection.task_summary import TaskSummary, try_load
 from pytest_benchflow.plugin.items import BenchItem
-from pytest_benchflow.plugin.link import activate
-from pytest_benchflow.plugin.outline import Outline, try_load
 from pytest_benchflow.plugin.recognise import Found
+from pytest_benchflow.plugin.reporting.explain import plain
 from pytest_benchflow.plugin.settings import overlay
-from pytest_benchflow.plugin.sources import dataset_of
 from pytest_benchflow.tasks.model import Task
 
 
@@ -76,7 +76,7 @@ class TaskFile(pytest.Module):
         if dataset:
             folder = folder.resolve()
         task = try_load(folder) if self.config.hook.pytest_bench_matrix.get_hookimpls() else None
-        outline = Outline.of(task) if task else run.outlines.get(folder, self.path.name)
+        outline = TaskSummary.of(task) if task else run.outlines.get(folder, self.path.name)
         try:
             matrix = self._matrix(task) if task else run.matrix
         except BenchError as error:
@@ -86,7 +86,7 @@ class TaskFile(pytest.Module):
         cases = matrix.stamp(folder, outline.name, outline.solved, dataset)
         return [BenchItem.of(self, case, outline) for case in cases]
 
-    def mark(self, outline: Outline) -> None:
+    def mark(self, outline: TaskSummary) -> None:
         for name in ("bench", *outline.markers):
             self.add_marker(self._marker(name))
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from pytest_benchflow.core.config import Conditions
 from pytest_benchflow.core.result import Fault, RoleRecord, StepRecord, Usage
-from pytest_benchflow.jobs.peers.record import Lenient, PeerResult, usable, verdict
+from pytest_benchflow.jobs.importers.record import Lenient, PeerResult, usable, verdict
 from pytest_benchflow.jobs.statistics import total_usage
 
 #: Harbor's exceptions that an agent brings on itself, with our kinds. After any other, no reward counts.
@@ -57,7 +57,7 @@ PHASES = {
 OURS = "pytest_benchflow"
 
 
-class _Span(Lenient):
+class _TimeSpan(Lenient):
     started_at: datetime | None = None
     finished_at: datetime | None = None
 
@@ -80,14 +80,14 @@ class _Exception(Lenient):
         return self.exception_type in AGENT_FAULTS and self.policy.get("has_valid_reward") is not False
 
 
-class _Tokens(Lenient):
+class _HarborTokens(Lenient):
     n_input_tokens: int | None = None
     n_cache_tokens: int | None = None
     n_output_tokens: int | None = None
     cost_usd: float | None = None
 
     def usage(self) -> Usage | None:
-        if self == _Tokens():
+        if self == _HarborTokens():
             return None
         return Usage(
             input_tokens=self.n_input_tokens or 0,
@@ -103,13 +103,13 @@ class _Verified(Lenient):
 
 class _Step(Lenient):
     step_name: str = ""
-    agent_result: _Tokens | None = None
+    agent_result: _HarborTokens | None = None
     verifier_result: _Verified | None = None
     exception_info: _Exception | None = None
-    environment_setup: _Span | None = None
-    agent_setup: _Span | None = None
-    agent_execution: _Span | None = None
-    verifier: _Span | None = None
+    environment_setup: _TimeSpan | None = None
+    agent_setup: _TimeSpan | None = None
+    agent_execution: _TimeSpan | None = None
+    verifier: _TimeSpan | None = None
 
     @property
     def rewards(self) -> dict[str, Any] | None:
@@ -127,7 +127,7 @@ class _Agent(Lenient):
     model_info: _Model | None = None
 
 
-class _Trial(_Step, _Span):
+class _Trial(_Step, _TimeSpan):
     task_name: str
     task_checksum: str | None = None
     source: str | None = None

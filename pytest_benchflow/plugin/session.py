@@ -17,12 +17,12 @@ import pytest
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.jobs.plan import Matrix
 from pytest_benchflow.jobs.selection import select_tasks
-from pytest_benchflow.plugin import link
+from pytest_benchflow.plugin import channel
+from pytest_benchflow.plugin.collection.paths import collection_arguments
+from pytest_benchflow.plugin.collection.task_summary import TaskSummaryCache
 from pytest_benchflow.plugin.items import BenchItem
-from pytest_benchflow.plugin.outline import Outlines
 from pytest_benchflow.plugin.settings import load_settings, progress_interval
 from pytest_benchflow.plugin.signals import Interrupts
-from pytest_benchflow.plugin.sources import collection_arguments
 
 if TYPE_CHECKING:
     from pytest_benchflow.plugin.controller import Controller
@@ -31,11 +31,11 @@ if TYPE_CHECKING:
 _ARGUMENTS = "benchflow_arguments"
 
 
-class Run(link.Plugin):
+class BenchSession(channel.Plugin):
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.workerinput: dict[str, Any] = getattr(config, "workerinput", {})
-        self.outlines = Outlines()
+        self.outlines = TaskSummaryCache()
         self.markers: dict[str, pytest.MarkDecorator] = {}
         #: Why nothing may run. It is raised after collection, where pytest would show a traceback for it.
         self.refusal: str | None = None
@@ -97,8 +97,8 @@ class Run(link.Plugin):
             self.runner.connect(self.controller.accept(plan))
             return
         if not self.refusal:
-            self.runner.listen(self.workerinput[link.CHANNEL])
-        link.send(self.workerinput[link.CHANNEL], plan)
+            self.runner.listen(self.workerinput[channel.CHANNEL])
+        channel.send(self.workerinput[channel.CHANNEL], plan)
 
     def adopt(self, node: Any, ids: list[str], message: str) -> None:
         """In the xdist controller: a worker has collected."""
@@ -115,7 +115,7 @@ class Run(link.Plugin):
     def tell(self, *message: Any) -> None:
         """From a runner to the controller. Any thread may call this."""
         if self.workerinput:
-            link.send(self.workerinput[link.CHANNEL], *message)
+            channel.send(self.workerinput[channel.CHANNEL], *message)
         else:
             self.controller.hear(*message)
 

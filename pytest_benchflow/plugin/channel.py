@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_benchflow.plugin import heap
+from pytest_benchflow.plugin import gc_tuning
 
 if TYPE_CHECKING:
-    from pytest_benchflow.plugin.run import Run
+    from pytest_benchflow.plugin.session import BenchSession
 
 CHANNEL = "benchflow_channel"
-RUN: pytest.StashKey[Run] = pytest.StashKey()
+RUN: pytest.StashKey[BenchSession] = pytest.StashKey()
 
 
 class Plugin:
@@ -24,13 +24,13 @@ class Plugin:
         return [name for name in dir(type(self)) if name.startswith("pytest_")]
 
 
-def activate(config: pytest.Config) -> Run:
+def activate(config: pytest.Config) -> BenchSession:
     """This process's part in the run. The first call imports the plugin proper, and checks the settings."""
     if RUN not in config.stash:
-        heap.begin_loading(config)
-        from pytest_benchflow.plugin.run import Run
+        gc_tuning.begin_loading(config)
+        from pytest_benchflow.plugin.session import BenchSession
 
-        config.stash[RUN] = Run(config)
+        config.stash[RUN] = BenchSession(config)
     return config.stash[RUN]
 
 

@@ -10,13 +10,13 @@ from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.config import EvaluationConfig
 from pytest_benchflow.jobs.plan import Case
 from pytest_benchflow.jobs.store import JobFolder
-from pytest_benchflow.plugin.collect import TaskFile
+from pytest_benchflow.plugin.channel import activate
+from pytest_benchflow.plugin.collection.task_summary import TaskSummary
+from pytest_benchflow.plugin.collection.tasks import TaskFile
 from pytest_benchflow.plugin.items import BenchItem
-from pytest_benchflow.plugin.link import activate
-from pytest_benchflow.plugin.outline import Outline
 from pytest_benchflow.plugin.recognise import HOSTED
-from pytest_benchflow.rollout.attempt import Caller
-from pytest_benchflow.sources.hosted.package import Package
+from pytest_benchflow.rollout.attempt import CallerContext
+from pytest_benchflow.sources.hosted.package import EnvironmentPackage
 from pytest_benchflow.sources.hosted.plan import check_settings, hosted_cases
 from pytest_benchflow.sources.hosted.run import run_hosted
 from pytest_benchflow.sources.reading import read_model
@@ -26,7 +26,7 @@ def write_manifest(links: Path, settings: EvaluationConfig) -> Path:
     """Pin the environment's version once, for all workers."""
     assert settings.source_env
     check_settings(settings)
-    package = Package.find(settings.source_env, settings.source_env_version, settings.ca_bundle)
+    package = EnvironmentPackage.find(settings.source_env, settings.source_env_version, settings.ca_bundle)
     origin = package.owner or short_hash(str(package.folder), 6)
     file = links / slug(f"{package.name}-{origin}") / HOSTED
     try:
@@ -40,19 +40,19 @@ def write_manifest(links: Path, settings: EvaluationConfig) -> Path:
 
 
 class HostedFile(TaskFile):
-    package: Package
+    package: EnvironmentPackage
 
     def collect(self) -> list[BenchItem]:
         run = activate(self.config)
         if run.refusal:
             return []
         try:
-            self.package = read_model(Package, self.path)
+            self.package = read_model(EnvironmentPackage, self.path)
             cases = list(hosted_cases(self.package, run.settings, self.path.parent))
         except BenchError as error:
             run.refusal = str(error)
             return []
-        outline = Outline(self.package.name, markers=("tag_hosted",))
+        outline = TaskSummary(self.package.name, markers=("tag_hosted",))
         self.mark(outline)
         return [HostedItem.of(self, case, outline) for case in cases]
 
@@ -71,7 +71,7 @@ class HostedItem(BenchItem):
     def roll_out(self, task: Any, agent: str, provider: Any) -> RolloutResult:
         return self._await(self.case)
 
-    async def execute(self, job: JobFolder, case: Case, caller: Caller) -> RolloutResult:
+    async def execute(self, job: JobFolder, case: Case, caller: CallerContext) -> RolloutResult:
         stored = job.stored(case)
         if stored and (
             stored.scored or (stored.outcome == "unscored" and not case.config.retry.rerun_unscored)

@@ -8,7 +8,7 @@ from contextlib import suppress
 CHUNK = 2**18
 
 
-class Wire:
+class Connection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
@@ -29,7 +29,7 @@ class Wire:
             self._writer.transport.abort()
 
 
-class TlsWire(Wire):
+class TlsConnection(Connection):
     """asyncio's own TLS transport cannot half-close, which is how a command learns that its stdin ended."""
 
     async def shake_hands(self, context: ssl.SSLContext, host: str) -> None:
@@ -79,14 +79,14 @@ class TlsWire(Wire):
             self._incoming.write_eof()
 
 
-async def dial_unix(path: str) -> Wire:
+async def dial_unix(path: str) -> Connection:
     plug = socket.socket(socket.AF_UNIX)
     plug.setblocking(False)
     try:
         while True:
             try:
                 plug.connect(path)
-                return Wire(*await asyncio.open_unix_connection(sock=plug, limit=CHUNK))
+                return Connection(*await asyncio.open_unix_connection(sock=plug, limit=CHUNK))
             except BlockingIOError:
                 # The listener's backlog is full. asyncio would take that for a connection in progress.
                 await asyncio.sleep(0.02)
@@ -95,7 +95,7 @@ async def dial_unix(path: str) -> Wire:
         raise
 
 
-async def dial_tcp(host: str, port: int, context: ssl.SSLContext | None) -> Wire:
+async def dial_tcp(host: str, port: int, context: ssl.SSLContext | None) -> Connection:
     reader, writer = await asyncio.open_connection(host, port, limit=CHUNK)
     plug = writer.get_extra_info("socket")
     plug.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -103,8 +103,8 @@ async def dial_tcp(host: str, port: int, context: ssl.SSLContext | None) -> Wire
         if hasattr(socket, name):
             plug.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     if context is None:
-        return Wire(reader, writer)
-    wire = TlsWire(reader, writer)
+        return Connection(reader, writer)
+    wire = TlsConnection(reader, writer)
     try:
         await wire.shake_hands(context, host)
     except BaseException:

@@ -6,11 +6,11 @@ import pytest
 
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.jobs.plan import Matrix
-from pytest_benchflow.plugin.collect import TaskFile
-from pytest_benchflow.plugin.explain import plain
+from pytest_benchflow.plugin.channel import activate
+from pytest_benchflow.plugin.collection.task_summary import TaskSummary
+from pytest_benchflow.plugin.collection.tasks import TaskFile
 from pytest_benchflow.plugin.items import BenchItem
-from pytest_benchflow.plugin.link import activate
-from pytest_benchflow.plugin.outline import Outline
+from pytest_benchflow.plugin.reporting.explain import plain
 from pytest_benchflow.sources.skill_evals import EvalTask, eval_tasks
 from pytest_benchflow.tasks.load import load_task
 
@@ -23,7 +23,7 @@ class EvalsFile(TaskFile):
         try:
             tasks = eval_tasks(self.path)
         except BenchError as error:
-            self.mark(Outline(self.name))
+            self.mark(TaskSummary(self.name))
             return [Unreadable.from_parent(self, name="load", problem=str(error))]
         given = run.settings.skill_mode
         modes = run.settings.skill_modes or ([given] if given else ["with", "without"])
@@ -40,7 +40,7 @@ class EvalCase(pytest.Collector):
 
     def collect(self) -> list[BenchItem]:
         folder, task = self._task.folder, load_task(self._task.folder)
-        outline = Outline.of(task)
+        outline = TaskSummary.of(task)
         self.parent.mark(outline)
         items: list[BenchItem] = []
         for case in self._matrix.cases(folder, task):

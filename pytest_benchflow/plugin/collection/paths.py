@@ -30,7 +30,7 @@ def collection_arguments(config: pytest.Config, settings: EvaluationConfig) -> l
             config.issue_config_time_warning(TaskWarning(text), stacklevel=2)
         paths.append(_link(config.rootpath / LINKS, dataset.label, dataset.tasks))
     if settings.source_env:
-        from pytest_benchflow.plugin.hosted import write_manifest
+        from pytest_benchflow.plugin.collection.hosted import write_manifest
 
         paths.append(write_manifest(config.rootpath / LINKS, settings))
     keep = not paths or config.args_source is pytest.Config.ArgsSource.ARGS

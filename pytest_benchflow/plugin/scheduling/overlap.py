@@ -23,13 +23,13 @@ def run_overlapped(session: pytest.Session, runner: Runner, controller: Controll
     broken = session.testsfailed and not session.config.getoption("continue_on_collection_errors")
     if not items or broken or session.config.getoption("setuponly", False):
         return None
-    at_once = _places(items, controller)
+    at_once = _concurrency(items, controller)
     controller.warn_of_memory(at_once)
 
     others = [item for item in session.items if not isinstance(item, BenchItem)]
     for item, following in zip(others, [*others[1:], session], strict=False):
         _report(item, following)
-        _heed(session)
+        _raise_if_stopping(session)
 
     backlog = controller.backlog([item.nodeid for item in items])
     running: dict[Future[RolloutResult], BenchItem] = {}
@@ -42,11 +42,11 @@ def run_overlapped(session: pytest.Session, runner: Runner, controller: Controll
                 else:
                     backlog.built(index)
                     _report(items[index], session, last=not backlog and not running)
-                    _heed(session)
+                    _raise_if_stopping(session)
             for future in runner.loop.first_of(running) if running else ():
                 controller.interrupts.hold()
                 _report(running.pop(future), session, last=not backlog and not running)
-                _heed(session)
+                _raise_if_stopping(session)
     except (KeyboardInterrupt, session.Failed):
         runner.loop.cancel(running)
         for future, item in running.items():
@@ -56,7 +56,7 @@ def run_overlapped(session: pytest.Session, runner: Runner, controller: Controll
     return True
 
 
-def _places(items: list[BenchItem], controller: Controller) -> int:
+def _concurrency(items: list[BenchItem], controller: Controller) -> int:
     """An agent whose connection is refused for want of a file would lose its task."""
     wanted, limit = min(controller.settings.concurrency, len(items)), allow_open_files()
     room = rollouts_within(limit, models=not all(item.case.control for item in items))
@@ -81,7 +81,7 @@ def _report(item: pytest.Item, following: Any, *, last: bool = False) -> None:
     item.config.hook.pytest_runtest_protocol(item=item, nextitem=None if last else following)
 
 
-def _heed(session: pytest.Session) -> None:
+def _raise_if_stopping(session: pytest.Session) -> None:
     if session.shouldfail:
         raise session.Failed(session.shouldfail)
     if session.shouldstop:

@@ -5,8 +5,8 @@ from typing import Any
 from pytest_benchflow.tasks.document import Document, drop_canary
 from pytest_benchflow.tasks.findings import Level
 from pytest_benchflow.tasks.folder import Folder
-from pytest_benchflow.tasks.model import Stage, Task
-from pytest_benchflow.tasks.settings import AgentSettings, Step, VerifierSettings
+from pytest_benchflow.tasks.model import ResolvedStep, Task
+from pytest_benchflow.tasks.settings import AgentSettings, StepSettings, VerifierSettings
 
 #: Each part's name in the split layout, then in task.md's. Either layout may use either.
 FOLDER_NAMES = {"verifier": ("tests", "verifier"), "solution": ("solution", "oracle")}
@@ -32,14 +32,14 @@ def find_part(part: str, folder: Folder, document: Document, path: str | None = 
     return first or second
 
 
-def make_stages(
+def resolve_steps(
     task: Task, document: Document, folder: Folder, tests: Folder | None, solution: Folder | None
-) -> list[Stage]:
+) -> list[ResolvedStep]:
     tests_target = _target("verifier", tests, document)
     solution_target = _target("solution", solution, document)
 
-    def stage(tests_dirs: list[Folder | None], oracle: Folder | None, **own: Any) -> Stage:
-        return Stage(
+    def stage(tests_dirs: list[Folder | None], oracle: Folder | None, **own: Any) -> ResolvedStep:
+        return ResolvedStep(
             tests_dirs=tuple(each.path for each in tests_dirs if each),
             tests_target=tests_target,
             solution_dir=oracle.path if oracle and oracle.file("solve.sh") else None,
@@ -91,11 +91,11 @@ def _given(settings: AgentSettings | VerifierSettings) -> dict[str, Any]:
     return {"allowed_hosts": [], **given} if "network_mode" in given else given
 
 
-def _agent(task: AgentSettings, step: Step) -> AgentSettings:
+def _agent(task: AgentSettings, step: StepSettings) -> AgentSettings:
     return task.model_copy(update=_given(step.agent))
 
 
-def _verifier(task: VerifierSettings, step: Step) -> VerifierSettings:
+def _verifier(task: VerifierSettings, step: StepSettings) -> VerifierSettings:
     own = step.verifier
     update = _given(own) | {
         # As in Harbor, a step without a time limit gets the default one, and not the task's.

@@ -1,0 +1,1 @@
+"""Turning folders of tasks, skill evals and hosted environments into pytest items."""

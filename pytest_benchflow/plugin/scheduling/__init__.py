@@ -1,0 +1,1 @@
+"""Running many rollouts at once: on xdist's workers, or on one event loop."""

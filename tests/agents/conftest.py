@@ -1,15 +1,16 @@
 """Rollouts of real agents against the scripted server, in Docker."""
 
 import asyncio
+import time
 
 import pytest
 
 from pytest_benchflow.core.config import RolloutConfig
-from pytest_benchflow.core.errors import AgentTimeoutError
 from pytest_benchflow.models.scripted import ScriptedServer
-from pytest_benchflow.rollout.player import Player
 from pytest_benchflow.rollout.run import run
 from tests.support.agents import log_of
+
+AGENT_LIMIT_SEC = 600
 
 
 @pytest.fixture
@@ -31,18 +32,39 @@ def roll(tmp_path, base_image):
 
 
 @pytest.fixture
-def time_runs_out(monkeypatch):
-    """Ends the turn once a path is in the sandbox, or a function gives true, however slow the machine is."""
+def skip_time(monkeypatch):
+    """Moves `time.monotonic`, and with it the loop's clock, forward by a number of seconds."""
 
-    def once(sign):
-        async def time_out(player):
-            while not (sign() if callable(sign) else await player._seat.sandbox.read_file(sign) is not None):
-                await asyncio.sleep(0.02)
-            return AgentTimeoutError("The agent timed out.")
+    def skip_time(seconds):
+        clock = time.monotonic
+        monkeypatch.setattr(time, "monotonic", lambda: clock() + seconds)
 
-        monkeypatch.setattr(Player, "_time_out", time_out)
+    return skip_time
 
-    return once
+
+@pytest.fixture
+async def time_runs_out(skip_time):
+    """Gives the settings of a rollout whose agent reaches its time limit at a known point of its work.
+
+    The clock jumps past the limit once the path `sign` is in the sandbox, or the function `sign` gives true.
+    """
+    watchers = []
+
+    async def watch(sandbox, sign):
+        while not (sign() if callable(sign) else await sandbox.read_file(sign) is not None):
+            await asyncio.sleep(0.02)
+        skip_time(AGENT_LIMIT_SEC)
+
+    def settings(sign):
+        async def start_watching(sandbox):
+            watchers.append(asyncio.create_task(watch(sandbox, sign)))
+
+        return {"agent_timeout_sec": AGENT_LIMIT_SEC, "pre_agent_hooks": [start_watching]}
+
+    yield settings
+    for watcher in watchers:
+        watcher.cancel()
+    assert await asyncio.gather(*watchers, return_exceptions=True) == [None], "The clock never jumped."
 
 
 @pytest.fixture

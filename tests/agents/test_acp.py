@@ -140,20 +140,18 @@ async def test_a_transport_that_the_agent_lacks_is_refused_by_name(play):
 
 async def test_an_interrupt_records_what_the_agent_still_says_and_spends(play, time_runs_out, monkeypatch):
     monkeypatch.setattr(base, "DRAIN_SEC", 120)
-    time_runs_out("/app/done")
     steps = [["run", f"{SOLVE}; touch done"], ["listen"], ["model"], ["say", "Stopping."], stop("cancelled")]
-    result = await play(steps, script=[], model="m")
+    result = await play(steps, script=[], model="m", **time_runs_out("/app/done"))
     assert (*ended(result), texts(result, "message")) == ("passed", "agent-timeout", ["Stopping."])
     assert (result.usage.calls, result.usage.output_tokens) == (1, 20)
 
 
 async def test_an_agent_that_ignores_the_interrupt_is_killed(play, time_runs_out, monkeypatch):
     monkeypatch.setattr(base, "DRAIN_SEC", 0.1)
-    time_runs_out("/app/began")
     # The answer to its question shows that its words have arrived.
     steps = [["say", "Working."], ["ask", "unknown", {}], ["start", "touch began"], ["sleep", 600]]
     test = "! grep -qs 'pupp[e]t' /proc/[0-9]*/cmdline; echo $((1 - $?)) > /logs/verifier/reward.txt"
-    result = await play(steps, test=test)
+    result = await play(steps, test=test, **time_runs_out("/app/began"))
     assert ended(result) == ("passed", "agent-timeout")
     assert texts(result, "message")[0].startswith("Working.")
 

@@ -10,7 +10,6 @@ import pytest
 
 from pytest_benchflow.agents import registry
 from pytest_benchflow.agents.registry import register_agent
-from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import SandboxError
 from pytest_benchflow.models.scripted import ScriptedServer
 from tests.support.agents import ROOT, SOLVE, ended, log_of, texts
@@ -62,24 +61,26 @@ async def test_a_crash_is_graded_once_the_agent_got_going(run_class, works, outc
 
 
 async def test_an_agent_that_swallows_its_cancellation_loses_the_sandbox(run_class, time_runs_out):
-    time_runs_out("/app/began")
-
     async def prompt(self, text, session):
         try:
             await session.shell("touch began; sleep 600")
         except asyncio.CancelledError:
             await session.shell(SOLVE)
 
-    assert ended(await run_class(prompt)) == ("failed", "agent-timeout")
+    assert ended(await run_class(prompt, **time_runs_out("/app/began"))) == ("failed", "agent-timeout")
 
 
-async def test_silence_is_no_fault_unless_an_idle_limit_is_set(run_class):
+@pytest.mark.parametrize(
+    ("settings", "outcome"), [({}, ("passed", None)), ({"idle_timeout_sec": 600}, ("failed", "agent-idle"))]
+)
+async def test_silence_is_no_fault_unless_an_idle_limit_is_set(run_class, skip_time, settings, outcome):
     async def prompt(self, text, session):
-        await asyncio.sleep(0.3)
+        await session.shell("true")
+        skip_time(24 * 3600)
+        await asyncio.sleep(0.1)  # Every timer that the jump made due fires before this one.
         await session.shell(SOLVE)
 
-    assert RunSettings().idle_timeout_sec is None
-    assert ended(await run_class(prompt)) == ("passed", None)
+    assert ended(await run_class(prompt, **settings)) == outcome
 
 
 async def test_waiting_for_the_model_is_not_silence(run_class):

@@ -64,7 +64,6 @@ async def test_prompts_share_a_conversation_and_settings_reach_the_model(drive, 
 
 
 async def test_a_timeout_stops_the_command_keeps_the_service_and_is_graded(drive, make_task, time_runs_out):
-    time_runs_out("/app/began")
     start = "setsid sh -c ': > /app/up; exec sleep 601' >/dev/null 2>&1 &"
     test = """commands=$(cat /proc/[0-9]*/cmdline | tr '\\0' ' ')
     [[ $commands == *'sleep 601'* && $commands != *'sleep 602'* && $commands != *bundles* && -e /app/began ]]
@@ -78,7 +77,7 @@ async def test_a_timeout_stops_the_command_keeps_the_service_and_is_graded(drive
             ]
         }
     ]
-    result = await drive(make_task(test=test), script)
+    result = await drive(make_task(test=test), script, **time_runs_out("/app/began"))
     assert ended(result) == ("passed", "agent-timeout")
     assert result.usage.output_tokens > 0
 

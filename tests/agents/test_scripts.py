@@ -44,12 +44,12 @@ async def test_the_oracle_exposes_a_verifier_that_lacks_a_tool(roll, make_task):
 async def test_a_solution_that_hangs_is_stopped_and_its_service_stays(
     roll, make_task, time_runs_out, tmp_path
 ):
-    time_runs_out(lambda: any(log.stat().st_size for log in tmp_path.glob("jobs/*/*/agent.log")))
+    limit = time_runs_out(lambda: any(log.stat().st_size for log in tmp_path.glob("jobs/*/*/agent.log")))
     solve = "(setsid sh -c ': > up; exec sleep 601' &); until [ -e up ]; do :; done; echo began; sleep 602"
     test = """commands=$(cat /proc/[0-9]*/cmdline | tr '\\0' ' ')
     [[ $commands == *'sleep 601'* && $commands != *'sleep 602'* ]]
     echo $((1 - $?)) > /logs/verifier/reward.txt"""
-    result = await roll(make_task(solve=solve, test=test), "oracle")
+    result = await roll(make_task(solve=solve, test=test), "oracle", **limit)
     assert (*ended(result), result.agent_exit_code) == ("passed", "agent-timeout", None)
     assert log_of(result) == "began\n"
 

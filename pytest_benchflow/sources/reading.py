@@ -13,6 +13,7 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 def read_model(model: type[_Model], path: Path, limit: int = MAX_TEXT_BYTES) -> _Model:
+    """Read a JSON file as a pydantic `model`. Raises `ConfigError`, which names the file and the cause."""
     try:
         return model.model_validate(json.loads(read_text(path, limit=limit)))
     except ValidationError as error:
@@ -23,7 +24,7 @@ def read_model(model: type[_Model], path: Path, limit: int = MAX_TEXT_BYTES) -> 
 
 
 def table(value: Any) -> dict[str, Any]:
-    """`value` if it is an object, or the JSON text of one; else an empty one."""
+    """`value` as a dict, if it is a JSON object or the text of one. Anything else gives an empty dict."""
     if isinstance(value, str):
         try:
             value = json.loads(value)
@@ -33,11 +34,12 @@ def table(value: Any) -> dict[str, Any]:
 
 
 def tables(value: Any) -> list[dict[str, Any]]:
+    """The dicts in `value`, if it is a list. Anything else gives an empty list."""
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def text(value: Any) -> str:
-    """A message's content, which is a string or a list of parts."""
+    """`value` as text, if it is a string or a list of a message's parts. Anything else gives `""`."""
     if isinstance(value, str):
         return value
     return "\n".join(part["text"] for part in tables(value) if isinstance(part.get("text"), str))

@@ -15,7 +15,10 @@ from pytest_benchflow.tasks.write import new_folder
 
 
 def install_skills(source: str, into: Path, names: Sequence[str] = ()) -> list[Path]:
-    """Copy the skills of a folder or of `org/repo/path@ref`. None is copied if one is refused."""
+    """Copy the skills of a folder or of `org/repo/path@ref` into `into`, and return their new folders.
+
+    `names` picks some of them. If one is refused, none is copied.
+    """
     if Path(source).is_dir():
         return _install(Path(source).resolve(), source, into, names)
     if source.startswith((".", "/", "~")) and "@" not in source:
@@ -24,29 +27,32 @@ def install_skills(source: str, into: Path, names: Sequence[str] = ()) -> list[P
         url, path, revision = split_git_ref(source)
     except ConfigError:
         raise ConfigError(
-            f"{git.shown(source)!r:.200} names no skills. Give a folder, org/repo/path@ref or a git address."
+            f"{git.without_credentials(source)!r:.200} names no skills. "
+            "Give a folder, org/repo/path@ref or a git address."
         ) from None
     with scratch_folder() as scratch:
         clone = scratch.resolve() / slug(url.rstrip("/").rpartition("/")[2].removesuffix(".git"))
         git.check_out(url, git.find_commit(url, revision), [path], clone)
-        return _install(clone / path, git.shown(source), into, names, clone)
+        return _install(clone / path, git.without_credentials(source), into, names, clone)
 
 
 def _install(
     root: Path, label: str, into: Path, names: Sequence[str], clone: Path | None = None
 ) -> list[Path]:
+    """Install from the folder `root`. `label` names it in errors, and `clone` is the checkout it lies in."""
     # A repository's link must not lead to this machine's files.
     found = [each for each in discover(root) if not clone or each.path.resolve().is_relative_to(clone)]
     known = {name for skill in found for name in (skill.name, skill.path.name)}
     if not found or not known.issuperset(names):
         choice = f"Choose from: {', '.join(sorted(known))}." if found else "Give a place with a SKILL.md."
-        raise ConfigError(
-            f"{label}: holds no skill {' '.join(sorted(set(names) - known))}".strip() + f". {choice}"
-        )
+        unknown = " ".join(sorted(set(names) - known))
+        problem = f"{label}: holds no skill {unknown}".strip()
+        raise ConfigError(f"{problem}. {choice}")
+    # Reversed, so that the first of two skills with the same folder name wins.
     chosen = {
         into / skill.path.name: skill.path.resolve()
         for skill in reversed(found)
-        if not names or {skill.name, skill.path.name} & {*names}
+        if not names or skill.name in names or skill.path.name in names
     }
     for target, folder in chosen.items():
         if target.exists() or target.resolve().is_relative_to(folder):

@@ -1,4 +1,4 @@
-"""The strict linter. It reads a task's files, and runs none of them."""
+"""The linter behind `pytest-benchflow check`. It reads a task's files, and runs none of them."""
 
 import os
 import posixpath
@@ -15,14 +15,17 @@ from pytest_benchflow.core.files import MAX_TEXT_BYTES, decode, read_compose, re
 from pytest_benchflow.core.scripts import clean_script
 from pytest_benchflow.tasks.context import find_source, sources_of
 from pytest_benchflow.tasks.convert import differences
-from pytest_benchflow.tasks.findings import Report, TaskProblem
+from pytest_benchflow.tasks.findings import SettingsReport, TaskProblem
 from pytest_benchflow.tasks.folder import links_out
 from pytest_benchflow.tasks.load import inspect_task, load_task
 from pytest_benchflow.tasks.model import ResolvedStep, Task
 
-_PLACE = re.compile(r"(.+?)(?::(\d+))?: (.*)", re.DOTALL)
-_VERIFIERS_OWN = re.compile(r"/(tests|verifier|logs/verifier)(/|$)")
-_BUILD_FILES = ("Dockerfile", "docker-compose.yaml")
+_PLACE_AND_MESSAGE = re.compile(r"(.+?)(?::(\d+))?: (.*)", re.DOTALL)
+_VERIFIER_PATHS = re.compile(r"/(tests|verifier|logs/verifier)(/|$)")
+_COMPOSE_FILE = "docker-compose.yaml"
+_BUILD_FILES = ("Dockerfile", _COMPOSE_FILE)
+#: bash gives the line and the cause of a syntax error only as text.
+_BASH_SYNTAX_ERROR = re.compile(r"line (\d+): (?!warning)(.*)")
 
 
 def check_task(
@@ -30,18 +33,28 @@ def check_task(
     context_root: Path | None = None,
     rules: Sequence[Callable[[Task], Iterator[TaskProblem]]] = (),
 ) -> list[TaskProblem]:
-    """Everything that is wrong with a task, or worth a note, by file and line. `rules` are further checks."""
+    """Find all that is wrong with a task, or worth a note, sorted by file and line.
+
+    `rules` are further checks to run on the loaded task.
+    """
     findings: list[TaskProblem] = []
     try:
         task, document = inspect_task(path)
         findings = document.report.findings
         _check_settings(task, document.report)
-        _check_handover(task, document.report)
-        findings.extend(_build_files(task, context_root))
-        for rule in (_verifiers, _scripts, _links, _leaks, _second_manifest, *rules):
+        _check_artifacts_and_services(task, document.report)
+        findings.extend(_check_build_files(task, context_root))
+        own_rules = (
+            _check_test_scripts,
+            _check_shell_scripts,
+            _check_links,
+            _check_solution_leaks,
+            _check_second_manifest,
+        )
+        for rule in (*own_rules, *rules):
             findings.extend(rule(task))
     except TaskError as error:
-        findings.extend(_as_finding(line, Path(path)) for line in re.split(r"\n(?! )", str(error)))
+        findings.extend(_error_as_findings(error, Path(path)))
     except OSError as error:
         findings.append(
             TaskProblem("error", Path(error.filename or path), None, f"cannot be read ({error.strerror}).")
@@ -49,25 +62,30 @@ def check_task(
     return sorted(dict.fromkeys(findings), key=lambda finding: (finding.path, finding.line or 0))
 
 
-def _as_finding(message: str, task: Path) -> TaskProblem:
-    """A `TaskError`'s lines start with their place."""
-    match = _PLACE.fullmatch(message)
-    if match is None:
-        return TaskProblem("error", task, None, message)
-    return TaskProblem("error", Path(match[1]), int(match[2]) if match[2] else None, match[3])
+def _error_as_findings(error: TaskError, task: Path) -> Iterator[TaskProblem]:
+    """Split an error into findings, by the `path:line: message` form that each of its lines has.
+
+    An indented line continues the one before. A line that names no place is put down to the task.
+    """
+    for text in re.split(r"\n(?! )", str(error)):
+        if match := _PLACE_AND_MESSAGE.fullmatch(text):
+            path, line, message = match.groups()
+            yield TaskProblem("error", Path(path), int(line) if line else None, message)
+        else:
+            yield TaskProblem("error", task, None, text)
 
 
-def _check_settings(task: Task, report: Report) -> None:
-    if any(stage.agent.timeout_sec is None for stage in task.resolved_steps):
+def _check_settings(task: Task, report: SettingsReport) -> None:
+    if any(step.agent.timeout_sec is None for step in task.resolved_steps):
         report.add("note", ("agent", "timeout_sec"), "is not set, so a stuck agent runs forever.")
-    if any(stage.solution_dir is None for stage in task.resolved_steps):
+    if any(step.solution_dir is None for step in task.resolved_steps):
         report.add("note", (), "there is no solve.sh, so nothing shows that the task can be solved.")
     if task.environment.workdir and not task.environment.workdir.startswith("/"):
         report.add("error", ("environment", "workdir"), "should be an absolute path.")
     if task.roles and not task.scenes:
         report.add("warning", ("agents", "roles"), "no scene uses these roles. Add `scenes`.")
     if any(
-        stage.verifier.environment_mode == "separate" and not stage.artifacts for stage in task.resolved_steps
+        step.verifier.environment_mode == "separate" and not step.artifacts for step in task.resolved_steps
     ):
         report.add(
             "note",
@@ -86,24 +104,28 @@ def _check_settings(task: Task, report: Report) -> None:
             )
 
 
-def _check_handover(task: Task, report: Report) -> None:
-    """What is taken from the agent's sandbox, and from where."""
-    for stage in task.resolved_steps:
-        verifier = stage.verifier
-        composed = task.compose_file or any((each / _BUILD_FILES[1]).is_file() for each in stage.tests_dirs)
-        named = {
-            "artifacts": {each.service for each in stage.artifacts},
-            "verifier": {verifier.service, *(each.service for each in verifier.collect)},
-        }
-        for key, services in named.items():
-            for service in () if composed else sorted(services - {"main"}):
-                report.add(
-                    "error", (key,), f"names the service {service}. Add a docker-compose.yaml that has it."
-                )
-        for source in (posixpath.normpath(each.source) for each in stage.artifacts):
+def _check_artifacts_and_services(task: Task, report: SettingsReport) -> None:
+    """Check that the services which a step names can exist, and that its artifacts can be saved."""
+    for step in task.resolved_steps:
+        verifier = step.verifier
+        has_compose = task.compose_file or any((each / _COMPOSE_FILE).is_file() for each in step.tests_dirs)
+        if not has_compose:
+            services_by_key = {
+                "artifacts": {artifact.service for artifact in step.artifacts},
+                "verifier": {verifier.service, *(command.service for command in verifier.collect)},
+            }
+            for key, services in services_by_key.items():
+                for service in sorted(services - {"main"}):
+                    report.add(
+                        "error",
+                        (key,),
+                        f"names the service {service}. Add a docker-compose.yaml that has it.",
+                    )
+        for artifact in step.artifacts:
+            source = posixpath.normpath(artifact.source)
             if source == "/":
                 report.add("error", ("artifacts",), "/ is never saved. Name the folders that matter.")
-            elif verifier.environment_mode == "separate" and _VERIFIERS_OWN.match(source):
+            elif verifier.environment_mode == "separate" and _VERIFIER_PATHS.match(source):
                 report.add(
                     "warning",
                     ("artifacts",),
@@ -111,58 +133,63 @@ def _check_handover(task: Task, report: Report) -> None:
                 )
 
 
-def _build_files(task: Task, context_root: Path | None) -> Iterator[TaskProblem]:
+def _check_build_files(task: Task, context_root: Path | None) -> Iterator[TaskProblem]:
     if not (task.dockerfile or task.compose_file or task.environment.docker_image):
         where = (task.context_dir or task.path / "environment") / "Dockerfile"
         yield TaskProblem("error", where, None, "is missing. Add it, or name a `docker_image`.")
     if task.compose_file and not isinstance(read_compose(task.compose_file).get("services", {}), dict):
         yield TaskProblem("error", task.compose_file, None, "`services` should map names to their settings.")
-    own = {
-        folder / "Dockerfile"
-        for s in task.resolved_steps
-        if s.verifier.environment_mode == "separate"
-        for folder in s.tests_dirs
-    }
-    for dockerfile in (task.dockerfile, *own):
+    verifier_dockerfiles: set[Path] = set()
+    for step in task.resolved_steps:
+        if step.verifier.environment_mode == "separate":
+            verifier_dockerfiles.update(folder / "Dockerfile" for folder in step.tests_dirs)
+    for dockerfile in (task.dockerfile, *verifier_dockerfiles):
         if dockerfile and dockerfile.is_file():
-            yield from _dockerfile(dockerfile, context_root, dockerfile == task.dockerfile)
+            yield from _check_dockerfile(dockerfile, context_root, dockerfile == task.dockerfile)
 
 
-def _dockerfile(path: Path, context_root: Path | None, is_environment: bool) -> Iterator[TaskProblem]:
-    """A verifier's own image is always built from its own folder."""
-    steps = list(read_instructions(read_text(path, TaskError)))
-    if not any(step.name == "FROM" for step in steps):
+def _check_dockerfile(path: Path, context_root: Path | None, is_environment: bool) -> Iterator[TaskProblem]:
+    """Check that a Dockerfile has a base image, closed heredocs and sources that exist.
+
+    `context_root` applies only to the environment's. A verifier's own image is always built from its own
+    folder.
+    """
+    instructions = list(read_instructions(read_text(path, TaskError)))
+    if not any(instruction.name == "FROM" for instruction in instructions):
         yield TaskProblem("error", path, 1, "has no FROM line. Name a base image.")
     context = context_root if context_root and is_environment else path.parent
     remedy = "Add it, or name the folder that holds it with --context-root."
     if context_root or not is_environment:
         remedy = "Add it, or write its path from there."
-    for step in steps:
-        for heredoc in (each for each in step.heredocs if not each.closed):
+    for instruction in instructions:
+        for heredoc in (each for each in instruction.heredocs if not each.closed):
             problem = f"has a heredoc that never ends. Add a line that holds only {heredoc.name:.200}."
-            yield TaskProblem("error", path, step.line, problem)
-        for source in sources_of(step):
-            if not re.search(r"[$*?\[]", source) and not find_source(context, source):
+            yield TaskProblem("error", path, instruction.line, problem)
+        for source in sources_of(instruction):
+            is_literal = not re.search(r"[$*?\[]", source)
+            if is_literal and not find_source(context, source):
                 problem = f"{source:.200} is not in {context.resolve().name}/."
-                yield TaskProblem("error", path, step.line, f"{problem} {remedy}")
+                yield TaskProblem("error", path, instruction.line, f"{problem} {remedy}")
 
 
-def _has_own_image(stage: ResolvedStep) -> bool:
-    """Such a verifier's tests are built into its image, and never uploaded."""
-    own = stage.verifier.environment
-    return stage.verifier.environment_mode == "separate" and bool(
-        (own and own.docker_image)
-        or any((folder / name).is_file() for folder in stage.tests_dirs for name in _BUILD_FILES)
-    )
+def _has_own_image(step: ResolvedStep) -> bool:
+    """Whether the step's verifier has an image of its own. Its tests are then built in, and not uploaded."""
+    if step.verifier.environment_mode != "separate":
+        return False
+    environment = step.verifier.environment
+    if environment and environment.docker_image:
+        return True
+    return any((folder / name).is_file() for folder in step.tests_dirs for name in _BUILD_FILES)
 
 
-def _verifiers(task: Task) -> Iterator[TaskProblem]:
-    for stage in task.resolved_steps:
-        script = stage.test_script
-        if _has_own_image(stage) or (task.strategy and "test.sh" not in (task.strategy.command or "")):
+def _check_test_scripts(task: Task) -> Iterator[TaskProblem]:
+    """Check that each step which needs a `test.sh` has one that is uploaded and writes a reward."""
+    for step in task.resolved_steps:
+        script = step.test_script
+        if _has_own_image(step) or (task.strategy and "test.sh" not in (task.strategy.command or "")):
             continue
         if script is None:
-            folder = stage.tests_dirs[-1] if stage.tests_dirs else task.path / stage.tests_target[1:]
+            folder = step.tests_dirs[-1] if step.tests_dirs else task.path / step.tests_target[1:]
             yield TaskProblem(
                 "error",
                 folder / "test.sh",
@@ -172,7 +199,9 @@ def _verifiers(task: Task) -> Iterator[TaskProblem]:
         elif task.ignores(script):
             yield TaskProblem("error", script, None, "is left out by a .harborignore. Remove that pattern.")
         elif not any(
-            b"reward" in _read(file).lower() for folder in stage.tests_dirs for file in _files(folder)
+            b"reward" in _read_unless_large(file).lower()
+            for folder in step.tests_dirs
+            for file in _regular_files(folder)
         ):
             yield TaskProblem(
                 "warning", script, None, "never mentions a reward. Write one to /logs/verifier/reward.txt."
@@ -180,18 +209,19 @@ def _verifiers(task: Task) -> Iterator[TaskProblem]:
 
 
 def _script_folders(task: Task) -> list[Path]:
-    folders = (
-        each
-        for stage in task.resolved_steps
-        for each in (*stage.tests_dirs, stage.solution_dir, stage.workdir_dir)
-    )
-    return list(dict.fromkeys(filter(None, folders)))
+    """The tests, solution and workdir folders of all steps, each once."""
+    folders: list[Path | None] = []
+    for step in task.resolved_steps:
+        folders += [*step.tests_dirs, step.solution_dir, step.workdir_dir]
+    return list(dict.fromkeys(folder for folder in folders if folder))
 
 
-def _scripts(task: Task) -> Iterator[TaskProblem]:
+def _check_shell_scripts(task: Task) -> Iterator[TaskProblem]:
     for folder in _script_folders(task):
-        for script in (file for file in _files(folder) if file.suffix == ".sh" and not task.ignores(file)):
-            data = _read(script)
+        for script in _regular_files(folder):
+            if script.suffix != ".sh" or task.ignores(script):
+                continue
+            data = _read_unless_large(script)
             if clean_script(data) != data:
                 yield TaskProblem(
                     "warning",
@@ -201,32 +231,35 @@ def _scripts(task: Task) -> Iterator[TaskProblem]:
                     "Save it as plain UTF-8 with LF.",
                 )
             if script.parent == folder and script.name in ("test.sh", "solve.sh", "setup.sh"):
-                yield from _syntax(script, clean_script(data))
+                yield from _check_bash_syntax(script, clean_script(data))
 
 
-def _syntax(script: Path, text: bytes) -> Iterator[TaskProblem]:
-    """`bash -n` only parses. The bash that comes with macOS is too old to judge."""
+def _check_bash_syntax(script: Path, text: bytes) -> Iterator[TaskProblem]:
+    """Parse a script with `bash -n`, which runs nothing. Only on Linux: macOS's bash is too old."""
     bash = shutil.which("bash") if sys.platform == "linux" else None
     if bash is None or (text.startswith(b"#!") and b"bash" not in text.partition(b"\n")[0]):
         return
     done = subprocess.run(
         [bash, "--noprofile", "--norc", "-O", "extglob", "-n"], input=text, capture_output=True, env={}
     )
-    if done.returncode and (
-        said := re.search(r"line (\d+): (?!warning)(.*)", decode(done.stderr, "replace"))
-    ):
-        yield TaskProblem("error", script, int(said[1]), f"bash cannot parse this: {said[2][:200]}.")
+    if done.returncode and (match := _BASH_SYNTAX_ERROR.search(decode(done.stderr, "replace"))):
+        line, cause = match.groups()
+        yield TaskProblem("error", script, int(line), f"bash cannot parse this: {cause[:200]}.")
 
 
-def _links(task: Task) -> Iterator[TaskProblem]:
-    """In each folder that a rollout uploads."""
-    scripted = task.strategy is None or task.strategy.type in ("script", "reward-kit")
-    bare = not (task.dockerfile or task.compose_file)
-    for stage in task.resolved_steps:
-        tests = stage.tests_dirs if scripted and not _has_own_image(stage) else ()
-        filtered = [*tests, stage.solution_dir]
-        for folder in filter(None, (*filtered, stage.workdir_dir, task.context_dir if bare else None)):
-            for link in links_out(folder, task.ignores) if folder in filtered else links_out(folder):
+def _check_links(task: Task) -> Iterator[TaskProblem]:
+    """Find the links that lead out of a folder which a rollout uploads."""
+    runs_scripts = task.strategy is None or task.strategy.type in ("script", "reward-kit")
+    # With nothing to build, the environment's folder is uploaded too.
+    uploaded_context = None if task.dockerfile or task.compose_file else task.context_dir
+    for step in task.resolved_steps:
+        uploaded_tests = step.tests_dirs if runs_scripts and not _has_own_image(step) else ()
+        under_harborignore = [*uploaded_tests, step.solution_dir]
+        for folder in (*under_harborignore, step.workdir_dir, uploaded_context):
+            if folder is None:
+                continue
+            links = links_out(folder, task.ignores) if folder in under_harborignore else links_out(folder)
+            for link in links:
                 yield TaskProblem(
                     "error",
                     link,
@@ -235,19 +268,22 @@ def _links(task: Task) -> Iterator[TaskProblem]:
                 )
 
 
-def _leaks(task: Task) -> Iterator[TaskProblem]:
-    solutions = {
-        _read(stage.solution_dir / "solve.sh") for stage in task.resolved_steps if stage.solution_dir
-    } - {b""}
-    sizes = set(map(len, solutions))
-    for file in _files(task.context_dir) if task.context_dir and solutions else ():
-        if file.stat().st_size in sizes and _read(file) in solutions:
+def _check_solution_leaks(task: Task) -> Iterator[TaskProblem]:
+    """Find copies of a `solve.sh` in the environment's folder."""
+    scripts = [step.solution_dir / "solve.sh" for step in task.resolved_steps if step.solution_dir]
+    solutions = {_read_unless_large(script) for script in scripts} - {b""}
+    if not (task.context_dir and solutions):
+        return
+    sizes = {len(solution) for solution in solutions}
+    for file in _regular_files(task.context_dir):
+        if file.stat().st_size in sizes and _read_unless_large(file) in solutions:
             yield TaskProblem(
                 "warning", file, None, "is a copy of the solution, where the agent may read it. Remove it."
             )
 
 
-def _second_manifest(task: Task) -> Iterator[TaskProblem]:
+def _check_second_manifest(task: Task) -> Iterator[TaskProblem]:
+    """Warn of a `task.toml` that describes another task than the `task.md` beside it."""
     other = task.path / "task.toml"
     if task.manifest != other and other.is_file() and (changed := differences(task, load_task(other))):
         yield TaskProblem(
@@ -258,9 +294,9 @@ def _second_manifest(task: Task) -> Iterator[TaskProblem]:
         )
 
 
-def _files(folder: Path) -> Iterator[Path]:
+def _regular_files(folder: Path) -> Iterator[Path]:
     return (path for path in folder.rglob("*") if not path.is_symlink() and path.is_file())
 
 
-def _read(file: Path) -> bytes:
+def _read_unless_large(file: Path) -> bytes:
     return file.read_bytes() if file.stat().st_size <= MAX_TEXT_BYTES else b""

@@ -9,8 +9,8 @@ from pathlib import Path
 
 MANIFESTS = ("task.md", "task.toml")
 
-#: A task's own folders. Beside one of these, even a broken manifest is a task's.
-_CONTEXTS = ("environment", "sandbox")
+#: These three name the files that tasks usually hold. Beside them, even a broken manifest counts as one.
+_CONTEXT_FOLDERS = ("environment", "sandbox")
 _SCRIPTS = (
     "verifier/test.sh",
     "verifier/verifier.md",
@@ -19,8 +19,10 @@ _SCRIPTS = (
     "solution/solve.sh",
 )
 _BUILD_FILES = ("Dockerfile", "docker-compose.yaml")
-_SKIPPED = frozenset({"__pycache__", "node_modules", "site-packages"})
+_SKIPPED_FOLDERS = frozenset({"__pycache__", "node_modules", "site-packages"})
+_HEAD_BYTES = 2**20
 
+#: These two match the settings that only a task's manifest would hold.
 _MD_SETTINGS = re.compile(
     r"\A---[ \t]*\n(?:(?!---).*\n)*?(?:schema_version|sandbox|verifier|oracle|benchflow):"
     r"|^`{3,} *toml +task *$",
@@ -36,18 +38,20 @@ def find_manifest(folder: str | os.PathLike[str]) -> Path | None:
     """
     base = os.fspath(folder) + os.sep
     has_toml = os.path.lexists(base + "task.toml")
-    if os.path.lexists(base + "task.md") and _is_spelled(base, "task.md"):
-        head = _head(base + "task.md")
+    if os.path.lexists(base + "task.md") and _exists_in_exact_case(base, "task.md"):
+        head = _read_head(base + "task.md")
         if _MD_SETTINGS.search(head):
             return Path(base + "task.md")
-        # A project may have a note beside one such folder by chance. Front matter, or a second, settles it.
-        if (
-            not (has_toml and _has(base, "instruction.md"))
-            and _count_parts(base) + head.startswith("---") > 1
-        ):
-            return Path(base + "task.md")
+        if not (has_toml and _exists(base, "instruction.md")):
+            # A note may lie beside one of a task's usual files by chance, so one is enough only if task.md
+            # also has front matter.
+            files_needed = 1 if head.startswith("---") else 2
+            if _count_task_files(base) >= files_needed:
+                return Path(base + "task.md")
     if has_toml and (
-        _has(base, "instruction.md") or _count_parts(base) or _TOML_SETTINGS.search(_head(base + "task.toml"))
+        _exists(base, "instruction.md")
+        or _count_task_files(base)
+        or _TOML_SETTINGS.search(_read_head(base + "task.toml"))
     ):
         return Path(base + "task.toml")
     return None
@@ -65,50 +69,58 @@ def find_tasks(root: str | os.PathLike[str], *, follow_links: bool = True) -> li
         folder = pending.pop()
         if find_manifest(folder):
             found.append(Path(folder))
-        elif (real := os.path.realpath(folder)) not in visited and not any(
-            _has(folder + os.sep, name) for name in ("pyvenv.cfg", "job.json")
-        ):
+            continue
+        real = os.path.realpath(folder)
+        if real not in visited and not _is_venv_or_job(folder):
             visited.add(real)
             pending += sorted(_subfolders(folder, follow_links), reverse=True)
     return found
+
+
+def _is_venv_or_job(folder: str) -> bool:
+    base = folder + os.sep
+    return _exists(base, "pyvenv.cfg") or _exists(base, "job.json")
 
 
 def _subfolders(folder: str, follow_links: bool) -> list[str]:
     try:
         with os.scandir(folder) as entries:
             return [
-                e.path
-                for e in entries
-                if e.name[0] != "." and e.name not in _SKIPPED and e.is_dir(follow_symlinks=follow_links)
+                entry.path
+                for entry in entries
+                if entry.name[0] != "."
+                and entry.name not in _SKIPPED_FOLDERS
+                and entry.is_dir(follow_symlinks=follow_links)
             ]
     except OSError:
         return []
 
 
-def _has(base: str, name: str) -> bool:
+def _exists(base: str, name: str) -> bool:
     return os.access(base + name, os.F_OK)
 
 
-def _count_parts(base: str) -> int:
-    builds = (f"{context}/{file}" for context in _CONTEXTS for file in _BUILD_FILES)
-    return sum(_has(base, name) for name in (*_SCRIPTS, *builds))
+def _count_task_files(base: str) -> int:
+    """How many of a task's usual scripts and build files the folder holds."""
+    builds = (f"{context}/{file}" for context in _CONTEXT_FOLDERS for file in _BUILD_FILES)
+    return sum(_exists(base, name) for name in (*_SCRIPTS, *builds))
 
 
-def _is_spelled(base: str, name: str) -> bool:
-    """macOS answers to `task.md` for a `TASK.md`."""
+def _exists_in_exact_case(base: str, name: str) -> bool:
+    """Whether the folder lists exactly this name. macOS also opens a `TASK.md` as `task.md`."""
     try:
         return name in os.listdir(base)
     except OSError:
         return False
 
 
-def _head(path: str) -> str:
-    """Enough of a file to recognise it. Dropping NULs and byte order marks lets UTF-16 through."""
+def _read_head(path: str) -> str:
+    """The start of a file, as text. NULs and byte order marks are dropped, so that UTF-16 matches too."""
     if not os.path.isfile(path):
         return ""
     try:
         with open(path, "rb") as file:
-            data = file.read(2**20)
+            data = file.read(_HEAD_BYTES)
     except OSError:
         return ""
     data = data.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")

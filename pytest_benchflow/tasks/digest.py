@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -17,11 +18,13 @@ from pytest_benchflow.tasks.ignore import IGNORE_FILE, compile_patterns, is_igno
 Entry = os.DirEntry[str]
 
 _CACHES = frozenset({"__pycache__", ".pytest_cache", ".ruff_cache", ".mypy_cache", ".DS_Store"})
-#: Beside the manifest, these never reach a sandbox. Deeper down, the same names may.
-_BYSTANDERS = frozenset({"jobs", ".git", ".venv", ".env", ".benchflow-source.json", "README.md"})
-_PARTS = frozenset({"environment", "sandbox", "tests", "verifier", "solution", "oracle", "steps", "prompts"})
+#: Entries beside the manifest that never reach a sandbox. Deeper down, files of the same names may.
+_TOP_LEVEL_EXTRAS = frozenset({"jobs", ".git", ".venv", ".env", ".benchflow-source.json", "README.md"})
+_TASK_FOLDERS = frozenset(
+    {"environment", "sandbox", "tests", "verifier", "solution", "oracle", "steps", "prompts"}
+)
 
-_HARBOR_PARTS = frozenset(
+_HARBOR_ENTRIES = frozenset(
     {
         "task.toml",
         "instruction.md",
@@ -33,47 +36,57 @@ _HARBOR_PARTS = frozenset(
         "steps",
     }
 )
-_HARBOR_JUNK = "__pycache__/\n*.pyc\n.DS_Store\n*.swp\n*.swo\n*~"
+_HARBOR_DEFAULT_IGNORES = "__pycache__/\n*.pyc\n.DS_Store\n*.swp\n*.swo\n*~"
 
 
 def task_digest(folder: str | os.PathLike[str], context_root: Path | None = None) -> str:
-    """Covers all that can change a result: names, content, execute bits, links and empty folders.
+    """The digest of everything in a task that can change a result.
 
-    With a `context_root`, the files that the environment's Dockerfile takes from it count too.
+    It covers names, content, execute bits, links and empty folders. With a `context_root`, the files that the
+    environment's Dockerfile takes from there count too.
     """
     own = tree_digest(Path(folder), cannot_matter, shared=True)
-    taken = list(_taken(Path(folder), context_root)) if context_root else []
-    return f"sha256:{hashlib.sha256(ascii([own, taken]).encode()).hexdigest()}" if taken else own
+    from_context = list(_context_digests(Path(folder), context_root)) if context_root else []
+    if not from_context:
+        return own
+    combined = ascii([own, from_context]).encode()
+    return f"sha256:{hashlib.sha256(combined).hexdigest()}"
 
 
-def _taken(task: Path, context: Path) -> Iterator[tuple[str, str]]:
+def _context_digests(task: Path, context: Path) -> Iterator[tuple[str, str]]:
     """The name and the digest of each source of the environment's build."""
     for dockerfile in filter(Path.is_file, (task / "environment/Dockerfile", task / "sandbox/Dockerfile")):
         rules = IgnoreRules.of(context, dockerfile)
-        steps = read_instructions(read_text(dockerfile, TaskError))
-        for source in (source for step in steps for source in sources_of(step)):
-            for name in find_source(context, source):
-                if digest := _source_digest(context, name, rules):
-                    yield name, digest
+        for instruction in read_instructions(read_text(dockerfile, TaskError)):
+            for source in sources_of(instruction):
+                for name in find_source(context, source):
+                    if digest := _source_digest(context, name, rules):
+                        yield name, digest
 
 
 def _source_digest(context: Path, name: str, rules: IgnoreRules) -> str | None:
-    """None for what the build cannot see. It follows a source that is a link, within the context."""
-    root, path = (Path(os.path.realpath(each)) for each in (context, context / name))
+    """The digest of one file or folder of a build's context, or None if the build cannot see it.
 
-    def hidden(entry: Path) -> bool:
-        may_return = rules.has_exceptions and entry.is_dir()
-        return entry != root and not may_return and rules.ignores(entry.relative_to(root).as_posix())
+    A source that is a link is followed, as long as it stays within the context.
+    """
+    root = Path(os.path.realpath(context))
+    path = Path(os.path.realpath(context / name))
+
+    def is_dockerignored(entry: Path) -> bool:
+        may_hold_exceptions = rules.has_exceptions and entry.is_dir()
+        return entry != root and not may_hold_exceptions and rules.ignores(entry.relative_to(root).as_posix())
 
     def skip(_: str, entry: Entry) -> bool:
         changed_by_runs = entry.name in (*_CACHES, ".git") or (entry.is_dir() and _holds_jobs(Path(entry)))
-        return changed_by_runs or hidden(Path(entry))
+        return changed_by_runs or is_dockerignored(Path(entry))
 
-    if not path.is_relative_to(root) or hidden(path):
+    if not path.is_relative_to(root) or is_dockerignored(path):
         return None
     if path.is_dir():
         return tree_digest(path, skip)
-    return f"{path.stat().st_mode & 0o100} {_hash_file(path).hex()}" if path.is_file() else None
+    if path.is_file():
+        return f"{path.stat().st_mode & stat.S_IXUSR} {_hash_file(path).hex()}"
+    return None
 
 
 def tree_digest(
@@ -82,39 +95,47 @@ def tree_digest(
     *,
     shared: bool = False,
 ) -> str:
-    """With `shared`, what the folder borrows from another task through a link counts too."""
+    """The digest of a folder's names, content, execute bits, links and empty folders.
+
+    `skip` gets each entry's relative path and the entry, and says whether to leave it out. With `shared`, the
+    content behind a link into a neighbouring task counts too.
+    """
     digest = hashlib.sha256()
     for name, entry in _walk(folder, skip):
         if entry.is_symlink():
-            kind, content = b"l", hashlib.sha256(os.fsencode(Path(entry).readlink())).digest()
-            content += _borrowed(folder, Path(os.path.realpath(entry))) if shared else b""
+            kind = b"l"
+            content = hashlib.sha256(os.fsencode(Path(entry).readlink())).digest()
+            if shared:
+                content += _link_target_digest(folder, Path(os.path.realpath(entry)))
         elif entry.is_file():
-            kind, content = b"x" if entry.stat().st_mode & 0o100 else b"f", _hash_file(entry)
+            kind = b"x" if entry.stat().st_mode & stat.S_IXUSR else b"f"
+            content = _hash_file(entry)
         else:
-            kind, content = b"d", bytes(32)
+            kind = b"d"
+            content = bytes(digest.digest_size)
         digest.update(os.fsencode(name) + b"\0" + kind + content)
     return f"sha256:{digest.hexdigest()}"
 
 
 def harbor_digest(folder: Path) -> str:
-    """The digest in Harbor's `dataset.toml` and lock files."""
+    """A task's digest as Harbor computes it, for its `dataset.toml` and lock files."""
     gitignore = folder / ".gitignore"
-    junk = read_patterns(gitignore) if gitignore.is_file() else compile_patterns(_HARBOR_JUNK)
-    entries = _walk(folder, lambda name, _: name.partition("/")[0] not in _HARBOR_PARTS)
-    filtered = any(entry.name == IGNORE_FILE for _, entry in entries)
+    ignored = read_patterns(gitignore) if gitignore.is_file() else compile_patterns(_HARBOR_DEFAULT_IGNORES)
+    entries = _walk(folder, lambda name, _: name.partition("/")[0] not in _HARBOR_ENTRIES)
+    has_harborignore = any(entry.name == IGNORE_FILE for _, entry in entries)
     digest = hashlib.sha256()
     for name, entry in entries:
         if (
             entry.is_file()
-            and not junk.match_file(name)
-            and not (filtered and is_ignored(folder, folder / name))
+            and not ignored.match_file(name)
+            and not (has_harborignore and is_ignored(folder, folder / name))
         ):
             digest.update(os.fsencode(name) + b"\0" + _hash_file(entry).hex().encode() + b"\n")
     return f"sha256:{digest.hexdigest()}"
 
 
 def benchflow_digest(folder: Path) -> str:
-    """The digest in BenchFlow's `registry.json`."""
+    """A task's digest as BenchFlow computes it, for its `registry.json`."""
     digest = hashlib.sha256()
     for name, entry in _walk(folder, lambda _, entry: entry.name == ".benchflow-source.json"):
         if entry.is_file(follow_symlinks=False):
@@ -122,21 +143,29 @@ def benchflow_digest(folder: Path) -> str:
     return f"sha256:{digest.hexdigest()}"
 
 
-def _borrowed(task: Path, target: Path) -> bytes:
+def _link_target_digest(task: Path, target: Path) -> bytes:
+    """The digest of what a link leads to in a neighbouring task. Empty for any other target."""
     if target.is_relative_to(os.path.realpath(task)) or not may_link(task, target):
         return b""
-    return (
-        tree_digest(target).encode() if target.is_dir() else _hash_file(target) if target.is_file() else b""
-    )
+    if target.is_dir():
+        return tree_digest(target).encode()
+    if target.is_file():
+        return _hash_file(target)
+    return b""
 
 
 def cannot_matter(name: str, entry: Entry) -> bool:
-    if "/" in name or name in _PARTS:
+    """Whether an entry of a task's folder has no effect on results, like a cache or the README.
+
+    `name` is its path relative to the task's folder.
+    """
+    if "/" in name or name in _TASK_FOLDERS:
         return entry.name in _CACHES
-    return name in _CACHES or name in _BYSTANDERS or (entry.is_dir() and _holds_jobs(Path(entry)))
+    return name in _CACHES or name in _TOP_LEVEL_EXTRAS or (entry.is_dir() and _holds_jobs(Path(entry)))
 
 
 def _holds_jobs(folder: Path) -> bool:
+    """Whether a folder is a stored job, or has one directly inside it."""
     return (folder / JOB).exists() or any(folder.glob(f"*/{JOB}"))
 
 
@@ -149,7 +178,8 @@ def _walk(folder: Path, skip: Callable[[str, Entry], bool]) -> list[tuple[str, E
             prefix, path = pending.pop()
             with os.scandir(path) as listing:
                 for entry in listing:
-                    if not skip(name := prefix + entry.name, entry):
+                    name = prefix + entry.name
+                    if not skip(name, entry):
                         yield name, entry
                         if entry.is_dir(follow_symlinks=False):
                             pending.append((name + "/", entry.path))

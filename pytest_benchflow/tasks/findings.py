@@ -1,4 +1,4 @@
-"""What is wrong with a task, and on which line."""
+"""Collecting what is wrong with a task, with the file and line of each problem."""
 
 import re
 from collections.abc import Iterator
@@ -11,12 +11,14 @@ from pydantic import BaseModel, ValidationError
 from pytest_benchflow.core.errors import TaskError
 from pytest_benchflow.core.files import explain_invalid
 
-Key = tuple[str | int, ...]
-#: A `note` is shown by `check` alone.
+#: The way to a setting through tables and lists, such as `("steps", 0, "name")`.
+KeyPath = tuple[str | int, ...]
+#: How grave a problem is. Only `check` shows a `note`.
 Level = Literal["error", "unsupported", "warning", "note"]
 Model = TypeVar("Model", bound=BaseModel)
 
-#: The keys under which a file may hold what the model calls something else.
+_MAX_ERROR_LINES = 20
+#: For a key of the model, the other names that it may have in a file. They serve to find its line.
 _SPELLINGS = {
     "environment": ("sandbox",),
     "environment_mode": ("sandbox_mode", "isolation"),
@@ -29,11 +31,14 @@ _SPELLINGS = {
     "network_mode": ("allow_internet", "network"),
     "timeout_sec": ("timeout",),
 }
+#: The start of a TOML line: the brackets, if it is a table's header, and then the dotted key.
 _TOML_KEY = re.compile(r"""[ \t]*+(\[{0,2})([\w"'. \t-]+)[]=]""")
 
 
 @dataclass(frozen=True)
 class TaskProblem:
+    """One finding about a task: its level, its file and line, and what to do about it."""
+
     level: Level
     path: Path
     line: int | None
@@ -41,6 +46,7 @@ class TaskProblem:
 
     @property
     def place(self) -> str:
+        """`path:line`, or only the path where the line is not known."""
         return f"{self.path}:{self.line}" if self.line else str(self.path)
 
     def __str__(self) -> str:
@@ -48,8 +54,11 @@ class TaskProblem:
 
 
 @dataclass
-class Report:
-    """Findings about one file's settings. `text` is those settings, which start on `first_line`."""
+class SettingsReport:
+    """The findings about one file's settings, each placed on the line of its key.
+
+    `text` is the source of those settings, which start on `first_line` of the file.
+    """
 
     path: Path
     text: str = ""
@@ -58,20 +67,26 @@ class Report:
     findings: list[TaskProblem] = field(default_factory=list)
     #: Whether notes are kept. Finding their lines would slow down every load.
     thorough: bool = False
-    _lines: dict[Key, int] | None = None
+    _lines: dict[KeyPath, int] | None = None
 
-    def add(self, level: Level, key: Key, message: str) -> None:
+    def add(self, level: Level, key: KeyPath, message: str) -> None:
+        """Record a finding about a key of the settings."""
         if level != "note" or self.thorough:
             self.findings.append(self._finding(level, key, message))
 
     def add_file(self, level: Level, path: Path, message: str, line: int | None = None) -> None:
+        """Record a finding about any file of the task's."""
         self.findings.append(TaskProblem(level, path, line, message))
 
-    def error(self, key: Key, message: str) -> TaskError:
+    def error(self, key: KeyPath, message: str) -> TaskError:
+        """A `TaskError` about a key, for the caller to raise."""
         return TaskError(str(self._finding("error", key, message)))
 
-    def validate(self, model: type[Model], values: Any, under: Key = ()) -> Model:
-        """`values` as a `model`, or a `TaskError` with a line for each bad key."""
+    def validate(self, model: type[Model], values: Any, under: KeyPath = ()) -> Model:
+        """Validate `values` as a `model`, or raise a `TaskError` with a line for each bad key.
+
+        `under` is the key at which the file holds these values.
+        """
         try:
             return model.model_validate(values)
         except ValidationError as error:
@@ -81,53 +96,64 @@ class Report:
                 str(TaskProblem("error", self.path, self.line_of((*under, *problem["loc"])), prefix + text))
                 for problem, text in problems
             ]
-            raise TaskError("\n".join(lines[:20])) from None
+            raise TaskError("\n".join(lines[:_MAX_ERROR_LINES])) from None
 
-    def line_of(self, key: Key) -> int | None:
+    def line_of(self, key: KeyPath) -> int | None:
         """The line of `key`, or of the nearest table above it that the file spells out."""
         if self._lines is None:
             self._lines = dict(_toml_lines(self.text) if self.syntax == "toml" else _yaml_lines(self.text))
-        found: Key = ()
+        found: KeyPath = ()
         for part in key:
             names = (part, *_SPELLINGS.get(str(part), ()))
-            step = next((name for name in names if (*found, name) in self._lines), None)
-            if step is None:
+            spelling = next((name for name in names if (*found, name) in self._lines), None)
+            if spelling is None:
                 break
-            found = (*found, step)
+            found = (*found, spelling)
         return self._lines[found] + self.first_line if found else None
 
-    def _finding(self, level: Level, key: Key, message: str) -> TaskProblem:
+    def _finding(self, level: Level, key: KeyPath, message: str) -> TaskProblem:
         name = ".".join(map(str, key))
         return TaskProblem(level, self.path, self.line_of(key), f"{name}: {message}" if name else message)
 
 
-def _toml_lines(text: str) -> Iterator[tuple[Key, int]]:
-    table: Key = ()
-    arrays: dict[Key, int] = {}
-    seen: set[Key] = set()
-    quote = None
+def _toml_lines(text: str) -> Iterator[tuple[KeyPath, int]]:
+    """Each key and table of a TOML text, with the line on which it first appears, counted from 0."""
+    table: KeyPath = ()
+    # For each array of tables, the index of its latest entry.
+    array_indexes: dict[KeyPath, int] = {}
+    seen: set[KeyPath] = set()
+    # The triple quote that opened the multi-line string which this line is in.
+    open_quote = None
     for number, line in enumerate(text.split("\n")):
-        if quote is None and (match := _TOML_KEY.match(line)):
-            key: Key = () if match[1] else table
-            parts = [part.strip(" \t\"'") for part in match[2].split(".")]
-            for index, part in enumerate(parts, 1):
+        if open_quote is None and (match := _TOML_KEY.match(line)):
+            brackets, dotted_key = match.groups()
+            key: KeyPath = () if brackets else table
+            parts = [part.strip(" \t\"'") for part in dotted_key.split(".")]
+            for position, part in enumerate(parts, 1):
                 key = (*key, part)
-                if match[1] == "[[" and index == len(parts):
-                    arrays[key] = arrays.get(key, -1) + 1
-                if key in arrays:
-                    key = (*key, arrays[key])
-            table = key if match[1] else table
-            fresh = {key[:length] for length in range(1, len(key) + 1)} - seen
-            seen |= fresh
-            yield from ((each, number) for each in fresh)
-        for mark in re.findall("\"\"\"|'''", line):
-            quote = mark if quote is None else None if mark == quote else quote
+                if brackets == "[[" and position == len(parts):
+                    array_indexes[key] = array_indexes.get(key, -1) + 1
+                if key in array_indexes:
+                    key = (*key, array_indexes[key])
+            if brackets:
+                table = key
+            new_keys = {key[:length] for length in range(1, len(key) + 1)} - seen
+            seen |= new_keys
+            yield from ((new_key, number) for new_key in new_keys)
+        for quote in re.findall("\"\"\"|'''", line):
+            if open_quote is None:
+                open_quote = quote
+            elif quote == open_quote:
+                open_quote = None
 
 
-def _yaml_lines(text: str) -> Iterator[tuple[Key, int]]:
+def _yaml_lines(text: str) -> Iterator[tuple[KeyPath, int]]:
+    """Each key and list item of a YAML text, with its line, counted from 0."""
     import yaml
 
-    pending: list[tuple[Key, Any]] = [((), yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))]
+    pending: list[tuple[KeyPath, Any]] = [
+        ((), yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+    ]
     while pending:
         key, node = pending.pop()
         children: list[tuple[str | int, Any, Any]] = []

@@ -1,4 +1,4 @@
-"""The files of a task's folder. Links out of the task are refused, since they would expose the host."""
+"""Reading a task's folder. Links out of the task are refused, since they would expose the host."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -10,28 +10,34 @@ from pytest_benchflow.tasks.detect import find_manifest
 
 
 def may_link(task: Path, target: Path) -> bool:
-    """Whether a link's real target is in this task or in a task beside it, with which it may share files."""
-    home = Path(os.path.realpath(task))
-    if target.is_relative_to(home):
+    """Whether a link in `task` may lead to the real path `target`.
+
+    It may lead to the task's own files, or to those of a task beside it that are not hidden.
+    """
+    task_folder = Path(os.path.realpath(task))
+    if target.is_relative_to(task_folder):
         return True
-    parts = target.relative_to(home.parent).parts if target.is_relative_to(home.parent) else ()
-    return (
-        bool(parts)
-        and not any(part.startswith(".") for part in parts)
-        and bool(find_manifest(home.parent / parts[0]))
-    )
+    if not target.is_relative_to(task_folder.parent):
+        return False
+    parts = target.relative_to(task_folder.parent).parts
+    if not parts or any(part.startswith(".") for part in parts):
+        return False
+    return find_manifest(task_folder.parent / parts[0]) is not None
 
 
 def links_out(folder: Path, ignores: Callable[[Path], bool] = lambda _: False) -> Iterator[Path]:
-    """The links that an upload of `folder` refuses, since in the sandbox they would lead nowhere."""
-    home = os.path.realpath(folder)
+    """The links that lead out of `folder`. An upload refuses them, as they would break in the sandbox."""
+    real_folder = os.path.realpath(folder)
     for link in filter(Path.is_symlink, folder.rglob("*")):
-        if not Path(os.path.realpath(link)).is_relative_to(home) and not ignores(link):
+        if not Path(os.path.realpath(link)).is_relative_to(real_folder) and not ignores(link):
             yield link
 
 
-class Folder:
-    """A folder in the task at `root`. Listing it once answers most questions without a system call."""
+class TaskFolder:
+    """A task's folder, or a folder inside it, whose look-ups refuse broken links and links to the host.
+
+    `root` is the task's folder. The entries are listed once, so that most look-ups need no system call.
+    """
 
     def __init__(self, path: Path, root: Path | None = None) -> None:
         self.path = path
@@ -48,25 +54,26 @@ class Folder:
         if parent:
             folder = self.folder(parent)
             return folder.file(last) if folder else None
-        entry = self._entry(name)
+        entry = self._checked_entry(name)
         return self.path / name if entry and entry.is_file() else None
 
-    def folder(self, name: str) -> "Folder | None":
+    def folder(self, name: str) -> "TaskFolder | None":
         """The folder at this relative path, or None."""
         first, _, rest = name.partition("/")
         if first in ("", "."):
             return self.folder(rest) if rest else self
-        entry = self._entry(first)
+        entry = self._checked_entry(first)
         if not (entry and entry.is_dir()):
             return None
-        child = Folder(self.path / first, self.root)
+        child = TaskFolder(self.path / first, self.root)
         return child.folder(rest) if rest else child
 
     def text(self, name: str) -> str | None:
+        """The text of the file at this relative path, or None."""
         path = self.file(name)
         return read_text(path, TaskError) if path else None
 
-    def _entry(self, name: str) -> os.DirEntry[str] | None:
+    def _checked_entry(self, name: str) -> os.DirEntry[str] | None:
         entry = self.entries.get(name)
         if entry and entry.is_symlink():
             target = Path(os.path.realpath(entry.path))

@@ -1,4 +1,13 @@
-"""Loading a task from its folder. Nothing of the task's is ever run or imported."""
+"""Loading a task from its folder. None of the task's code is ever run or imported.
+
+`inspect_task` does it in this order:
+
+1. `detect` finds the manifest, and `document` or `fenced` splits it into settings and prompts.
+2. `spelling` rewrites the settings in the current spelling of `task.toml`.
+3. pydantic validates them against the tables of `settings` and `roles`.
+4. `review` reports the settings that are valid, yet doubtful or unsupported.
+5. `steps` and `strategy` add what the task's folders hold.
+"""
 
 import os
 from pathlib import Path
@@ -7,70 +16,77 @@ from typing import Any
 from pytest_benchflow.core.errors import TaskError
 from pytest_benchflow.core.files import read_text
 from pytest_benchflow.tasks.detect import MANIFESTS, find_manifest
-from pytest_benchflow.tasks.document import Document, drop_canary, parse_markdown, read_toml, trim
-from pytest_benchflow.tasks.findings import Report, TaskProblem
-from pytest_benchflow.tasks.folder import Folder
+from pytest_benchflow.tasks.document import ManifestDocument, drop_canary, parse_markdown, read_toml, trim
+from pytest_benchflow.tasks.findings import SettingsReport, TaskProblem
+from pytest_benchflow.tasks.folder import TaskFolder
 from pytest_benchflow.tasks.model import Strategy, Task
-from pytest_benchflow.tasks.review import kept_services, review, warn_unknown
+from pytest_benchflow.tasks.review import kept_services, review_settings, warn_unknown
 from pytest_benchflow.tasks.settings import Judge, TaskSettings
-from pytest_benchflow.tasks.spelling import dig, respell
+from pytest_benchflow.tasks.spelling import get_nested, normalise_settings
 from pytest_benchflow.tasks.steps import find_part, resolve_steps
 
-CAST_KEYS = ("agents", "scenes", "user", "benchflow")
+#: The top-level keys that `roles.RoleSettings` validates.
+ROLE_KEYS = ("agents", "scenes", "user", "benchflow")
 _SHARED_KEYS = frozenset(TaskSettings.model_fields)
 
 
 def load_task(path: str | os.PathLike[str]) -> Task:
-    """The task in this folder, or of this manifest. Raises `TaskError`."""
+    """Load the task in a folder, or the task of a manifest. Raises `TaskError` if it is invalid."""
     return inspect_task(path, thorough=False)[0]
 
 
-def inspect_task(path: str | os.PathLike[str], *, thorough: bool = True) -> tuple[Task, Document]:
-    """The task, and its manifest as read, with the settings respelled and the findings in its report."""
+def inspect_task(path: str | os.PathLike[str], *, thorough: bool = True) -> tuple[Task, ManifestDocument]:
+    """Load a task, and return it with its parsed manifest.
+
+    The manifest's settings are normalised, and its report holds the findings. With `thorough`, those include
+    notes.
+    """
     manifest = locate_manifest(path)
-    folder = Folder(manifest.parent)
+    folder = TaskFolder(manifest.parent)
     document = read_document(manifest, folder)
     report = document.report
     report.thorough = thorough
-    document.settings = respell(document)
-    task = report.validate(Task, _fields(document, folder))
+    document.settings = normalise_settings(document)
+    task = report.validate(Task, _task_fields(document, folder))
     if not task.instruction and not task.steps:
         where = manifest.with_name("instruction.md") if document.layout == "toml" else manifest
         state = "is missing" if document.instruction is None else "holds no instruction"
         raise TaskError(f"{where}: {state}. Write there what the agent should do.")
-    review(task, report)
+    review_settings(task, report)
     _add_folders(task, document, folder)
     if (services := kept_services(task, report)) is not None:
         task.keep_services = services
     if report.findings:
         task.warnings = [str(finding) for finding in report.findings if finding.level == "warning"]
-        task.unsupported = [_brief(each, task) for each in report.findings if each.level == "unsupported"]
+        task.unsupported = [
+            _relative_to_task(finding, task) for finding in report.findings if finding.level == "unsupported"
+        ]
     return task, document
 
 
 def locate_manifest(path: str | os.PathLike[str]) -> Path:
+    """The absolute path of the manifest, given a task's folder or the manifest itself.
+
+    Unlike `find_manifest`, it accepts any file with a manifest's name, and raises `TaskError` if there is
+    none.
+    """
     given = Path(os.path.abspath(path))  # noqa: PTH100 - unlike `resolve`, this keeps the name of a linked folder
     try:
         if given.name in MANIFESTS and given.is_file():
             return given
-        manifest = find_manifest(given) or next(
-            (given / name for name in MANIFESTS if (given / name).exists()), None
-        )
-        cause = (
-            "holds no task.toml or task.md"
-            if manifest or given.is_dir()
-            else "is not a task's folder or manifest"
-        )
+        if manifest := find_manifest(given):
+            return manifest
+        for name in MANIFESTS:
+            if (given / name).exists():
+                return given / name
+        cause = "holds no task.toml or task.md" if given.is_dir() else "is not a task's folder or manifest"
     except (OSError, ValueError) as error:
-        manifest, cause = None, f"cannot be read ({getattr(error, 'strerror', error)})"
-    if manifest is None:
-        raise TaskError(
-            f"{given}: {cause}. Give the path of a task, or make one with `pytest-benchflow init`."
-        )
-    return manifest
+        cause = f"cannot be read ({getattr(error, 'strerror', error)})"
+    raise TaskError(f"{given}: {cause}. Give the path of a task, or make one with `pytest-benchflow init`.")
 
 
-def read_document(manifest: Path, folder: Folder) -> Document:
+def read_document(manifest: Path, folder: TaskFolder) -> ManifestDocument:
+    """Parse a manifest of any layout, with the `instruction.md` and `prompts/` that belong to it."""
     folder.file(manifest.name)  # Refuses a link out of the task.
     if manifest.name == "task.toml":
         document = read_toml(manifest)
@@ -81,31 +97,32 @@ def read_document(manifest: Path, folder: Folder) -> Document:
         from pytest_benchflow.tasks.fenced import parse_fenced
 
         document = parse_fenced(text, manifest)
-    # Beside a task.toml that declares no cast, `prompts/` is just a folder.
-    has_cast = document.layout != "toml" or any(key in document.settings for key in CAST_KEYS)
-    if has_cast and (prompts := folder.folder("prompts")):
+    # Beside a task.toml that has none of `ROLE_KEYS`, `prompts/` is an ordinary folder.
+    may_have_prompts = document.layout != "toml" or any(key in document.settings for key in ROLE_KEYS)
+    if may_have_prompts and (prompts := folder.folder("prompts")):
         for name in sorted(prompts.entries):
+            # `role.critic.md` stands for the section `## role:critic`.
             heading = name.removesuffix(".md").replace(".", ":", 1)
-            if name.endswith(".md") and (
-                heading == "user-persona" or heading.startswith(("role:", "scene:"))
-            ):
+            is_reserved = heading == "user-persona" or heading.startswith(("role:", "scene:"))
+            if name.endswith(".md") and is_reserved:
                 document.sections[heading] = trim(prompts.text(name) or "")
     return document
 
 
-def _fields(document: Document, folder: Folder) -> dict[str, Any]:
+def _task_fields(document: ManifestDocument, folder: TaskFolder) -> dict[str, Any]:
+    """The values to validate as a `Task`. Warns of unknown top-level keys."""
     settings, report = document.settings, document.report
     fields = {key: value for key, value in settings.items() if key in _SHARED_KEYS}
-    cast = {key: settings[key] for key in CAST_KEYS if key in settings}
+    role_settings = {key: settings[key] for key in ROLE_KEYS if key in settings}
     for key in settings:
-        if key not in fields and key not in cast:
-            warn_unknown((key,), [*_SHARED_KEYS, *CAST_KEYS, "sandbox", "oracle"], report)
-    if cast or document.sections:
-        from pytest_benchflow.tasks.roles import RoleSettings, cast_fields
+        if key not in fields and key not in role_settings:
+            warn_unknown((key,), [*_SHARED_KEYS, *ROLE_KEYS, "sandbox", "oracle"], report)
+    if role_settings or document.sections:
+        from pytest_benchflow.tasks.roles import RoleSettings, role_fields
 
-        fields |= cast_fields(report.validate(RoleSettings, cast), document.sections, folder, report)
-        fields["benchflow"] = cast.get("benchflow", {})
-    name = dig(settings, "task", "name")
+        fields |= role_fields(report.validate(RoleSettings, role_settings), document.sections, folder, report)
+        fields["benchflow"] = role_settings.get("benchflow", {})
+    name = get_nested(settings, "task", "name")
     return fields | {
         "path": folder.path,
         "manifest": report.path,
@@ -114,7 +131,8 @@ def _fields(document: Document, folder: Folder) -> dict[str, Any]:
     }
 
 
-def _add_folders(task: Task, document: Document, folder: Folder) -> None:
+def _add_folders(task: Task, document: ManifestDocument, folder: TaskFolder) -> None:
+    """Fill in the fields that depend on the task's files: the build's, the steps and the strategy."""
     report = document.report
     context = folder.folder("environment")
     if document.layout == "fenced" or context is None:
@@ -123,10 +141,10 @@ def _add_folders(task: Task, document: Document, folder: Folder) -> None:
         task.context_dir = context.path
         task.dockerfile = context.file("Dockerfile")
         task.compose_file = context.file("docker-compose.yaml")
-    tests = find_part("verifier", folder, document, dig(task.benchflow, "verifier", "path"))
-    solution = find_part("solution", folder, document, dig(task.benchflow, "oracle", "path"))
+    tests = find_part("verifier", folder, document, get_nested(task.benchflow, "verifier", "path"))
+    solution = find_part("solution", folder, document, get_nested(task.benchflow, "oracle", "path"))
     task.stages = resolve_steps(task, document, folder, tests, solution)
-    if strategy := _strategy(task, folder, tests, report):
+    if strategy := _find_strategy(task, folder, tests, report):
         task.strategy = strategy
     if document.layout == "fenced" and tests and (rubric := tests.file("rubric.json")):
         report.add_file(
@@ -134,19 +152,23 @@ def _add_folders(task: Task, document: Document, folder: Folder) -> None:
             rubric,
             "scoring by a rubric of this kind is not supported. Have test.sh write the reward.",
         )
-    homes = [folder, *filter(None, (folder.folder(f"steps/{step.name}") for step in task.steps))]
-    for seed in filter(None, (home.file("trajectory.json") for home in homes)):
-        report.add_file(
-            "unsupported",
-            seed,
-            "an agent cannot start from a recorded conversation. Remove the file to start afresh.",
-        )
+    step_folders = [folder.folder(f"steps/{step.name}") for step in task.steps]
+    for parent in (folder, *step_folders):
+        if parent and (trajectory := parent.file("trajectory.json")):
+            report.add_file(
+                "unsupported",
+                trajectory,
+                "an agent cannot start from a recorded conversation. Remove the file to start afresh.",
+            )
 
 
-def _strategy(task: Task, folder: Folder, tests: Folder | None, report: Report) -> Strategy | None:
-    spec = tests and tests.file("verifier.md")
-    if not spec and task.verifier.type == "test-script":
-        kind = dig(task.benchflow, "verifier", "implementation", "type")
+def _find_strategy(
+    task: Task, folder: TaskFolder, tests: TaskFolder | None, report: SettingsReport
+) -> Strategy | None:
+    """The strategy of `verifier.md` or of the manifest's judge. None if a plain `test.sh` scores."""
+    verifier_md = tests.file("verifier.md") if tests else None
+    if not verifier_md and task.verifier.type == "test-script":
+        kind = get_nested(task.benchflow, "verifier", "implementation", "type")
         if kind not in (None, "test-script", "script", "deterministic"):
             report.add(
                 "unsupported",
@@ -156,10 +178,11 @@ def _strategy(task: Task, folder: Folder, tests: Folder | None, report: Report) 
         return None
     from pytest_benchflow.tasks.strategy import judge_strategy, read_strategy
 
-    if spec and tests:
-        return read_strategy(spec, tests, report)
+    if verifier_md and tests:
+        return read_strategy(verifier_md, tests, report)
     return judge_strategy(task.verifier.judge or Judge(), folder, tests, report)
 
 
-def _brief(finding: TaskProblem, task: Task) -> str:
+def _relative_to_task(finding: TaskProblem, task: Task) -> str:
+    """The finding as text, with its path relative to the task's folder."""
     return str(finding).removeprefix(f"{task.path}{os.sep}")

@@ -1,4 +1,7 @@
-"""What Harbor does not honour in an exported task. The export keeps all of it, and it still runs here."""
+"""Listing what Harbor does not honour in an exported task.
+
+The export keeps all of it, so the task still runs here as it did.
+"""
 
 import re
 from collections.abc import Iterator
@@ -8,32 +11,30 @@ from pytest_benchflow.tasks.model import Task
 from pytest_benchflow.tasks.review import has_package_name
 from pytest_benchflow.tasks.settings import Environment, Table, VerifierSettings
 
+_MAX_SEARCHED_BYTES = 2**20
+#: Keys of the verifier, and of an MCP server, that Harbor ignores.
 _VERIFIER_KEYS = ("service", "reward_range", "pytest_plugins", "protect", "memory")
 _MCP_KEYS = ("cwd", "env", "tools", "include_tags", "exclude_tags")
 
 
 def harbor_losses(task: Task) -> list[str]:
-    """A sentence for each difference that Harbor makes to this task."""
+    """A sentence for each way in which this task runs differently in Harbor."""
     ignored = [
-        *_changed(task.agent, "agent", "prompt_prefix"),
-        *_changed(task.solution, "solution", "timeout_sec"),
-        *_environment(task.environment, "environment"),
-        *_verifier(task.verifier, "verifier"),
-        *(
-            key
-            for index, step in enumerate(task.steps)
-            for key in _verifier(step.verifier, f"steps.{index}.verifier")
-        ),
-        *(
-            f"benchflow.{key}"
-            for key in task.benchflow
-            if key not in ("compat", "verifier", "oracle", "document_version")
-        ),
+        *_non_default_keys(task.agent, "agent", "prompt_prefix"),
+        *_non_default_keys(task.solution, "solution", "timeout_sec"),
+        *_ignored_environment_keys(task.environment, "environment"),
+        *_ignored_verifier_keys(task.verifier, "verifier"),
     ]
-    return [*(f"{key}: Harbor ignores it." for key in ignored), *_behaviour(task), *_changes(task)]
+    for index, step in enumerate(task.steps):
+        ignored += _ignored_verifier_keys(step.verifier, f"steps.{index}.verifier")
+    for key in task.benchflow:
+        if key not in ("compat", "verifier", "oracle", "document_version"):
+            ignored.append(f"benchflow.{key}")
+    sentences = [f"{key}: Harbor ignores it." for key in ignored]
+    return [*sentences, *_behaviour_differences(task), *_export_changes(task)]
 
 
-def _behaviour(task: Task) -> Iterator[str]:
+def _behaviour_differences(task: Task) -> Iterator[str]:
     if task.roles or task.role_prompts or task.scene_prompts:
         yield "agents, scenes: Harbor gives the instruction to one agent, once."
     if task.user:
@@ -46,21 +47,22 @@ def _behaviour(task: Task) -> Iterator[str]:
         yield "verifier: Harbor does not aggregate named rewards."
     if task.keep_services is not None:
         yield "metadata.x-keep-services: Harbor leaves every process running."
-    if missing := next(_missing(task), None):
+    if missing := next(_missing_files(task), None):
         yield f"{missing}: is missing, so Harbor refuses the task."
     if task.environment.network_mode == "denylist":
         yield "environment.network_mode: Harbor refuses a task with a denylist."
 
 
-def _missing(task: Task) -> Iterator[str]:
-    for stage in task.resolved_steps:
-        if not stage.instruction:
-            yield f"steps/{stage.name}/instruction.md"
-        if not (task.strategy or stage.test_script or stage.verifier.environment_mode == "separate"):
+def _missing_files(task: Task) -> Iterator[str]:
+    for step in task.resolved_steps:
+        if not step.instruction:
+            yield f"steps/{step.name}/instruction.md"
+        if not (task.strategy or step.test_script or step.verifier.environment_mode == "separate"):
             yield "test.sh"
 
 
-def _changes(task: Task) -> Iterator[str]:
+def _export_changes(task: Task) -> Iterator[str]:
+    """A sentence for each thing that the export alters so that Harbor accepts the task."""
     if task.task and not has_package_name(task):
         yield "task: Harbor refuses this name, so the table moves to benchflow.compat.extra."
     for script, (old, new) in moved_mounts(task).items():
@@ -68,36 +70,36 @@ def _changes(task: Task) -> Iterator[str]:
 
 
 def moved_mounts(task: Task) -> dict[str, tuple[str, str]]:
-    """By script: a mount that the task's files name and Harbor lacks, and Harbor's own."""
-    first = task.resolved_steps[0]
-    parts = (
-        (
-            "test.sh",
-            first.tests_target,
-            "/tests",
-            [folder for stage in task.resolved_steps for folder in stage.tests_dirs],
-        ),
-        (
-            "solve.sh",
-            first.solution_target,
-            "/solution",
-            [stage.solution_dir for stage in task.resolved_steps if stage.solution_dir],
-        ),
-    )
-    return {
-        script: (old, new) for script, old, new, folders in parts if old != new and _mention(folders, old)
-    }
+    """The sandbox paths that the task's files name and Harbor lacks, such as `/verifier`.
+
+    The keys are `test.sh` and `solve.sh`. Each value is the task's path, and Harbor's path for that folder.
+    """
+    steps = task.resolved_steps
+    tests_target = steps[0].tests_target
+    solution_target = steps[0].solution_target
+    tests_dirs = [folder for step in steps for folder in step.tests_dirs]
+    solution_dirs = [step.solution_dir for step in steps if step.solution_dir]
+    moved = {}
+    if tests_target != "/tests" and _any_file_mentions(tests_dirs, tests_target):
+        moved["test.sh"] = (tests_target, "/tests")
+    if solution_target != "/solution" and _any_file_mentions(solution_dirs, solution_target):
+        moved["solve.sh"] = (solution_target, "/solution")
+    return moved
 
 
-def _mention(folders: list[Path], path: str) -> bool:
-    pattern = re.compile(rb"(?<![\w.])" + path.encode() + rb"\b")
-    files = (
-        file for folder in folders for file in folder.rglob("*") if file.is_file() and not file.is_symlink()
-    )
-    return any(file.stat().st_size < 2**20 and pattern.search(file.read_bytes()) for file in files)
+def _any_file_mentions(folders: list[Path], sandbox_path: str) -> bool:
+    pattern = re.compile(rb"(?<![\w.])" + sandbox_path.encode() + rb"\b")
+    for folder in folders:
+        for file in folder.rglob("*"):
+            if not file.is_file() or file.is_symlink():
+                continue
+            if file.stat().st_size < _MAX_SEARCHED_BYTES and pattern.search(file.read_bytes()):
+                return True
+    return False
 
 
-def _changed(table: Table, under: str, *names: str) -> Iterator[str]:
+def _non_default_keys(table: Table, under: str, *names: str) -> Iterator[str]:
+    """Those of `names` whose value in the table is not the default, as dotted keys below `under`."""
     fields = type(table).model_fields
     return (
         f"{under}.{name}"
@@ -106,13 +108,13 @@ def _changed(table: Table, under: str, *names: str) -> Iterator[str]:
     )
 
 
-def _environment(environment: Environment, under: str) -> Iterator[str]:
-    yield from _changed(environment, under, "setup_commands", "bugswarm_image_tag")
+def _ignored_environment_keys(environment: Environment, under: str) -> Iterator[str]:
+    yield from _non_default_keys(environment, under, "setup_commands", "bugswarm_image_tag")
     for index, server in enumerate(environment.mcp_servers):
-        yield from _changed(server, f"{under}.mcp_servers.{index}", *_MCP_KEYS)
+        yield from _non_default_keys(server, f"{under}.mcp_servers.{index}", *_MCP_KEYS)
 
 
-def _verifier(verifier: VerifierSettings, under: str) -> Iterator[str]:
-    yield from _changed(verifier, under, *_VERIFIER_KEYS)
+def _ignored_verifier_keys(verifier: VerifierSettings, under: str) -> Iterator[str]:
+    yield from _non_default_keys(verifier, under, *_VERIFIER_KEYS)
     if verifier.environment:
-        yield from _environment(verifier.environment, f"{under}.environment")
+        yield from _ignored_environment_keys(verifier.environment, f"{under}.environment")

@@ -1,4 +1,4 @@
-"""A loaded task: one model for every layout."""
+"""`Task` and its parts: the one model that every layout of a task is loaded into."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,30 +37,35 @@ StrategyType = Literal["script", "llm-judge", "reward-kit", "agent-judge", "ors-
 
 @dataclass(frozen=True)
 class ResolvedStep:
-    """A step with every fallback applied. A plain task has exactly one, whose name is None."""
+    """One step of a task as a rollout runs it, with the task's settings filled in where it has none.
+
+    A task without `[[steps]]` has exactly one, whose name is None.
+    """
 
     name: str | None
     instruction: str
     agent: AgentSettings
     verifier: VerifierSettings
-    #: Uploaded in order, each over the one before. Only folders that exist.
+    #: The folders of tests that exist. They are uploaded in order, each over the one before.
     tests_dirs: tuple[Path, ...]
-    #: `/tests`, or `/verifier`, to which `/tests` is then a link.
+    #: Where the tests go in the sandbox: `/tests`, or `/verifier`, to which `/tests` is then a link.
     tests_target: str
-    #: None where there is no `solve.sh`.
+    #: The folder that holds `solve.sh`, or None where there is no such script.
     solution_dir: Path | None
-    #: `/solution` or `/oracle`.
+    #: Where the solution goes in the sandbox: `/solution` or `/oracle`.
     solution_target: str
-    #: The task's, then the step's.
+    #: The task's artifacts, followed by the step's.
     artifacts: tuple[Artifact, ...] = ()
-    #: The step's own. The environment's runs once, when the sandbox starts.
+    #: The step's own health check. The environment's is separate, and runs once when the sandbox starts.
     healthcheck: Healthcheck | None = None
+    #: The reward, or the named rewards, that this step must reach for the next one to run.
     min_reward: float | dict[str, float] | None = None
+    #: The step's `workdir/` folder, whose files are uploaded to the sandbox's working directory.
     workdir_dir: Path | None = None
 
     @property
     def test_script(self) -> Path | None:
-        """The `test.sh` that ends up on top."""
+        """The `test.sh` that the sandbox gets: that of the last of `tests_dirs` to hold one."""
         scripts = (folder / "test.sh" for folder in reversed(self.tests_dirs))
         return next((script for script in scripts if script.is_file()), None)
 
@@ -79,7 +84,7 @@ class KeptService:
 
 @dataclass(frozen=True)
 class SimulatedUser:
-    """The user whom `task.md` describes. Without a model, it is scripted."""
+    """The simulated user that a task declares. Without a model, its replies are scripted."""
 
     model: str | None = None
     max_rounds: int = 5
@@ -115,22 +120,23 @@ class Strategy:
 
 
 class Task(TaskSettings):
-    """A task's settings, prompts and folders. `load_task` makes one."""
+    """A loaded task: its settings, prompts and folders. `load_task` makes one."""
 
     #: The task's folder, absolute.
     path: Path
     manifest: Path
-    #: `task.name`, else the folder's.
+    #: The manifest's `task.name`, or else the name of the folder.
     name: str
-    #: Without its canary. Empty for a task with steps and no instruction of its own.
+    #: What the agent is asked, without leading canary comments. Empty if only the steps have instructions.
     instruction: str = ""
     #: The public name of `resolved_steps`. `steps` holds the manifest's `[[steps]]` tables as written.
     stages: list[ResolvedStep] = Field(default_factory=list)
 
+    #: The context of the image's build: the task's `environment/` or `sandbox/` folder.
     context_dir: Path | None = None
     dockerfile: Path | None = None
     compose_file: Path | None = None
-    #: None where the task declares nothing, which differs from an empty list.
+    #: The ports of `metadata.x-keep-services`. None if the key is absent, which differs from an empty list.
     keep_services: list[KeptService] | None = None
 
     roles: dict[str, Role] = Field(default_factory=dict)
@@ -155,7 +161,7 @@ class Task(TaskSettings):
 
     @property
     def aggregate_policy(self) -> dict[str, Any]:
-        """How named rewards become one, by verifier.md or else `[reward]`. Empty where neither says."""
+        """How named rewards become one, as verifier.md or else `[reward]` says. Empty if neither does."""
         if self.strategy and self.strategy.aggregate_policy:
             return self.strategy.aggregate_policy
         policy = self.reward.get("aggregate", self.reward)
@@ -164,14 +170,19 @@ class Task(TaskSettings):
         return policy if isinstance(policy, dict) and ("method" in policy or "weights" in policy) else {}
 
     def prompt_for(self, scene: Scene, turn: Turn, instruction: str) -> str:
-        """What a turn's role is told: `agent.prompt_prefix`, then the first part that exists, or all."""
+        """The prompt that a turn's role is given.
+
+        It starts with `agent.prompt_prefix`. Then come the parts in `prompt_order` that have text: only the
+        first if `prompt_composition` is `replace`, and all of them if it is `append`.
+        """
         texts = {
             "base": instruction,
             "role": self.role_prompts.get(turn.role),
             "scene": self.scene_prompts.get(scene.name),
             "turn": turn.prompt,
         }
-        parts = [text for part in self.prompt_order if (text := texts[part]) and text.strip()]
+        ordered = [texts[part] for part in self.prompt_order]
+        parts = [text for text in ordered if text and text.strip()]
         if self.prompt_composition == "replace":
             parts = parts[:1]
         if self.agent.prompt_prefix:

@@ -1,42 +1,49 @@
-"""What a valid manifest may still get wrong, or ask for in vain."""
+"""Reporting the settings that pass validation, yet are probably mistakes or cannot be supported."""
 
 import re
 from typing import Annotated
 
 from pydantic import Field
 
-from pytest_benchflow.tasks.findings import Key, Report
+from pytest_benchflow.tasks.findings import KeyPath, SettingsReport
 from pytest_benchflow.tasks.model import HARDENING_FEATURES, KeptService, Task
 from pytest_benchflow.tasks.settings import Environment, Table, VerifierSettings, unknown_keys
 
-KEEP_KEY = "x-keep-services"
+KEEP_SERVICES_KEY = "x-keep-services"
 _PACKAGE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*/[A-Za-z0-9][A-Za-z0-9._-]*")
 
 
 class _Kept(Table):
+    """An entry of `metadata.x-keep-services`."""
+
     port: Annotated[int, Field(ge=1, le=65535, strict=True)]
     name: str | None = None
 
 
-class _Keeping(Table):
-    services: list[_Kept] = Field(alias=KEEP_KEY, max_length=8)
+class _KeptServiceList(Table):
+    services: list[_Kept] = Field(alias=KEEP_SERVICES_KEY, max_length=8)
 
 
-def kept_services(task: Task, report: Report) -> list[KeptService] | None:
-    if KEEP_KEY not in task.metadata:
+def kept_services(task: Task, report: SettingsReport) -> list[KeptService] | None:
+    """The validated entries of `metadata.x-keep-services`, or None where the key is absent."""
+    if KEEP_SERVICES_KEY not in task.metadata:
         return None
-    services = report.validate(_Keeping, task.metadata, ("metadata",)).services
+    services = report.validate(_KeptServiceList, task.metadata, ("metadata",)).services
     if len({service.port for service in services}) < len(services):
-        raise report.error(("metadata", KEEP_KEY), "names a port twice. List each once.")
+        raise report.error(("metadata", KEEP_SERVICES_KEY), "names a port twice. List each once.")
     return [KeptService(service.port, service.name) for service in services]
 
 
 def has_package_name(task: Task) -> bool:
-    name = (task.task and task.task.name) or ""
+    """Whether the manifest's `task.name` has the form `org/name`, which registries require."""
+    if task.task is None or not task.task.name:
+        return False
+    name = task.task.name
     return bool(_PACKAGE_NAME.fullmatch(name)) and ".." not in name
 
 
-def warn_unknown(key: Key, known: list[str], report: Report) -> None:
+def warn_unknown(key: KeyPath, known: list[str], report: SettingsReport) -> None:
+    """Warn of an unknown key, and suggest the closest of the `known` names."""
     from difflib import get_close_matches
 
     close = get_close_matches(str(key[-1]), known, n=1, cutoff=0.75)
@@ -44,7 +51,8 @@ def warn_unknown(key: Key, known: list[str], report: Report) -> None:
     report.add("warning", key, f"is not a known key, and has no effect. {remedy}")
 
 
-def review(task: Task, report: Report) -> None:
+def review_settings(task: Task, report: SettingsReport) -> None:
+    """Add warnings, and the features that cannot run, to `report`."""
     for key, table in unknown_keys(task):
         warn_unknown(key, list(type(table).model_fields), report)
     if task.schema_version is not None and task.schema_version.partition(".")[0] != "1":
@@ -77,7 +85,7 @@ def review(task: Task, report: Report) -> None:
             )
 
 
-def _review_verifier(verifier: VerifierSettings, under: Key, report: Report) -> None:
+def _review_verifier(verifier: VerifierSettings, under: KeyPath, report: SettingsReport) -> None:
     for feature in verifier.hardening:
         if feature not in HARDENING_FEATURES:
             warn_unknown((*under, "hardening", feature), [*HARDENING_FEATURES, "protect"], report)
@@ -87,7 +95,7 @@ def _review_verifier(verifier: VerifierSettings, under: Key, report: Report) -> 
         _review_environment(verifier.environment, (*under, "environment"), report)
 
 
-def _review_environment(environment: Environment, under: Key, report: Report) -> None:
+def _review_environment(environment: Environment, under: KeyPath, report: SettingsReport) -> None:
     if environment.os != "linux":
         report.add("unsupported", (*under, "os"), "Windows sandboxes are not supported.")
     if environment.tpu is not None:

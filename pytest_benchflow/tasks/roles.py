@@ -1,4 +1,4 @@
-"""The roles, scenes, user and `benchflow` extensions of a task."""
+"""Reading a task's roles, scenes, simulated user and `benchflow` extensions from its manifest."""
 
 import re
 from pathlib import Path
@@ -7,15 +7,15 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from pytest_benchflow.core.scenes import Role, Scene, Turn
-from pytest_benchflow.tasks.findings import Key, Report
-from pytest_benchflow.tasks.folder import Folder
+from pytest_benchflow.tasks.findings import KeyPath, SettingsReport
+from pytest_benchflow.tasks.folder import TaskFolder
 from pytest_benchflow.tasks.model import PromptPart, SimulatedUser
 from pytest_benchflow.tasks.review import warn_unknown
 from pytest_benchflow.tasks.settings import Table, unknown_keys
-from pytest_benchflow.tasks.values import Command, Env, Positive, RelativePath, Size, Text
+from pytest_benchflow.tasks.values import Command, Env, Positive, PositiveInt, RelativePath, Text
 
 #: Extensions that describe a task, and do not change how it runs.
-_DESCRIPTIVE = frozenset(
+_DESCRIPTIVE_EXTENSIONS = frozenset(
     {
         "document_version",
         "authoring",
@@ -27,7 +27,8 @@ _DESCRIPTIVE = frozenset(
         "assets",
     }
 )
-_PLAIN_HANDOFF = {
+#: The values that each key of a team's `handoff` may have.
+_SUPPORTED_HANDOFF = {
     "mode": ["sequential"],
     "workspace_visibility": ["shared"],
     "trajectory_visibility": ["none", "metadata"],
@@ -35,6 +36,8 @@ _PLAIN_HANDOFF = {
 
 
 class _Role(Table):
+    """An entry of `agents.roles`."""
+
     agent: Command
     model: Text | None = None
     reasoning_effort: str | None = None
@@ -50,6 +53,8 @@ class _Agents(Table):
 
 
 class _Turn(Table):
+    """An entry of a scene's `turns`. A bare name is short for a table with that `role`."""
+
     role: str
     prompt: str | None = None
 
@@ -60,6 +65,8 @@ class _Turn(Table):
 
 
 class _Scene(Table):
+    """An entry of `scenes`."""
+
     name: Text | None = None
     roles: list[str] | None = None
     turns: list[_Turn] = Field(default_factory=list)
@@ -79,16 +86,22 @@ class _Prompt(Table):
 
 
 class _Nudges(Table):
+    """`benchflow.nudges`: asks for a simulated user, and limits its rounds."""
+
     mode: Literal["simulated-user"] = "simulated-user"
-    nudge_budget: Size | None = None
+    nudge_budget: PositiveInt | None = None
 
 
 class _Location(Table):
+    """`benchflow.verifier` or `benchflow.oracle`: where that part's folder is, and what kind it is."""
+
     path: RelativePath | None = None
     implementation: dict[str, Any] = Field(default_factory=dict)
 
 
 class _Extensions(Table):
+    """The `benchflow` table."""
+
     prompt: _Prompt = Field(default_factory=_Prompt)
     nudges: _Nudges | None = None
     teams: dict[str, dict[str, Any]] = Field(default_factory=dict)
@@ -97,7 +110,7 @@ class _Extensions(Table):
 
 
 class RoleSettings(Table):
-    """The keys that only BenchFlow's layout has."""
+    """The top-level keys of a manifest that only BenchFlow's layout has."""
 
     agents: _Agents = Field(default_factory=_Agents)
     scenes: list[_Scene] = Field(default_factory=list)
@@ -105,13 +118,13 @@ class RoleSettings(Table):
     benchflow: _Extensions = Field(default_factory=_Extensions)
 
 
-def cast_fields(
-    cast: RoleSettings, sections: dict[str, str], folder: Folder, report: Report
+def role_fields(
+    settings: RoleSettings, sections: dict[str, str], folder: TaskFolder, report: SettingsReport
 ) -> dict[str, Any]:
-    """The fields of `Task` that the cast and the body's sections decide."""
-    _refuse_extensions(cast, report)
-    roles = {name: _role(name, role, folder, report) for name, role in cast.agents.roles.items()}
-    scenes = [_scene(index, scene, roles, folder, report) for index, scene in enumerate(cast.scenes)]
+    """The fields of `Task` that come from these settings and from the prompts in `sections`."""
+    _report_unknown_and_unsupported(settings, report)
+    roles = {name: _make_role(name, role, folder, report) for name, role in settings.agents.roles.items()}
+    scenes = [_make_scene(index, scene, roles, folder, report) for index, scene in enumerate(settings.scenes)]
     prompts: dict[str, dict[str, str]] = {"role": {}, "scene": {}}
     known = {"role": set(roles), "scene": {scene.name for scene in scenes}}
     for heading, text in sections.items():
@@ -124,35 +137,34 @@ def cast_fields(
                     (),
                     f"the prompt `{heading}` is for no {kind}. Declare it, or remove the prompt.",
                 )
-    policy = cast.benchflow.prompt
-    order = ["base", "role", "scene", "turn"][:: 1 if policy.composition == "append" else -1]
+    policy = settings.benchflow.prompt
+    if policy.composition == "append":
+        default_order = ["base", "role", "scene", "turn"]
+    else:
+        default_order = ["turn", "scene", "role", "base"]
     return {
         "roles": roles,
         "scenes": scenes,
         "role_prompts": prompts["role"],
         "scene_prompts": prompts["scene"],
         "prompt_composition": policy.composition,
-        "prompt_order": policy.order or order,
-        "user": _user(cast, sections.get("user-persona"), report),
+        "prompt_order": policy.order or default_order,
+        "user": _simulated_user(settings, sections.get("user-persona"), report),
     }
 
 
-def _refuse_extensions(cast: RoleSettings, report: Report) -> None:
-    for key, table in unknown_keys(cast):
+def _report_unknown_and_unsupported(settings: RoleSettings, report: SettingsReport) -> None:
+    for key, table in unknown_keys(settings):
         if key[0] in ("agents", "scenes"):
             warn_unknown(key, list(type(table).model_fields), report)
-        elif key[0] == "user" or not (
-            key[1] in (*_DESCRIPTIVE, "verifier", "oracle") or str(key[1]).startswith("x-")
-        ):
+        elif key[0] == "user" or not _allows_unknown_keys(key[1]):
             report.add(
                 "unsupported",
                 key,
                 "would change how the task runs, and is not supported. Remove it to run without.",
             )
-    for name, team in cast.benchflow.teams.items():
-        handoff = team.get("handoff")
-        plain = isinstance(handoff, dict) and all(v in _PLAIN_HANDOFF.get(k, []) for k, v in handoff.items())
-        if not plain or len(team) > 1:
+    for name, team in settings.benchflow.teams.items():
+        if not _is_supported_handoff(team.get("handoff")) or len(team) > 1:
             report.add(
                 "unsupported",
                 ("benchflow", "teams", name),
@@ -160,19 +172,32 @@ def _refuse_extensions(cast: RoleSettings, report: Report) -> None:
             )
 
 
-def _role(name: str, role: _Role, folder: Folder, report: Report) -> Role:
+def _allows_unknown_keys(extension: str | int) -> bool:
+    """Whether the task still runs as intended if we ignore what we do not know of `benchflow.EXTENSION`."""
+    return extension in (*_DESCRIPTIVE_EXTENSIONS, "verifier", "oracle") or str(extension).startswith("x-")
+
+
+def _is_supported_handoff(handoff: Any) -> bool:
+    if not isinstance(handoff, dict):
+        return False
+    return all(value in _SUPPORTED_HANDOFF.get(key, []) for key, value in handoff.items())
+
+
+def _make_role(name: str, role: _Role, folder: TaskFolder, report: SettingsReport) -> Role:
     values = {key: getattr(role, key) for key in _Role.model_fields}
-    skills = _skills(role.skills_dir, ("agents", "roles", name, "skills_dir"), folder, report)
+    skills = _skills_dir(role.skills_dir, ("agents", "roles", name, "skills_dir"), folder, report)
     return Role(name, **{**values, "skills_dir": skills})
 
 
-def _scene(index: int, scene: _Scene, roles: dict[str, Role], folder: Folder, report: Report) -> Scene:
-    key: Key = ("scenes", index)
-    speakers = [turn.role for turn in scene.turns]
-    names = list(dict.fromkeys(scene.roles or speakers or roles))
+def _make_scene(
+    index: int, scene: _Scene, roles: dict[str, Role], folder: TaskFolder, report: SettingsReport
+) -> Scene:
+    key: KeyPath = ("scenes", index)
+    turn_roles = [turn.role for turn in scene.turns]
+    names = list(dict.fromkeys(scene.roles or turn_roles or roles))
     if not names:
         raise report.error(key, "has no roles. Declare one under `agents.roles`.")
-    for name in (*names, *speakers):
+    for name in (*names, *turn_roles):
         if name not in roles or name not in names:
             where = "`agents.roles`" if name not in roles else "the scene's `roles`"
             raise report.error(
@@ -182,13 +207,15 @@ def _scene(index: int, scene: _Scene, roles: dict[str, Role], folder: Folder, re
         name=scene.name or f"scene-{index}",
         roles=[roles[name] for name in names],
         turns=[Turn(turn.role, turn.prompt) for turn in scene.turns] or [Turn(name) for name in names],
-        skills_dir=_skills(scene.skills_dir, (*key, "skills_dir"), folder, report),
+        skills_dir=_skills_dir(scene.skills_dir, (*key, "skills_dir"), folder, report),
         parallel_group=scene.parallel_group,
     )
 
 
-def _skills(path: str | None, key: Key, folder: Folder, report: Report) -> Path | str | None:
-    """A `Path` for a folder of the task's. An absolute path is the sandbox's, and stays text."""
+def _skills_dir(
+    path: str | None, key: KeyPath, folder: TaskFolder, report: SettingsReport
+) -> Path | str | None:
+    """Resolve a `skills_dir`: a `Path` for a folder of the task's, and text for a path in the sandbox."""
     if path is None or path.startswith("/"):
         return path
     found = folder.folder(path)
@@ -199,21 +226,28 @@ def _skills(path: str | None, key: Key, folder: Folder, report: Report) -> Path 
     return found.path if found else None
 
 
-def _user(cast: RoleSettings, persona: str | None, report: Report) -> SimulatedUser | None:
-    if cast.user is None and cast.benchflow.nudges is None and not persona:
+def _simulated_user(
+    settings: RoleSettings, persona: str | None, report: SettingsReport
+) -> SimulatedUser | None:
+    """The task's simulated user, if it has one. The lower of its two limits on rounds applies."""
+    if settings.user is None and settings.benchflow.nudges is None and not persona:
         return None
-    user = cast.user or _User()
-    limits = [cast.benchflow.nudges.nudge_budget if cast.benchflow.nudges else None]
+    user = settings.user or _User()
+    nudges = settings.benchflow.nudges
+    round_limits = []
+    if nudges and nudges.nudge_budget:
+        round_limits.append(nudges.nudge_budget)
     if user.stop_rule is not None:
         match = re.search(r"(?:^|-)([1-9]\d{0,5})-rounds?$", user.stop_rule)
-        limits.append(int(match[1]) if match else None)
-        if match is None:
+        if match:
+            round_limits.append(int(match[1]))
+        else:
             report.add(
                 "unsupported", ("user", "stop_rule"), "should end in a count, like `done-or-3-rounds`."
             )
     return SimulatedUser(
         model=None if user.model in ("scripted", "deterministic") else user.model,
-        max_rounds=min(filter(None, limits), default=SimulatedUser.max_rounds),
+        max_rounds=min(round_limits, default=SimulatedUser.max_rounds),
         private_facts=user.private_facts,
         persona=persona or None,
     )

@@ -1,4 +1,4 @@
-"""The task that `init` writes: small, sound, and meant to be edited."""
+"""The starter task that `pytest-benchflow init` writes: small, working, and meant to be edited."""
 
 import os
 from pathlib import Path
@@ -38,6 +38,7 @@ fi
 def scaffold_task(
     folder: str | os.PathLike[str], layout: Layout = "md", image: str = "python:3.12-slim"
 ) -> Task:
+    """Write the starter task into a new or empty folder, and return it loaded."""
     name = slug(Path(folder).resolve().name.lstrip("_"), "A-Za-z0-9_-")
     settings = {
         "schema_version": "1.3",

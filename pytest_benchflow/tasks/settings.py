@@ -6,31 +6,34 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from pytest_benchflow.core.backend import Network, NetworkMode
-from pytest_benchflow.tasks.findings import Key
+from pytest_benchflow.tasks.findings import KeyPath
 from pytest_benchflow.tasks.values import (
     Command,
     Count,
     Env,
     FolderName,
     Host,
+    NonNegative,
     Number,
-    Pause,
     Positive,
+    PositiveInt,
     RelativePath,
     SandboxPath,
     Service,
-    Size,
     Text,
 )
 
 
 class Table(BaseModel):
-    """Unknown keys are kept in `model_extra`, so that loading can warn of them."""
+    """The base of the models of a manifest's tables.
+
+    Unknown keys are kept in `model_extra`, so that loading can warn of them.
+    """
 
     model_config = ConfigDict(extra="allow", defer_build=True)
 
 
-def unknown_keys(table: Table, under: Key = ()) -> Iterator[tuple[Key, Table]]:
+def unknown_keys(table: Table, under: KeyPath = ()) -> Iterator[tuple[KeyPath, Table]]:
     """Each key in or below `table` that the model does not have, with the table that holds it."""
     for name in table.__pydantic_extra__ or ():
         yield (*under, name), table
@@ -42,18 +45,21 @@ def unknown_keys(table: Table, under: Key = ()) -> Iterator[tuple[Key, Table]]:
         if hasattr(value, "__pydantic_extra__"):
             yield from unknown_keys(value, (*under, name))
         elif type(value) in (list, dict):
-            for index, item in value.items() if type(value) is dict else enumerate(value):
+            items = value.items() if type(value) is dict else enumerate(value)
+            for index, item in items:
                 if hasattr(item, "__pydantic_extra__"):
                     yield from unknown_keys(item, (*under, name, index))
 
 
 class Author(Table):
+    """An entry of `task.authors`."""
+
     name: str
     email: str | None = None
 
 
 class Package(Table):
-    """The `[task]` table."""
+    """The `[task]` table: the name and description under which the task is published."""
 
     name: Text | None = None
     version: Text | None = None
@@ -63,15 +69,19 @@ class Package(Table):
 
 
 class Healthcheck(Table):
+    """A command that is repeated until it succeeds, to tell when the sandbox is ready."""
+
     command: Command
-    interval_sec: Pause = 5
+    interval_sec: NonNegative = 5
     timeout_sec: Positive = 30
-    start_period_sec: Pause = 0
-    start_interval_sec: Pause = 5
+    start_period_sec: NonNegative = 0
+    start_interval_sec: NonNegative = 5
     retries: Count = 3
 
 
 class McpServer(Table):
+    """An MCP server that the task offers to the agent."""
+
     name: str
     transport: Literal["sse", "streamable-http", "stdio"] = "sse"
     url: str | None = None
@@ -86,11 +96,11 @@ class McpServer(Table):
 
     @field_validator("transport", mode="before")
     @classmethod
-    def _alias(cls, transport: Any) -> Any:
+    def _accept_http(cls, transport: Any) -> Any:
         return "streamable-http" if transport == "http" else transport
 
     @model_validator(mode="after")
-    def _reachable(self) -> Self:
+    def _require_url_or_command(self) -> Self:
         needed = "command" if self.transport == "stdio" else "url"
         if not getattr(self, needed):
             raise ValueError(f"the transport {self.transport} needs `{needed}`. Add it")
@@ -98,7 +108,7 @@ class McpServer(Table):
 
 
 class CollectCommand(Table):
-    """Runs after the agent, before artifacts are copied."""
+    """A command that runs after the agent, before artifacts are copied."""
 
     command: Command
     service: Service = "main"
@@ -107,7 +117,7 @@ class CollectCommand(Table):
 
 
 class SetupCommand(CollectCommand):
-    """Runs once the sandbox is up, before the agent."""
+    """A command that runs once the sandbox is up, before the agent."""
 
     timeout_sec: Positive = 600
     cwd: str | None = None
@@ -119,6 +129,8 @@ class SetupCommand(CollectCommand):
 
 
 class Artifact(Table):
+    """A file or folder to copy out of the sandbox. A bare path is short for a table with that `source`."""
+
     source: SandboxPath
     destination: RelativePath | None = None
     exclude: list[str] = Field(default_factory=list)
@@ -126,13 +138,13 @@ class Artifact(Table):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_path(cls, entry: Any) -> Any:
+    def _expand_shorthand(cls, entry: Any) -> Any:
         if isinstance(entry, dict) and entry.get("destination") == "":
             return {**entry, "destination": None}
         return {"source": entry} if isinstance(entry, str) else entry
 
     @model_validator(mode="after")
-    def _placeable(self) -> Self:
+    def _check_paths(self) -> Self:
         if self.service != "main" and not self.source.startswith("/"):
             raise ValueError("a sidecar's `source` should be an absolute path")
         if self.destination and self.destination.removeprefix("./").rstrip("/") == "manifest.json":
@@ -140,12 +152,14 @@ class Artifact(Table):
         return self
 
 
-class _Networked(Table):
+class _NetworkSettings(Table):
+    """The keys of a network policy, which the environment, the agent and the verifier share."""
+
     network_mode: NetworkMode | None = None
     allowed_hosts: list[Host] = Field(default_factory=list)
 
     @model_validator(mode="after")
-    def _hosts_fit_mode(self) -> Self:
+    def _check_allowed_hosts(self) -> Self:
         if self.allowed_hosts and self.network_mode != "allowlist":
             raise ValueError(
                 '`allowed_hosts` needs network_mode = "allowlist". Set that, or remove the hosts'
@@ -153,19 +167,24 @@ class _Networked(Table):
         return self
 
 
-class _Phase(_Networked):
+class _PhaseSettings(_NetworkSettings):
+    """The keys that the agent's phase and the verifier's phase share."""
+
     network_mode: Literal["public", "no-network", "allowlist"] | None = None
     #: A name, or a uid as text. None is the image's user.
     user: Text | None = None
 
     @property
     def network(self) -> Network | None:
-        """The policy for this phase, or None where its environment's holds."""
+        """The network policy of this phase, or None where the environment's applies."""
         return Network(self.network_mode, tuple(self.allowed_hosts)) if self.network_mode else None
 
 
-class Environment(_Networked):
-    """`[environment]` or `[verifier.environment]`. A resource that is None has no limit."""
+class Environment(_NetworkSettings):
+    """A sandbox's image, resources and network: `[environment]` or `[verifier.environment]`.
+
+    A resource that is None has no limit.
+    """
 
     network_mode: NetworkMode = "public"
     blocked_hosts: list[Host] = Field(default_factory=list)
@@ -175,8 +194,8 @@ class Environment(_Networked):
     bugswarm_image_tag: str | None = None
     os: Literal["linux", "windows"] = "linux"
     cpus: Positive | None = None
-    memory_mb: Size | None = None
-    storage_mb: Size | None = None
+    memory_mb: PositiveInt | None = None
+    storage_mb: PositiveInt | None = None
     gpus: Count = 0
     gpu_types: list[str] = Field(default_factory=list)
     tpu: dict[str, Any] | None = None
@@ -188,7 +207,7 @@ class Environment(_Networked):
     setup_commands: list[SetupCommand] = Field(default_factory=list)
 
     @model_validator(mode="after")
-    def _blocks_fit_mode(self) -> Self:
+    def _check_blocked_hosts(self) -> Self:
         if bool(self.blocked_hosts or self.blocked_urls) != (self.network_mode == "denylist"):
             raise ValueError(
                 'network_mode = "denylist" and `blocked_hosts` go together. Give both or neither'
@@ -200,14 +219,18 @@ class Environment(_Networked):
         return Network(self.network_mode, tuple(self.allowed_hosts or self.blocked_hosts))
 
 
-class AgentSettings(_Phase):
-    #: Bounds each prompt, and the oracle. None is no limit.
+class AgentSettings(_PhaseSettings):
+    """The `[agent]` table: the limits under which the agent works."""
+
+    #: The time limit of each prompt, and of the oracle. None is no limit.
     timeout_sec: Positive | None = None
     #: Goes before every prompt: see `Task.prompt_for`.
     prompt_prefix: str | None = None
 
 
 class Judge(Table):
+    """The `[verifier.judge]` table: the model and rubric of a verifier of type `llm-judge`."""
+
     model: str | None = None
     rubric_path: RelativePath = "tests/rubric.toml"
     input_dir: str = "/app"
@@ -216,10 +239,14 @@ class Judge(Table):
 
 
 class Memory(Table):
+    """The `[verifier.memory]` table, which is recorded and not scored."""
+
     expected_skills: list[str] | None = None
 
 
-class VerifierSettings(_Phase):
+class VerifierSettings(_PhaseSettings):
+    """The `[verifier]` table: how and where the agent's work is graded."""
+
     type: Literal["test-script", "llm-judge"] = "test-script"
     timeout_sec: Positive = 600
     env: Env = Field(default_factory=dict)
@@ -230,7 +257,7 @@ class VerifierSettings(_Phase):
     service: Service = "main"
     reward_range: tuple[Number, Number] | None = None
     pytest_plugins: list[str] = Field(default_factory=list)
-    #: Only the features that the task names.
+    #: The hardening features that the task turns on or off. Those that it does not name are absent.
     hardening: dict[str, bool] = Field(default_factory=dict)
     #: `hardening.protect`: paths or globs that are put back as the image had them.
     protect: list[str] = Field(default_factory=list)
@@ -238,7 +265,7 @@ class VerifierSettings(_Phase):
     memory: Memory | None = None
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_mode_and_range(self) -> Self:
         if self.environment is not None:
             if self.environment_mode == "shared" and "environment_mode" in self.model_fields_set:
                 raise ValueError(
@@ -251,12 +278,14 @@ class VerifierSettings(_Phase):
 
 
 class SolutionSettings(Table):
+    """The `[solution]` table: the variables and time limit of `solve.sh`."""
+
     env: Env = Field(default_factory=dict)
     timeout_sec: Positive | None = None
 
 
 class StepSettings(Table):
-    """A step as the manifest gives it. Rollouts use `Stage`."""
+    """One `[[steps]]` table, as the manifest gives it. Rollouts use `ResolvedStep`."""
 
     name: FolderName
     agent: AgentSettings = Field(default_factory=AgentSettings)
@@ -267,7 +296,7 @@ class StepSettings(Table):
 
 
 class TaskSettings(Table):
-    """The keys that both layouts share."""
+    """The top-level keys of a manifest that both layouts share."""
 
     schema_version: Text | None = None
     source: str | None = None
@@ -284,7 +313,7 @@ class TaskSettings(Table):
 
     @field_validator("steps")
     @classmethod
-    def _distinct(cls, steps: list[StepSettings]) -> list[StepSettings]:
+    def _require_distinct_names(cls, steps: list[StepSettings]) -> list[StepSettings]:
         if len({step.name.casefold() for step in steps}) < len(steps):
             raise ValueError("two steps have the same name, ignoring case. Rename one")
         return steps

@@ -1,25 +1,35 @@
-"""A task's steps, with every fallback applied."""
+"""Resolving a task's steps: each step's own settings and folders, merged with the task's."""
 
+from pathlib import Path
 from typing import Any
 
-from pytest_benchflow.tasks.document import Document, drop_canary
+from pytest_benchflow.tasks.document import ManifestDocument, drop_canary
 from pytest_benchflow.tasks.findings import Level
-from pytest_benchflow.tasks.folder import Folder
+from pytest_benchflow.tasks.folder import TaskFolder
 from pytest_benchflow.tasks.model import ResolvedStep, Task
 from pytest_benchflow.tasks.settings import AgentSettings, StepSettings, VerifierSettings
 
-#: Each part's name in the split layout, then in task.md's. Either layout may use either.
+#: The two names of the verifier's folder and of the solution's: the one usual with task.toml, then the one
+#: usual with task.md. Both layouts accept both names.
 FOLDER_NAMES = {"verifier": ("tests", "verifier"), "solution": ("solution", "oracle")}
 
 
-def find_part(part: str, folder: Folder, document: Document, path: str | None = None) -> Folder | None:
+def folder_names(part: str, *, toml_first: bool) -> tuple[str, str]:
+    """The two names of the `verifier`'s or the `solution`'s folder, in the order to try them."""
+    toml_name, md_name = FOLDER_NAMES[part]
+    return (toml_name, md_name) if toml_first else (md_name, toml_name)
+
+
+def find_part(
+    part: str, folder: TaskFolder, document: ManifestDocument, path: str | None = None
+) -> TaskFolder | None:
     """The folder of the `verifier` or the `solution`: at `path`, else under one of its two names."""
     report = document.report
     if path and path.rstrip("/") not in FOLDER_NAMES[part]:
         if (found := folder.folder(path)) is None:
             raise report.error((part,), f"the task has no folder {path!r}. Add it, or correct the path.")
         return found
-    names = FOLDER_NAMES[part][:: 1 if document.layout == "toml" else -1]
+    names = folder_names(part, toml_first=document.layout == "toml")
     first, second = folder.folder(names[0]), folder.folder(names[1])
     if first and second:
         from pytest_benchflow.tasks.digest import tree_digest
@@ -33,78 +43,95 @@ def find_part(part: str, folder: Folder, document: Document, path: str | None = 
 
 
 def resolve_steps(
-    task: Task, document: Document, folder: Folder, tests: Folder | None, solution: Folder | None
+    task: Task,
+    document: ManifestDocument,
+    folder: TaskFolder,
+    tests: TaskFolder | None,
+    solution: TaskFolder | None,
 ) -> list[ResolvedStep]:
-    tests_target = _target("verifier", tests, document)
-    solution_target = _target("solution", solution, document)
-
-    def stage(tests_dirs: list[Folder | None], oracle: Folder | None, **own: Any) -> ResolvedStep:
-        return ResolvedStep(
-            tests_dirs=tuple(each.path for each in tests_dirs if each),
-            tests_target=tests_target,
-            solution_dir=oracle.path if oracle and oracle.file("solve.sh") else None,
-            solution_target=solution_target,
-            **own,
-        )
-
+    """The steps that a rollout runs. `tests` and `solution` are the folders of the task as a whole."""
+    tests_target = _sandbox_path("verifier", tests, document)
+    solution_target = _sandbox_path("solution", solution, document)
     if not task.steps:
-        own = {"instruction": task.instruction, "agent": task.agent, "verifier": task.verifier}
-        return [stage([tests], solution, name=None, artifacts=tuple(task.artifacts), **own)]
-    stages = []
-    steps = folder.folder("steps")
+        only_step = ResolvedStep(
+            name=None,
+            instruction=task.instruction,
+            agent=task.agent,
+            verifier=task.verifier,
+            tests_dirs=(tests.path,) if tests else (),
+            tests_target=tests_target,
+            solution_dir=_solution_dir(solution),
+            solution_target=solution_target,
+            artifacts=tuple(task.artifacts),
+        )
+        return [only_step]
+    resolved = []
+    steps_folder = folder.folder("steps")
     for index, step in enumerate(task.steps):
-        home = steps.folder(step.name) if steps else None
-        instruction = drop_canary((home and home.text("instruction.md")) or "")
+        step_folder = steps_folder.folder(step.name) if steps_folder else None
+        instruction = drop_canary(step_folder.text("instruction.md") or "") if step_folder else ""
         if not instruction:
             document.report.add(
                 "unsupported",
                 ("steps", index),
                 f"has no instruction. Write steps/{step.name}/instruction.md.",
             )
-        workdir = home and home.folder("workdir")
-        stages.append(
-            stage(
-                [tests, home and find_part("verifier", home, document)],
-                (home and find_part("solution", home, document)) or solution,
+        workdir = step_tests = step_solution = None
+        if step_folder:
+            workdir = step_folder.folder("workdir")
+            step_tests = find_part("verifier", step_folder, document)
+            step_solution = find_part("solution", step_folder, document)
+        resolved.append(
+            ResolvedStep(
                 name=step.name,
                 instruction=instruction,
-                agent=_agent(task.agent, step),
-                verifier=_verifier(task.verifier, step),
+                agent=_merge_agent(task.agent, step),
+                verifier=_merge_verifier(task.verifier, step),
+                tests_dirs=tuple(each.path for each in (tests, step_tests) if each),
+                tests_target=tests_target,
+                solution_dir=_solution_dir(step_solution or solution),
+                solution_target=solution_target,
                 artifacts=(*task.artifacts, *step.artifacts),
                 healthcheck=step.healthcheck,
                 min_reward=step.min_reward,
                 workdir_dir=workdir.path if workdir else None,
             )
         )
-    return stages
+    return resolved
 
 
-def _target(part: str, folder: Folder | None, document: Document) -> str:
-    split, native = FOLDER_NAMES[part]
-    uses_split = folder.path.name == split if folder else document.layout == "toml"
-    return document.mounts.get(part) or f"/{split if uses_split else native}"
+def _solution_dir(solution: TaskFolder | None) -> Path | None:
+    """The folder's path, provided that it holds a `solve.sh`."""
+    return solution.path if solution and solution.file("solve.sh") else None
 
 
-def _given(settings: AgentSettings | VerifierSettings) -> dict[str, Any]:
-    """A step's own keys. A network policy is replaced whole, hosts and all."""
+def _sandbox_path(part: str, folder: TaskFolder | None, document: ManifestDocument) -> str:
+    """Where the `verifier`'s or the `solution`'s folder goes in the sandbox."""
+    toml_name, md_name = FOLDER_NAMES[part]
+    uses_toml_name = folder.path.name == toml_name if folder else document.layout == "toml"
+    return document.mounts.get(part) or f"/{toml_name if uses_toml_name else md_name}"
+
+
+def _overrides(settings: AgentSettings | VerifierSettings) -> dict[str, Any]:
+    """The keys that a step sets itself. Its `network_mode` also replaces the task's allowed hosts."""
     given = {name: getattr(settings, name) for name in settings.model_fields_set}
     return {"allowed_hosts": [], **given} if "network_mode" in given else given
 
 
-def _agent(task: AgentSettings, step: StepSettings) -> AgentSettings:
-    return task.model_copy(update=_given(step.agent))
+def _merge_agent(task_agent: AgentSettings, step: StepSettings) -> AgentSettings:
+    return task_agent.model_copy(update=_overrides(step.agent))
 
 
-def _verifier(task: VerifierSettings, step: StepSettings) -> VerifierSettings:
-    own = step.verifier
-    update = _given(own) | {
+def _merge_verifier(task_verifier: VerifierSettings, step: StepSettings) -> VerifierSettings:
+    step_verifier = step.verifier
+    update = _overrides(step_verifier) | {
         # As in Harbor, a step without a time limit gets the default one, and not the task's.
-        "timeout_sec": own.timeout_sec,
-        "env": task.env | own.env,
-        "hardening": task.hardening | own.hardening,
-        "protect": task.protect + own.protect,
-        "collect": task.collect + own.collect,
+        "timeout_sec": step_verifier.timeout_sec,
+        "env": task_verifier.env | step_verifier.env,
+        "hardening": task_verifier.hardening | step_verifier.hardening,
+        "protect": task_verifier.protect + step_verifier.protect,
+        "collect": task_verifier.collect + step_verifier.collect,
     }
     if update.get("environment_mode") == "shared":
         update["environment"] = None
-    return task.model_copy(update=update)
+    return task_verifier.model_copy(update=update)

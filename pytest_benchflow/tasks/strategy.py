@@ -1,4 +1,4 @@
-"""How a task is scored: the default strategy of `verifier.md`, or the manifest's judge."""
+"""Reading how a task is scored: the default strategy of `verifier.md`, or the manifest's judge."""
 
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -7,15 +7,15 @@ from pydantic import Field, model_validator
 
 from pytest_benchflow.core.errors import TaskError
 from pytest_benchflow.core.files import read_text
-from pytest_benchflow.tasks.document import split_front_matter, split_sections
-from pytest_benchflow.tasks.findings import Key, Report
-from pytest_benchflow.tasks.folder import Folder
+from pytest_benchflow.tasks.document import first_body_line, split_front_matter, split_sections
+from pytest_benchflow.tasks.findings import KeyPath, SettingsReport
+from pytest_benchflow.tasks.folder import TaskFolder
 from pytest_benchflow.tasks.model import Strategy, StrategyType
 from pytest_benchflow.tasks.review import warn_unknown
 from pytest_benchflow.tasks.settings import Judge, Table, unknown_keys
 from pytest_benchflow.tasks.values import RelativePath
 
-_REQUIRED = {
+_REQUIRED_KEYS = {
     "script": ("command",),
     "llm-judge": ("rubric",),
     "reward-kit": ("root",),
@@ -26,6 +26,8 @@ _REWARD_FILES = {"reward_text": "/logs/verifier/reward.txt", "reward_json": "/lo
 
 
 class _Strategy(Table):
+    """An entry of `verifier.strategies`. `model.Strategy` explains the keys."""
+
     type: StrategyType
     command: str | None = None
     rubric: RelativePath | None = None
@@ -42,8 +44,8 @@ class _Strategy(Table):
     format: Literal["auto", "json", "jsonl"] = "auto"
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
-        if missing := [name for name in _REQUIRED[self.type] if not getattr(self, name)]:
+    def _check_keys(self) -> Self:
+        if missing := [name for name in _REQUIRED_KEYS[self.type] if not getattr(self, name)]:
             raise ValueError(f"a strategy of type {self.type} needs `{missing[0]}`. Add it")
         if self.context and self.context_file:
             raise ValueError("give `context` or `context_file`, not both")
@@ -51,20 +53,25 @@ class _Strategy(Table):
 
 
 class _Outputs(Table):
+    """The `verifier.outputs` table of verifier.md."""
+
     reward_text: str = _REWARD_FILES["reward_text"]
     reward_json: str = _REWARD_FILES["reward_json"]
     aggregate_policy: dict[str, Any] | None = None
 
 
 class _Verifier(Table):
+    """The `verifier` table in the front matter of verifier.md."""
+
     default_strategy: str | None = None
     strategies: dict[str, _Strategy] = Field(min_length=1)
     outputs: _Outputs | None = None
 
 
-def read_strategy(path: Path, tests: Folder, task_report: Report) -> Strategy:
-    """The default strategy of the `verifier.md` at `path`."""
+def read_strategy(path: Path, tests: TaskFolder, task_report: SettingsReport) -> Strategy:
+    """Read the default strategy of the `verifier.md` at `path`. Findings go to `task_report`."""
     report, settings, body = split_front_matter(read_text(path, TaskError), path)
+    # From here on the two reports share one list, so that findings about verifier.md reach the task's.
     task_report.findings += report.findings
     report.findings = task_report.findings
     verifier = report.validate(_Verifier, settings.get("verifier") or {}, ("verifier",))
@@ -74,32 +81,34 @@ def read_strategy(path: Path, tests: Folder, task_report: Report) -> Strategy:
             ("verifier", "default_strategy"),
             f"names no strategy. Choose from {', '.join(verifier.strategies)}.",
         )
-    chosen, outputs = verifier.strategies[name], verifier.outputs or _Outputs()
-    key: Key = ("verifier", "strategies", name)
+    chosen = verifier.strategies[name]
+    outputs = verifier.outputs or _Outputs()
+    key: KeyPath = ("verifier", "strategies", name)
     for unknown, table in unknown_keys(chosen, key):
         warn_unknown(unknown, list(type(table).model_fields), report)
-    for output, usual in _REWARD_FILES.items():
-        if getattr(outputs, output) != usual:
+    for output, usual_path in _REWARD_FILES.items():
+        if getattr(outputs, output) != usual_path:
             report.add(
                 "unsupported",
                 ("verifier", "outputs", output),
-                f"rewards are read from {usual}. Write it there.",
+                f"rewards are read from {usual_path}. Write it there.",
             )
-    brief = split_sections(body, path, report.text.count("\n") + 3)[1].get(f"role:{chosen.role}")
+    _, sections = split_sections(body, path, first_body_line(report))
+    brief = sections.get(f"role:{chosen.role}")
     if chosen.type == "agent-judge" and not brief:
         raise report.error(
             (*key, "role"), f"has no brief. Add a `## role:{chosen.role}` section below the settings."
         )
-    wanted = {
+    required_files = {
         "rubric": chosen.rubric if chosen.type == "llm-judge" else None,
         "context_file": chosen.context_file,
     }
     if chosen.type == "reward-kit":
-        wanted |= {"entrypoint": f"{chosen.root}/{chosen.entrypoint}", "criteria": chosen.criteria}
-    for field, file in wanted.items():
+        required_files |= {"entrypoint": f"{chosen.root}/{chosen.entrypoint}", "criteria": chosen.criteria}
+    for field, file in required_files.items():
         if file and not tests.file(file):
             report.add("unsupported", (*key, field), f"{tests.path / file} is missing. Add it.")
-    shared = {
+    copied_fields = {
         "type",
         "command",
         "model",
@@ -117,12 +126,14 @@ def read_strategy(path: Path, tests: Folder, task_report: Report) -> Strategy:
         context=tests.text(chosen.context_file) if chosen.context_file else chosen.context,
         brief=brief,
         aggregate_policy=outputs.aggregate_policy or {},
-        **chosen.model_dump(include=shared),
+        **chosen.model_dump(include=copied_fields),
     )
 
 
-def judge_strategy(judge: Judge, folder: Folder, tests: Folder | None, report: Report) -> Strategy:
-    """What `verifier.type = "llm-judge"` stands for."""
+def judge_strategy(
+    judge: Judge, folder: TaskFolder, tests: TaskFolder | None, report: SettingsReport
+) -> Strategy:
+    """The strategy that `verifier.type = "llm-judge"` in a manifest stands for."""
     rubric = folder.file(judge.rubric_path)
     first, _, rest = judge.rubric_path.partition("/")
     if rubric is None and tests and first in ("tests", "verifier"):
@@ -132,8 +143,8 @@ def judge_strategy(judge: Judge, folder: Folder, tests: Folder | None, report: R
             "unsupported", ("verifier", "judge", "rubric_path"), f"{judge.rubric_path} is missing. Add it."
         )
     return Strategy(
-        "llm-judge",
-        "llm-judge",
+        name="llm-judge",
+        type="llm-judge",
         rubric=rubric,
         model=judge.model,
         input_dir=judge.input_dir,

@@ -8,9 +8,10 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field
 
 _HOST = re.compile(r"(\*\.)?(?:[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?(?:\.|$))+")
+_MAX_FILE_NAME_BYTES = 255
 
 
-def _host(text: str) -> str:
+def _normalise_host(text: str) -> str:
     host = text.strip().lower().rstrip(".")
     try:
         if "%" not in host:
@@ -24,7 +25,7 @@ def _host(text: str) -> str:
     return host
 
 
-def _no_parents(path: str) -> str:
+def _refuse_parent_parts(path: str) -> str:
     if ".." in path.split("/") or "\0" in path:
         raise ValueError("should not contain `..`")
     return path
@@ -33,17 +34,21 @@ def _no_parents(path: str) -> str:
 def _relative(path: str) -> str:
     if path.startswith("/") or "\\" in path or not PurePosixPath(path).parts:
         raise ValueError("should be a relative path with forward slashes")
-    return _no_parents(path)
+    return _refuse_parent_parts(path)
 
 
-def _folder_name(name: str) -> str:
-    if name in ("", ".", "..") or re.search(r"[/\\\x00-\x1f]", name) or len(name.encode()) > 255:
+def _check_folder_name(name: str) -> str:
+    if (
+        name in ("", ".", "..")
+        or re.search(r"[/\\\x00-\x1f]", name)
+        or len(name.encode()) > _MAX_FILE_NAME_BYTES
+    ):
         raise ValueError("should be the name of one folder")
     return name
 
 
-def _text(value: Any) -> Any:
-    """YAML and TOML read an unquoted `8080` or `true` as something other than text."""
+def _scalar_to_text(value: Any) -> Any:
+    """Turn a number or a boolean, as YAML and TOML read an unquoted `8080` or `true`, back into text."""
     if isinstance(value, bool):
         return str(value).lower()
     return str(value) if isinstance(value, int | float) else value
@@ -55,23 +60,23 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
-def _variables(env: dict[str, str]) -> dict[str, str]:
+def _check_variables(env: dict[str, str]) -> dict[str, str]:
     for name, value in env.items():
         if not name or "=" in name or "\0" in name + value:
             raise ValueError(f"{name!r} cannot be set: names need a character, and hold no `=` or NUL")
     return env
 
 
-Text = Annotated[str, BeforeValidator(_text)]
+Text = Annotated[str, BeforeValidator(_scalar_to_text)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
-Pause = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
-Size = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
+PositiveInt = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
 Command = Annotated[str, Field(pattern=r"\S")]
-Env = Annotated[dict[str, Text], AfterValidator(_variables)]
-Host = Annotated[str, AfterValidator(_host)]
+Env = Annotated[dict[str, Text], AfterValidator(_check_variables)]
+Host = Annotated[str, AfterValidator(_normalise_host)]
 Service = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")]
-SandboxPath = Annotated[str, Field(min_length=1), AfterValidator(_no_parents)]
+SandboxPath = Annotated[str, Field(min_length=1), AfterValidator(_refuse_parent_parts)]
 RelativePath = Annotated[str, Field(strict=True), AfterValidator(_relative)]
-FolderName = Annotated[str, AfterValidator(_folder_name)]
+FolderName = Annotated[str, AfterValidator(_check_folder_name)]

@@ -1,4 +1,4 @@
-"""Writing tasks, in either layout."""
+"""Writing a task's folder, in the task.md or the task.toml layout."""
 
 import os
 import re
@@ -19,9 +19,12 @@ from pytest_benchflow.tasks.model import Task
 from pytest_benchflow.tasks.settings import TaskSettings
 
 Layout = Literal["md", "toml"]
+#: The keys of task.toml that task.md calls something else.
 _MARKDOWN_NAMES = {"environment": "sandbox", "environment_mode": "sandbox_mode", "solution": "oracle"}
 #: Tables whose keys are the author's own.
-_FREE = ("metadata", "reward", "env", "headers", "min_reward", "tpu")
+_FREE_FORM_TABLES = ("metadata", "reward", "env", "headers", "min_reward", "tpu")
+#: Below this, a float holds every whole number exactly.
+_EXACT_FLOAT_LIMIT = 2**53
 
 
 def write_task(
@@ -51,7 +54,10 @@ def write_task(
 
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
-    """A draft that becomes `folder` if all goes well, and otherwise leaves nothing."""
+    """Yield a draft folder that becomes `folder` if the block succeeds, and is removed otherwise.
+
+    `folder` must be new or empty.
+    """
     folder = folder.resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ConfigError(f"{folder}: already exists. Choose a new or empty folder.")
@@ -71,6 +77,10 @@ def new_folder(folder: Path) -> Iterator[Path]:
 
 
 def put_file(folder: Path, name: str, content: str | bytes | Path) -> None:
+    """Write `content` to the relative path `name` in `folder`, or copy it there if it is a `Path`.
+
+    A file whose name ends in `.sh` becomes executable.
+    """
     target = folder / name
     if "\0" in name or folder.resolve() not in target.resolve().parents:
         raise TaskError(f"{name!r:.200} is not a path inside the task. Give a relative one without `..`.")
@@ -87,29 +97,33 @@ def put_file(folder: Path, name: str, content: str | bytes | Path) -> None:
 
 
 def dump_settings(settings: TaskSettings) -> dict[str, Any]:
-    """The keys that were given, as plainly as a person would write them."""
+    """The settings as a dict that holds only the keys which were given, in their shortest form."""
     values = settings.model_dump(
         include=set(TaskSettings.model_fields), exclude_unset=True, exclude_none=True
     )
-    return {key: _plain(key, value) for key, value in values.items()}
+    return {key: _simplify(key, value) for key, value in values.items()}
 
 
-def _plain(key: str, value: Any) -> Any:
-    if key in _FREE:
+def _simplify(key: str, value: Any) -> Any:
+    """The value of `key` as a person would write it: `60` for `60.0`, and a bare path for an artifact."""
+    if key in _FREE_FORM_TABLES:
         return value
     if isinstance(value, list | tuple):
-        return [_plain(key, item) for item in value]
+        return [_simplify(key, item) for item in value]
+    if isinstance(value, float) and value.is_integer() and abs(value) < _EXACT_FLOAT_LIMIT:
+        return int(value)
     if not isinstance(value, dict):
-        return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+        return value
     if key == "artifacts" and set(value) == {"source"}:
         return value["source"]
-    table = {name: _plain(name, item) for name, item in value.items()}
+    table = {name: _simplify(name, item) for name, item in value.items()}
     if key == "verifier" and "protect" in table:
         table["hardening"] = {**table.get("hardening", {}), "protect": table.pop("protect")}
     return table
 
 
 def render_toml(settings: Mapping[str, Any], comments: Sequence[str] = ()) -> str:
+    """The text of a `task.toml`. `comments` are whole lines, with their `#`, to put first."""
     try:
         return "".join(f"{comment}\n" for comment in comments) + tomli_w.dumps(settings)
     except (TypeError, ValueError) as error:
@@ -117,8 +131,12 @@ def render_toml(settings: Mapping[str, Any], comments: Sequence[str] = ()) -> st
 
 
 def render_markdown(settings: Mapping[str, Any], instruction: str, comments: Sequence[str] = ()) -> str:
-    values = _for_markdown(dict(settings))
-    values.setdefault("sandbox", {})  # This tells it from a note that has front matter.
+    """The text of a `task.md`: the settings as YAML front matter, and then the instruction.
+
+    `settings` are spelled as in task.toml. `comments` are whole lines, with their `#`, to put before them.
+    """
+    values = _with_markdown_names(dict(settings))
+    values.setdefault("sandbox", {})  # This key sets a manifest apart from a note with front matter.
     try:
         front = yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
     except yaml.YAMLError as error:
@@ -129,27 +147,34 @@ def render_markdown(settings: Mapping[str, Any], instruction: str, comments: Seq
     return "---\n" + "".join(f"{comment}\n" for comment in comments) + f"{front}---\n\n{heading}{body}\n"
 
 
-def _for_markdown(
+def _with_markdown_names(
     table: dict[str, Any], names: Sequence[str] = ("environment", "solution")
 ) -> dict[str, Any]:
+    """A copy of the table, in which the keys in `names` have their task.md names."""
     table = {_MARKDOWN_NAMES[key] if key in names else key: value for key, value in table.items()}
     if isinstance(table.get("verifier"), dict):
-        table["verifier"] = _for_markdown(table["verifier"], ("environment", "environment_mode"))
+        table["verifier"] = _with_markdown_names(table["verifier"], ("environment", "environment_mode"))
     if isinstance(table.get("steps"), list):
         table["steps"] = [
-            _for_markdown(step, ()) if isinstance(step, dict) else step for step in table["steps"]
+            _with_markdown_names(step, ()) if isinstance(step, dict) else step for step in table["steps"]
         ]
     return table
 
 
 class _Dumper(yaml.SafeDumper):
+    """A YAML writer that repeats a value where PyYAML would write an anchor and an alias."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
 
 def _represent_text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
-    # YAML takes these characters for line breaks unless they are escaped.
-    style = '"' if re.search("[\x85\u2028\u2029]", text) else "|" if "\n" in text else None
+    style = None
+    if re.search("[\x85\u2028\u2029]", text):
+        # YAML takes these characters for line breaks unless they are escaped, which needs double quotes.
+        style = '"'
+    elif "\n" in text:
+        style = "|"
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 

@@ -83,7 +83,8 @@ def hub(monkeypatch):
             self.send_response(200 if answer or self.path == WHEEL else 404)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(body * (self.command != "HEAD"))
+            if self.command != "HEAD":
+                self.wfile.write(body)
 
         do_HEAD = do_POST = do_PUT = do_PATCH = do_GET
 

@@ -9,10 +9,10 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 
 import pytest_benchflow as bf
 from pytest_benchflow.core.errors import BenchError
-from pytest_benchflow.sources.traces.generate import task_of
-from pytest_benchflow.sources.traces.parse import Call, Trace, read_traces
+from pytest_benchflow.sources.traces.files import reconstruct_files
+from pytest_benchflow.sources.traces.generate import task_from_trace
+from pytest_benchflow.sources.traces.parse import Trace, TraceCall, read_traces
 from pytest_benchflow.sources.traces.scrub import Scrubber
-from pytest_benchflow.sources.traces.work import work_of
 from tests.support.images import BASE_IMAGE
 from tests.support.manual import command, shown
 
@@ -102,7 +102,7 @@ def test_what_makes_no_sound_task_is_reported_and_not_written(live, capsys):
 
 
 @pytest.mark.parametrize(
-    ("line", "after"),
+    ("line", "final"),
     [
         ("cat > b <<'E'\n$x > a\nE\ncat <<\"E\" > c\nE", {"a": "1", "b": "$x > a\n", "c": ""}),
         ("python a 2>&1 >/dev/null", {"a": "1"}),
@@ -110,9 +110,12 @@ def test_what_makes_no_sound_task_is_reported_and_not_written(live, capsys):
         ("cat > ../b <<'E'\nx\nE", {"a": "1"}),
     ],
 )
-def test_shell_commands_are_followed_or_doubted(line, after):
-    calls = [Call("Write", {"path": "a", "content": "1"}, True), Call("Bash", {"command": line}, True)]
-    assert work_of(Trace("atif", calls=calls)).after == after
+def test_shell_commands_are_followed_or_doubted(line, final):
+    calls = [
+        TraceCall("Write", {"path": "a", "content": "1"}, True),
+        TraceCall("Bash", {"command": line}, True),
+    ]
+    assert reconstruct_files(Trace("atif", calls=calls)).final == final
 
 
 @pytest.mark.parametrize(
@@ -201,11 +204,11 @@ def damaged(value, data):
 def test_a_damaged_trace_is_a_task_or_a_typed_error(tmp_path, seed, data):
     file = tmp_path / "trace.json"
     file.write_text(json.dumps(seed))
-    assert "oracle/files/a" in task_of(*read_traces(file), "image").files
+    assert "oracle/files/a" in task_from_trace(*read_traces(file), "image").files
     file.write_text(json.dumps(damaged(seed, data)))
     with contextlib.suppress(BenchError):
         for trace in read_traces(file):
-            assert not any(".." in name.split("/") for name in task_of(trace, "image").files)
+            assert not any(".." in name.split("/") for name in task_from_trace(trace, "image").files)
 
 
 @pytest.mark.parametrize(
@@ -221,6 +224,6 @@ def test_a_damaged_trace_is_a_task_or_a_typed_error(tmp_path, seed, data):
     ],
 )
 def test_folders_globs_and_cd_are_doubted_too(lines, checked):
-    calls = [Call("Write", {"path": "src/m.py", "content": "1"}, True)]
-    calls += [Call("Bash", {"command": line}, True) for line in lines]
-    assert sorted(work_of(Trace("atif", calls=calls)).after) == checked
+    calls = [TraceCall("Write", {"path": "src/m.py", "content": "1"}, True)]
+    calls += [TraceCall("Bash", {"command": line}, True) for line in lines]
+    assert sorted(reconstruct_files(Trace("atif", calls=calls)).final) == checked

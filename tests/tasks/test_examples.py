@@ -13,8 +13,8 @@ from pytest_benchflow.tasks.scaffold import scaffold_task
 from tests.support.images import PYTHON_IMAGE, ensure_image
 
 EXAMPLES = Path(__file__).parents[2] / "example_tasks"
-#: One slip in the solution of each.
-SLIPS = {
+#: For each task, a replacement that puts one mistake into its solution.
+MISTAKES = {
     "log-summary": (">= 500", "> 500"),
     "split-bill": ("-losses[index]", "index"),
     "key-value-server": ("204 if self.path in values else 201", "201"),
@@ -44,16 +44,16 @@ def reward(backend, tmp_path):
     return rollout
 
 
-@pytest.mark.parametrize("name", SLIPS)
+@pytest.mark.parametrize("name", MISTAKES)
 async def test_only_the_solution_passes(reward, tmp_path, name):
     task = tmp_path / name
     if name.startswith("init-"):
         scaffold_task(task, name.removeprefix("init-"))
     else:
         shutil.copytree(EXAMPLES / name, task)
-    slipped = shutil.copytree(task, tmp_path / "slipped" / name)
-    replace(slipped, "solve.sh", *SLIPS[name])
-    rewards = await asyncio.gather(reward(task), reward(task, "nop"), reward(slipped))
+    mistaken = shutil.copytree(task, tmp_path / "mistaken" / name)
+    replace(mistaken, "solve.sh", *MISTAKES[name])
+    rewards = await asyncio.gather(reward(task), reward(task, "nop"), reward(mistaken))
     assert rewards == [1, 0, 0.5 if name == "stock-ledger" else 0]
 
 

@@ -34,7 +34,7 @@ from tests.support.folders import SOUND, md_task, toml_task, write_tree
     ],
 )
 def test_a_note_is_no_task_and_a_broken_manifest_is_one(tmp_path, files, manifest):
-    assert find_manifest(write_tree(tmp_path, files)) == (manifest and tmp_path / manifest)
+    assert find_manifest(write_tree(tmp_path, files)) == (tmp_path / manifest if manifest else None)
 
 
 def test_the_search_enters_neither_tasks_nor_jobs_nor_loops(tmp_path):
@@ -47,12 +47,13 @@ def test_the_search_enters_neither_tasks_nor_jobs_nor_loops(tmp_path):
 
 def test_defaults(tmp_path):
     task = load_task(toml_task(tmp_path / "My Task", files={"conftest.py": "raise SystemExit"}))
-    (stage,) = task.stages
+    (step,) = task.resolved_steps
+    assert task.stages == [step]
     assert (task.name, task.instruction, task.warnings, task.unsupported) == ("My Task", "Do it.", [], [])
     assert (task.environment.cpus, task.environment.memory_mb, task.agent.timeout_sec) == (None, None, None)
     assert (task.environment.network, task.agent.network, task.keep_services) == (Network(), None, None)
-    assert (stage.name, stage.tests_dirs, stage.tests_target) == (None, (task.path / "tests",), "/tests")
-    assert (stage.solution_dir, stage.verifier.timeout_sec) == (task.path / "solution", 600)
+    assert (step.name, step.tests_dirs, step.tests_target) == (None, (task.path / "tests",), "/tests")
+    assert (step.solution_dir, step.verifier.timeout_sec) == (task.path / "solution", 600)
 
 
 def test_the_three_formats_load_to_one_model(tmp_path):
@@ -295,7 +296,7 @@ def test_steps_fall_back_as_in_harbor(tmp_path):
         ("one/instruction.md", "two/instruction.md", "two/tests/a", "two/solution/solve.sh"), "Go."
     )
     steps = {f"steps/{name}": content for name, content in files.items()}
-    one, two = load_task(toml_task(tmp_path, text, {**steps, "instruction.md": None})).stages
+    one, two = load_task(toml_task(tmp_path, text, {**steps, "instruction.md": None})).resolved_steps
     assert (one.agent.network, two.agent.network) == (
         Network("allowlist", ("*.example.com",)),
         Network("no-network"),
@@ -311,7 +312,7 @@ def test_steps_fall_back_as_in_harbor(tmp_path):
     assert (one.solution_dir, two.solution_dir) == (tmp_path / "solution", tmp_path / "steps/two/solution")
 
 
-CAST = """
+ROLES_AND_SCENES = """
     agent: {prompt_prefix: Be brief.}
     agents:
       roles:
@@ -336,7 +337,9 @@ BODY = "Base.\n\\## prompt\n## role:critic\nOld.\n## SCENE:draft\nDraft.\n## use
     ],
 )
 def test_scenes_and_their_prompts(tmp_path, policy, prompts):
-    task = load_task(md_task(tmp_path, f"{CAST}    {policy}", BODY, {"prompts/role.critic.md": "New.\n"}))
+    task = load_task(
+        md_task(tmp_path, f"{ROLES_AND_SCENES}    {policy}", BODY, {"prompts/role.critic.md": "New.\n"})
+    )
     given = [task.prompt_for(scene, turn, "Go.") for scene in task.scenes for turn in scene.turns]
     assert given == [f"Be brief.|{prompt}".replace("|", "\n\n") for prompt in prompts]
     assert task.instruction == "Base.\n## prompt"
@@ -393,7 +396,7 @@ def test_the_default_strategy_of_verifier_md(tmp_path):
         "Mark it.",
         ("/app/a",),
     )
-    assert (task.aggregate_policy, task.stages[0].tests_target) == ({"method": "mean"}, "/verifier")
+    assert (task.aggregate_policy, task.resolved_steps[0].tests_target) == ({"method": "mean"}, "/verifier")
 
 
 def test_harborignore_follows_gits_rules(tmp_path):
@@ -435,6 +438,6 @@ VALUES = st.recursive(
 @given(values=st.dictionaries(st.sampled_from(WORDS.split()), VALUES, max_size=3))
 def test_any_settings_load_or_give_a_task_error(tmp_path, values):
     try:
-        assert load_task(md_task(tmp_path, json.dumps(values))).stages
+        assert load_task(md_task(tmp_path, json.dumps(values))).resolved_steps
     except TaskError as error:
         assert str(error).startswith(str(tmp_path))

@@ -1,1 +1,1 @@
-"""Tasks from other benchmarks."""
+"""Adapters, which convert other benchmarks into tasks."""

@@ -1,4 +1,4 @@
-"""Running an adapter: each task is written and linted, and the report says what nothing verified."""
+"""Running an adapter: each of its tasks is written and linted, and gets an entry in the report."""
 
 import inspect
 import tempfile
@@ -25,7 +25,7 @@ ADAPTERS = Registry(
 
 
 class Converted(BaseModel):
-    """One entry of the report."""
+    """One entry of a conversion's report: whether a task was written, and what was not verified of it."""
 
     name: str
     written: bool = False
@@ -36,6 +36,10 @@ class Converted(BaseModel):
 def convert_benchmark(
     name: str, source: Path | None, output: Path, options: Mapping[str, str], only: Sequence[str] = ()
 ) -> Iterator[Converted]:
+    """Run the adapter `name`, write its tasks into `output`, and yield an entry for each.
+
+    `only` holds glob patterns that pick tasks by the names of their folders.
+    """
     adapter: Adapter = ADAPTERS.load(name)
     if source and not source.exists():
         raise ConfigError(f"{source}: does not exist. Check the path.")
@@ -56,6 +60,7 @@ def convert_benchmark(
 
 
 def _write_checked(task: Conversion, folder: Path) -> None:
+    """Write a task to `folder`, provided that `check` finds nothing worse than a note in it."""
     if task.problem:
         raise TaskError(task.problem)
     if folder.exists():

@@ -1,4 +1,4 @@
-"""ProgramBench: rebuild a program from its binary and documentation, graded by its hidden tests."""
+"""The adapter for ProgramBench: rebuild a program from its binary and documentation, to pass hidden tests."""
 
 import json
 from collections.abc import Iterator
@@ -16,7 +16,13 @@ from pytest_benchflow.sources.reading import read_model
 
 _ARCHIVES = "https://huggingface.co/datasets/programbench/ProgramBench-Tests/resolve/main"
 _IMAGE = "programbench/{name}:task_cleanroom_v6"
-_PLACES = ("data/tasks", "src/programbench/data/tasks", "lib/*/site-packages/programbench/data/tasks", "")
+#: Where the tasks are, below each kind of source: the package, a checkout, a venv, or their own folder.
+_TASK_LOCATIONS = (
+    "data/tasks",
+    "src/programbench/data/tasks",
+    "lib/*/site-packages/programbench/data/tasks",
+    "",
+)
 _INSTRUCTION = """`/workspace` holds a compiled program, `./executable`, and its documentation. Write a \
 program from scratch that behaves exactly as it does.
 
@@ -40,28 +46,42 @@ class _TestBranch(BaseModel):
 
 
 class _Tests(BaseModel):
+    """A task's `tests.json`."""
+
     branches: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], _TestBranch]
 
 
 def convert(source: Path | None, image: str = _IMAGE, archives: str = "") -> Iterator[Conversion]:
-    """`source` is the package's folder, a checkout or a venv. Without one, the installed package."""
+    """Convert ProgramBench's tasks.
+
+    `source` is the package's folder, a checkout or a venv. Without one, the installed package is used.
+    """
     if source is None and (spec := find_spec("programbench")) and spec.origin:
         source = Path(spec.origin).parent
-    found = (sorted(source.glob(f"{place}/*/task.yaml".lstrip("/"))) for place in _PLACES if source)
-    files = next(filter(None, found), None)
+    files = _find_task_files(source) if source else []
     if not files:
         raise ConfigError(
             "ProgramBench's tasks were not found. Run `pip install programbench` in a venv, and name that."
         )
     for file in files:
         try:
-            yield _task(file.parent, image, archives)
+            yield _convert_task(file.parent, image, archives)
         except ConfigError as error:
             yield Conversion(file.parent.name, problem=str(error))
 
 
-def _task(folder: Path, image: str, archives: str) -> Conversion:
-    about, expected = read_yaml(folder / "task.yaml"), _expected(folder / "tests.json")
+def _find_task_files(source: Path) -> list[Path]:
+    """The `task.yaml` files in the first of `_TASK_LOCATIONS` that has any."""
+    for location in _TASK_LOCATIONS:
+        if files := sorted(source.glob(f"{location}/*/task.yaml".lstrip("/"))):
+            return files
+    return []
+
+
+def _convert_task(folder: Path, image: str, archives: str) -> Conversion:
+    about = read_yaml(folder / "task.yaml")
+    expected = _counted_tests(folder / "tests.json")
+    # ProgramBench's images have `_1776_` in their names where its tasks have `__`.
     image = image.replace("{name}", folder.name.replace("__", "_1776_").lower())
     hashes = about.get("eval_clean_hashes") or []
     files: dict[str, str | bytes | Path] = {
@@ -70,7 +90,13 @@ def _task(folder: Path, image: str, archives: str) -> Conversion:
         "verifier/grade.py": Path(__file__).with_name("programbench_grade.py"),
         "verifier/expected.json": json.dumps({"hashes": hashes, "branches": expected}, default=str),
     }
-    recipe = [f"FROM {image}", "USER root", "RUN rm -rf /workspace", "WORKDIR /workspace", "COPY . /verifier"]
+    verifier_dockerfile = [
+        f"FROM {image}",
+        "USER root",
+        "RUN rm -rf /workspace",
+        "WORKDIR /workspace",
+        "COPY . /verifier",
+    ]
     unverified = [
         "There is no reference solution, so nothing shows that the tests can be passed.",
         "The image was not pulled or built.",
@@ -84,14 +110,17 @@ def _task(folder: Path, image: str, archives: str) -> Conversion:
         unverified.append(
             "The test archives were not fetched. The verifier's image fetches them as it builds."
         )
-    for name in (f"{branch}.tar.gz" for branch in expected):
+    for branch in expected:
+        name = f"{branch}.tar.gz"
         if not archives:
-            recipe.append(f"ADD {_ARCHIVES}/{quote(folder.name)}/tests/{name} /verifier/archives/{name}")
+            verifier_dockerfile.append(
+                f"ADD {_ARCHIVES}/{quote(folder.name)}/tests/{name} /verifier/archives/{name}"
+            )
         elif (archive := Path(archives, folder.name, "tests", name)).is_file():
             files[f"verifier/archives/{name}"] = archive
         else:
             raise ConfigError(f"{archive}: is missing. Fetch it with `programbench blob sync`.")
-    files["verifier/Dockerfile"] = "\n".join([*recipe, ""])
+    files["verifier/Dockerfile"] = "\n".join([*verifier_dockerfile, ""])
     facts = {key: str(about[key]) for key in ("difficulty", "language") if about.get(key)}
     settings: dict[str, Any] = {
         "metadata": {**facts, "category": "programming", "tags": ["programbench"]},
@@ -107,12 +136,13 @@ def _task(folder: Path, image: str, archives: str) -> Conversion:
     return Conversion(folder.name, settings, _INSTRUCTION, files, unverified)
 
 
-def _expected(file: Path) -> dict[str, list[str]]:
+def _counted_tests(file: Path) -> dict[str, list[str]]:
     """The tests that count, by branch."""
     expected = {}
     for name, branch in read_model(_Tests, file).branches.items():
         ignored = {test.name for test in branch.ignored_tests or ()}
-        if not branch.ignored and (tests := [test for test in branch.tests if test not in ignored]):
+        tests = [test for test in branch.tests if test not in ignored]
+        if tests and not branch.ignored:
             expected[name] = list(dict.fromkeys(tests))
     if not expected:
         raise ConfigError(f"{file}: lists no test that counts.")

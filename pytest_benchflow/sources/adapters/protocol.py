@@ -11,10 +11,13 @@ from pytest_benchflow.tasks.write import write_task
 
 @dataclass(frozen=True)
 class Conversion:
-    """One task, not yet written. With a `problem`, it is only reported."""
+    """One task that an adapter yields, not yet written to disk.
+
+    If it has a `problem`, that is reported and nothing is written.
+    """
 
     name: str
-    #: Spelled as in `task.toml`.
+    #: The task's settings, spelled as in `task.toml`.
     settings: Mapping[str, Any] = field(default_factory=dict)
     instruction: str = ""
     #: Paths in the task's folder, each with its content, or a file or folder to copy.
@@ -24,6 +27,7 @@ class Conversion:
     problem: str | None = None
 
     def write(self, folder: Path) -> None:
+        """Write the task into a new or empty folder."""
         try:
             write_task(folder, self.settings, self.instruction, self.files)
         except OSError as error:

@@ -1,1 +1,1 @@
-"""Environments of Prime Intellect's Verifiers, which run under their own harness."""
+"""Hosted environments: those of Prime Intellect's Verifiers, which run under their own harness."""

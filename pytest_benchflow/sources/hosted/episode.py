@@ -1,4 +1,7 @@
-"""What `vf-eval` wrote. It exits 0 after a failed rollout, so only this says how one went."""
+"""Reading the record that `vf-eval` writes of a rollout.
+
+`vf-eval` exits with 0 even after a failed rollout, so only this record says how one went.
+"""
 
 import math
 from collections.abc import Iterator
@@ -20,9 +23,12 @@ _FAULTS: dict[str, type[BenchError]] = {
     "InterceptionError": SandboxError,
     "TunnelError": SandboxError,
 }
+_NO_FINITE_REWARD = "A reward function of the environment gave no finite number."
 
 
 class EpisodeFailure(BaseModel):
+    """An error that Verifiers recorded."""
+
     type: str = ""
     message: str = ""
     status_code: int | None = None
@@ -34,6 +40,8 @@ class _Reward(BaseModel):
 
 
 class _Trace(BaseModel):
+    """One conversation of an episode, with its rewards."""
+
     ok: bool = False
     errors: list[EpisodeFailure] = []
     stop_condition: str | None = None
@@ -43,6 +51,8 @@ class _Trace(BaseModel):
 
 
 class Episode(BaseModel):
+    """Verifiers' record of one rollout."""
+
     ok: bool = False
     errors: list[EpisodeFailure] = []
     traces: list[_Trace] = []
@@ -52,51 +62,71 @@ class Episode(BaseModel):
         return [*(error for trace in self.traces for error in trace.errors), *self.errors]
 
     def events(self) -> Iterator[Event]:
-        for message in (table(node.get("message")) for trace in self.traces for node in trace.nodes):
-            role, said = message.get("role"), text(message.get("content"))
-            if thought := text(message.get("reasoning_content")):
-                yield Event(type="thought", text=thought)
-            if role == "tool":
-                yield Event(type="tool_result", text=said, call_id=text(message.get("tool_call_id")))
-            elif said:
-                yield Event(
-                    type="message" if role == "assistant" else "prompt" if role == "user" else "notice",
-                    text=said,
-                )
-            for call in tables(message.get("tool_calls")):
-                arguments = table(call.get("arguments"))
-                yield Event(
-                    type="tool_call",
-                    call_id=text(call.get("id")),
-                    name=text(call.get("name")),
-                    arguments=arguments,
-                )
+        """The episode's messages as the events of a trajectory."""
+        for trace in self.traces:
+            for node in trace.nodes:
+                yield from _message_events(table(node.get("message")))
 
     def rewards(self, answered: bool) -> tuple[float, dict[str, float]]:
-        """Verifiers' own reward, the weighted sum. `answered` says whether the model ever replied."""
+        """The episode's reward and its named rewards. Raises a `BenchError` if it failed or has none.
+
+        A trace's reward is Verifiers' own, the weighted sum, and the episode's is the mean of those.
+        `answered` says whether the model ever replied.
+        """
         if not (self.ok and self.traces and all(trace.ok for trace in self.traces)):
-            last = (
-                self.failures[-1]
-                if self.failures
-                else EpisodeFailure(type="Error", message="it gave no cause")
-            )
-            kind = _FAULTS.get(last.type, VerifierError if answered else SetupError)
-            raise kind(f"The environment's rollout failed. {last.type}: {last.message[-2000:]}")
+            raise self._error(answered)
         named: dict[str, float] = {}
         totals = []
         for number, trace in enumerate(self.traces):
-            parts = {name: each for name, each in trace.rewards.items() if each and each.score is not None}
-            total = sum((each.score or 0) * each.weight for each in parts.values())
-            if len(parts) < len(trace.rewards) or not math.isfinite(total):
-                raise VerifierError("A reward function of the environment gave no finite number.")
-            totals += [round(total, 12)] if parts else []
-            named |= {f"{name}_{number}" if number else name: each.score or 0 for name, each in parts.items()}
+            weighted = []
+            for name, reward in trace.rewards.items():
+                if reward is None or reward.score is None:
+                    raise VerifierError(_NO_FINITE_REWARD)
+                score = reward.score or 0
+                weighted.append(score * reward.weight)
+                named[f"{name}_{number}" if number else name] = score
+            total = sum(weighted)
+            if not math.isfinite(total):
+                raise VerifierError(_NO_FINITE_REWARD)
+            if weighted:
+                totals.append(round(total, 12))
         if not totals:
             raise VerifierError("The environment gave no reward. Give its task a reward function.")
-        return fmean(totals), {**named, "reward": fmean(totals)}
+        mean = fmean(totals)
+        return mean, {**named, "reward": mean}
+
+    def _error(self, answered: bool) -> BenchError:
+        """Our error for a failed episode, chosen by the type of its last failure."""
+        failures = self.failures
+        last = failures[-1] if failures else EpisodeFailure(type="Error", message="it gave no cause")
+        error_class = _FAULTS.get(last.type, VerifierError if answered else SetupError)
+        return error_class(f"The environment's rollout failed. {last.type}: {last.message[-2000:]}")
+
+
+def _message_events(message: dict[str, Any]) -> Iterator[Event]:
+    role = message.get("role")
+    content = text(message.get("content"))
+    if thought := text(message.get("reasoning_content")):
+        yield Event(type="thought", text=thought)
+    if role == "tool":
+        yield Event(type="tool_result", text=content, call_id=text(message.get("tool_call_id")))
+    elif content and role == "assistant":
+        yield Event(type="message", text=content)
+    elif content and role == "user":
+        yield Event(type="prompt", text=content)
+    elif content:
+        yield Event(type="notice", text=content)
+    for call in tables(message.get("tool_calls")):
+        yield Event(
+            type="tool_call",
+            call_id=text(call.get("id")),
+            name=text(call.get("name")),
+            arguments=table(call.get("arguments")),
+        )
 
 
 def read_episode(file: Path) -> Episode | None:
+    """The last episode in a JSON Lines file of `vf-eval`'s, or None if it is missing or empty."""
     lines = file.read_bytes().splitlines() if file.is_file() else []
     try:
         return Episode.model_validate_json(lines[-1]) if lines else None

@@ -16,24 +16,33 @@ TIMEOUT_SEC = 60
 
 _PART = r"[A-Za-z0-9][A-Za-z0-9._+-]*"
 _REFERENCE = re.compile(rf"(?:{OWNER}:(?:({_PART})/)?|({_PART})/)({_PART})(?:@({_PART}))?")
+_REMEDY_BY_STATUS = {
+    401: "Set PRIME_API_KEY to a valid key.",
+    403: "Set PRIME_API_KEY to a key that may read it.",
+    404: "Check the name, version and path with `pytest-benchflow env list`.",
+}
 
 
 @dataclass(frozen=True)
 class HubName:
+    """The owner, name and version of an environment on the hub."""
+
     owner: str
     name: str
     version: str = "latest"
 
     @classmethod
     def parse(cls, reference: str, version: str | None = None) -> Self:
+        """Parse `owner/name[@version]` or `primeintellect:[owner/]name[@version]`."""
         found = _REFERENCE.fullmatch(reference)
         if not found or (version and not re.fullmatch(_PART, version)):
             raise ConfigError(
                 f"{reference!r:.200} is not an environment. Give owner/name[@version], or a folder as ./PATH."
             )
-        if version and found[4] not in (None, version):
+        prefixed_owner, bare_owner, name, own_version = found.groups()
+        if version and own_version not in (None, version):
             raise ConfigError(f"{reference} and the version {version} disagree. Give one version.")
-        return cls(found[1] or found[2] or OWNER, found[3], found[4] or version or "latest")
+        return cls(prefixed_owner or bare_owner or OWNER, name, own_version or version or "latest")
 
     def __str__(self) -> str:
         return f"{self.owner}/{self.name}@{self.version}"
@@ -48,33 +57,42 @@ class HubName:
 
 
 class Hub:
-    """`PRIME_API_BASE_URL` moves it, and `PRIME_API_KEY` signs in, as for Prime's own command."""
+    """A client of the hub's API.
+
+    As for Prime's own command, `PRIME_API_BASE_URL` sets its address and `PRIME_API_KEY` signs in.
+    """
 
     def __init__(self, ca_bundle: Path | None = None) -> None:
         env = host_env()
         base = env.get("PRIME_API_BASE_URL") or env.get("PRIME_BASE_URL") or API
         self._base = base.rstrip("/").removesuffix("/api/v1")
-        self._key, self._ca_bundle = env.get("PRIME_API_KEY"), ca_bundle
+        self._key = env.get("PRIME_API_KEY")
+        self._ca_bundle = ca_bundle
 
     def search(self, *, owner: str | None, search: str | None, limit: int) -> list[dict[str, Any]]:
+        """The hub's entries for the environments that match."""
         answer = self._get("", owner=owner, search=search, limit=limit)
         return tables(answer.get("data", answer.get("environments")))
 
     def details(self, name: HubName) -> dict[str, Any]:
+        """The hub's record of one version of an environment, which says where its package is."""
         answer = self._get(f"{name.owner}/{name.name}/@{name.version}")
         return table(answer.get("data", answer))
 
     def inspect(self, name: HubName, path: str | None) -> dict[str, Any]:
+        """The hub's record of a file or folder in an environment's source."""
         answer = self._get(f"{name.owner}/{name.name}/@{name.version}/inspect", path=path)
         return table(answer.get("data", answer))
 
     def pinned(self, name: HubName) -> HubName:
-        """With a version in place of `latest`, so that a result says what ran."""
+        """The name with a real version in place of `latest`, so that a result says what ran."""
         if name.version != "latest":
             return name
         details = self.details(name)
         in_wheel = re.search(rf"/\w+-({_PART}?)-[^/]+\.whl", text(details.get("wheel_url")))
-        version = text(details.get("semantic_version")) or (in_wheel[1] if in_wheel else "")
+        version = text(details.get("semantic_version"))
+        if not version and in_wheel:
+            version = in_wheel[1]
         if not re.fullmatch(_PART, version):
             raise ConfigError(
                 f"The hub names no version of {name}. Give one with --bench-source-env-version."
@@ -105,10 +123,6 @@ class Hub:
             ) from None
         if response.is_success and (answer := table(response.text)):
             return answer
-        remedy = {
-            401: "Set PRIME_API_KEY to a valid key.",
-            403: "Set PRIME_API_KEY to a key that may read it.",
-            404: "Check the name, version and path with `pytest-benchflow env list`.",
-        }.get(response.status_code, "Try again later.")
+        remedy = _REMEDY_BY_STATUS.get(response.status_code, "Try again later.")
         what = "no JSON" if response.is_success else f"HTTP {response.status_code}"
         raise ConfigError(f"The hub gave {what} for {path or 'its list'}. {remedy}")

@@ -1,4 +1,4 @@
-"""An environment's package, pinned to a version and installed in a cached venv of its own."""
+"""Finding a hosted environment's package, and installing it in a cached venv of its own."""
 
 import asyncio
 import hashlib
@@ -23,7 +23,11 @@ VERIFIERS = "verifiers>=0.4"
 
 
 class EnvironmentPackage(BaseModel):
-    """On the hub, or in a `folder`, whose version then ends in a hash of its files."""
+    """The Python package of a hosted environment, pinned to one version.
+
+    It is either on the hub, and has an `owner`, or in a local `folder`. A folder's version ends in a hash of
+    its files.
+    """
 
     name: str
     version: str
@@ -32,6 +36,7 @@ class EnvironmentPackage(BaseModel):
 
     @classmethod
     def find(cls, reference: str, version: str | None, ca_bundle: Path | None) -> Self:
+        """The package that `owner/name[@version]` or a folder's path refers to."""
         if not reference.startswith((".", "/", "~")):
             name = Hub(ca_bundle).pinned(HubName.parse(reference, version))
             return cls(name=name.name, version=name.version, owner=name.owner)
@@ -41,27 +46,35 @@ class EnvironmentPackage(BaseModel):
         project = table(parse_toml(read_text(file), file).get("project"))
         if not text(project.get("name"))[:1].isalnum():
             raise ConfigError(f"{file}: names no project. Add `name` under [project].")
-        version = f"{text(project.get('version')) or 0}+{_digest(file.parent)[:12]}"
+        version = f"{text(project.get('version')) or 0}+{_folder_digest(file.parent)[:12]}"
         return cls(name=project["name"], version=version, folder=file.parent)
 
     @property
     def on_hub(self) -> HubName | None:
+        """Its name on the hub, or None for a local folder."""
         return HubName(self.owner, self.name, self.version) if self.owner else None
 
     @property
     def uid(self) -> str:
+        """The name and version by which results record the environment."""
         return self.on_hub.uid if self.on_hub else f"local:{self.name}@{self.version}"
 
 
 class Installer(Tools):
+    """Installs a hosted environment and Verifiers on the host, with uv."""
+
     async def path_to_uv(self) -> Path:
         return Path(await self._uv())
 
     async def venv(self, package: EnvironmentPackage, ca_bundle: Path | None) -> Path:
+        """The cached venv that holds the package and Verifiers. It is made on first use."""
+
         async def fill(draft: Path) -> None:
-            uv, venv, source = await self.path_to_uv(), draft / "venv", draft / "source"
+            uv = await self.path_to_uv()
+            venv = draft / "venv"
+            source = draft / "source"
             if package.folder:
-                # A build leaves files behind, which would change the folder's hash.
+                # A copy is built, since a build leaves files behind that would change the folder's hash.
                 await asyncio.to_thread(copy_source, package.folder, source)
             wanted = await asyncio.to_thread(_requirements, package, ca_bundle) or [str(source)]
             await self.run(uv, "venv", "--no-project", "--relocatable", "-p", sys.executable, venv, cwd=draft)
@@ -76,6 +89,7 @@ class Installer(Tools):
 
 
 def _requirements(package: EnvironmentPackage, ca_bundle: Path | None) -> list[str]:
+    """The arguments of `uv pip install` that fetch the package from the hub. Empty for a folder."""
     if not package.on_hub:
         return []
     details = Hub(ca_bundle).details(package.on_hub)
@@ -87,13 +101,18 @@ def _requirements(package: EnvironmentPackage, ca_bundle: Path | None) -> list[s
             "Fetch it with `prime env pull`, and give its folder."
         )
     wanted = f"{package.name} @ {wheel}" if wheel else f"{package.name}=={package.version}"
-    return [wanted, *([f"--extra-index-url={index}"] if index else [])]
+    return [wanted, f"--extra-index-url={index}"] if index else [wanted]
 
 
-def _digest(folder: Path) -> str:
+def _folder_digest(folder: Path) -> str:
     digest = hashlib.sha256()
     for path in sorted(folder.iterdir()):
-        if not is_clutter(path) and not path.is_symlink():
-            content = _digest(path) if path.is_dir() else path.read_bytes() if path.is_file() else ""
-            digest.update(ascii((path.name, content)).encode())
+        if is_clutter(path) or path.is_symlink():
+            continue
+        content: str | bytes = ""
+        if path.is_dir():
+            content = _folder_digest(path)
+        elif path.is_file():
+            content = path.read_bytes()
+        digest.update(ascii((path.name, content)).encode())
     return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""Which rollouts a hosted environment gives, and the settings that it cannot honour."""
+"""Planning the rollouts of a hosted environment, and refusing the settings that it cannot honour."""
 
 import re
 from collections.abc import Iterator
@@ -16,15 +16,33 @@ AGENT = "verifiers"
 
 #: Our sandboxes that Verifiers has a runtime of the same name for.
 _SHARED_RUNTIMES = ("docker", "podman", "modal")
-_FOREIGN = (
-    *("agents", "variants", "controls", "audit", "prompts", "scenes", "skill_modes", "skills_dir", "rubric"),
-    *("agent_options", "agent_version", "judge_model", "sandbox_user", "cpus", "memory_mb", "storage_mb"),
-    *("gpus", "platform", "keep", "idle_timeout_sec"),
+_UNSUPPORTED_SETTINGS = (
+    "agents",
+    "variants",
+    "controls",
+    "audit",
+    "prompts",
+    "scenes",
+    "skill_modes",
+    "skills_dir",
+    "rubric",
+    "agent_options",
+    "agent_version",
+    "judge_model",
+    "sandbox_user",
+    "cpus",
+    "memory_mb",
+    "storage_mb",
+    "gpus",
+    "platform",
+    "keep",
+    "idle_timeout_sec",
 )
 
 
 def check_settings(settings: EvaluationConfig) -> None:
-    if given := [name for name in _FOREIGN if getattr(settings, name)]:
+    """Raise `ConfigError` unless a hosted environment can run with these settings."""
+    if given := [name for name in _UNSUPPORTED_SETTINGS if getattr(settings, name)]:
         raise ConfigError(
             f"A hosted environment brings its own harness and rewards, and cannot take: {', '.join(given)}. "
             "Leave that out, or set the environment's own with --bench-source-env-arg."
@@ -44,7 +62,10 @@ def check_settings(settings: EvaluationConfig) -> None:
 
 
 def hosted_cases(package: EnvironmentPackage, settings: EvaluationConfig, folder: Path) -> Iterator[Case]:
-    """The version and the arguments count as the agent's, so that resume holds them fixed."""
+    """A case for each example, model and trial of a hosted environment.
+
+    The environment's version and arguments are recorded as the agent's, so that resuming holds them fixed.
+    """
     check_settings(settings)
     shared = {name: getattr(settings, name) for name in RunSettings.model_fields} | {
         "agent": AGENT,
@@ -53,14 +74,18 @@ def hosted_cases(package: EnvironmentPackage, settings: EvaluationConfig, folder
         "sandbox": f"{AGENT}:{settings.source_env_runtime or settings.sandbox}",
         "dataset": package.uid,
     }
-    axes = range(settings.source_env_examples), dict.fromkeys(settings.models), range(1, settings.trials + 1)
-    for example, model, trial in product(*axes):
+    examples = range(settings.source_env_examples)
+    models = dict.fromkeys(settings.models)
+    trials = range(1, settings.trials + 1)
+    for example, model, trial in product(examples, models, trials):
         task = f"{slug(package.name)}-{example}"
-        name = f"{AGENT}+{slug(model, 'A-Za-z0-9._/-')}+e{example}" + f"+t{trial:02}" * (trial > 1)
-        yield Case(
-            name, RolloutConfig(task_path=folder / task, model=model, trial=trial, **shared), AGENT, task=task
-        )
+        name = f"{AGENT}+{slug(model, 'A-Za-z0-9._/-')}+e{example}"
+        if trial > 1:
+            name += f"+t{trial:02}"
+        config = RolloutConfig(task_path=folder / task, model=model, trial=trial, **shared)
+        yield Case(name, config, AGENT, task=task)
 
 
 def example_of(config: RolloutConfig) -> int:
+    """The index of a rollout's example, which `hosted_cases` puts at the end of the task's name."""
     return int(config.task_path.name.rpartition("-")[2])

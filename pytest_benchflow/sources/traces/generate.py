@@ -1,4 +1,4 @@
-"""A task from each trace, kept only once its controls have shown it sound."""
+"""Generating a task from each trace. A task is kept only if `oracle` passes it and `nop` fails it."""
 
 import asyncio
 import re
@@ -12,17 +12,18 @@ from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.rollout.run import run
 from pytest_benchflow.sources.adapters.protocol import Conversion
+from pytest_benchflow.sources.traces.files import WORKDIR, reconstruct_files
 from pytest_benchflow.sources.traces.parse import Trace, read_traces
 from pytest_benchflow.sources.traces.scrub import Scrubber, is_private
-from pytest_benchflow.sources.traces.work import WORKDIR, work_of
 
 MAX_CHECKED_FILES = 100
 
+_TRACE_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _SOLVE = f'#!/bin/bash\ncp -R "$(dirname "$0")/files/." {WORKDIR}/\n'
 
 
 @dataclass
-class Generated:
+class TraceOutcome:
     """What became of one trace: a task's folder, or the reason why not."""
 
     source: str
@@ -33,79 +34,93 @@ class Generated:
 
 async def generate_tasks(
     sources: Sequence[Path], output: Path, *, image: str, sandbox: str
-) -> AsyncIterator[Generated]:
-    """Raises where the controls cannot run at all, since every other trace would meet the same fault."""
-    for source, trace in _traces(sources):
+) -> AsyncIterator[TraceOutcome]:
+    """Write a task into `output` for each trace in these files and folders, and yield each outcome.
+
+    Raises `ConfigError` if the controls cannot run at all, since every other trace would meet the same fault.
+    """
+    for source, trace in _find_traces(sources):
         if isinstance(trace, BenchError):
-            yield Generated(source, problem=str(trace).removeprefix(f"{source}: "))
+            yield TraceOutcome(source, problem=str(trace).removeprefix(f"{source}: "))
             continue
         try:
-            task = task_of(trace, image)
+            task = task_from_trace(trace, image)
             if (output / task.name).exists():
                 raise TaskError(f"{output / task.name} already exists.")
-            await _hold_to_controls(task, sandbox)
+            await _run_controls(task, sandbox)
         except TaskError as error:
-            yield Generated(source, problem=str(error))
+            yield TraceOutcome(source, problem=str(error))
         else:
             task.write(output / task.name)
-            yield Generated(source, output / task.name, notes=task.unverified)
+            yield TraceOutcome(source, output / task.name, notes=task.unverified)
 
 
-def task_of(trace: Trace, image: str) -> Conversion:
-    """Raises `TaskError` for a trace that makes no task."""
+def task_from_trace(trace: Trace, image: str) -> Conversion:
+    """A task that asks for the files which the trace wrote. Raises `TaskError` if it makes no task."""
     if trace.failed:
         raise TaskError("The trace records that its work failed.")
     if not trace.prompts:
         raise TaskError("The trace has no prompt.")
-    work = work_of(trace)
-    scrub = Scrubber(work.root)
-    for name in filter(is_private, list(work.after)):
-        work.lose(name, "such files hold credentials")
-    before, after = (
-        {scrub(name): scrub(content) for name, content in files.items() if not is_private(name)}
-        for files in (work.before, work.after)
-    )
-    notes = [f"{scrub(name)} is not checked: {why}." for name, why in work.lost.items()]
-    if not after:
+    trace_files = reconstruct_files(trace)
+    scrub = Scrubber(trace_files.root)
+    for name in filter(is_private, list(trace_files.final)):
+        trace_files.mark_unchecked(name, "such files hold credentials")
+    initial = _scrub_files(trace_files.initial, scrub)
+    final = _scrub_files(trace_files.final, scrub)
+    notes = [f"{scrub(name)} is not checked: {why}." for name, why in trace_files.unchecked.items()]
+    if not final:
         raise TaskError(" ".join(["The trace holds no file that it wrote.", *notes[:3]]))
-    if len(after) > MAX_CHECKED_FILES:
-        raise TaskError(f"The trace wrote {len(after)} files, and the limit is {MAX_CHECKED_FILES}.")
-    asked = scrub("\n\n".join(trace.prompts))
-    listed = "".join(f"\n- `{name}`" for name in sorted(after))
+    if len(final) > MAX_CHECKED_FILES:
+        raise TaskError(f"The trace wrote {len(final)} files, and the limit is {MAX_CHECKED_FILES}.")
+    request = scrub("\n\n".join(trace.prompts))
+    listed = "".join(f"\n- `{name}`" for name in sorted(final))
+    dockerfile = f"FROM {image}\nWORKDIR {WORKDIR}\n"
+    if initial:
+        dockerfile += "COPY files/ ./\n"
     files: dict[str, str | bytes | Path] = {
-        "environment/Dockerfile": f"FROM {image}\nWORKDIR {WORKDIR}\n" + "COPY files/ ./\n" * bool(before),
+        "environment/Dockerfile": dockerfile,
         "oracle/solve.sh": _SOLVE,
         "verifier/test.sh": Path(__file__).with_name("check.sh"),
     }
     for folder, contents in (
-        ("environment/files", before),
-        ("oracle/files", after),
-        ("verifier/expected", after),
+        ("environment/files", initial),
+        ("oracle/files", final),
+        ("verifier/expected", final),
     ):
         files |= {
             f"{folder}/{name}": content.encode("utf-8", "replace") for name, content in contents.items()
         }
-    words = re.findall(r"[a-z0-9]+", asked[:200].lower())[:5]
     return Conversion(
-        name="-".join(
-            [*(word[:12] for word in words or ["trace"]), short_hash(repr((asked, before, after)))]
-        ),
+        name=_task_name(request, initial, final),
         settings={"metadata": {"tags": ["from-trace", trace.format]}, "agent": {"timeout_sec": 900}},
-        instruction=f"{asked}\n\nThese files in `{WORKDIR}` will be checked:\n{listed}",
+        instruction=f"{request}\n\nThese files in `{WORKDIR}` will be checked:\n{listed}",
         files=files,
         unverified=notes,
     )
 
 
-def _traces(sources: Sequence[Path]) -> Iterator[tuple[str, Trace | BenchError]]:
+def _scrub_files(files: dict[str, str], scrub: Scrubber) -> dict[str, str]:
+    """The files with their names and contents scrubbed, and without those that hold credentials."""
+    return {scrub(name): scrub(content) for name, content in files.items() if not is_private(name)}
+
+
+def _task_name(request: str, initial: dict[str, str], final: dict[str, str]) -> str:
+    """The first few words of the request, and a hash of the task's content."""
+    words = re.findall(r"[a-z0-9]+", request[:200].lower())[:5] or ["trace"]
+    content_hash = short_hash(repr((request, initial, final)))
+    return "-".join([*(word[:12] for word in words), content_hash])
+
+
+def _find_traces(sources: Sequence[Path]) -> Iterator[tuple[str, Trace | BenchError]]:
+    """Each trace in these files and folders with a label for it, or the error of an unreadable file."""
     for source in sources:
         if not source.exists():
             raise ConfigError(f"{source}: does not exist. Give a trace, or a folder of traces.")
     for source in sources:
-        inside = (path for path in source.rglob("*") if path.suffix.lower() in (".json", ".jsonl", ".ndjson"))
-        for file in sorted(filter(Path.is_file, inside)) if source.is_dir() else [source]:
+        for file in _json_files(source):
             try:
                 traces = read_traces(file)
+                # A folder may hold other JSON too, but a file that the user named must be a trace.
                 if not traces and file == source:
                     raise ConfigError(
                         "It is not a Claude Code log, an opentraces file or an ATIF trajectory."
@@ -114,10 +129,21 @@ def _traces(sources: Sequence[Path]) -> Iterator[tuple[str, Trace | BenchError]]
                 yield str(file), error
                 continue
             for number, trace in enumerate(traces, 1):
-                yield f"{file}#{number}" if len(traces) > 1 else str(file), trace
+                label = f"{file}#{number}" if len(traces) > 1 else str(file)
+                yield label, trace
 
 
-async def _hold_to_controls(task: Conversion, sandbox: str) -> None:
+def _json_files(source: Path) -> list[Path]:
+    """The JSON files under a folder, sorted. A source that is a file stands for itself."""
+    if not source.is_dir():
+        return [source]
+    return sorted(
+        path for path in source.rglob("*") if path.suffix.lower() in _TRACE_SUFFIXES and path.is_file()
+    )
+
+
+async def _run_controls(task: Conversion, sandbox: str) -> None:
+    """Run `oracle` and `nop` on the task. Raises `TaskError` unless the first passes and the second fails."""
     with scratch_folder() as scratch:
         folder = scratch / task.name
         task.write(folder)

@@ -1,4 +1,4 @@
-"""Spans that an agent exported itself, joined to its rollout's trace."""
+"""Reading the OpenTelemetry spans that an agent exported itself, to add them to its rollout's trace."""
 
 import base64
 from collections.abc import Iterator, Mapping
@@ -13,116 +13,129 @@ from pytest_benchflow.core.files import read_json_lines
 
 Json = dict[str, Any]
 
+_SPAN_ID_BYTES = 8
 
-def _as_hex(text: str) -> str:
-    """OTLP/JSON spells a span's id in hex, and protobuf's own JSON in base64."""
-    if text and len(data := bytes.fromhex(text) if len(text) == 16 else base64.b64decode(text)) == 8:
-        return data.hex()
-    if text:
+
+def _as_hex(span_id: str) -> str:
+    """A span's id in hex, as OTLP/JSON writes it. It may be given in base64, as protobuf's own JSON does."""
+    if not span_id:
+        return span_id
+    is_hex = len(span_id) == 2 * _SPAN_ID_BYTES
+    data = bytes.fromhex(span_id) if is_hex else base64.b64decode(span_id)
+    if len(data) != _SPAN_ID_BYTES:
         raise ValueError("is not a span's id")
-    return text
+    return data.hex()
 
 
-_Id = Annotated[str, AfterValidator(_as_hex)]
-_Nanos = Annotated[int, Field(ge=0, lt=2**64), PlainSerializer(str)]
+_SpanId = Annotated[str, AfterValidator(_as_hex)]
+_Nanoseconds = Annotated[int, Field(ge=0, lt=2**64), PlainSerializer(str)]
 
 
-class _Checked(BaseModel):
-    """An agent is free to send anything, and one malformed span makes a collector refuse a whole batch."""
+class _OtlpModel(BaseModel):
+    """The base of the models that validate an agent's OTLP messages.
+
+    An agent is free to send anything, and one malformed span makes a collector refuse a whole batch.
+    """
 
     model_config = ConfigDict(extra="ignore")
 
 
-class _Value(_Checked):
+class _OtlpValue(_OtlpModel):
     stringValue: str | None = None
     boolValue: bool | None = None
     intValue: Annotated[int, Field(ge=-(2**63), lt=2**63), PlainSerializer(str)] | None = None
     doubleValue: Annotated[float, Field(allow_inf_nan=False)] | None = None
-    arrayValue: "_Values | None" = None
-    kvlistValue: "_Pairs | None" = None
+    arrayValue: "_OtlpArray | None" = None
+    kvlistValue: "_OtlpKeyValueList | None" = None
 
 
-class _Pair(_Checked):
+class _OtlpKeyValue(_OtlpModel):
     key: str
-    value: _Value = Field(default_factory=_Value)
+    value: _OtlpValue = Field(default_factory=_OtlpValue)
 
 
-class _Values(_Checked):
-    values: list[_Value] = []
+class _OtlpArray(_OtlpModel):
+    values: list[_OtlpValue] = []
 
 
-class _Pairs(_Checked):
-    values: list[_Pair] = []
+class _OtlpKeyValueList(_OtlpModel):
+    values: list[_OtlpKeyValue] = []
 
 
-class _Described(_Checked):
+class _OtlpNamed(_OtlpModel):
     name: str | None = None
-    attributes: list[_Pair] = []
+    attributes: list[_OtlpKeyValue] = []
 
 
-class _Event(_Described):
-    timeUnixNano: _Nanos = 0
+class _OtlpEvent(_OtlpNamed):
+    timeUnixNano: _Nanoseconds = 0
 
 
-class _Status(_Checked):
+class _OtlpStatus(_OtlpModel):
     code: int = Field(0, ge=0, le=2)
     message: str | None = None
 
 
-class _AgentSpan(_Described):
+class _OtlpSpan(_OtlpNamed):
     traceId: str
-    spanId: _Id = Field(min_length=1)
-    parentSpanId: _Id = ""
+    spanId: _SpanId = Field(min_length=1)
+    parentSpanId: _SpanId = ""
     kind: int = Field(0, ge=0, le=5)
-    startTimeUnixNano: _Nanos
-    endTimeUnixNano: _Nanos
-    events: list[_Event] = []
-    status: _Status = _Status()
+    startTimeUnixNano: _Nanoseconds
+    endTimeUnixNano: _Nanoseconds
+    events: list[_OtlpEvent] = []
+    status: _OtlpStatus = _OtlpStatus()
 
 
-class _Scope(_Checked):
-    scope: _Described = _Described()
-    spans: list[_AgentSpan] = []
+class _OtlpScopeSpans(_OtlpModel):
+    scope: _OtlpNamed = _OtlpNamed()
+    spans: list[_OtlpSpan] = []
 
 
-class _Resource(_Checked):
-    resource: _Described = _Described()
-    scopeSpans: list[_Scope] = []
+class _OtlpResourceSpans(_OtlpModel):
+    resource: _OtlpNamed = _OtlpNamed()
+    scopeSpans: list[_OtlpScopeSpans] = []
 
 
-class _Request(_Checked):
-    resourceSpans: list[_Resource]
+class _OtlpRequest(_OtlpModel):
+    resourceSpans: list[_OtlpResourceSpans]
 
 
-def joined_spans(folder: Path, trace_id: str, agents: Mapping[str, str], root: str) -> tuple[list[Json], int]:
-    """The agents' spans, moved under their roles' spans, and how many of their requests were malformed."""
-    received: list[tuple[str, _Resource]] = []
-    dropped = 0
+def read_agent_spans(
+    folder: Path, trace_id: str, role_span_ids: Mapping[str, str], root_span_id: str
+) -> tuple[list[Json], int]:
+    """The `resourceSpans` that a rollout's agents exported, and how many of their requests were malformed.
+
+    Every span moves into the trace `trace_id`. One whose parent is not among them goes under the span of its
+    role. If its role is unknown, it goes under the only role's span, or else under the root.
+    """
+    default_parent = next(iter(role_span_ids.values())) if len(role_span_ids) == 1 else root_span_id
+    received: list[tuple[str, _OtlpResourceSpans]] = []
+    malformed = 0
     for line in read_json_lines(folder / layout.SPANS):
         try:
-            request = _Request.model_validate(
-                _from_protobuf(line["protobuf"]) if "protobuf" in line else line
-            )
+            message = _from_protobuf(line["protobuf"]) if "protobuf" in line else line
+            request = _OtlpRequest.model_validate(message)
         except (ValueError, TypeError):
-            dropped += 1
+            malformed += 1
             continue
-        only = next(iter(agents.values())) if len(agents) == 1 else root
-        received += [
-            (agents.get(str(line.get("role")), only), resource) for resource in request.resourceSpans
-        ]
-    known = {span.spanId for _, resource in received for span in _spans(resource)}
+        parent = role_span_ids.get(str(line.get("role")), default_parent)
+        received += [(parent, resource) for resource in request.resourceSpans]
+    span_ids = {span.spanId for _, resource in received for span in _spans(resource)}
     for parent, resource in received:
         for span in _spans(resource):
             span.traceId = trace_id
-            span.parentSpanId = span.parentSpanId if span.parentSpanId in known else parent
-    return [resource.model_dump(mode="json", exclude_none=True) for _, resource in received], dropped
+            if span.parentSpanId not in span_ids:
+                span.parentSpanId = parent
+    return [resource.model_dump(mode="json", exclude_none=True) for _, resource in received], malformed
 
 
-def _spans(resource: _Resource) -> Iterator[_AgentSpan]:
+def _spans(resource: _OtlpResourceSpans) -> Iterator[_OtlpSpan]:
     return (span for scope in resource.scopeSpans for span in scope.spans)
 
 
 def _from_protobuf(encoded: str) -> Json:
+    """Decode an export request that was stored as protobuf in base64."""
     try:
         from google.protobuf.json_format import MessageToDict
         from google.protobuf.message import DecodeError

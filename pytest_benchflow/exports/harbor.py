@@ -1,4 +1,4 @@
-"""A job as Harbor jobs, one for each arm, which `harbor view` shows."""
+"""Exporting a job as Harbor jobs, one for each arm, which `harbor view` can show."""
 
 import shutil
 from collections import defaultdict
@@ -13,24 +13,27 @@ from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.names import slug
 from pytest_benchflow.core.result import Fault, RolloutResult, Usage
 from pytest_benchflow.core.trajectory import atif_json, build_atif
-from pytest_benchflow.jobs.importers.harbor import AGENT_FAULTS, OURS, PHASES, SETTINGS
+from pytest_benchflow.jobs.importers.harbor import AGENT_FAULTS, CONDITION_PATHS, OWN_RESULT_KEY, PHASES
 from pytest_benchflow.jobs.output import new_folder
-from pytest_benchflow.jobs.reading import StoredJob, own_file
+from pytest_benchflow.jobs.reading import StoredJob
+from pytest_benchflow.jobs.rollout_files import HARBOR_TRAJECTORY, file_inside
 from pytest_benchflow.jobs.statistics import Group, split_by_arm, summarise
 
 Json = dict[str, Any]
 
 #: Harbor decides by an exception's name whether a reward counts, so each fault takes its nearest name.
-_BY_KIND = {kind: name for name, kind in reversed(AGENT_FAULTS.items())} | {
+#: Where several names have one kind, the first in `AGENT_FAULTS` is used.
+_EXCEPTION_BY_KIND = {kind: name for name, kind in reversed(AGENT_FAULTS.items())} | {
     "provider": "ApiError",
     "agent-idle": "AgentTimeoutError",
 }
-_BY_PHASE = {"build": "SandboxBuildFailedError", "verifier": "RewardFileNotFoundError"}
-_ENVIRONMENTS = {"docker": "docker", "remote-docker": "docker", "daytona": "daytona", "modal": "modal"}
+_EXCEPTION_BY_PHASE = {"build": "SandboxBuildFailedError", "verifier": "RewardFileNotFoundError"}
+#: Harbor's type of environment for each of our backends that it has too.
+_ENVIRONMENT_TYPES = {"docker": "docker", "remote-docker": "docker", "daytona": "daytona", "modal": "modal"}
 
 
 def export_jobs(job: StoredJob, jobs_dir: Path) -> list[Path]:
-    """Write `jobs_dir/JOB__ARM` for each arm. None of them may exist yet."""
+    """Write the Harbor job `jobs_dir/JOB__ARM` for each arm, and return their folders. None may exist yet."""
     arms = split_by_arm(job.results)
     written = []
     for group in summarise(job.results, job.planned).groups:
@@ -43,8 +46,9 @@ def export_jobs(job: StoredJob, jobs_dir: Path) -> list[Path]:
 
 
 def _write_job(draft: Path, target: Path, group: Group, results: Sequence[RolloutResult]) -> None:
+    """Write one arm's Harbor job into `draft`. The paths in it name `target`, which `draft` will become."""
     job_id = _uuid(target.name, results[0].started_at)
-    trials = [_trial(result, target, job_id) for result in results]
+    trials = [_trial_record(result, target, job_id) for result in results]
     for result, trial in zip(results, trials, strict=True):
         _write_trial(draft / trial["trial_name"], result, trial)
     shared = {
@@ -74,6 +78,7 @@ def _write_job(draft: Path, target: Path, group: Group, results: Sequence[Rollou
 
 
 def _stats(group: Group, trials: Sequence[Json]) -> Json:
+    """The `stats` of a Harbor job's `result.json`."""
     rewards: dict[str, dict[float, list[str]]] = defaultdict(lambda: defaultdict(list))
     exceptions: dict[str, list[str]] = defaultdict(list)
     for trial in trials:
@@ -81,10 +86,11 @@ def _stats(group: Group, trials: Sequence[Json]) -> Json:
             rewards[name][value].append(trial["trial_name"])
         if trial["exception_info"]:
             exceptions[trial["exception_info"]["exception_type"]].append(trial["trial_name"])
-    agent, errors = trials[0]["agent_info"], sum(map(len, exceptions.values()))
-    key = "__".join(
-        filter(None, [agent["name"], (agent["model_info"] or {}).get("name"), trials[0]["source"] or "adhoc"])
-    )
+    errors = sum(len(names) for names in exceptions.values())
+    agent = trials[0]["agent_info"]
+    model = (agent["model_info"] or {}).get("name")
+    dataset = trials[0]["source"] or "adhoc"
+    key = "__".join(part for part in (agent["name"], model, dataset) if part)
     evaluation = {
         "n_trials": group.scored,
         "n_errors": errors,
@@ -101,16 +107,23 @@ def _stats(group: Group, trials: Sequence[Json]) -> Json:
     return {**counts, "evals": {key: evaluation}, **(_tokens(group.usage) or {})}
 
 
-def _trial(result: RolloutResult, job: Path, job_id: str) -> Json:
-    name, task = result.rollout_dir.name, {"path": result.task_path or result.task}
-    provider, _, model = (result.model or "").partition("/")
+def _trial_record(result: RolloutResult, job: Path, job_id: str) -> Json:
+    """A rollout as the `result.json` of a Harbor trial."""
+    name = result.rollout_dir.name
+    task = {"path": result.task_path or result.task}
     config = {
         "task": {**task, "source": result.dataset},
         "trial_name": name,
         "trials_dir": str(job),
         "job_id": job_id,
     }
-    end = result.started_at + timedelta(seconds=result.timing.get("total", 0))
+    end = result.finished_at
+    verifier_result = None
+    if result.scored:
+        verifier_result = {"rewards": {**(result.rewards or {}), "reward": result.reward}}
+    verifier_mode = None
+    if result.isolation:
+        verifier_mode = "separate" if result.isolation == "separate" else "shared"
     return {
         "id": _uuid(job_id, name),
         "runner": result.runner,
@@ -120,60 +133,76 @@ def _trial(result: RolloutResult, job: Path, job_id: str) -> Json:
         "task_id": task,
         "source": result.dataset,
         "task_checksum": (result.task_digest or "").removeprefix("harbor:"),
-        "config": {**config, **_settings(result)},
+        "config": {**config, **_harbor_settings(result)},
         "agent_info": {
             "name": result.agent,
             "version": next((role.agent_version for role in result.roles if role.agent_version), "unknown"),
-            "model_info": {"name": model or provider, "provider": provider if model else None}
-            if provider
-            else None,
+            "model_info": _model_info(result.model),
         },
         "agent_result": _tokens(result.usage),
-        "verifier_result": {"rewards": {**(result.rewards or {}), "reward": result.reward}}
-        if result.scored
-        else None,
-        "verifier_environment_mode": result.isolation
-        and ("separate" if result.isolation == "separate" else "shared"),
-        "exception_info": result.fault and _exception(result.fault, result.scored, end.isoformat()),
+        "verifier_result": verifier_result,
+        "verifier_environment_mode": verifier_mode,
+        "exception_info": _exception(result.fault, result.scored, end.isoformat()) if result.fault else None,
         "started_at": result.started_at.isoformat(),
         "finished_at": end.isoformat(),
         **_phases(result),
-        OURS: result.model_dump(mode="json", exclude={"rollout_dir"}),
+        OWN_RESULT_KEY: result.model_dump(mode="json", exclude={"rollout_dir"}),
     }
 
 
-def _settings(result: RolloutResult) -> Json:
-    """The conditions under Harbor's names. Those that it has no name for go with the runner's."""
-    rest = {name: value for name, value in result.overrides.items() if name not in SETTINGS}
-    about = {"runner": result.runner, "sandbox": result.sandbox, "task_image": result.task_image, **rest}
-    kind = _ENVIRONMENTS.get(result.sandbox)
-    # Harbor would take a missing type for Docker.
-    place = {"type": kind} if kind else {"import_path": f"pytest_benchflow.sandboxes:{result.sandbox}"}
+def _model_info(model: str | None) -> Json | None:
+    """A model given as `provider/name` or as a bare name, in Harbor's two fields."""
+    prefix, _, rest = (model or "").partition("/")
+    if not prefix:
+        return None
+    if not rest:
+        return {"name": prefix, "provider": None}
+    return {"name": rest, "provider": prefix}
+
+
+def _harbor_settings(result: RolloutResult) -> Json:
+    """A rollout's agent, backend and conditions as entries of a Harbor trial's config.
+
+    The conditions that Harbor has no name for go into the environment's `kwargs`, with the runner's name.
+    """
+    unnamed = {name: value for name, value in result.overrides.items() if name not in CONDITION_PATHS}
+    kwargs = {"runner": result.runner, "sandbox": result.sandbox, "task_image": result.task_image, **unnamed}
+    if result.sandbox in _ENVIRONMENT_TYPES:
+        backend = {"type": _ENVIRONMENT_TYPES[result.sandbox]}
+    else:
+        # With neither a type nor an import path, Harbor would take it for Docker.
+        backend = {"import_path": f"pytest_benchflow.sandboxes:{result.sandbox}"}
     config: Json = {
         "agent": {"name": result.agent, "model_name": result.model},
-        "environment": {**place, "kwargs": about},
+        "environment": {**backend, "kwargs": kwargs},
     }
-    for name, (*tables, key) in SETTINGS.items():
+    for name, (*table_names, key) in CONDITION_PATHS.items():
         if name in result.overrides:
-            (config.setdefault(tables[0], {}) if tables else config)[key] = result.overrides[name]
+            table = config
+            for table_name in table_names:
+                table = table.setdefault(table_name, {})
+            table[key] = result.overrides[name]
     return config
 
 
 def _phases(result: RolloutResult) -> Json:
-    """Only the phases' lengths are recorded, so they are laid end to end."""
-    spans, start = {}, result.started_at
-    for theirs, ours in PHASES.items():
-        names = ("build", "sandbox", "setup") if ours == "build" else (ours,)
+    """The start and end of each of Harbor's phases. We record only lengths, so they are laid end to end."""
+    spans = {}
+    start = result.started_at
+    for harbor_phase, phase in PHASES.items():
+        names = ("build", "sandbox", "setup") if phase == "build" else (phase,)
         if any(name in result.timing for name in names):
             end = start + timedelta(seconds=sum(result.timing.get(name, 0) for name in names))
-            spans[theirs], start = {"started_at": start.isoformat(), "finished_at": end.isoformat()}, end
+            spans[harbor_phase] = {"started_at": start.isoformat(), "finished_at": end.isoformat()}
+            start = end
     return spans
 
 
 def _exception(fault: Fault, scored: bool, time: str) -> Json:
-    fallback = "NonZeroAgentExitCodeError" if scored else _BY_PHASE.get(fault.phase, "RuntimeError")
+    """A fault as Harbor's `exception_info`."""
+    fallback = "NonZeroAgentExitCodeError" if scored else _EXCEPTION_BY_PHASE.get(fault.phase, "RuntimeError")
     return {
-        "exception_type": _BY_KIND.get(fault.kind, fallback),
+        "exception_type": _EXCEPTION_BY_KIND.get(fault.kind, fallback),
         "exception_message": f"{fault.kind}: {fault.message}",
         "exception_traceback": "",
         "occurred_at": time,
@@ -193,19 +222,23 @@ def _tokens(usage: Usage | None) -> Json | None:
 
 
 def _write_trial(folder: Path, result: RolloutResult, trial: Json) -> None:
+    """Write a trial's folder: its records, and copies of the rollout's files where Harbor looks for them."""
     source = result.rollout_dir
     (folder / "agent").mkdir(parents=True)
     for name in (layout.AGENT_DIR, layout.VERIFIER_DIR, layout.ARTIFACTS_DIR, layout.STEPS_DIR):
-        for path in () if (source / name).is_symlink() else (source / name).rglob("*"):
-            if own_file(source, relative := path.relative_to(source)):
+        if (source / name).is_symlink():
+            continue
+        for path in (source / name).rglob("*"):
+            relative = path.relative_to(source)
+            if file_inside(source, relative):
                 (folder / relative).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, folder / relative)
-    if log := own_file(source, layout.AGENT_LOG):
+    if log := file_inside(source, layout.AGENT_LOG):
         shutil.copyfile(log, folder / "trial.log")
-    if stored := own_file(source, layout.ATIF):
-        shutil.copyfile(stored, folder / "agent/trajectory.json")
-    elif not (folder / "agent/trajectory.json").exists():
-        (folder / "agent/trajectory.json").write_bytes(atif_json(build_atif(result)))
+    if stored := file_inside(source, layout.ATIF):
+        shutil.copyfile(stored, folder / HARBOR_TRAJECTORY)
+    elif not (folder / HARBOR_TRAJECTORY).exists():
+        (folder / HARBOR_TRAJECTORY).write_bytes(atif_json(build_atif(result)))
     (folder / "config.json").write_bytes(to_json(trial["config"], indent=2))
     (folder / "result.json").write_bytes(to_json(trial, indent=2))
     if result.error:
@@ -213,4 +246,5 @@ def _write_trial(folder: Path, result: RolloutResult, trial: Json) -> None:
 
 
 def _uuid(*parts: object) -> str:
+    """A UUID that depends only on `parts`, so that exporting again gives the same ids."""
     return str(uuid5(NAMESPACE_URL, ascii(("pytest-benchflow", *map(str, parts)))))

@@ -1,4 +1,4 @@
-"""Our tasks and scenes as Inspect AI tasks."""
+"""Running our tasks and scenes in Inspect AI, as its tasks."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,7 +13,7 @@ from pytest_benchflow.core.job import new_job_name
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.scenes import Scene
 from pytest_benchflow.core.scratch import scratch_folder
-from pytest_benchflow.exports.inspect_log import SCORER, inspect_messages
+from pytest_benchflow.exports.inspect_log import SCORER_NAME, inspect_messages
 from pytest_benchflow.rewards.rubrics.rubric import Rubric
 from pytest_benchflow.tasks.detect import find_tasks
 from pytest_benchflow.tasks.load import load_task
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from inspect_ai.solver import Generate, Solver, TaskState
 
 Source = Scene | str | Path | Iterable[str | Path]
-#: Where a rubric finds what Inspect's model answered.
-ANSWER = "answer.txt"
+#: The file in which a rubric finds what Inspect's model answered.
+ANSWER_FILE = "answer.txt"
 
 
 class InspectAdapter:
@@ -41,6 +41,7 @@ class InspectAdapter:
         self.settings = settings
 
     def to_inspect_task(self) -> "Task":
+        """Build the `inspect_ai.Task`. It needs the `inspect` extra."""
         try:
             import inspect_ai  # noqa: F401
         except ImportError:
@@ -76,28 +77,29 @@ class InspectAdapter:
             )
         config = RolloutConfig(task_path=Path(), rubric=self.rubric, **self.settings)
         # Inspect changes the working directory while it runs a task file.
-        place = {"jobs_dir": config.jobs_dir.absolute(), "job_name": config.job_name or new_job_name()}
-        distinct = len({task.name for task in tasks}) == len(tasks)
+        job_location = {"jobs_dir": config.jobs_dir.absolute(), "job_name": config.job_name or new_job_name()}
+        names_are_unique = len({task.name for task in tasks}) == len(tasks)
         samples = [
             Sample(
                 task.resolved_steps[0].instruction,
-                id=task.name if distinct else str(task.path),
+                id=task.name if names_are_unique else str(task.path),
                 metadata={"task_path": str(task.path)},
             )
             for task in tasks
         ]
-        solver = _rollout_solver(config.model_copy(update=place))
+        solver = _rollout_solver(config.model_copy(update=job_location))
         return Task(
             samples, solver=solver, scorer=_reward_scorer(), name=folders[0].name, fail_on_error=False
         )
 
 
 def to_inspect_task(scene: Source, rubric: Rubric | None = None, **settings: Any) -> "Task":
-    """See `InspectAdapter`."""
+    """Build an `inspect_ai.Task` from task folders, or from a scene's prompts. See `InspectAdapter`."""
     return InspectAdapter(scene, rubric, **settings).to_inspect_task()
 
 
 def _rollout_solver(config: RolloutConfig) -> "Solver":
+    """A solver that runs each sample as one of our rollouts, and leaves the reward in its metadata."""
     from inspect_ai.model import ChatMessage
     from inspect_ai.solver import solver
 
@@ -121,15 +123,17 @@ def _rollout_solver(config: RolloutConfig) -> "Solver":
 
 
 def _reward_scorer() -> "Scorer":
+    """A scorer that reports the reward that `_rollout_solver` left."""
     from inspect_ai.scorer import Score
 
     async def score(state: Any, target: Any) -> Any:
         return Score(value=state.metadata["reward"], metadata=state.metadata["rewards"])
 
-    return _registered(score)
+    return _as_scorer(score)
 
 
 def _rubric_scorer(rubric: Rubric) -> "Scorer":
+    """A scorer that lays out the model's answer as a rollout's folder, and has `rubric` score that."""
     from inspect_ai.scorer import Score
 
     async def score(state: Any, target: Any) -> Any:
@@ -140,16 +144,17 @@ def _rubric_scorer(rubric: Rubric) -> "Scorer":
             journal.event(Event(type="message", text=answer))
             for folder in (journal.folder, journal.folder / "workspace"):
                 folder.mkdir(exist_ok=True)
-                (folder / ANSWER).write_text(answer, "utf-8", "replace")
+                (folder / ANSWER_FILE).write_text(answer, "utf-8", "replace")
             verdict = await rubric.score(journal.folder)
         if verdict.reward is None:
             raise BenchError(f"unscored: {verdict.error}")
         return Score(value=verdict.reward, answer=answer, metadata=verdict.items)
 
-    return _registered(score)
+    return _as_scorer(score)
 
 
-def _registered(score: Any) -> "Scorer":
+def _as_scorer(score: Any) -> "Scorer":
+    """Register a scoring function with Inspect, with the mean and its standard error as metrics."""
     from inspect_ai.scorer import mean, scorer, stderr
 
-    return scorer(metrics=[mean(), stderr()], name=SCORER)(lambda: score)()
+    return scorer(metrics=[mean(), stderr()], name=SCORER_NAME)(lambda: score)()

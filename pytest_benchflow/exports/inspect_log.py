@@ -1,7 +1,6 @@
-"""A job as Inspect AI's JSON logs, one for each arm. Writing them needs no Inspect."""
+"""Exporting a job as Inspect AI's JSON logs, one for each arm. Writing them does not need Inspect."""
 
 from collections.abc import Sequence
-from datetime import timedelta
 from pathlib import Path
 
 from pytest_benchflow.core.files import to_json
@@ -12,10 +11,13 @@ from pytest_benchflow.jobs.output import write_file
 from pytest_benchflow.jobs.reading import StoredJob
 from pytest_benchflow.jobs.statistics import Group, split_by_arm, split_by_task, summarise
 
-SCORER = "reward"
+SCORER_NAME = "reward"
+#: The length of the ids that Inspect makes itself.
+_ID_LENGTH = 22
 
 
 def export_logs(job: StoredJob, log_dir: Path) -> list[Path]:
+    """Write an Inspect log into `log_dir` for each arm that has results, and return their paths."""
     arms = split_by_arm(job.results)
     written = []
     for group in summarise(job.results, job.planned).groups:
@@ -25,37 +27,43 @@ def export_logs(job: StoredJob, log_dir: Path) -> list[Path]:
             name = (
                 f"{started:%Y-%m-%dT%H-%M-%S}_{slug(group.label, 'A-Za-z0-9.-')}_{short_hash(job.name)}.json"
             )
-            write_file(log_dir / name, to_json(_log(job.name, group, results), indent=1))
+            write_file(log_dir / name, to_json(_eval_log(job.name, group, results), indent=1))
             written.append(log_dir / name)
     return written
 
 
 def inspect_messages(result: RolloutResult) -> list[Json]:
     """The conversation in the shape of Inspect's chat messages."""
-    messages, names = [], {}
-    for said in transcript(result):
-        message = {"role": said["role"], "content": said["content"]}
-        if thought := said.get("reasoning_content"):
+    messages = []
+    tool_names = {}
+    for chat_message in transcript(result):
+        message = {"role": chat_message["role"], "content": chat_message["content"]}
+        if thought := chat_message.get("reasoning_content"):
             message["content"] = [
                 {"type": "reasoning", "reasoning": thought},
-                {"type": "text", "text": said["content"]},
+                {"type": "text", "text": chat_message["content"]},
             ]
-        if calls := said.get("tool_calls"):
-            names.update({call["id"]: call["function"]["name"] for call in calls})
+        if calls := chat_message.get("tool_calls"):
+            tool_names.update({call["id"]: call["function"]["name"] for call in calls})
             message["tool_calls"] = [
-                {"id": c["id"], "function": names[c["id"]], "arguments": arguments_of(c)} for c in calls
+                {"id": c["id"], "function": tool_names[c["id"]], "arguments": arguments_of(c)} for c in calls
             ]
-        if said["role"] == "tool":
-            message.update(tool_call_id=said["tool_call_id"], function=names.get(said["tool_call_id"]))
+        if chat_message["role"] == "tool":
+            message.update(
+                tool_call_id=chat_message["tool_call_id"],
+                function=tool_names.get(chat_message["tool_call_id"]),
+            )
         messages.append(message)
     return messages
 
 
-def _log(job: str, group: Group, results: Sequence[RolloutResult]) -> Json:
-    tasks, model = split_by_task(results), group.arm.model or "none/none"
+def _eval_log(job: str, group: Group, results: Sequence[RolloutResult]) -> Json:
+    """One arm's log, in which the trials of a task are the epochs of a sample."""
+    tasks = split_by_task(results)
+    model = group.arm.model or "none/none"
     started = min(result.started_at for result in results)
-    ended = max(result.started_at + timedelta(seconds=result.timing.get("total", 0)) for result in results)
-    identity = short_hash(f"{job} {group.label} {started}", 22)
+    ended = max(result.finished_at for result in results)
+    identity = short_hash(f"{job} {group.label} {started}", _ID_LENGTH)
     figures = {"mean": group.mean_reward, "score": group.score, "score_of_planned": group.score_of_planned}
     metrics = {name: {"name": name, "value": value} for name, value in figures.items() if value is not None}
     return {
@@ -79,7 +87,12 @@ def _log(job: str, group: Group, results: Sequence[RolloutResult]) -> Json:
             "total_samples": group.planned,
             "completed_samples": group.scored,
             "scores": [
-                {"name": SCORER, "scorer": SCORER, "scored_samples": group.scored, "metrics": metrics}
+                {
+                    "name": SCORER_NAME,
+                    "scorer": SCORER_NAME,
+                    "scored_samples": group.scored,
+                    "metrics": metrics,
+                }
             ],
         },
         "stats": {
@@ -96,18 +109,18 @@ def _log(job: str, group: Group, results: Sequence[RolloutResult]) -> Json:
 
 
 def _sample(task: str, epoch: int, model: str, result: RolloutResult) -> Json:
-    messages, problem = inspect_messages(result), result.error or result.outcome
+    messages = inspect_messages(result)
     score = {"value": result.reward, "explanation": result.error, "metadata": result.rewards}
+    problem = result.error or result.outcome
+    error = {"message": problem, "traceback": problem, "traceback_ansi": problem}
     return {
         "id": task,
         "epoch": epoch,
         "input": next((message["content"] for message in messages if message["role"] == "user"), task),
         "target": "",
         "messages": messages,
-        "scores": {SCORER: score} if result.scored else None,
-        "error": None
-        if result.scored
-        else {"message": problem, "traceback": problem, "traceback_ansi": problem},
+        "scores": {SCORER_NAME: score} if result.scored else None,
+        "error": None if result.scored else error,
         "metadata": {
             "outcome": result.outcome,
             "rollout": result.rollout_dir.name,

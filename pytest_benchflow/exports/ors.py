@@ -1,4 +1,4 @@
-"""Rewards in the Open Reward Standard."""
+"""Converting rewards to the Open Reward Standard (ORS)."""
 
 import math
 from dataclasses import asdict
@@ -10,19 +10,29 @@ from pytest_benchflow.rewards.rubrics.rubric import VerifyResult
 
 
 def to_ors_reward(result: VerifyResult | RolloutResult) -> dict[str, Any]:
-    """The `ToolOutput` that ends an episode. After a fault its reward is None, and `is_valid` false."""
+    """Convert a rollout's or a rubric's result to the Open Reward Standard's `ToolOutput` that ends an
+    episode.
+
+    Where a fault left no reward, its `reward` is None and its `is_valid` is false.
+    """
     if isinstance(result, RolloutResult):
-        items, error = result.rewards or {}, result.error
+        items = result.rewards or {}
+        error = result.error
         reward = result.reward if result.scored else None
-        about: dict[str, Any] = {
+        extra_metadata: dict[str, Any] = {
             "task": result.task,
             "rollout": result.rollout_dir.name,
             "outcome": result.outcome,
         }
     else:
-        items, reward = result.items, None if result.error else _finite(result.reward)
-        error = result.error or (f"The reward is {result.reward}." if reward is None else None)
-        about = {"events": [ORSAdapter.reward_event_to_ors(event) for event in result.events]}
+        items = result.items
+        if result.error:
+            reward = None
+            error = result.error
+        else:
+            reward = _finite(result.reward)
+            error = f"The reward is {result.reward}." if reward is None else None
+        extra_metadata = {"events": [ORSAdapter.reward_event_to_ors(event) for event in result.events]}
     metadata = {
         "is_valid": reward is not None,
         "items": {k: _finite(v) for k, v in items.items()},
@@ -31,19 +41,22 @@ def to_ors_reward(result: VerifyResult | RolloutResult) -> dict[str, Any]:
     text = f"No reward: {error}" if reward is None else f"Reward: {reward:g}"
     return {
         "blocks": [{"type": "text", "text": text}],
-        "metadata": {**metadata, **about},
+        "metadata": {**metadata, **extra_metadata},
         "reward": reward,
         "finished": True,
     }
 
 
 class ORSAdapter:
-    """The same under BenchFlow's names."""
+    """The conversions to the Open Reward Standard, under the names that BenchFlow gives them."""
 
     verify_result_to_ors = staticmethod(to_ors_reward)
 
     @staticmethod
     def reward_event_to_ors(event: RewardEvent) -> dict[str, Any]:
+        """Convert a reward event to a dict, with `ts` renamed `timestamp` and a reward that is not finite as
+        None.
+        """
         fields = asdict(event)
         fields.update(reward=_finite(event.reward), timestamp=fields.pop("ts"))
         return fields

@@ -20,26 +20,36 @@ from pytest_benchflow.jobs.output import new_file
 #: Under the 4 MiB at which collectors refuse a request by default. One trace is never split.
 _BATCH_BYTES = 3 * 2**20
 _TIMEOUT_SEC = 30
+#: The pause after each try at sending. The last try has none.
 _PAUSES_SEC = (0.5, 2.0, None)
-_BUSY = (429, 502, 503, 504)
+_RETRYABLE_STATUSES = (429, 502, 503, 504)
+_MAX_ANSWER_BYTES = 2**16
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """A redirected POST would lose its body, seem to succeed, and take the headers' key elsewhere."""
+    """A handler that follows no redirect.
+
+    A redirected POST would lose its body, seem to succeed, and take the key in its headers to another
+    address.
+    """
 
     def redirect_request(self, *_: object) -> None:
         return None
 
 
 def write_traces(results: Iterable[RolloutResult], target: Path, *, content: bool = False) -> None:
-    """One export request a line, as the Collector's `otlpjsonfile` receiver reads them."""
+    """Write the rollouts' traces to a file, one export request a line, for the Collector's `otlpjsonfile`."""
     with new_file(target) as draft, draft.open("wb") as file:
         file.writelines(to_json(to_trace(result, content=content)) for result in results)
 
 
 def send_traces(results: Iterable[RolloutResult], endpoint: str, *, content: bool = False) -> int:
-    """POST to a collector, with `OTEL_EXPORTER_OTLP_HEADERS`. Returns how many spans it took."""
-    url, sent = traces_url(endpoint), 0
+    """Send the rollouts' traces to a collector, and return how many spans it took.
+
+    The requests carry the headers in `OTEL_EXPORTER_OTLP_HEADERS`.
+    """
+    url = traces_url(endpoint)
+    sent = 0
     for batch in _batches(to_trace(result, content=content) for result in results):
         _post(url, to_json({"resourceSpans": batch}))
         sent += sum(len(scope["spans"]) for resource in batch for scope in resource["scopeSpans"])
@@ -47,9 +57,10 @@ def send_traces(results: Iterable[RolloutResult], endpoint: str, *, content: boo
 
 
 def traces_url(endpoint: str) -> str:
+    """Check a collector's address, and return the URL at which it takes traces."""
     try:
         parts = urlsplit(endpoint)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         valid = False
     if not valid:
@@ -60,40 +71,49 @@ def traces_url(endpoint: str) -> str:
 
 
 def _batches(traces: Iterable[Json]) -> Iterator[list[Json]]:
+    """The traces' `resourceSpans`, in lists that are each small enough for one request."""
     batch: list[Json] = []
     size = 0
     for trace in traces:
-        weight = len(to_json(trace))
-        if batch and size + weight > _BATCH_BYTES:
+        trace_size = len(to_json(trace))
+        if batch and size + trace_size > _BATCH_BYTES:
             yield batch
             batch, size = [], 0
         batch += trace["resourceSpans"]
-        size += weight
+        size += trace_size
     if batch:
         yield batch
 
 
+def _request_headers() -> dict[str, str]:
+    """The headers that OpenTelemetry's environment variables ask for, and the content type."""
+    given = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_HEADERS")
+    if not given:
+        given = os.environ.get("OTEL_EXPORTER_OTLP_HEADERS", "")
+    headers = {}
+    for pair in given.split(","):
+        if "=" in pair:
+            name, value = pair.split("=", 1)
+            headers[name.strip()] = unquote(value).strip()
+    headers["Content-Type"] = "application/json"
+    return headers
+
+
 def _post(url: str, body: bytes) -> None:
-    given = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_HEADERS") or os.environ.get(
-        "OTEL_EXPORTER_OTLP_HEADERS", ""
-    )
-    pairs = (pair.split("=", 1) for pair in given.split(",") if "=" in pair)
-    headers = {
-        **{name.strip(): unquote(value).strip() for name, value in pairs},
-        "Content-Type": "application/json",
-    }
+    """Send one export request, and try again if the collector is busy or cannot be reached."""
+    headers = _request_headers()
     for pause in _PAUSES_SEC:
         try:
             request = urllib.request.Request(url, body, headers)
             with urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_SEC) as response:
-                problem = _rejection(response.read(2**16))
+                problem = _rejection(response.read(_MAX_ANSWER_BYTES))
             if problem is None:
                 return
             break
         except HTTPError as error:
             with error:
                 problem = f"it answered {error.code} {error.reason}"
-            if error.code not in _BUSY:
+            if error.code not in _RETRYABLE_STATUSES:
                 break
         except (OSError, HTTPException) as error:
             problem = str(getattr(error, "reason", error))
@@ -111,6 +131,7 @@ def _post(url: str, body: bytes) -> None:
 
 
 def _rejection(answer: bytes) -> str | None:
+    """What a collector's successful answer says about rejected spans, or None where it took them all."""
     try:
         partial = json.loads(answer)["partialSuccess"]
         count = int(partial["rejectedSpans"])

@@ -1,4 +1,4 @@
-"""Chat rows as Parquet that verl's own dataset class reads."""
+"""Writing chat rows as a Parquet file that verl's own dataset class can read."""
 
 import json
 from pathlib import Path
@@ -18,36 +18,41 @@ except ImportError:
 
 
 def write_parquet(rows: list[Json], target: Path) -> list[str]:
-    """A Parquet column has one shape, and pads objects with nulls, which a model would then learn to write.
+    """Write the rows to `target`, and return notes for the user on what had to be stored as JSON text.
 
-    So tool arguments and tool schemas are objects only where they all have one shape, and else JSON text.
+    A Parquet column has one shape, and pads objects with nulls, which a model would then learn to write. So
+    tool arguments and tool schemas are objects only where they all have one shape, and else JSON text.
     """
+    # Copies, since the calls and tools in them are changed in place.
     rows = [json.loads(to_json(row)) for row in rows]
-    calls = [call for row in rows for message in row["messages"] for call in message.get("tool_calls", ())]
-    tools = [
-        tool["function"] for row in rows for tool in row["tools"] if "parameters" in tool.get("function", ())
-    ]
+    calls: list[Json] = []
+    tools: list[Json] = []
+    for row in rows:
+        for message in row["messages"]:
+            calls += message.get("tool_calls", ())
+        tools += [tool["function"] for tool in row["tools"] if "parameters" in tool.get("function", ())]
     notes = []
-    if _one_shape(arguments := list(map(arguments_of, calls))):
+    arguments = [arguments_of(call) for call in calls]
+    if _survives_parquet(arguments):
         for call, value in zip(calls, arguments, strict=True):
             call["function"]["arguments"] = value
     else:
         notes.append("Tool arguments differ in shape, so they are stored as JSON text.")
-    if not _one_shape([tool["parameters"] for tool in tools]):
+    if not _survives_parquet([tool["parameters"] for tool in tools]):
         for tool in tools:
             tool["parameters"] = json.dumps(tool["parameters"], ensure_ascii=False)
         notes.append("Tools' parameters differ in shape, so they are stored as JSON text.")
-    names = dict.fromkeys(name for row in rows for name in row)
+    column_names = dict.fromkeys(name for row in rows for name in row)
     if not any(row["tools"] for row in rows):
-        del names["tools"]
+        del column_names["tools"]
     pyarrow.parquet.write_table(
-        pyarrow.table({name: [row.get(name) for row in rows] for name in names}), target
+        pyarrow.table({name: [row.get(name) for row in rows] for name in column_names}), target
     )
     return notes
 
 
-def _one_shape(values: list[Any]) -> bool:
-    """Whether Parquet gives the values back exactly."""
+def _survives_parquet(values: list[Any]) -> bool:
+    """Whether a Parquet column gives the values back exactly, which it does if they all have one shape."""
     try:
         table = pyarrow.table({"value": values})
         pyarrow.parquet.write_table(table, pyarrow.BufferOutputStream())

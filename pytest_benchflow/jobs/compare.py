@@ -1,6 +1,9 @@
-"""Whether one set of rollouts beats another by more than noise, paired by task."""
+"""Comparing two sets of rollouts, A and B, task by task, to see whether one beats the other by more than
+noise.
+"""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
@@ -14,13 +17,16 @@ from pytest_benchflow.jobs.reading import read_results
 from pytest_benchflow.jobs.statistics import Arm, split_by_arm, split_by_task
 
 Metric = Literal["score", "reward"]
-_Tasks = dict[str, list[RolloutResult]]
-#: With fewer tasks than this, not even a clean sweep is more than noise.
-MIN_TELLING_TASKS = 6
+_ResultsByTask = dict[str, list[RolloutResult]]
+#: With fewer tasks than this, even a gain on every one of them could be noise.
+MIN_TASKS_FOR_SIGNIFICANCE = 6
 
 
 class Difference(BaseModel):
-    """B minus A over the tasks that both scored. Each task counts once, however many trials it had."""
+    """How B differs from A in one metric, over the tasks that both scored.
+
+    `difference` is B minus A. Each task counts once, however many trials it had.
+    """
 
     tasks: int
     a: float
@@ -35,7 +41,7 @@ class Difference(BaseModel):
 
 
 class Pairing(BaseModel):
-    """One arm of A against one of B."""
+    """The comparison of one arm of A with one arm of B."""
 
     a: Arm
     b: Arm
@@ -55,6 +61,8 @@ class Pairing(BaseModel):
 
 
 class Comparison(BaseModel):
+    """The comparison of two sets of rollouts, A and B: a pairing for each pair of arms that were compared."""
+
     schema_version: int = FORMAT_VERSION
     confidence: float = CONFIDENCE
     pairings: list[Pairing]
@@ -67,16 +75,20 @@ def paired_difference(
     a: Iterable[RolloutResult], b: Iterable[RolloutResult], metric: Metric = "score"
 ) -> Difference | None:
     """B minus A in pass rate or mean reward, or None where no task was scored on both sides."""
-    before, after = (_task_means(side, metric) for side in _scored_by_task(a, b))
-    changes = {task: round(after[task] - before[task], 12) for task in before if task in after}
+    scored_a, scored_b = _scored_by_task(a, b)
+    means_a = _task_means(scored_a, metric)
+    means_b = _task_means(scored_b, metric)
+    # Rounded, so that a float's error does not count as a change.
+    changes = {task: round(means_b[task] - means_a[task], 12) for task in means_a if task in means_b}
     if not changes:
         return None
     values = list(changes.values())
-    (low, high), p_value = difference_interval(values), sign_flip_p(values)
+    low, high = difference_interval(values)
+    p_value = sign_flip_p(values)
     return Difference(
         tasks=len(changes),
-        a=fmean(before[task] for task in changes),
-        b=fmean(after[task] for task in changes),
+        a=fmean(means_a[task] for task in changes),
+        b=fmean(means_b[task] for task in changes),
         difference=fmean(values),
         interval=Interval(max(low, -1.0), min(high, 1.0)) if metric == "score" else Interval(low, high),
         p_value=p_value,
@@ -87,73 +99,106 @@ def paired_difference(
 
 
 def compare_results(a: Iterable[RolloutResult], b: Iterable[RolloutResult]) -> Comparison:
-    """Pair the arms that both sides have. With none, a side's only agent meets each of the other's."""
-    left, right = split_by_arm(a), split_by_arm(b)
-    pairs = [(arm, arm) for arm in left if arm in right]
+    """Compare each arm that both sides have.
+
+    If they share no arm but controls, and one side has a single agent, that agent is compared with each of
+    the other side's.
+    """
+    arms_a, arms_b = split_by_arm(a), split_by_arm(b)
+    pairs = [(arm, arm) for arm in arms_a if arm in arms_b]
     if all(arm.control for arm, _ in pairs):
-        ours, theirs = (
-            [arm for arm in side if not arm.control and not arm.forked] or list(side)
-            for side in (left, right)
-        )
-        if 1 in (len(ours), len(theirs)) and not {*ours} & {*theirs}:
-            pairs = [(one, other) for one in ours for other in theirs] + pairs
+        agents_a, agents_b = _agent_arms(arms_a), _agent_arms(arms_b)
+        one_side_has_one = len(agents_a) == 1 or len(agents_b) == 1
+        if one_side_has_one and set(agents_a).isdisjoint(agents_b):
+            pairs = [*product(agents_a, agents_b), *pairs]
+    paired_a = {arm for arm, _ in pairs}
+    paired_b = {arm for _, arm in pairs}
     return Comparison(
-        pairings=[_pairing(one, left[one], other, right[other]) for one, other in pairs],
-        unpaired_a=[arm for arm in left if all(arm != one for one, _ in pairs)],
-        unpaired_b=[arm for arm in right if all(arm != other for _, other in pairs)],
+        pairings=[_pairing(arm_a, arms_a[arm_a], arm_b, arms_b[arm_b]) for arm_a, arm_b in pairs],
+        unpaired_a=[arm for arm in arms_a if arm not in paired_a],
+        unpaired_b=[arm for arm in arms_b if arm not in paired_b],
     )
 
 
 def compare_jobs(
     a: str | Path, b: str | Path | None = None, *, arm_a: str | None = None, arm_b: str | None = None
 ) -> Comparison:
-    """Compare two stored jobs, or two arms of one. An arm is named by its label, variant, agent or model."""
+    """Compare two stored jobs task by task, or two arms of one job.
+
+    An arm is the rollouts of one agent and model. Name one by its label, variant, agent, model or skill mode.
+    """
     if b is None and not (arm_a and arm_b):
         raise ConfigError("Give a second job, or name two arms of this one with --a and --b.")
     first = read_results(a)
     second = first if b is None else read_results(b)
-    comparison = compare_results(_select(first, arm_a, a), _select(second, arm_b, b or a))
+    comparison = compare_results(_select_arm(first, arm_a, a), _select_arm(second, arm_b, b or a))
     if not comparison.pairings:
-        sides = [
-            ", ".join(arm.label for arm in side) for side in (comparison.unpaired_a, comparison.unpaired_b)
-        ]
+        labels_a = ", ".join(arm.label for arm in comparison.unpaired_a)
+        labels_b = ", ".join(arm.label for arm in comparison.unpaired_b)
         raise ConfigError(
-            f"The jobs have no agent and model in common: {a} has [{sides[0]}], and {b} has [{sides[1]}]. "
+            f"The jobs have no agent and model in common: {a} has [{labels_a}], and {b} has [{labels_b}]. "
             "Choose one of each with --a and --b."
         )
     return comparison
 
 
-def _select(results: list[RolloutResult], name: str | None, job: str | Path) -> list[RolloutResult]:
+def _agent_arms(arms: Collection[Arm]) -> list[Arm]:
+    """The arms that are neither controls nor forks, or all the arms where that leaves none."""
+    return [arm for arm in arms if not arm.control and not arm.forked] or list(arms)
+
+
+def _select_arm(results: list[RolloutResult], name: str | None, job: str | Path) -> list[RolloutResult]:
+    """The results of the one arm that `name` names, or all of them where it is None."""
     if name is None:
         return results
     arms = split_by_arm(results)
-    found = [arm for arm in arms if arm.label == name] or [
-        arm for arm in arms if name in (arm.variant, arm.agent, arm.model, arm.skill_mode)
-    ]
-    if len(found) != 1:
-        choices = ", ".join(repr(arm.label) for arm in found or arms)
-        raise ConfigError(f"{job}: {name!r} names {len(found)} of its arms. Give one of: {choices}.")
-    return arms[found[0]]
+    matches = [arm for arm in arms if arm.label == name]
+    if not matches:
+        matches = [arm for arm in arms if name in (arm.variant, arm.agent, arm.model, arm.skill_mode)]
+    if len(matches) != 1:
+        choices = ", ".join(repr(arm.label) for arm in matches or arms)
+        raise ConfigError(f"{job}: {name!r} names {len(matches)} of its arms. Give one of: {choices}.")
+    return arms[matches[0]]
 
 
-def _scored_by_task(a: Iterable[RolloutResult], b: Iterable[RolloutResult]) -> list[_Tasks]:
-    """BenchFlow knows the task `org/name` as `name`, so sides with no name in common lose the prefix."""
-    sides = [split_by_task(side) for side in (a, b)]
-    short = [{task.rpartition("/")[2]: same for task, same in side.items()} for side in sides]
-    if not sides[0].keys() & sides[1].keys() and list(map(len, short)) == list(map(len, sides)):
-        sides = short if any(side == bare for side, bare in zip(sides, short, strict=True)) else sides
-    scored = [{task: [r for r in same if r.scored] for task, same in side.items()} for side in sides]
-    return [{task: same for task, same in side.items() if same} for side in scored]
+def _scored_by_task(
+    a: Iterable[RolloutResult], b: Iterable[RolloutResult]
+) -> tuple[_ResultsByTask, _ResultsByTask]:
+    """Each side's scored results, by task.
+
+    BenchFlow knows the task `org/name` as `name`. So where the sides have no name in common and one of them
+    has no prefixes, the other loses its prefixes, unless two of its tasks would then have the same name.
+    """
+    tasks_a, tasks_b = split_by_task(a), split_by_task(b)
+    if tasks_a.keys().isdisjoint(tasks_b):
+        short_a, short_b = _without_prefixes(tasks_a), _without_prefixes(tasks_b)
+        names_stay_distinct = len(short_a) == len(tasks_a) and len(short_b) == len(tasks_b)
+        one_side_has_no_prefixes = short_a == tasks_a or short_b == tasks_b
+        if names_stay_distinct and one_side_has_no_prefixes:
+            tasks_a, tasks_b = short_a, short_b
+    return _only_scored(tasks_a), _only_scored(tasks_b)
 
 
-def _task_means(tasks: _Tasks, metric: Metric) -> dict[str, float]:
-    values = {
-        task: [r.passed if metric == "score" else r.reward for r in same] for task, same in tasks.items()
-    }
-    return {
-        task: fmean(known) for task, each in values.items() if (known := [v for v in each if v is not None])
-    }
+def _without_prefixes(tasks: _ResultsByTask) -> _ResultsByTask:
+    return {task.rpartition("/")[2]: trials for task, trials in tasks.items()}
+
+
+def _only_scored(tasks: _ResultsByTask) -> _ResultsByTask:
+    scored = {task: [result for result in trials if result.scored] for task, trials in tasks.items()}
+    return {task: trials for task, trials in scored.items() if trials}
+
+
+def _task_means(tasks: _ResultsByTask, metric: Metric) -> dict[str, float]:
+    """Each task's pass rate or mean reward."""
+    means = {}
+    for task, trials in tasks.items():
+        if metric == "score":
+            values = [1.0 if result.passed else 0.0 for result in trials]
+        else:
+            values = [result.reward for result in trials if result.reward is not None]
+        if values:
+            means[task] = fmean(values)
+    return means
 
 
 def _pairing(arm_a: Arm, a: Sequence[RolloutResult], arm_b: Arm, b: Sequence[RolloutResult]) -> Pairing:
@@ -166,21 +211,27 @@ def _pairing(arm_a: Arm, a: Sequence[RolloutResult], arm_b: Arm, b: Sequence[Rol
         reward=paired_difference(a, b, "reward"),
         only_a=[task for task in scored_a if task not in scored_b],
         only_b=[task for task in scored_b if task not in scored_a],
-        faults_a=sum(not result.scored for result in a),
-        faults_b=sum(not result.scored for result in b),
-        changed_tasks=[task for task in shared if _changed(scored_a[task], scored_b[task])],
+        faults_a=sum(1 for result in a if not result.scored),
+        faults_b=sum(1 for result in b if not result.scored),
+        changed_tasks=[task for task in shared if _task_changed(scored_a[task], scored_b[task])],
         conditions=_differing_conditions(
             [r for task in shared for r in scored_a[task]], [r for task in shared for r in scored_b[task]]
         ),
     )
 
 
-def _changed(a: Sequence[RolloutResult], b: Sequence[RolloutResult]) -> bool:
-    """Each runner has its own way to digest a task, so only one runner's digests can be told apart."""
-    ours, theirs = ({(r.runner, r.task_digest) for r in side if r.task_digest} for side in (a, b))
-    return ours != theirs and bool({runner for runner, _ in ours} & {runner for runner, _ in theirs})
+def _task_changed(a: Sequence[RolloutResult], b: Sequence[RolloutResult]) -> bool:
+    """Whether a task's files differed between the sides.
+
+    Each runner has its own way to digest a task, so this can be known only where the sides share a runner.
+    """
+    digests_a = {(result.runner, result.task_digest) for result in a if result.task_digest}
+    digests_b = {(result.runner, result.task_digest) for result in b if result.task_digest}
+    shared_runners = {runner for runner, _ in digests_a} & {runner for runner, _ in digests_b}
+    return bool(shared_runners) and digests_a != digests_b
 
 
+#: How to read each condition that a result has a field for. The others are in its `overrides`.
 _CONDITIONS: Mapping[str, Callable[[RolloutResult], Any]] = {
     "runner": lambda r: r.runner,
     "dataset": lambda r: r.dataset,
@@ -196,10 +247,20 @@ _CONDITIONS: Mapping[str, Callable[[RolloutResult], Any]] = {
 def _differing_conditions(
     a: Sequence[RolloutResult], b: Sequence[RolloutResult]
 ) -> dict[str, tuple[str, str]]:
-    def values(results: Sequence[RolloutResult], name: str) -> str:
-        read = _CONDITIONS.get(name, lambda result: result.overrides.get(name))
-        return ", ".join(sorted({"unset" if value is None else str(value) for value in map(read, results)}))
+    """Each condition whose values were not the same on both sides, with its values in A and in B."""
+    overridden = sorted({name for result in (*a, *b) for name in result.overrides})
+    differing = {}
+    for name in [*_CONDITIONS, *overridden]:
+        values_a, values_b = _condition_values(a, name), _condition_values(b, name)
+        if values_a != values_b:
+            differing[name] = (values_a, values_b)
+    return differing
 
-    names = dict.fromkeys([*_CONDITIONS, *sorted({name for r in (*a, *b) for name in r.overrides})])
-    both = {name: (values(a, name), values(b, name)) for name in names}
-    return {name: sides for name, sides in both.items() if sides[0] != sides[1]}
+
+def _condition_values(results: Sequence[RolloutResult], name: str) -> str:
+    """The distinct values that a condition had in the results, as text."""
+    values = set()
+    for result in results:
+        value = _CONDITIONS[name](result) if name in _CONDITIONS else result.overrides.get(name)
+        values.add("unset" if value is None else str(value))
+    return ", ".join(sorted(values))

@@ -8,7 +8,15 @@ from pydantic import AliasChoices, BeforeValidator, Field, field_validator, mode
 from pytest_benchflow.core.config import Conditions, Count, RunSettings, SkillMode
 from pytest_benchflow.core.scenes import Scene
 
-_ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str | Path) else value or [])
+
+def _as_list(value: Any) -> Any:
+    """Accept a single name or path, or nothing, where a list is expected."""
+    if isinstance(value, str | Path):
+        return [value]
+    return value or []
+
+
+_ONE_OR_MANY = BeforeValidator(_as_list)
 
 
 class Variant(Conditions):
@@ -20,7 +28,11 @@ class Variant(Conditions):
 
 
 class EvaluationConfig(RunSettings):
-    """Every task × agent × model × skill mode × trial, or `variants` in place of agent × model."""
+    """The settings of a job: which tasks, agents and models it runs, how, and when it passes.
+
+    The job has a rollout for every task × agent × model × skill mode × trial. `variants` can take the place
+    of agent × model.
+    """
 
     tasks: Annotated[list[Path], _ONE_OR_MANY] = Field(
         [], validation_alias=AliasChoices("tasks", "tasks_dir")
@@ -66,21 +78,24 @@ class EvaluationConfig(RunSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _spell_out_retries(cls, values: Any) -> Any:
+    def _expand_retry_shorthands(cls, values: Any) -> Any:
+        """Move the top-level keys `retries` and `rerun_unscored` into `retry`."""
         if not isinstance(values, dict):
             return values
         values = dict(values)
-        short = {
+        shorthands = {
             "max_retries": values.pop("retries", None),
             "rerun_unscored": values.pop("rerun_unscored", None),
         }
-        given = {key: value for key, value in short.items() if value is not None}
-        return {**values, "retry": {**dict(values.get("retry") or {}), **given}} if given else values
+        given = {key: value for key, value in shorthands.items() if value is not None}
+        if given:
+            values["retry"] = {**dict(values.get("retry") or {}), **given}
+        return values
 
     @field_validator("variants", mode="before")
     @classmethod
     def _name_variants(cls, variants: Any) -> Any:
-        """A mapping of names to variants is as good as a list."""
+        """Accept a mapping of names to variants in place of a list."""
         if isinstance(variants, dict) and all(isinstance(variant, dict) for variant in variants.values()):
             return [{"name": name, **variant} for name, variant in variants.items()]
         return variants

@@ -1,4 +1,7 @@
-"""Intervals and tests. The task is the unit throughout, since trials of one task are not independent."""
+"""The statistical estimators behind scores and comparisons: confidence intervals, pass@k and a paired test.
+
+The task is the unit throughout, since trials of one task are not independent.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -8,18 +11,23 @@ from statistics import NormalDist, fmean, stdev
 from typing import NamedTuple
 
 CONFIDENCE = 0.95
-#: The exact test gives way to its normal approximation beyond this many steps of work.
+#: The exact test is replaced by its normal approximation beyond this many steps of work.
 _EXACT_BUDGET = 500_000
+#: Differences are scaled to whole numbers up to this. Every count of trials up to 16 divides it.
+_WHOLE_NUMBER_SCALE = 720_720_000
+#: The two-sided critical value of the normal distribution.
 _Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
 
 
 class Interval(NamedTuple):
+    """A confidence interval."""
+
     low: float
     high: float
 
 
 class TaskTrials(NamedTuple):
-    """The scored trials of one task."""
+    """How many trials of one task were scored, and how many of those passed."""
 
     passed: int
     scored: int
@@ -27,19 +35,24 @@ class TaskTrials(NamedTuple):
 
 @cache
 def t_critical(df: int) -> float:
-    """The two-sided critical value of Student's t."""
+    """The two-sided critical value of Student's t with `df` degrees of freedom, found by bisection."""
     low, high = 0.0, math.pi / 2
-    for _ in range(50):
+    for _ in range(50):  # Enough halvings to reach a float's precision.
         angle = (low + high) / 2
-        low, high = (angle, high) if _t_central_mass(angle, df) < CONFIDENCE else (low, angle)
+        if _t_central_mass(angle, df) < CONFIDENCE:
+            low = angle
+        else:
+            high = angle
     return math.sqrt(df) * math.tan(low)
 
 
 def _t_central_mass(angle: float, df: int) -> float:
     """P(|T| < √df · tan(angle)), which for whole degrees of freedom is a finite series."""
-    odd = df % 2
-    term, total = math.cos(angle) if odd else 1.0, 0.0
-    for power in range(odd, df - 1, 2):
+    odd = df % 2 == 1
+    first_power = 1 if odd else 0
+    term = math.cos(angle) if odd else 1.0
+    total = 0.0
+    for power in range(first_power, df - 1, 2):
         total += term
         term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
     total *= math.sin(angle)
@@ -48,29 +61,35 @@ def _t_central_mass(angle: float, df: int) -> float:
 
 def clustered_variance(tallies: Sequence[TaskTrials]) -> float:
     """The variance of passed ÷ scored, with each of two or more tasks as a cluster."""
-    tasks, scored = len(tallies), sum(tally.scored for tally in tallies)
+    tasks = len(tallies)
+    scored = sum(tally.scored for tally in tallies)
     rate = sum(tally.passed for tally in tallies) / scored
     return tasks / (tasks - 1) * sum((t.passed - rate * t.scored) ** 2 for t in tallies) / scored**2
 
 
 def effective_size(tallies: Sequence[TaskTrials]) -> float:
     """How many independent rollouts these are worth: at least one for each task, at most all of them."""
-    passed, scored = sum(t.passed for t in tallies), sum(t.scored for t in tallies)
+    passed = sum(tally.passed for tally in tallies)
+    scored = sum(tally.scored for tally in tallies)
+    # The size if all trials of a task always agreed.
     floor = scored**2 / sum(tally.scored**2 for tally in tallies)
     if len(tallies) == 1 or passed in (0, scored):
         return floor
-    rate, variance = passed / scored, clustered_variance(tallies)
+    rate = passed / scored
+    variance = clustered_variance(tallies)
     size = rate * (1 - rate) / variance if variance else math.inf
-    return max(floor, min(scored, size) * (_Z / t_critical(len(tallies) - 1)) ** 2)
+    # The variance is itself estimated from the tasks, so few tasks shrink the size.
+    few_tasks_factor = (_Z / t_critical(len(tallies) - 1)) ** 2
+    return max(floor, min(scored, size) * few_tasks_factor)
 
 
 def score_interval(tallies: Sequence[TaskTrials]) -> Interval:
     """Wilson's interval for passed ÷ scored, at the effective sample size."""
     rate = sum(t.passed for t in tallies) / sum(t.scored for t in tallies)
-    pull = _Z**2 / effective_size(tallies)
-    centre = (rate + pull / 2) / (1 + pull)
-    half = math.sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)
-    return Interval(0.0 if rate == 0 else centre - half, 1.0 if rate == 1 else centre + half)
+    z2_over_n = _Z**2 / effective_size(tallies)
+    centre = (rate + z2_over_n / 2) / (1 + z2_over_n)
+    half_width = math.sqrt(z2_over_n * rate * (1 - rate) + z2_over_n**2 / 4) / (1 + z2_over_n)
+    return Interval(0.0 if rate == 0 else centre - half_width, 1.0 if rate == 1 else centre + half_width)
 
 
 def pass_at_k(tally: TaskTrials, k: int) -> float:
@@ -88,21 +107,26 @@ def difference_interval(differences: Sequence[float]) -> Interval:
 
     Without those two (Bonett and Price's adjustment), a few tasks that happen to agree would give no width.
     """
-    span = max(map(abs, differences)) or 1.0
-    padded = [*differences, span, -span]
-    half = t_critical(len(padded) - 1) * stdev(padded) / math.sqrt(len(padded))
-    return Interval(fmean(padded) - half, fmean(padded) + half)
+    largest = max(map(abs, differences)) or 1.0
+    padded = [*differences, largest, -largest]
+    half_width = t_critical(len(padded) - 1) * stdev(padded) / math.sqrt(len(padded))
+    return Interval(fmean(padded) - half_width, fmean(padded) + half_width)
 
 
 def sign_flip_p(differences: Sequence[float]) -> float:
-    """How often chance alone gives a sum this far from zero. With one trial a task, it is McNemar's test."""
-    span = max(map(abs, differences), default=0.0)
-    # Whole numbers make equal sums equal. Every count of trials up to 16 divides this unit.
-    scaled = [round(value / span * 720_720_000) for value in differences if value]
+    """The p-value of the sign-flip test: how often random signs give a sum of differences this far from zero.
+
+    With one trial for each task, it is McNemar's test.
+    """
+    largest = max(map(abs, differences), default=0.0)
+    # With whole numbers, sums that should be equal are exactly equal.
+    scaled = [round(value / largest * _WHOLE_NUMBER_SCALE) for value in differences if value]
+    # Allow each term an error of 1 from rounding.
     observed = abs(sum(scaled)) - len(scaled)
     if observed <= 0:
         return 1.0
-    chances, work = {0: 1.0}, 0
+    chances = {0: 1.0}  # The probability of each sum of the terms so far.
+    work = 0
     for size, count in Counter(map(abs, scaled)).items():
         work += len(chances) * (count + 1)
         if work > _EXACT_BUDGET:
@@ -114,10 +138,11 @@ def sign_flip_p(differences: Sequence[float]) -> float:
 def _with_flips(chances: dict[int, float], size: int, count: int) -> dict[int, float]:
     """The distribution of a sum, after adding `count` terms of ±`size`."""
     result: dict[int, float] = defaultdict(float)
-    ways, outcomes = 1, 2**count
-    for up in range(count + 1):
+    outcomes = 2**count
+    ways = 1  # The binomial coefficient of `count` and `positives`.
+    for positives in range(count + 1):
         weight = ways / outcomes
         for total, chance in chances.items():
-            result[total + size * (2 * up - count)] += chance * weight
-        ways = ways * (count - up) // (up + 1)
+            result[total + size * (2 * positives - count)] += chance * weight
+        ways = ways * (count - positives) // (positives + 1)
     return result

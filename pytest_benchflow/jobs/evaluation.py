@@ -1,11 +1,13 @@
-"""A job on one event loop, without pytest."""
+"""`Evaluation`, which runs a job from Python on one event loop, without pytest."""
 
 import asyncio
 import time
 import warnings
+from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,17 +27,47 @@ from pytest_benchflow.tasks.detect import find_tasks
 from pytest_benchflow.tasks.load import load_task
 
 #: Settings that only a run through pytest acts on.
-_PLUGINS_OWN = ("fail_under", "max_errors", "baseline", "max_drop", "sound_list", "html", "otlp_endpoint")
+_PYTEST_ONLY_SETTINGS = (
+    "fail_under",
+    "max_errors",
+    "baseline",
+    "max_drop",
+    "sound_list",
+    "html",
+    "otlp_endpoint",
+)
+
+
+class _RolloutKind(IntEnum):
+    """Kinds of rollout that are never added up, in the order in which a job's figures prefer them."""
+
+    AGENT = 1
+    AGENT_MEANT_TO_FAIL = 2
+    #: The oracle.
+    CONTROL = 3
+    #: `nop` and the cheats.
+    CONTROL_MEANT_TO_FAIL = 4
+
+
+def _kind_of(rollout: Case | RolloutResult) -> _RolloutKind:
+    meant_to_fail = rollout.expected == "failed"
+    if rollout.control:
+        return _RolloutKind.CONTROL_MEANT_TO_FAIL if meant_to_fail else _RolloutKind.CONTROL
+    return _RolloutKind.AGENT_MEANT_TO_FAIL if meant_to_fail else _RolloutKind.AGENT
 
 
 @dataclass(frozen=True)
 class EvaluationResult:
-    """A job's results. The figures leave out controls, unless the job ran nothing else."""
+    """The results of a job that an `Evaluation` ran, with their counts and score.
+
+    The figures leave out controls, unless the job ran nothing else.
+    """
 
     job_dir: Path
     results: list[RolloutResult]
     #: How many rollouts the figures would cover, had all of them finished.
     total: int
+    #: The results that the figures cover.
     counted: list[RolloutResult]
     elapsed_sec: float
     config: EvaluationConfig
@@ -81,7 +113,11 @@ class EvaluationResult:
 
 
 class Evaluation:
-    """Runs up to `config.concurrency` rollouts at once. `on_result` gets each task's name and result."""
+    """A job that is run from Python, up to `config.concurrency` rollouts at once.
+
+    `tasks_dir`, `jobs_dir` and `job_name` override those of `config`. `on_result` is called with the task's
+    name and the result as each rollout finishes.
+    """
 
     def __init__(
         self,
@@ -91,17 +127,18 @@ class Evaluation:
         job_name: str | None = None,
         on_result: Callable[[str, RolloutResult], object] | None = None,
     ) -> None:
-        given = {
-            "tasks": tasks_dir and [Path(tasks_dir)],
-            "jobs_dir": jobs_dir and Path(jobs_dir),
-            "job_name": job_name,
-        }
-        update = {name: value for name, value in given.items() if value}
-        self.config = (config or EvaluationConfig()).model_copy(update=update)
+        overrides: dict[str, Any] = {}
+        if tasks_dir:
+            overrides["tasks"] = [Path(tasks_dir)]
+        if jobs_dir:
+            overrides["jobs_dir"] = Path(jobs_dir)
+        if job_name:
+            overrides["job_name"] = job_name
+        self.config = (config or EvaluationConfig()).model_copy(update=overrides)
         require_agent(self.config)
         if self.config.source_env:
             raise ConfigError("An Evaluation cannot run `source_env`. Use pytest --bench-source-env.")
-        if ignored := [name for name in _PLUGINS_OWN if getattr(self.config, name)]:
+        if ignored := [name for name in _PYTEST_ONLY_SETTINGS if getattr(self.config, name)]:
             warnings.warn(f"Only pytest acts on {', '.join(ignored)}; an Evaluation does not.", stacklevel=2)
         self._on_result = on_result
         self._job: JobFolder | None = None
@@ -111,36 +148,47 @@ class Evaluation:
 
     @classmethod
     def from_yaml(cls, path: str | Path, **arguments: Any) -> Self:
+        """Make an evaluation whose config is read from a YAML file. `arguments` go to the constructor."""
         return cls(config=EvaluationConfig.from_yaml(path), **arguments)
 
     async def run(self) -> EvaluationResult:
+        """Run the job until it ends or is cancelled, and return its results."""
         start = time.monotonic()
         async with aclosing(self.stream()) as stream:
             results = [result async for result in stream]
         assert self._job is not None
-        kinds = [(case.control, case.expected == "failed") for case in self._cases]
-        kind = min(kinds, default=None)
-        counted = [result for result in results if (result.control, result.expected == "failed") == kind]
-        total = sum(each == kind for each in kinds)
+        # The figures cover one kind of rollout: the first kind that the job planned any of.
+        planned = Counter(_kind_of(case) for case in self._cases)
+        counted_kind = min(planned, default=_RolloutKind.AGENT)
         return EvaluationResult(
-            self._job.path, results, total, counted, time.monotonic() - start, self.config, self._cancelled
+            job_dir=self._job.path,
+            results=results,
+            total=planned[counted_kind],
+            counted=[result for result in results if _kind_of(result) == counted_kind],
+            elapsed_sec=time.monotonic() - start,
+            config=self.config,
+            cancelled=self._cancelled,
         )
 
     def __aiter__(self) -> AsyncGenerator[RolloutResult, None]:
         return self.stream()
 
     async def stream(self) -> AsyncGenerator[RolloutResult, None]:
-        """Yield results as they finish. Closing the iterator stops the rest and removes their sandboxes."""
+        """Run the job, and yield each result as its rollout finishes.
+
+        Closing the iterator stops the other rollouts and removes their sandboxes.
+        """
         job = await asyncio.to_thread(self._plan)
         waiting = iter(self._cases)
+        # Each result arrives here, and so does each worker once it has ended.
         finished: asyncio.Queue[RolloutResult | asyncio.Task[None]] = asyncio.Queue()
 
         async def work() -> None:
             for case in waiting:
                 finished.put_nowait(await run_case(job, case))
 
-        async with self._alive(job):
-            running = 0 if self._cancelled else self._at_once()
+        async with self._hold_job_and_sweep(job):
+            running = 0 if self._cancelled else self._worker_count()
             self._workers = [asyncio.create_task(work()) for _ in range(running)]
             for worker in self._workers:
                 worker.add_done_callback(finished.put_nowait)
@@ -154,7 +202,7 @@ class Evaluation:
                     else:
                         running -= 1
                         if not item.cancelled():
-                            item.result()
+                            item.result()  # Raises the worker's exception, if it had one.
             finally:
                 self._stop_workers()
                 await asyncio.gather(*self._workers, return_exceptions=True)
@@ -165,11 +213,12 @@ class Evaluation:
         self._stop_workers()
 
     @asynccontextmanager
-    async def _alive(self, job: JobFolder) -> AsyncIterator[None]:
+    async def _hold_job_and_sweep(self, job: JobFolder) -> AsyncIterator[None]:
         """Mark the job as running, and meanwhile remove what killed jobs left on its backends."""
         with hold_job(job.id):
             sweeps = []
-            for case in {case.template.sandbox: case for case in self._cases}.values():
+            one_case_per_backend = {case.template.sandbox: case for case in self._cases}
+            for case in one_case_per_backend.values():
                 with suppress(BenchError):
                     sweeps.append(asyncio.create_task(sweep_dead(provider_for(case.template))))
             try:
@@ -186,8 +235,10 @@ class Evaluation:
             if not worker.cancelling():
                 worker.cancel()
 
-    def _at_once(self) -> int:
-        wanted, limit = min(self.config.concurrency, len(self._cases)), allow_open_files()
+    def _worker_count(self) -> int:
+        """How many rollouts to run at once: as many as were asked for, if the limit on open files allows."""
+        wanted = min(self.config.concurrency, len(self._cases))
+        limit = allow_open_files()
         room = rollouts_within(limit, models=not all(case.control for case in self._cases))
         if room < wanted:
             warnings.warn(
@@ -198,9 +249,10 @@ class Evaluation:
         return min(wanted, room)
 
     def _plan(self) -> JobFolder:
+        """Work out the job's cases, and record them in its folder."""
         matrix = Matrix(self.config)
         self._cases = []
-        for path, dataset in self._tasks():
+        for path, dataset in self._selected_tasks():
             try:
                 task = load_task(path)
             except TaskError:
@@ -210,11 +262,12 @@ class Evaluation:
         self._job.plan(self._cases, self.config.shard)
         return self._job
 
-    def _tasks(self) -> Iterator[tuple[Path, str | None]]:
-        found = dict(self._all_tasks())
-        return ((path, found[path]) for path in select_tasks(list(found), self.config))
+    def _selected_tasks(self) -> list[tuple[Path, str | None]]:
+        dataset_of = dict(self._all_tasks())
+        return [(path, dataset_of[path]) for path in select_tasks(list(dataset_of), self.config)]
 
     def _all_tasks(self) -> Iterator[tuple[Path, str | None]]:
+        """Each task's folder, with the label of its dataset if it came from one."""
         if not self.config.tasks and not self.config.datasets:
             raise ConfigError("The evaluation has no tasks. Give it a tasks_dir or a dataset.")
         for root in self.config.tasks:

@@ -8,7 +8,11 @@ from pytest_benchflow.rollout.run import run
 
 
 async def run_case(job: JobFolder, case: Case, caller: CallerContext | None = None) -> RolloutResult:
-    """A scored result stands, an unscored one is graded again, and the rest are run."""
+    """Run one case of a job and return its result, reusing what an earlier run of the job stored.
+
+    A scored result is returned as it is. An unscored one is graded again without running the agent, unless
+    `rerun_unscored` is set. Any other case is run.
+    """
     config = job.config_for(case)
     caller = caller or CallerContext(job.id)
     stored = job.stored(case)

@@ -1,4 +1,4 @@
-"""Whether a job's rollouts let a CI run pass."""
+"""The gates: the checks on a job's results that decide whether a CI run passes."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from pytest_benchflow.jobs.statistics import Group, summarise
 
 @dataclass(frozen=True)
 class GateResult:
-    """Why the run fails, if it does, and what else the gates saw. Each entry is a sentence."""
+    """What the gates found, in sentences: the problems that fail the run, and notes that do not."""
 
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -29,62 +29,76 @@ def check_gates(
     baseline: Sequence[RolloutResult] | None = None,
     max_drop: float | None = None,
 ) -> GateResult:
-    """Judge a job. `fail_under` and `baseline` forgive failed rollouts. Nothing forgives a red control."""
+    """Check a job's results against the gates.
+
+    A failed rollout of an agent fails the run, unless `fail_under` or `baseline` is given: then the scores
+    decide. A control that did not end as expected always fails it.
+    """
     results = list(results)
     groups = summarise(results, planned).groups
-    agents = [result for result in results if not result.control]
+    agent_results = [result for result in results if not result.control]
     verdict = GateResult()
     if not results:
         verdict.problems.append("No rollout finished.")
     for group in groups:
         if group.arm.control:
-            verdict.problems.extend(_red_control(group, results))
+            verdict.problems.extend(_control_problems(group, results))
         elif fail_under is not None and group.score_of_planned < fail_under:
             verdict.problems.append(
                 f"{group.label} passed {group.passed} of {group.planned} planned "
                 f"({group.score_of_planned:.1%}), under the mark of {fail_under:.1%}."
             )
-    verdict.problems.extend(_too_many_faults([g for g in groups if not g.arm.control], max_errors))
+    verdict.problems.extend(_fault_problems([g for g in groups if not g.arm.control], max_errors))
     if baseline is not None:
-        _hold_against(baseline, agents, max_drop, verdict)
-    elif fail_under is None and (red := sum(r.scored and r.outcome != r.expected for r in agents)):
-        verdict.problems.append(f"{red} of {len(agents)} rollouts failed.")
+        _check_baseline(baseline, agent_results, max_drop, verdict)
+    elif fail_under is None:
+        failures = [result for result in agent_results if result.scored and result.outcome != result.expected]
+        if failures:
+            verdict.problems.append(f"{len(failures)} of {len(agent_results)} rollouts failed.")
     return verdict
 
 
-def _red_control(group: Group, results: Sequence[RolloutResult]) -> Iterator[str]:
-    mine = [r for r in results if r.control and (r.agent, r.variant) == (group.arm.agent, group.arm.variant)]
-    if red := sorted({result.task for result in mine if result.outcome != result.expected}):
-        yield f"The control {group.arm.agent} did not end as expected on {some_of(red)}."
+def _control_problems(group: Group, results: Sequence[RolloutResult]) -> Iterator[str]:
+    own_results = [
+        r for r in results if r.control and (r.agent, r.variant) == (group.arm.agent, group.arm.variant)
+    ]
+    if unexpected := sorted({result.task for result in own_results if result.outcome != result.expected}):
+        yield f"The control {group.arm.agent} did not end as expected on {abridged_list(unexpected)}."
     if group.missing:
         yield f"The control {group.arm.agent} left {group.missing} of its rollouts unfinished."
 
 
-def _too_many_faults(groups: Sequence[Group], allowed: int) -> Iterator[str]:
-    counts = {name: sum(getattr(g, name) for g in groups) for name in ("errored", "unscored", "missing")}
+def _fault_problems(groups: Sequence[Group], allowed: int) -> Iterator[str]:
+    counts = {
+        "errored": sum(group.errored for group in groups),
+        "unscored": sum(group.unscored for group in groups),
+        "missing": sum(group.missing for group in groups),
+    }
     if sum(counts.values()) > allowed:
         found = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
         yield f"More rollouts have no reward ({found}) than the {allowed} allowed."
-    elif groups and (dark := [group.label for group in groups if not group.scored]):
-        yield f"No rollout of {some_of(dark)} was scored."
+    elif never_scored := [group.label for group in groups if not group.scored]:
+        yield f"No rollout of {abridged_list(never_scored)} was scored."
 
 
-def _hold_against(
+def _check_baseline(
     baseline: Sequence[RolloutResult],
-    agents: Sequence[RolloutResult],
+    agent_results: Sequence[RolloutResult],
     max_drop: float | None,
     verdict: GateResult,
 ) -> None:
-    from pytest_benchflow.jobs.compare import MIN_TELLING_TASKS, compare_results
+    """Compare the agents' results with the baseline's, and add the problems and notes to `verdict`."""
+    from pytest_benchflow.jobs.compare import MIN_TASKS_FOR_SIGNIFICANCE, compare_results
 
-    comparison = compare_results([result for result in baseline if not result.control], agents)
-    if not agents:
+    comparison = compare_results([result for result in baseline if not result.control], agent_results)
+    if not agent_results:
         verdict.notes.append("Only controls ran, so nothing was held against the baseline.")
-    # A baseline forgives failed rollouts, so an agent that escapes the comparison would always pass.
+    # With a baseline, failed rollouts do not fail the run. An agent that is not compared would always pass.
     for arm in comparison.unpaired_b:
         verdict.problems.append(f"The baseline has no rollouts of {arm.label} to hold this job against.")
     for pairing in comparison.pairings:
-        label, change = pairing.b.label, pairing.score
+        label = pairing.b.label
+        change = pairing.score
         if change is None:
             verdict.problems.append(f"{label} scored no task that the baseline scored.")
             continue
@@ -98,15 +112,20 @@ def _hold_against(
             verdict.problems.append(f"{label} fell more than {max_drop:.1%} below the baseline: {figures}.")
         else:
             verdict.notes.append(f"{label} is not measurably below the baseline: {figures}.")
-        if change.tasks < MIN_TELLING_TASKS and max_drop is None:
+        if change.tasks < MIN_TASKS_FOR_SIGNIFICANCE and max_drop is None:
             verdict.notes.append(
-                f"Under {MIN_TELLING_TASKS} shared tasks, no drop is more than noise. Set --bench-max-drop."
+                f"Under {MIN_TASKS_FOR_SIGNIFICANCE} shared tasks, no drop is more than noise. "
+                "Set --bench-max-drop."
             )
         if pairing.changed_tasks:
-            verdict.notes.append(f"Tasks changed since the baseline: {some_of(pairing.changed_tasks)}.")
+            verdict.notes.append(f"Tasks changed since the baseline: {abridged_list(pairing.changed_tasks)}.")
         if pairing.conditions:
             verdict.notes.append(f"Conditions differ from the baseline's: {', '.join(pairing.conditions)}.")
 
 
-def some_of(names: Sequence[str], most: int = 8) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+def abridged_list(names: Sequence[str], limit: int = 8) -> str:
+    """Join the first `limit` names with commas, and say how many more there are."""
+    text = ", ".join(names[:limit])
+    if len(names) > limit:
+        text += f" and {len(names) - limit} more"
+    return text

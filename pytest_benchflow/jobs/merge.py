@@ -4,6 +4,7 @@ import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from itertools import permutations
 from pathlib import Path, PurePath
 
@@ -17,26 +18,45 @@ from pytest_benchflow.jobs.reading import StoredJob, read_job
 from pytest_benchflow.jobs.statistics import Arm, arm_of
 
 
+class _RolloutProgress(IntEnum):
+    """How far a rollout got. From `UNSCORED` on, its agent has had its attempt."""
+
+    NO_RESULT = 0
+    ERRORED = 1
+    UNSCORED = 2
+    SCORED = 3
+
+
 @dataclass(frozen=True)
-class _Entry:
-    """A rollout of one of the jobs: planned, finished or both."""
+class _ShardRollout:
+    """A rollout of one of the jobs that are being merged: planned, finished or both."""
 
     job: Path
     name: str
-    slot: Planned | None
+    planned: Planned | None
     result: RolloutResult | None
 
     @property
     def task_path(self) -> str:
-        return self.slot.task_path if self.slot else (self.result and self.result.task_path) or ""
+        if self.planned:
+            return self.planned.task_path
+        if self.result:
+            return self.result.task_path or ""
+        return ""
 
     @property
     def digest(self) -> str | None:
         return self.result.task_digest if self.result else None
 
     @property
-    def progress(self) -> int:
-        return 0 if self.result is None else {"errored": 1, "unscored": 2}.get(self.result.outcome, 3)
+    def progress(self) -> _RolloutProgress:
+        if self.result is None:
+            return _RolloutProgress.NO_RESULT
+        if self.result.outcome == "errored":
+            return _RolloutProgress.ERRORED
+        if self.result.outcome == "unscored":
+            return _RolloutProgress.UNSCORED
+        return _RolloutProgress.SCORED
 
 
 def merge_jobs(paths: Sequence[str | Path], target: Path, *, partial: bool = False) -> StoredJob:
@@ -45,110 +65,146 @@ def merge_jobs(paths: Sequence[str | Path], target: Path, *, partial: bool = Fal
     records = [JobRecord.read(job.path) for job in jobs]
     if not partial:
         _refuse_missing_shards(records)
-    entries = [entry for job in jobs for entry in _entries(job)]
-    _refuse_mixed(entries)
-    chosen: dict[str, _Entry] = {}
-    for entry in entries:
-        name = entry.name
-        if (rival := chosen.get(name.lower())) and _different_tasks(rival, entry):
-            name = f"{name}__{short_hash(entry.task_path)}"
-        rival = chosen.get(name.lower())
-        chosen[name.lower()] = _further(rival, entry) if rival else entry
+    rollouts = [rollout for job in jobs for rollout in _rollouts_of(job)]
+    _refuse_inconsistent_jobs(rollouts)
+    chosen = _choose_rollouts(rollouts)
     with new_folder(target, apart_from=[job.path for job in jobs]) as draft:
         record = JobRecord(name=target.absolute().name, created_at=min(each.created_at for each in records))
-        for key, entry in chosen.items():
-            name = entry.name + key[len(entry.name) :]
-            if entry.slot:
-                record.planned.append(entry.slot.model_copy(update={"rollout": name}))
-            if entry.result:
-                shutil.copytree(entry.result.rollout_dir, draft / name, symlinks=True)
-                moved = entry.result.model_copy(update={"rollout_dir": target.absolute() / name})
+        for lower_case_name, rollout in chosen.items():
+            added_suffix = lower_case_name[len(rollout.name) :]
+            name = rollout.name + added_suffix
+            if rollout.planned:
+                record.planned.append(rollout.planned.model_copy(update={"rollout": name}))
+            if rollout.result:
+                shutil.copytree(rollout.result.rollout_dir, draft / name, symlinks=True)
+                moved = rollout.result.model_copy(update={"rollout_dir": target.absolute() / name})
                 write_result(moved, draft / name)
         record.write(draft)
     return read_job(target)
 
 
+def _choose_rollouts(rollouts: Sequence[_ShardRollout]) -> dict[str, _ShardRollout]:
+    """The rollout for each folder of the merged job, by the folder's name in lower case.
+
+    Where two tasks would share a folder, the later one's gets a suffix. Of two runs of the same rollout, the
+    more complete one is kept.
+    """
+    chosen: dict[str, _ShardRollout] = {}
+    for rollout in rollouts:
+        key = rollout.name.lower()
+        if key in chosen and _different_tasks(chosen[key], rollout):
+            key = f"{rollout.name}__{short_hash(rollout.task_path)}".lower()
+        chosen[key] = _more_complete(chosen[key], rollout) if key in chosen else rollout
+    return chosen
+
+
 def _job_folders(paths: Sequence[str | Path]) -> list[Path]:
-    """Each path is a job, or holds jobs one or two levels down, as downloaded CI artifacts do."""
+    """The jobs at `paths`. Each path is a job, or holds jobs one or two levels down, as CI artifacts do."""
     folders: dict[Path, Path] = {}
     for path in map(Path, paths):
-        records = next(
-            filter(None, (sorted(path.glob("*/" * depth + layout.JOB)) for depth in range(3))), None
-        )
+        for pattern in (layout.JOB, f"*/{layout.JOB}", f"*/*/{layout.JOB}"):
+            records = sorted(path.glob(pattern))
+            if records:
+                break
         if not records:
             raise ConfigError(f"{path}: holds no {layout.JOB}. Give the folders of jobs of pytest-benchflow.")
         folders.update({record.parent.resolve(): record.parent for record in records})
     return list(folders.values())
 
 
-def _entries(job: StoredJob) -> Iterator[_Entry]:
+def _rollouts_of(job: StoredJob) -> Iterator[_ShardRollout]:
     results = {result.rollout_dir.name: result for result in job.results}
-    for slot in job.planned:
-        yield _Entry(job.path, slot.rollout, slot, results.pop(slot.rollout, None))
-    yield from (_Entry(job.path, name, None, result) for name, result in results.items())
+    for planned in job.planned:
+        yield _ShardRollout(job.path, planned.rollout, planned, results.pop(planned.rollout, None))
+    yield from (_ShardRollout(job.path, name, None, result) for name, result in results.items())
 
 
 def _refuse_missing_shards(records: Sequence[JobRecord]) -> None:
-    """A missing shard's rollouts would not count as planned, which would flatter the score."""
+    """Raise if a shard is missing: its rollouts would not count as planned, which would flatter the score."""
+    # The arms of each job, by the count of shards and then by the job's shard.
     splits: dict[int, dict[int, list[set[Arm]]]] = defaultdict(lambda: defaultdict(list))
     for record in records:
-        index, _, count = (record.shard or "").partition("/")
-        if index.strip().isdecimal() and count.strip().isdecimal():
-            splits[int(count)][int(index)].append({arm_of(slot) for slot in record.planned})
+        number, _, count = (record.shard or "").partition("/")
+        if number.strip().isdecimal() and count.strip().isdecimal():
+            splits[int(count)][int(number)].append({arm_of(planned) for planned in record.planned})
     for total, shards in splits.items():
         _refuse_gap(set(shards), total)
-        for arm in _run_apart(shards.values()):
-            # A shard without tasks has none for any arm.
-            held = {index for index, jobs in shards.items() if any(arm in job or not job for job in jobs)}
-            _refuse_gap(held, total, f" for {arm.label}")
+        for arm in _arms_in_separate_jobs(shards.values()):
+            # A shard that got no tasks has no arms, and counts as present for every arm.
+            present = {
+                number for number, jobs in shards.items() if any(arm in arms or not arms for arms in jobs)
+            }
+            _refuse_gap(present, total, f" for {arm.label}")
 
 
-def _run_apart(shards: Iterable[list[set[Arm]]]) -> list[Arm]:
+def _arms_in_separate_jobs(shards: Iterable[list[set[Arm]]]) -> list[Arm]:
     """The arms that were given jobs of their own, as by a CI matrix of agents and shards."""
-    apart = {arm for jobs in shards for one, other in permutations(jobs, 2) if other for arm in one - other}
-    return sorted(apart, key=lambda arm: arm.label)
+    separate: set[Arm] = set()
+    for jobs in shards:
+        for arms, other_arms in permutations(jobs, 2):
+            if other_arms:
+                separate |= arms - other_arms
+    return sorted(separate, key=lambda arm: arm.label)
 
 
-def _refuse_gap(indexes: set[int], total: int, whose: str = "") -> None:
-    if absent := next((number for number in range(1, total + 1) if number not in indexes), None):
-        raise ConfigError(
-            f"{total - len(indexes)} of {total} shards are missing{whose}, first {absent}/{total}. "
-            "Add their jobs, or pass --partial to merge without them."
-        )
-
-
-def _refuse_mixed(entries: Sequence[_Entry]) -> None:
-    settings: dict[Arm, dict[Path, set[str]]] = defaultdict(lambda: defaultdict(set))
-    versions: dict[str, _Entry] = {}
-    for entry in entries:
-        if entry.slot:
-            settings[arm_of(entry.slot)][entry.job].add(entry.slot.fingerprint)
-        first = versions.setdefault(entry.task_path, entry) if entry.digest and entry.task_path else entry
-        if first.digest != entry.digest and first.job != entry.job:
+def _refuse_gap(present: set[int], total: int, for_arm: str = "") -> None:
+    """Raise unless every shard from 1 to `total` is present."""
+    for number in range(1, total + 1):
+        if number not in present:
             raise ConfigError(
-                f"{first.job} and {entry.job} ran different versions of {PurePath(entry.task_path).name}. "
-                "Run the shards from one commit, or use `compare`."
-            )
-    for arm, by_job in settings.items():
-        (job, fingerprints), *others = by_job.items()
-        if other := next((other for other, theirs in others if not theirs & fingerprints), None):
-            raise ConfigError(
-                f"{job} and {other} ran {arm.label} with different settings. "
-                "Run the shards alike; `compare` shows what differed."
+                f"{total - len(present)} of {total} shards are missing{for_arm}, first {number}/{total}. "
+                "Add their jobs, or pass --partial to merge without them."
             )
 
 
-def _different_tasks(one: _Entry, other: _Entry) -> bool:
-    """Two tasks can share a folder's name, and two machines can hold one task in different places."""
+def _refuse_inconsistent_jobs(rollouts: Sequence[_ShardRollout]) -> None:
+    """Raise if two jobs ran different versions of a task, or ran one arm with different settings."""
+    fingerprints: dict[Arm, dict[Path, set[str]]] = defaultdict(lambda: defaultdict(set))
+    first_of_task: dict[str, _ShardRollout] = {}
+    for rollout in rollouts:
+        if rollout.planned:
+            fingerprints[arm_of(rollout.planned)][rollout.job].add(rollout.planned.fingerprint)
+        if not rollout.digest or not rollout.task_path:
+            continue
+        first = first_of_task.setdefault(rollout.task_path, rollout)
+        if first.digest != rollout.digest and first.job != rollout.job:
+            raise ConfigError(
+                f"{first.job} and {rollout.job} ran different versions of "
+                f"{PurePath(rollout.task_path).name}. Run the shards from one commit, or use `compare`."
+            )
+    for arm, by_job in fingerprints.items():
+        first_job, *other_jobs = by_job
+        for other_job in other_jobs:
+            if by_job[first_job].isdisjoint(by_job[other_job]):
+                raise ConfigError(
+                    f"{first_job} and {other_job} ran {arm.label} with different settings. "
+                    "Run the shards alike; `compare` shows what differed."
+                )
+
+
+def _different_tasks(one: _ShardRollout, other: _ShardRollout) -> bool:
+    """Whether two rollouts of the same name belong to different tasks.
+
+    Two tasks can share a folder's name, and two machines can hold one task in different places.
+    """
     return one.task_path != other.task_path and (one.digest is None or one.digest != other.digest)
 
 
-def _further(one: _Entry, other: _Entry) -> _Entry:
-    """A shard that was run again may mend a fault, but never gives an agent a second attempt."""
-    starts = {entry.result.started_at for entry in (one, other) if entry.result and entry.progress > 1}
-    if len(starts) > 1:
+def _more_complete(one: _ShardRollout, other: _ShardRollout) -> _ShardRollout:
+    """Of two runs of the same rollout, the one that got further.
+
+    Running a shard again may replace a rollout that errored or never finished. It must not give an agent a
+    second attempt, so this raises if the agent ran in both.
+    """
+    # Copies of one run have the same start.
+    agent_starts = {
+        rollout.result.started_at
+        for rollout in (one, other)
+        if rollout.result and rollout.progress >= _RolloutProgress.UNSCORED
+    }
+    if len(agent_starts) > 1:
         raise ConfigError(
             f"{one.job} and {other.job} both ran the agent for {one.name}. Leave one out: "
             "merging is for jobs that split a suite, and --bench-trials repeats one."
         )
-    return max(one, other, key=lambda entry: entry.progress)
+    return max(one, other, key=lambda rollout: rollout.progress)

@@ -16,12 +16,15 @@ from pytest_benchflow.jobs.reading import StoredJob, read_job
 from pytest_benchflow.jobs.statistics import Group, Summary, summarise, unfinished
 
 Format = Literal["table", "json", "csv", "markdown", "junit"]
-#: GitHub drops a step's summary that is over 1 MiB.
-_MARKDOWN_ROLLOUTS = 200
+#: Markdown lists no more than this unless all are asked for, since GitHub drops a step summary over 1 MiB.
+_MAX_MARKDOWN_ROLLOUTS = 200
 
 
 class Row(BaseModel):
-    """One rollout in brief. `missing` is a planned one that left no result."""
+    """One rollout's main facts, as a row of the CSV or JSON output.
+
+    The outcome `missing` stands for a planned rollout that left no result.
+    """
 
     rollout: str
     task: str
@@ -47,11 +50,12 @@ class Row(BaseModel):
 
     @classmethod
     def of(cls, rollout: RolloutResult | Planned) -> Self:
-        same = {name: getattr(rollout, name) for name in cls.model_fields if hasattr(rollout, name)}
+        """The row of a finished rollout, or of a planned one that left no result."""
+        shared_fields = {name: getattr(rollout, name) for name in cls.model_fields if hasattr(rollout, name)}
         if isinstance(rollout, Planned):
-            return cls(**same, outcome="missing")
+            return cls(**shared_fields, outcome="missing")
         return cls(
-            **same,
+            **shared_fields,
             rollout=rollout.rollout_dir.name,
             error_kind=rollout.fault.kind if rollout.fault else None,
             input_tokens=rollout.usage.input_tokens if rollout.usage else None,
@@ -61,7 +65,7 @@ class Row(BaseModel):
 
 
 class JobSummary(Summary):
-    """What `results --format json` prints."""
+    """A job's figures and a row for each rollout, which is what `results --format json` prints."""
 
     job: str
     rollouts: list[Row]
@@ -69,7 +73,10 @@ class JobSummary(Summary):
 
 @dataclass(frozen=True)
 class JobMetrics:
-    """`groups` has each arm's figures. The shorthands, such as `score`, are those of the job's only agent."""
+    """The figures of a stored job, as `collect_metrics` returns them.
+
+    `groups` has each arm's figures. The shorthands, such as `score`, are those of the job's only agent.
+    """
 
     job: StoredJob
     groups: list[Group]
@@ -88,6 +95,7 @@ class JobMetrics:
 
     @property
     def total(self) -> int:
+        """How many rollouts were planned for the job's only agent."""
         return self.only.planned
 
     def __getattr__(self, name: str) -> Any:
@@ -96,20 +104,22 @@ class JobMetrics:
         return getattr(self.only, name)
 
     def summary(self) -> dict[str, Any]:
-        """What `results --format json` prints."""
+        """The figures and rollouts as plain data, which is what `results --format json` prints."""
         return JobSummary(job=self.job.name, groups=self.groups, rollouts=self._rows()).model_dump(
             mode="json"
         )
 
     def render(self, format: Format = "table", *, rollouts: bool = False) -> str:
-        """With `rollouts`, a table lists every rollout too."""
+        """The figures as text in the given format. With `rollouts`, a table or Markdown lists every rollout
+        too.
+        """
         match format:
             case "table":
                 listing = [*tables.aligned(tables.rollout_table(self.job.results)), ""] if rollouts else []
                 scores = tables.summary_lines(Summary(groups=self.groups))
                 scores += lift_lines(self.job.results)
                 return "\n".join(
-                    [tables.printable(f"Job {self.job.path}{self._share}"), "", *listing, *scores, ""]
+                    [tables.printable(f"Job {self.job.path}{self._shard_note}"), "", *listing, *scores, ""]
                 )
             case "json":
                 return to_json(self.summary(), indent=2).decode()
@@ -124,36 +134,46 @@ class JobMetrics:
         raise ConfigError(f"{format!r} is not a format. Give one of: {', '.join(get_args(Format))}.")
 
     @property
-    def _share(self) -> str:
-        """A folder of shards stands for its newest, whose score is easily taken for the suite's."""
+    def _shard_note(self) -> str:
+        """A warning to put after the job's name if it is only one shard.
+
+        A folder of shards is read as its newest job, whose score is easily taken for the whole suite's.
+        """
         return f" (only shard {self.job.shard}: merge joins the shards)" if self.job.shard else ""
 
     def _rows(self) -> list[Row]:
         return [*map(Row.of, self.job.results), *map(Row.of, unfinished(self.job.results, self.job.planned))]
 
-    def _markdown(self, everything: bool) -> str:
+    def _markdown(self, all_rollouts: bool) -> str:
         summary = Summary(groups=self.groups)
         lines = [
-            f"### {tables.markdown_text(self.job.name + self._share)}",
+            f"### {tables.markdown_text(self.job.name + self._shard_note)}",
             "",
-            *tables.markdown(tables.score_table(summary)),
+            *tables.markdown_table(tables.score_table(summary)),
             "",
         ]
         lines += [f"{tables.markdown_text(line)}\n" for line in lift_lines(self.job.results)]
-        listed = [result for result in self.job.results if everything or result.outcome != result.expected]
-        shown = (
-            listed if everything else sorted(listed, key=lambda result: result.scored)[:_MARKDOWN_ROLLOUTS]
-        )
-        if listed:
-            title = "Rollouts" if everything else "Rollouts that did not end as expected"
-            table = tables.markdown(tables.rollout_table(shown))
-            count = len(listed) if len(shown) == len(listed) else f"{len(shown)} of {len(listed)}"
+        if all_rollouts:
+            title = "Rollouts"
+            relevant = self.job.results
+            shown = relevant
+        else:
+            title = "Rollouts that did not end as expected"
+            relevant = [result for result in self.job.results if result.outcome != result.expected]
+            faults_first = sorted(relevant, key=lambda result: result.scored)
+            shown = faults_first[:_MAX_MARKDOWN_ROLLOUTS]
+        if relevant:
+            table = tables.markdown_table(tables.rollout_table(shown))
+            count = len(relevant) if len(shown) == len(relevant) else f"{len(shown)} of {len(relevant)}"
             lines += [f"<details><summary>{title} ({count})</summary>", "", *table, "", "</details>", ""]
         return "\n".join(lines)
 
 
 def collect_metrics(path: str | Path, *, agent: str | None = None, model: str | None = None) -> JobMetrics:
-    """The figures of a stored job of ours, Harbor's or BenchFlow's; optionally of one agent or model."""
+    """Read a stored job of ours, Harbor's or BenchFlow's, and return its figures.
+
+    `agent`, which may also name a variant, and `model` keep only the rollouts that match them.
+    """
     job = read_job(path)
     if agent or model:
 

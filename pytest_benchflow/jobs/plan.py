@@ -16,13 +16,17 @@ from pytest_benchflow.tasks.model import Task
 #: How often an audit runs the oracle, to show a verifier that gives different answers to the same work.
 AUDIT_ORACLE_TRIALS = 3
 
+#: The characters that a case's name keeps of an agent's, a model's or a variant's.
 _ID_CHARACTERS = "A-Za-z0-9._/-"
-_SKILL_AXES = {"with": "with-skills", "without": "no-skills", "self-generated": "self-generated"}
+_SKILL_MODE_SUFFIXES = {"with": "with-skills", "without": "no-skills", "self-generated": "self-generated"}
 
 
 @dataclass(frozen=True, slots=True)
 class Case:
-    """One planned rollout. `name` is what follows the manifest in its node id."""
+    """One planned rollout: a task, and the agent and settings to run it with.
+
+    `name` is the part of its pytest node id that follows the task's file.
+    """
 
     name: str
     #: Shared by many cases, since a config for each would take 4 MB for a thousand.
@@ -35,11 +39,12 @@ class Case:
     skip: str | None = None
     #: The task's name.
     task: str = ""
+    #: The settings in which this case differs from `template`.
     changes: dict[str, Any] = field(default_factory=dict)
 
     @property
     def config(self) -> RolloutConfig:
-        """A new copy each time."""
+        """The case's full config, as a new copy each time."""
         return self.template.model_copy(update=self.changes)
 
     @property
@@ -48,31 +53,42 @@ class Case:
         return path
 
     def changed(self, suffix: str = "", /, **changes: Any) -> Self:
-        """With other settings, and `suffix` added to its name."""
+        """A copy of the case with other settings, and with `suffix` added to its name."""
         return replace(self, name=self.name + suffix, changes={**self.changes, **changes})
 
 
 class Matrix:
-    """The cases of a job, worked out once and then stamped on each task."""
+    """The combinations of agent, model, skill mode and trial that a job runs on every task.
+
+    They are worked out once, as cases without a task, and then copied for each task.
+    """
 
     def __init__(self, config: EvaluationConfig) -> None:
         check_consents(config.allow)
         self._config = config
-        self._shared = {name: getattr(config, name) for name in RunSettings.model_fields}
-        columns: dict[str, Case] = {}
-        for column in self._columns():
-            twin = columns.setdefault(column.name, column)
-            if twin.config != column.config:
-                name = f"{column.name}-{short_hash(column.config.agent, 6)}"
-                columns[name] = replace(column, name=name)
-        self._cases = [case for column in columns.values() for case in self._trials(column)]
+        self._shared_settings = {name: getattr(config, name) for name in RunSettings.model_fields}
+        first_trials: dict[str, Case] = {}
+        for case in self._first_trials():
+            # A case that is given twice runs once. Different cases with one name are told apart by a hash.
+            same_name = first_trials.setdefault(case.name, case)
+            if same_name.config != case.config:
+                name = f"{case.name}-{short_hash(case.config.agent, 6)}"
+                first_trials[name] = replace(case, name=name)
+        self._cases = [trial for case in first_trials.values() for trial in self._all_trials(case)]
 
     def cases(self, task_path: Path, task: Task | None, dataset: str | None = None) -> list[Case]:
-        """`task` is None where it did not load: its cases still run, and each reports why."""
+        """The cases of one task. `task` is None where it did not load: its cases still run, and each reports
+        why.
+        """
         solved = task is None or all(step.solution_dir for step in task.resolved_steps)
         return self.stamp(task_path, task.name if task else task_path.name, solved, dataset)
 
     def stamp(self, task_path: Path, name: str, solved: bool, dataset: str | None = None) -> list[Case]:
+        """The cases of one task, for a caller that has not loaded it.
+
+        `name` is the task's name, and `solved` says whether every step has a solution. If not, the oracle's
+        cases are skipped.
+        """
         return [
             replace(
                 case,
@@ -83,45 +99,56 @@ class Matrix:
             for case in self._cases
         ]
 
-    def _columns(self) -> Iterator[Case]:
+    def _first_trials(self) -> Iterator[Case]:
+        """The first trial of each variant, agent and control, with each model and skill mode."""
         config = self._config
         controls = ["oracle", "nop"] if config.controls or config.audit else []
         if config.audit:
             from pytest_benchflow.agents.cheats import CHEATS
 
             controls += [f"cheat:{name}" for name in CHEATS]
-        models: list[str | None] = [*config.models] or [None]
         for variant in config.variants:
             given = {name: getattr(variant, name) for name in variant.model_fields_set - {"name"}}
-            yield from self._skill_arms(self._column(variant=variant.name, **given))
-        unnamed = [ROLES] if config.scenes else [] if controls or config.variants else ["oracle"]
-        for agent in [*(config.agents or unnamed), *controls]:
-            for model in models:
-                yield from self._skill_arms(self._column(agent=agent, model=model))
-
-    def _column(self, **values: Any) -> Case:
-        agent = None if values["agent"] == ROLES else find_agent(values["agent"])
-        if agent and agent.control:
-            values["model"] = None
+            yield from self._in_each_skill_mode(self._new_case(variant=variant.name, **given))
+        if config.agents:
+            agents = config.agents
+        elif config.scenes:
+            agents = [ROLES]
+        elif controls or config.variants:
+            agents = []
         else:
-            values.update(prompts=self._config.prompts, scenes=self._config.scenes)
-        config = RolloutConfig(task_path=Path(), **{**self._shared, **values})
-        short = agent.name if agent else ROLES
-        parts = [config.variant] if config.variant else [short, config.model]
-        name = "+".join(slug(part, _ID_CHARACTERS) for part in parts if part)
-        return (
-            Case(name, config, short, agent.control, agent.expected) if agent else Case(name, config, short)
-        )
+            agents = ["oracle"]
+        models: list[str | None] = [*config.models] or [None]
+        for agent in [*agents, *controls]:
+            for model in models:
+                yield from self._in_each_skill_mode(self._new_case(agent=agent, model=model))
 
-    def _skill_arms(self, column: Case) -> Iterator[Case]:
-        if column.control or not self._config.skill_modes:
-            yield column
+    def _new_case(self, **settings: Any) -> Case:
+        """A case with `settings` on top of the job's. A control gets no model, prompts or scenes."""
+        agent = None if settings["agent"] == ROLES else find_agent(settings["agent"])
+        if agent and agent.control:
+            settings["model"] = None
+        else:
+            settings.update(prompts=self._config.prompts, scenes=self._config.scenes)
+        config = RolloutConfig(task_path=Path(), **{**self._shared_settings, **settings})
+        agent_name = agent.name if agent else ROLES
+        parts = [config.variant] if config.variant else [agent_name, config.model]
+        name = "+".join(slug(part, _ID_CHARACTERS) for part in parts if part)
+        if agent:
+            return Case(name, config, agent_name, agent.control, agent.expected)
+        return Case(name, config, agent_name)
+
+    def _in_each_skill_mode(self, case: Case) -> Iterator[Case]:
+        if case.control or not self._config.skill_modes:
+            yield case
             return
         for mode in self._config.skill_modes:
-            yield column.changed(f"+{_SKILL_AXES[mode]}", skill_mode=mode)
+            yield case.changed(f"+{_SKILL_MODE_SUFFIXES[mode]}", skill_mode=mode)
 
-    def _trials(self, column: Case) -> Iterator[Case]:
-        audited = self._config.audit and column.agent == "oracle"
-        yield column
-        for trial in range(2, max(self._config.trials, AUDIT_ORACLE_TRIALS if audited else 1) + 1):
-            yield column.changed(f"+t{trial:02}", trial=trial)
+    def _all_trials(self, first_trial: Case) -> Iterator[Case]:
+        trials = self._config.trials
+        if self._config.audit and first_trial.agent == "oracle":
+            trials = max(trials, AUDIT_ORACLE_TRIALS)
+        yield first_trial
+        for trial in range(2, trials + 1):
+            yield first_trial.changed(f"+t{trial:02}", trial=trial)

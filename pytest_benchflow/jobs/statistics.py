@@ -1,4 +1,6 @@
-"""Scores for each agent and model, always beside what was not scored."""
+"""A job's statistics: its rollouts grouped by agent and model, with each group's score and what was not
+scored.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -18,9 +20,15 @@ from pytest_benchflow.jobs.estimators import (
     score_interval,
 )
 
+#: pass@k is given for every k up to this. Of larger ones, it is given only for a few.
+_EVERY_K_UP_TO = 10
+
 
 class Arm(BaseModel):
-    """Whose score a rollout enters. Rollouts of different arms are never added up."""
+    """An agent, model and mode whose rollouts are scored together, as in an arm of an experiment.
+
+    Rollouts of different arms are never added up.
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -35,14 +43,23 @@ class Arm(BaseModel):
 
     @property
     def label(self) -> str:
-        marks = [
-            f"skills: {self.skill_mode}" if self.skill_mode else "",
-            "control" if self.control else "",
-            "" if self.task_image else "not the task's image",
-            "forked" if self.forked else "",
-        ]
-        name = self.variant or (f"{self.agent}+{self.model}" if self.model else self.agent)
-        return f"{name} ({', '.join(filter(None, marks))})" if any(marks) else name
+        """The arm's name in tables, such as `claude+opus (skills: with)`."""
+        if self.variant:
+            name = self.variant
+        elif self.model:
+            name = f"{self.agent}+{self.model}"
+        else:
+            name = self.agent
+        remarks = []
+        if self.skill_mode:
+            remarks.append(f"skills: {self.skill_mode}")
+        if self.control:
+            remarks.append("control")
+        if not self.task_image:
+            remarks.append("not the task's image")
+        if self.forked:
+            remarks.append("forked")
+        return f"{name} ({', '.join(remarks)})" if remarks else name
 
 
 class Group(BaseModel):
@@ -80,7 +97,7 @@ class Group(BaseModel):
 
 
 class Summary(BaseModel):
-    """A job's figures: its agents, then its controls."""
+    """A job's figures: a group for each arm, with the agents before the controls."""
 
     schema_version: int = FORMAT_VERSION
     confidence: float = CONFIDENCE
@@ -91,25 +108,27 @@ def summarise(results: Iterable[RolloutResult], planned: Iterable[Planned] = ())
     """The figures of each arm. A planned rollout without a result counts as missing."""
     results = list(results)
     arms = split_by_arm(results)
-    absent: dict[Arm, list[Planned]] = defaultdict(list)
-    for slot in unfinished(results, planned):
-        absent[matching_arm(arm_of(slot), arms)].append(slot)
-    order = sorted({*arms, *absent}, key=lambda arm: (arm.control, arm.label))
-    return Summary(groups=[_group(arm, arms.get(arm, []), absent[arm]) for arm in order])
+    missing: dict[Arm, list[Planned]] = defaultdict(list)
+    for entry in unfinished(results, planned):
+        missing[matching_arm(arm_of(entry), arms)].append(entry)
+    order = sorted({*arms, *missing}, key=lambda arm: (arm.control, arm.label))
+    return Summary(groups=[_group(arm, arms.get(arm, []), missing[arm]) for arm in order])
 
 
 def unfinished(results: Iterable[RolloutResult], planned: Iterable[Planned]) -> list[Planned]:
     """The planned rollouts that left no result."""
-    done = Counter(result.rollout_dir.name for result in results)
-    left = []
-    for slot in planned:
-        done[slot.rollout] -= 1
-        if done[slot.rollout] < 0:
-            left.append(slot)
-    return left
+    unmatched_results = Counter(result.rollout_dir.name for result in results)
+    missing = []
+    for entry in planned:
+        if unmatched_results[entry.rollout]:
+            unmatched_results[entry.rollout] -= 1
+        else:
+            missing.append(entry)
+    return missing
 
 
 def arm_of(rollout: RolloutResult | Planned) -> Arm:
+    """The arm that a finished or planned rollout names. A planned one is taken to use the task's image."""
     return Arm(
         agent=rollout.agent,
         model=rollout.model,
@@ -122,13 +141,21 @@ def arm_of(rollout: RolloutResult | Planned) -> Arm:
 
 
 def matching_arm(arm: Arm, known: Iterable[Arm]) -> Arm:
-    """The arm of a rollout that never got as far as an image: that of its fellows, whose score it lowers."""
-    twin = arm.model_copy(update={"task_image": False})
-    return twin if arm not in known and twin in known else arm
+    """The arm in which to count a rollout that never got as far as an image.
+
+    Such a rollout cannot say whether it would have used the task's image. If the same agent's other rollouts
+    all used a substitute, it joins their arm and lowers its share of planned, instead of forming its own.
+    """
+    with_substitute_image = arm.model_copy(update={"task_image": False})
+    if arm not in known and with_substitute_image in known:
+        return with_substitute_image
+    return arm
 
 
 def split_by_arm(results: Iterable[RolloutResult]) -> dict[Arm, list[RolloutResult]]:
+    """Group results by arm: the agents and then the controls, each sorted by label."""
     arms: dict[Arm, list[RolloutResult]] = {}
+    # Those that never started come last, so that the arms that they may join are known.
     for result in sorted(results, key=_never_started):
         arm = matching_arm(arm_of(result), arms) if _never_started(result) else arm_of(result)
         arms.setdefault(arm, []).append(result)
@@ -140,19 +167,21 @@ def _never_started(result: RolloutResult) -> bool:
 
 
 def split_by_task(results: Iterable[RolloutResult]) -> dict[str, list[RolloutResult]]:
-    """By the task's name. Different tasks of one name are told apart by the ends of their paths."""
-    named: dict[str, list[RolloutResult]] = defaultdict(list)
+    """Group results by their task's name. Different tasks of one name go by the ends of their paths."""
+    by_name: dict[str, list[RolloutResult]] = defaultdict(list)
     for result in results:
-        named[result.task].append(result)
+        by_name[result.task].append(result)
     tasks: dict[str, list[RolloutResult]] = defaultdict(list)
-    for name, same in named.items():
-        labels = _path_labels(same) if len({r.task_digest for r in same} - {None}) > 1 else {}
-        for result in same:
+    for name, same_name in by_name.items():
+        digests = {result.task_digest for result in same_name} - {None}
+        labels = _path_labels(same_name) if len(digests) > 1 else {}
+        for result in same_name:
             tasks[labels.get(result.task_path or "", name)].append(result)
     return dict(sorted(tasks.items()))
 
 
 def _path_labels(results: Sequence[RolloutResult]) -> dict[str, str]:
+    """A label for each task path: as few of its last parts as tell all the paths apart. Empty if none do."""
     parts = {r.task_path: PurePath(r.task_path).parts for r in results if r.task_path}
     if len(parts) < 2:
         return {}
@@ -164,22 +193,27 @@ def _path_labels(results: Sequence[RolloutResult]) -> dict[str, str]:
 
 
 def total_usage(usages: Iterable[Usage | None]) -> Usage | None:
-    """The sum, whose cost is unknown where any part's is."""
+    """The sum of the usages, or None where there are none. Its cost is unknown where any part's is."""
     parts = [usage for usage in usages if usage]
     return sum(parts, Usage()) if parts else None
 
 
-def _group(arm: Arm, results: Sequence[RolloutResult], absent: Sequence[Planned]) -> Group:
+def _group(arm: Arm, results: Sequence[RolloutResult], missing: Sequence[Planned]) -> Group:
+    """Work out one arm's figures from its results and its planned rollouts that left none."""
     counts = Counter(result.outcome for result in results)
     tasks = split_by_task(results)
-    tallies = [
-        TaskTrials(sum(r.passed for r in same), sum(r.scored for r in same)) for same in tasks.values()
-    ]
-    tallies = [tally for tally in tallies if tally.scored]
-    at_k = {k: [tally for tally in tallies if tally.scored >= k] for k in _useful_ks(tallies)}
+    tallies = []
+    for trials in tasks.values():
+        outcomes = Counter(result.outcome for result in trials)
+        if scored_trials := outcomes["passed"] + outcomes["failed"]:
+            tallies.append(TaskTrials(passed=outcomes["passed"], scored=scored_trials))
+    tallies_at_k = {k: [tally for tally in tallies if tally.scored >= k] for k in _reported_ks(tallies)}
     rewards = [result.reward for result in results if result.scored and result.reward is not None]
-    scored, planned = counts["passed"] + counts["failed"], len(results) + len(absent)
-    seen = {PurePath(result.task_path or result.task).name for result in results} if absent else set()
+    scored = counts["passed"] + counts["failed"]
+    planned = len(results) + len(missing)
+    tasks_without_result = {PurePath(entry.task_path).name for entry in missing}
+    if tasks_without_result:
+        tasks_without_result -= {PurePath(result.task_path or result.task).name for result in results}
     timing: dict[str, float] = defaultdict(float)
     for result in results:
         for phase, seconds in result.timing.items():
@@ -187,21 +221,25 @@ def _group(arm: Arm, results: Sequence[RolloutResult], absent: Sequence[Planned]
     return Group(
         arm=arm,
         label=arm.label,
-        tasks=len(tasks) + len({PurePath(slot.task_path).name for slot in absent} - seen),
+        tasks=len(tasks) + len(tasks_without_result),
         planned=planned,
         scored=scored,
         passed=counts["passed"],
         failed=counts["failed"],
         unscored=counts["unscored"],
         errored=counts["errored"],
-        missing=len(absent),
+        missing=len(missing),
         score=counts["passed"] / scored if scored else None,
         score_of_planned=counts["passed"] / planned,
         interval=score_interval(tallies) if tallies else None,
         mean_reward=fmean(rewards) if rewards else None,
-        pass_at_k={k: fmean(pass_at_k(tally, k) for tally in some) for k, some in at_k.items()},
-        pass_hat_k={k: fmean(pass_hat_k(tally, k) for tally in some) for k, some in at_k.items()},
-        tasks_at_k={k: len(some) for k, some in at_k.items()},
+        pass_at_k={
+            k: fmean(pass_at_k(tally, k) for tally in eligible) for k, eligible in tallies_at_k.items()
+        },
+        pass_hat_k={
+            k: fmean(pass_hat_k(tally, k) for tally in eligible) for k, eligible in tallies_at_k.items()
+        },
+        tasks_at_k={k: len(eligible) for k, eligible in tallies_at_k.items()},
         usage=total_usage(result.usage for result in results),
         judge_usage=total_usage(result.judge_usage for result in results),
         time_sec=round(timing.pop("total", 0.0), 3),
@@ -210,6 +248,11 @@ def _group(arm: Arm, results: Sequence[RolloutResult], absent: Sequence[Planned]
     )
 
 
-def _useful_ks(tallies: Sequence[TaskTrials]) -> list[int]:
-    most = max((tally.scored for tally in tallies), default=0)
-    return [k for k in range(1, most + 1) if k <= 10 or k in (most, 20, 50, 100) or k.bit_count() == 1]
+def _reported_ks(tallies: Sequence[TaskTrials]) -> list[int]:
+    """The values of k for pass@k: the small ones, round numbers, powers of two and the largest possible."""
+    largest = max((tally.scored for tally in tallies), default=0)
+    return [
+        k
+        for k in range(1, largest + 1)
+        if k <= _EVERY_K_UP_TO or k in (largest, 20, 50, 100) or k.bit_count() == 1
+    ]

@@ -23,25 +23,39 @@ from pytest_benchflow.jobs.plan import Case
 from pytest_benchflow.sandbox.sweep import is_alive
 from pytest_benchflow.tasks.digest import task_digest
 
-_REMEDY = "Resume with what the job was run with, or name a new job with --bench-job."
+_RESUME_ADVICE = "Resume with what the job was run with, or name a new job with --bench-job."
+
+
+def jobs_by_last_run(jobs_dir: Path) -> list[Path]:
+    """The folders of our jobs in `jobs_dir`, beginning with the one that ran last.
+
+    Every run rewrites `job.json`, so an old job that was resumed comes before a newer one that was not.
+    """
+    records = sorted(jobs_dir.glob(f"*/{layout.JOB}"), key=lambda path: path.stat().st_mtime, reverse=True)
+    return [record.parent for record in records]
 
 
 class JobFolder:
-    """One run of a job. `id` labels its sandboxes, and is new for each run."""
+    """A job's folder, as one run of the job uses it: it gives each case a rollout folder, and finds its
+    result.
+
+    `id` labels the run's sandboxes, and is new for each run.
+    """
 
     def __init__(self, path: Path, id: str) -> None:
         self.path = path
         self.id = id
-        self._names: dict[tuple[Path, str], str] = {}
+        #: The name of each case's folder, by the task's path and the case's name.
+        self._rollout_names: dict[tuple[Path, str], str] = {}
 
     @classmethod
     def choose(cls, config: EvaluationConfig) -> Self:
-        """Name the job, or find the one to resume. Nothing is written until `plan`."""
+        """Choose the folder of a new job, or find the job to resume. Nothing is written until `plan`."""
         if config.resume and not config.job_name:
-            records = list(config.jobs_dir.glob(f"*/{layout.JOB}"))
-            if not records:
+            jobs = jobs_by_last_run(config.jobs_dir)
+            if not jobs:
                 raise ConfigError(f"{config.jobs_dir}: holds no job to resume. Check --bench-jobs-dir.")
-            return cls(max(records, key=lambda path: path.stat().st_mtime).parent.absolute(), new_job_id())
+            return cls(jobs[0].absolute(), new_job_id())
         path = job_path(config.jobs_dir, config.job_name or new_job_name())
         if path.is_file() or (path.is_dir() and any(path.iterdir())):
             if not (path / layout.JOB).is_file():
@@ -56,8 +70,10 @@ class JobFolder:
     def plan(self, cases: Iterable[Case], shard: str | None = None) -> None:
         """Give each case its folder, and write `job.json`. Each worker calls this with the same cases."""
         cases = [case for case in cases if not case.skip]
+        # Two characters of the hash keep the number of lock files small. Jobs that share one merely wait.
+        lock_name = f"job-{short_hash(str(self.path), 2)}.lock"
         try:
-            with FileLock(cache_dir("locks") / f"job-{short_hash(str(self.path), 2)}.lock"):
+            with FileLock(cache_dir("locks") / lock_name):
                 exists = (self.path / layout.JOB).is_file()
                 record = JobRecord.read(self.path) if exists else JobRecord(name=self.path.name, shard=shard)
                 resuming = exists and record.run_id != self.id
@@ -65,9 +81,9 @@ class JobFolder:
                     raise ConfigError(
                         f"{self.path}: this job is still running. Wait for it, or stop it first."
                     )
-                known = len(record.planned)
-                self._assign(record, cases, resuming)
-                if record.run_id != self.id or len(record.planned) > known:
+                already_planned = len(record.planned)
+                self._assign_folders(record, cases, resuming)
+                if record.run_id != self.id or len(record.planned) > already_planned:
                     record.run_id = self.id
                     record.write(self.path)
         except OSError as error:
@@ -76,60 +92,69 @@ class JobFolder:
             ) from None
 
     def config_for(self, case: Case) -> RolloutConfig:
-        name = self._names[case.task_path, case.name]
-        place = {"jobs_dir": self.path.parent, "job_name": self.path.name, "rollout_name": name}
-        return case.changed(**place).config
+        """The config that runs a planned case in its folder of this job."""
+        name = self._rollout_names[case.task_path, case.name]
+        return case.changed(jobs_dir=self.path.parent, job_name=self.path.name, rollout_name=name).config
 
     def stored(self, case: Case) -> RolloutResult | None:
-        """The case's result from an earlier run."""
-        return RolloutResult.read(self.path / self._names[case.task_path, case.name])
+        """The case's result from an earlier run, or None where it has none."""
+        return RolloutResult.read(self.path / self._rollout_names[case.task_path, case.name])
 
-    def _assign(self, record: JobRecord, cases: list[Case], resuming: bool) -> None:
-        taken = {entry.rollout.lower() for entry in record.planned}
+    def _assign_folders(self, record: JobRecord, cases: list[Case], resuming: bool) -> None:
+        """Match each case to its entry in `record`, or add a new entry, and remember the entry's folder."""
+        taken_names = {entry.rollout.lower() for entry in record.planned}
         fingerprints = {entry.fingerprint for entry in record.planned}
         unclaimed: dict[tuple[str, str, int], list[Planned]] = defaultdict(list)
         for entry in record.planned:
             unclaimed[_identity(entry)].append(entry)
         digest = cache(task_digest)
         for case in cases:
-            entry = _entry(case)
+            entry = _planned_entry(case)
             if resuming and fingerprints and entry.fingerprint not in fingerprints:
-                raise ConfigError(f"{self.path}: never ran {case.name} with these settings. {_REMEDY}")
-            # A task that has moved is still the same task, unless the old place also still holds one.
-            twins = [
-                twin
-                for twin in unclaimed[_identity(entry)]
-                if twin.task_path == entry.task_path or not Path(twin.task_path).exists()
-            ]
-            if twins:
-                entry = min(twins, key=lambda twin: twin.task_path != str(case.task_path.absolute()))
-                unclaimed[_identity(entry)].remove(entry)
-                entry.task_path = str(case.task_path.absolute())
+                raise ConfigError(f"{self.path}: never ran {case.name} with these settings. {_RESUME_ADVICE}")
+            candidates = unclaimed[_identity(entry)]
+            if earlier := _entry_of_same_task(candidates, entry.task_path):
+                candidates.remove(earlier)
+                earlier.task_path = entry.task_path
+                entry = earlier
             else:
-                if entry.rollout.lower() in taken:
+                if entry.rollout.lower() in taken_names:
                     entry.rollout += f"__{short_hash(entry.task_path + case.name)}"
-                taken.add(entry.rollout.lower())
+                taken_names.add(entry.rollout.lower())
                 record.planned.append(entry)
-            self._names[case.task_path, case.name] = entry.rollout
+            self._rollout_names[case.task_path, case.name] = entry.rollout
             if resuming:
                 self._refuse_changed_task(case, digest)
 
     def _refuse_changed_task(self, case: Case, digest: Callable[[Path, Path | None], str]) -> None:
-        result, path = self.stored(case), case.task_path
+        result = self.stored(case)
+        path = case.task_path
         if result is None or result.outcome == "errored" or result.task_digest is None:
             return
         if digest(path, case.config.context_root) != result.task_digest:
             raise ConfigError(
                 f"{path}: has changed since {self.path} ran it. "
-                f"After fixing a verifier, use `pytest-benchflow regrade`. Otherwise: {_REMEDY}"
+                f"After fixing a verifier, use `pytest-benchflow regrade`. Otherwise: {_RESUME_ADVICE}"
             )
 
 
 def _identity(entry: Planned) -> tuple[str, str, int]:
+    """What a rollout is recognised by in a later run: its task's folder name, its settings and its trial."""
     return Path(entry.task_path).name, entry.fingerprint, entry.trial
 
 
-def _entry(case: Case) -> Planned:
+def _entry_of_same_task(candidates: list[Planned], task_path: str) -> Planned | None:
+    """The candidate that was planned for `task_path`, or else one whose task is no longer where it was.
+
+    A task that has moved is still the same task, unless the old place also still holds one.
+    """
+    for entry in candidates:
+        if entry.task_path == task_path:
+            return entry
+    return next((entry for entry in candidates if not Path(entry.task_path).exists()), None)
+
+
+def _planned_entry(case: Case) -> Planned:
     config = case.config
     path = config.task_path.absolute()
     return Planned(
@@ -148,7 +173,10 @@ def _entry(case: Case) -> Planned:
 
 
 def _fingerprint(case: Case) -> str:
-    """Only settings that differ from their defaults count, so that a release can add one."""
+    """A hash of the case's agent, model, prompts and conditions, which a resumed job must match.
+
+    Only settings that differ from their defaults count, so that a release can add one.
+    """
     config = case.config
     names = {*Conditions.model_fields, "model", "variant", "prompts", "scenes"}
     values = config.model_dump(mode="json", include=names, exclude_defaults=True)
@@ -159,9 +187,11 @@ def _fingerprint(case: Case) -> str:
     if config.rubric is not None:
         values["rubric"] = Path(config.rubric).name if isinstance(config.rubric, str | Path) else True
     file = Path(config.agent.removeprefix("script:"))
-    own_file = config.agent.startswith("script:") or config.agent.endswith(".toml")
-    if own_file and file.is_file():
+    agent_is_file = config.agent.startswith("script:") or config.agent.endswith(".toml")
+    if agent_is_file and file.is_file():
         values["agent"] = [case.agent, hashlib.sha256(file.read_bytes()).hexdigest()]
+    elif ":" in config.agent:
+        values["agent"] = config.agent
     else:
-        values["agent"] = config.agent if ":" in config.agent else case.agent
+        values["agent"] = case.agent
     return short_hash(json.dumps(values, sort_keys=True), 16)

@@ -1,4 +1,4 @@
-"""A job's figures as text, Markdown and CSV."""
+"""Formatting a job's figures and comparisons as terminal text, Markdown and CSV."""
 
 import csv
 import io
@@ -7,68 +7,81 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pytest_benchflow.core.result import RolloutResult
-from pytest_benchflow.jobs.compare import MIN_TELLING_TASKS, Comparison, Difference, Pairing
-from pytest_benchflow.jobs.gates import some_of
+from pytest_benchflow.jobs.compare import MIN_TASKS_FOR_SIGNIFICANCE, Comparison, Difference, Pairing
+from pytest_benchflow.jobs.gates import abridged_list
 from pytest_benchflow.jobs.statistics import Group, Summary
 
-NONE = "-"
+NO_VALUE = "-"
+_MAX_ERROR_LENGTH = 100
 #: Terminal escapes, and marks that reorder the text around them.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]+")
-_MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~$#@!]|(?<=:)/|(?<=www)\.")
+#: Markdown's own characters, and those that would make a link out of an address.
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|&~$#@!]|(?<=:)/|(?<=www)\.")
 
+#: Rows of cells, the first of which is the header.
 Table = list[list[str]]
 
 
 def summary_lines(summary: Summary) -> list[str]:
     """The scores as lines for a terminal."""
-    return [*aligned(score_table(summary)), *map(printable, fault_lines(summary))]
+    return [*aligned(score_table(summary)), *map(printable, _fault_lines(summary))]
 
 
 def score_table(summary: Summary) -> Table:
     """A header and a row for each arm, without the columns that no arm has a figure for."""
     rows = [score_cells(group) for group in summary.groups]
-    names = [
-        name
-        for name in (rows[0] if rows else ())
-        if name == "score" or any(row[name] != NONE for row in rows)
-    ]
-    return [names, *([row[name] for name in names] for row in rows)]
+    if not rows:
+        return [[]]
+    header = [name for name in rows[0] if name == "score" or any(row[name] != NO_VALUE for row in rows)]
+    return [header, *([row[name] for name in header] for row in rows)]
 
 
 def score_cells(group: Group) -> dict[str, str]:
+    """One arm's figures as text, by the name of their column. pass@k and pass^k are for the largest k."""
     usage, interval = group.usage, group.interval
     k = max(group.tasks_at_k, default=1)
-    some = f", {group.tasks_at_k[k]} tasks" if k > 1 and group.tasks_at_k[k] < group.tasks_at_k[1] else ""
+    fewer_tasks_note = ""
+    if k > 1 and group.tasks_at_k[k] < group.tasks_at_k[1]:
+        fewer_tasks_note = f", {group.tasks_at_k[k]} tasks"
     return {
         "agent": group.label,
-        "score": NONE if group.score is None else f"{group.score:.1%} ({group.passed}/{group.scored})",
-        "95% CI": f"{interval.low * 100:.0f}-{interval.high:.0%}" if interval else NONE,
+        "score": NO_VALUE if group.score is None else f"{group.score:.1%} ({group.passed}/{group.scored})",
+        "95% CI": f"{interval.low * 100:.0f}-{interval.high:.0%}" if interval else NO_VALUE,
         "of planned": f"{group.score_of_planned:.1%} ({group.passed}/{group.planned})",
         "unscored": str(group.unscored),
         "errored": str(group.errored),
-        "missing": str(group.missing or NONE),
-        "reward": NONE if group.mean_reward is None else f"{group.mean_reward:.3f}",
-        "pass@k": f"{group.pass_at_k[k]:.1%} (k={k}{some})" if k > 1 else NONE,
-        "pass^k": f"{group.pass_hat_k[k]:.1%}" if k > 1 else NONE,
-        "tokens": f"{usage.total_tokens:,}" if usage else NONE,
-        "cost": dollars(usage.cost_usd) if usage else NONE,
+        "missing": str(group.missing or NO_VALUE),
+        "reward": NO_VALUE if group.mean_reward is None else f"{group.mean_reward:.3f}",
+        "pass@k": f"{group.pass_at_k[k]:.1%} (k={k}{fewer_tasks_note})" if k > 1 else NO_VALUE,
+        "pass^k": f"{group.pass_hat_k[k]:.1%}" if k > 1 else NO_VALUE,
+        "tokens": f"{usage.total_tokens:,}" if usage else NO_VALUE,
+        "cost": dollars(usage.cost_usd) if usage else NO_VALUE,
         "time": duration(group.time_sec),
     }
 
 
-def fault_lines(summary: Summary) -> Iterator[str]:
+def _fault_lines(summary: Summary) -> Iterator[str]:
     for group in summary.groups:
         if group.faults:
-            yield f"{group.label}: faults: {', '.join(f'{n} {kind}' for kind, n in group.faults.items())}"
+            counts = ", ".join(f"{count} {kind}" for kind, count in group.faults.items())
+            yield f"{group.label}: faults: {counts}"
 
 
 def rollout_table(results: Iterable[RolloutResult]) -> Table:
+    """A header and a row for each rollout."""
     rows = [["rollout", "outcome", "reward", "time", "error"]]
-    for r in results:
-        outcome = f"{r.outcome} (as expected)" if r.outcome == r.expected == "failed" else r.outcome
-        error = f"{r.fault.kind}: {r.fault.message.strip().partition(chr(10))[0][:100]}" if r.fault else ""
-        reward = NONE if r.reward is None else f"{r.reward:g}"
-        rows.append([r.rollout_dir.name, outcome, reward, duration(r.timing.get("total", 0)), error])
+    for result in results:
+        outcome: str = result.outcome
+        if result.outcome == "failed" and result.expected == "failed":
+            outcome += " (as expected)"
+        error = ""
+        if result.fault:
+            first_line = result.fault.message.strip().partition("\n")[0]
+            error = f"{result.fault.kind}: {first_line[:_MAX_ERROR_LENGTH]}"
+        reward = NO_VALUE if result.reward is None else f"{result.reward:g}"
+        rows.append(
+            [result.rollout_dir.name, outcome, reward, duration(result.timing.get("total", 0)), error]
+        )
     return rows
 
 
@@ -80,7 +93,7 @@ def comparison_lines(comparison: Comparison) -> list[str]:
         lines.extend(f"  {line}" for line in _findings(pairing))
     for side, arms in (("A", comparison.unpaired_a), ("B", comparison.unpaired_b)):
         if arms:
-            lines.append(f"Only in {side}: {some_of([arm.label for arm in arms])}")
+            lines.append(f"Only in {side}: {abridged_list([arm.label for arm in arms])}")
     return [printable(line) for line in lines]
 
 
@@ -89,19 +102,21 @@ def _findings(pairing: Pairing) -> Iterator[str]:
     if score is None:
         yield "No task was scored on both sides."
     else:
-        yield f"score:  {_change(score, '.1%')}"
+        yield f"score:  {_describe_change(score, '.1%')}"
         if reward and (reward.a, reward.b) != (score.a, score.b):
-            yield f"reward: {_change(reward, '.3f')}"
-        few = " (too few to show any difference)" * (score.tasks < MIN_TELLING_TASKS)
-        yield f"Tasks scored on both sides: {score.tasks}{few}"
-    lists = {
+            yield f"reward: {_describe_change(reward, '.3f')}"
+        caveat = " (too few to show any difference)" if score.tasks < MIN_TASKS_FOR_SIGNIFICANCE else ""
+        yield f"Tasks scored on both sides: {score.tasks}{caveat}"
+    task_lists = {
         "Better in B": score.improved if score else [],
         "Worse in B": score.regressed if score else [],
         "Left out, scored only in A": pairing.only_a,
         "Left out, scored only in B": pairing.only_b,
         "Tasks whose files differed": pairing.changed_tasks,
     }
-    yield from (f"{title} ({len(tasks)}): {some_of(tasks)}" for title, tasks in lists.items() if tasks)
+    yield from (
+        f"{title} ({len(tasks)}): {abridged_list(tasks)}" for title, tasks in task_lists.items() if tasks
+    )
     if pairing.faults_a or pairing.faults_b:
         yield f"Unscored or errored: {pairing.faults_a} in A, {pairing.faults_b} in B"
     for name, (a, b) in pairing.conditions.items():
@@ -110,41 +125,51 @@ def _findings(pairing: Pairing) -> Iterator[str]:
         yield "No recorded condition differed."
 
 
-def _change(change: Difference, form: str) -> str:
+def _describe_change(change: Difference, spec: str) -> str:
+    """The change in words, with its numbers in the format `spec`."""
     low, high = change.interval
     verdict = f"B is {'better' if change.difference > 0 else 'worse'} by more than noise"
     return (
-        f"{change.a:{form}} -> {change.b:{form}}, {change.difference:+{form}} "
-        f"(95% CI {low:+{form}} to {high:+{form}}, p = {change.p_value:.2g}): "
+        f"{change.a:{spec}} -> {change.b:{spec}}, {change.difference:+{spec}} "
+        f"(95% CI {low:+{spec}} to {high:+{spec}}, p = {change.p_value:.2g}): "
         f"{verdict if change.significant else 'within noise'}"
     )
 
 
 def dollars(amount: float | None) -> str:
-    return "unknown" if amount is None else f"${amount:,.2f}" if amount >= 1 else f"${amount:.4f}"
+    """A cost as text, with four decimals where it is under a dollar."""
+    if amount is None:
+        return "unknown"
+    return f"${amount:,.2f}" if amount >= 1 else f"${amount:.4f}"
 
 
 def duration(seconds: float) -> str:
+    """A length of time as text, such as `4.2s`, `3m05s` or `1h20m`."""
     minutes, rest = divmod(round(seconds), 60)
-    if seconds < 59.95:
+    if seconds < 59.95:  # Anything more would be rounded to "60.0s".
         return f"{seconds:.1f}s"
     return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
 
 
 def printable(text: str) -> str:
+    """The text with a space in place of each run of characters that could disturb a terminal."""
     return _UNPRINTABLE.sub(" ", text)
 
 
 def aligned(table: Table) -> list[str]:
+    """A table as lines for a terminal, with each column padded to one width."""
     rows = [[printable(cell) for cell in row] for row in table]
-    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
-    pad = [
-        [cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)] for row in rows
-    ]
-    return ["  ".join(row).rstrip() for row in pad]
+    widths = [max(map(_display_width, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        padded = [
+            cell + " " * (width - _display_width(cell)) for cell, width in zip(row, widths, strict=True)
+        ]
+        lines.append("  ".join(padded).rstrip())
+    return lines
 
 
-def _width(text: str) -> int:
+def _display_width(text: str) -> int:
     if text.isascii():
         return len(text)
     from rich.cells import cell_len
@@ -153,23 +178,28 @@ def _width(text: str) -> int:
 
 
 def markdown_text(text: str) -> str:
-    return _MARKDOWN.sub(lambda match: f"\\{match[0]}", printable(text))
+    """The text, escaped so that Markdown shows it as it is."""
+    return _MARKDOWN_SYNTAX.sub(lambda match: f"\\{match[0]}", printable(text))
 
 
-def markdown(table: Table) -> list[str]:
+def markdown_table(table: Table) -> list[str]:
+    """A table as lines of Markdown."""
     header, *rows = ([markdown_text(cell) for cell in row] for row in table)
     return [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
 
 
 def to_csv(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
-    """A missing figure is an empty cell."""
+    """The header and rows as CSV, in which a missing figure is an empty cell."""
     text = io.StringIO()
-    csv.writer(text).writerows([header, *(map(_inert, row) for row in rows)])
+    csv.writer(text).writerows([header, *(map(_escape_formula, row) for row in rows)])
     return text.getvalue()
 
 
-def _inert(value: Any) -> Any:
-    """Text that a spreadsheet would run as a formula gets a quote before it. Some also split at `;`."""
+def _escape_formula(value: Any) -> Any:
+    """Put a quote before text that a spreadsheet would run as a formula.
+
+    Some spreadsheets also split cells at `;`, so the text after one is escaped too.
+    """
     if value is None or isinstance(value, int | float):
         return value
     return re.sub(r"(^|;)(?=[\s\"]*[=+\-@＝＋－＠])", r"\1'", printable(str(value)))

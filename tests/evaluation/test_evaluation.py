@@ -1,3 +1,5 @@
+"""Planning, running, cancelling and resuming a job from Python."""
+
 import asyncio
 import secrets
 import shutil
@@ -110,13 +112,13 @@ async def test_an_evaluation_removes_what_a_killed_job_left(lab, make_task, monk
     dead, alive = (
         Leftover(state, f"{state}-{secrets.token_hex(4)}", "sandbox") for state in ("dead", "alive")
     )
-    there = [dead, alive]
+    leftovers = [dead, alive]
 
     async def listed(job_id=None):
-        return list(there)
+        return list(leftovers)
 
     async def remove(leftover):
-        there.remove(leftover)
+        leftovers.remove(leftover)
 
     monkeypatch.setattr(get_provider(lab.sandbox), "list", listed)
     monkeypatch.setattr(get_provider(lab.sandbox), "remove", remove)
@@ -124,7 +126,7 @@ async def test_an_evaluation_removes_what_a_killed_job_left(lab, make_task, monk
         pass
     with hold_job(alive.job_id):
         assert (await evaluation(lab).run()).passed == 1
-    assert there == [alive]
+    assert leftovers == [alive]
 
 
 async def test_an_evaluation_loads_from_yaml(lab, make_task):

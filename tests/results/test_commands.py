@@ -16,6 +16,7 @@ import pytest_benchflow as bf
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.result import Fault
 from pytest_benchflow.jobs.reading import read_job
+from pytest_benchflow.jobs.store import jobs_by_last_run
 from tests.support.results import rollout, rollouts, store
 
 NOP = {"agent": "nop", "control": True, "expected": "failed"}
@@ -45,6 +46,13 @@ def test_the_table_shows_both_scores_beside_the_faults(cli, job):
 def test_a_folder_of_jobs_stands_for_its_newest(cli, job):
     store(job.parent / "a later one", rollouts("P"))
     assert json.loads(cli("results", job.parent, "--format=json").out)["job"] == "a later one"
+
+
+def test_the_job_that_ran_last_need_not_be_the_one_created_last(job):
+    later = store(job.parent / "later", rollouts("P"))
+    os.utime(later / "job.json", (0, 0))
+    assert jobs_by_last_run(job.parent) == [job, later]
+    assert read_job(job.parent).path == later
 
 
 def test_collect_metrics_gives_what_results_prints(cli, job):
@@ -151,6 +159,7 @@ def test_compare_takes_two_arms_of_one_job(cli, tmp_path):
 
 
 def shards(folder, **second):
+    """Store one job as two shards, the second with an unfinished rollout and the settings `second`."""
     results = rollouts("PF PP FE")
     first = store(folder / "one" / "job", results[:2], shard="1/2")
     return first, store(folder / "two" / "job", results[2:5], missing=results[5:], shard="2/2", **second)
@@ -209,11 +218,11 @@ def test_merge_overwrites_nothing(cli, tmp_path, job):
     assert "is inside" in cli("merge", *jobs, "-o", jobs[0] / "merged").err
 
 
-def test_a_second_run_may_mend_a_fault_but_not_a_failure(cli, tmp_path):
+def test_a_second_run_may_replace_a_fault_but_not_a_failure(cli, tmp_path):
     later = {"started_at": datetime.now(UTC)}
     again = store(tmp_path / "again", rollouts("P", **later))
-    assert cli("merge", store(tmp_path / "e", rollouts("E")), again, "-o", tmp_path / "mended").code == 0
-    assert bf.collect_metrics(tmp_path / "mended").score_of_planned == 1
+    assert cli("merge", store(tmp_path / "e", rollouts("E")), again, "-o", tmp_path / "merged").code == 0
+    assert bf.collect_metrics(tmp_path / "merged").score_of_planned == 1
     assert "both ran" in cli("merge", store(tmp_path / "f", rollouts("F")), again, "-o", tmp_path / "no").err
     changed = store(tmp_path / "changed", [rollout("t00", trial=2, task_digest="sha256:2")])
     assert "different versions" in cli("merge", again, changed, "-o", tmp_path / "no").err

@@ -37,11 +37,13 @@ def installed(*packages):
 
 def run(*command, check=True, cwd=None):
     ran = subprocess.run(command, env={**os.environ, **QUIET}, capture_output=True, text=True, cwd=cwd)
-    assert not (check and ran.returncode), ran.stdout + ran.stderr
+    if check:
+        assert ran.returncode == 0, ran.stdout + ran.stderr
     return ran.stdout
 
 
 def script(bin, source, *arguments):
+    """Run Python source in the environment `bin`, and return the JSON on its last line of output."""
     return json.loads(run(bin / "python", "-c", textwrap.dedent(source), *arguments).splitlines()[-1])
 
 
@@ -98,8 +100,8 @@ def test_harbors_viewer_serves_an_exported_job(harbor, cli, tmp_path):
     assert script(harbor, source, tmp_path) == expected
 
 
-@pytest.mark.parametrize("peer", ["harbor", "benchflow"])
-def test_a_peers_real_job_is_read(peer, request, python_image, make_task, tmp_path, cli):
+@pytest.mark.parametrize("runner", ["harbor", "benchflow"])
+def test_another_runners_real_job_is_read(runner, request, python_image, make_task, tmp_path, cli):
     shared = {
         "toml": 'version = "1.0"\n[agent]\ntimeout_sec = 300\n',
         "dockerfile": f"FROM {python_image}\nWORKDIR /app\n",
@@ -111,8 +113,8 @@ def test_a_peers_real_job_is_read(peer, request, python_image, make_task, tmp_pa
     words = {
         "harbor": "harbor run -p tasks -a oracle -n 4 -o jobs -y",
         "benchflow": "bench eval run --tasks-dir tasks --agent oracle --sandbox docker --jobs-dir jobs",
-    }[peer].split()
-    run(request.getfixturevalue(peer) / words[0], *words[1:], cwd=tmp_path, check=False)
+    }[runner].split()
+    run(request.getfixturevalue(runner) / words[0], *words[1:], cwd=tmp_path, check=False)
     results = read_results(tmp_path / "jobs")
     assert [(r.task, r.outcome, r.reward) for r in results] == [
         ("errored", "errored", None),

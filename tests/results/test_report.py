@@ -9,7 +9,7 @@ from pytest_benchflow.core import layout
 from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.result import Check, Fault, Finding, Usage
-from pytest_benchflow.jobs.report.details import details
+from pytest_benchflow.jobs.report.details import rollout_details
 from pytest_benchflow.jobs.report.page import write_report
 from pytest_benchflow.rewards.workspace.changes import Changes, FileChange
 from tests.support.browser import CHROMIUM, open_browser
@@ -43,7 +43,9 @@ def report(tmp_path_factory):
     return folder / "report.html"
 
 
-class Tags(HTMLParser):
+class ParsedReport(HTMLParser):
+    """A report's tags with their attributes, and the JSON that it embeds for each rollout."""
+
     def __init__(self, path):
         super().__init__()
         self.tags, self.records = [], []
@@ -58,7 +60,7 @@ class Tags(HTMLParser):
 
 
 def test_the_page_is_self_contained_and_text_makes_no_markup(report):
-    page = Tags(report)
+    page = ParsedReport(report)
     assert not [tag for tag, attributes in page.tags if {"src", "onerror"} & attributes.keys()]
     assert {a["href"][:5] for _, a in page.tags if "href" in a} == {"data:", "#roll"}
     assert len(page.records) == 5
@@ -71,7 +73,7 @@ def test_a_long_rollout_keeps_its_start_and_end_and_says_what_is_cut(tmp_path):
     result = record(rollout(rollout_dir=tmp_path), events)
     (tmp_path / "verifier").mkdir()
     (tmp_path / layout.VERIFIER_LOG).write_text("first " + "y" * 10**6 + " last")
-    shown = details(result, 20_000)
+    shown = rollout_details(result, 20_000)
     assert len(json.dumps(shown)) < 30_000
     assert sum(event.get("gap", 1) for event in shown["events"]) == 300
     assert shown["events"][-1]["text"].startswith("299 ") and "left out" in shown["events"][-1]["text"]
@@ -84,14 +86,14 @@ def test_a_link_or_a_damaged_file_costs_only_its_own_section(tmp_path):
     (tmp_path / "test-stdout.txt").write_text("the host's")
     (result.rollout_dir / "verifier").symlink_to(tmp_path)
     (result.rollout_dir / layout.CHANGES).write_text("{")
-    shown = details(result, 20_000)
+    shown = rollout_details(result, 20_000)
     assert (len(shown["events"]), shown["verifier"], shown["files"]) == (5, [], [])
     assert "could not be read" in shown["notes"][0]
 
 
 def test_a_job_with_nothing_finished_has_a_page(tmp_path):
     write_report([store(tmp_path / "job", [], missing=[rollout()])], tmp_path / "report.html")
-    assert ("span", {"class": "mark missing red", "title": "did not finish"}) in Tags(
+    assert ("span", {"class": "mark missing red", "title": "did not finish"}) in ParsedReport(
         tmp_path / "report.html"
     ).tags
 

@@ -47,7 +47,7 @@ def test_arms_are_never_added_up(other):
     assert len({group.label for group in groups}) == 2
 
 
-def test_rollouts_that_never_had_an_image_count_against_their_fellows():
+def test_rollouts_that_never_had_an_image_count_in_their_agents_arm():
     results = [*rollouts("P P", task_image=False), rollout("broken", "E")]
     (group,) = summarise(results, map(planned, [*results, rollout("later")])).groups
     assert (group.arm.task_image, group.score_of_planned) == (False, 0.5)
@@ -129,7 +129,7 @@ def test_the_mark_holds_for_each_agent():
     ("mark", "control", "ok"),
     [("P", ORACLE, True), ("F", NOP, True), ("F", ORACLE, False), ("P", NOP, False), ("U", NOP, False)],
 )
-def test_nothing_forgives_a_red_control(mark, control, ok):
+def test_a_control_that_ends_unexpectedly_always_fails_the_run(mark, control, ok):
     assert check_gates([*rollouts("P"), *rollouts(mark, **control)], fail_under=0.5, max_errors=9).ok is ok
 
 
@@ -152,4 +152,7 @@ def test_an_unfinished_rollout_counts_as_a_fault():
 )
 def test_a_baseline(now, gates, problem):
     problems = check_gates(now, baseline=rollouts("P " * 10), **gates).problems
-    assert problem in problems[0] if problem else problems == []
+    if problem:
+        assert problem in problems[0]
+    else:
+        assert problems == []

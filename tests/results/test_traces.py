@@ -27,6 +27,8 @@ def results(tmp_path):
 
 @pytest.fixture
 def collector():
+    """A collector on loopback, which records requests in `seen` and gives the replies put in `answers`."""
+
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -48,6 +50,7 @@ def collector():
 
 
 def spans_of(request):
+    """The spans of an export request, after checking that it is valid and that their ids are well formed."""
     ParseDict(request, ExportTraceServiceRequest())
     spans = [
         span
@@ -61,11 +64,13 @@ def spans_of(request):
 
 
 def tree(spans):
+    """The names of each parent and child among the spans."""
     names = {span["spanId"]: span["name"] for span in spans}
     return sorted((names[span["parentSpanId"]], span["name"]) for span in spans if "parentSpanId" in span)
 
 
 def values(span):
+    """A span's attributes as a plain dict."""
     return {pair["key"]: next(iter(pair["value"].values())) for pair in span["attributes"]}
 
 

@@ -1,1 +1,1 @@
-"""Reading the jobs of other runners as they are."""
+"""Readers that turn the rollouts in Harbor's and BenchFlow's job folders into our results."""

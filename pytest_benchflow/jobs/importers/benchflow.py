@@ -1,11 +1,11 @@
-"""A BenchFlow 0.7 rollout as a result."""
+"""Turning a rollout that BenchFlow 0.7 stored into one of our results."""
 
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from pytest_benchflow.core.result import Fault, Usage
-from pytest_benchflow.jobs.importers.record import Lenient, PeerResult, verdict
+from pytest_benchflow.jobs.importers.common import ForeignRecord, ImportedResult, outcome_fields
 
 #: BenchFlow's categories of error that an agent brings on itself. After any other, no reward counts.
 _AGENT_FAULTS = {"timeout": "agent-timeout", "idle_timeout": "agent-timeout"}
@@ -13,7 +13,7 @@ _SKILL_MODES = {"with-skill": "with", "self-gen": "self-generated"}
 _PHASES = {"environment_setup": "build", "agent_setup": "agent-setup", "agent_execution": "agent"}
 
 
-class _BenchFlowTokens(Lenient):
+class _BenchFlowTokens(ForeignRecord):
     n_input_tokens: int | None = None
     n_output_tokens: int | None = None
     n_cache_read_tokens: int | None = None
@@ -32,13 +32,13 @@ class _BenchFlowTokens(Lenient):
         )
 
 
-class _Review(Lenient):
+class _BenchFlowReview(ForeignRecord):
     status: str
     passed: bool | None = None
     error: str | None = None
 
 
-class _Rollout(Lenient):
+class _BenchFlowRollout(ForeignRecord):
     task_name: str
     task_digest: str | None = None
     dataset_name: str | None = None
@@ -48,7 +48,7 @@ class _Rollout(Lenient):
     model: str | None = None
     skill_mode: str | None = None
     rewards: dict[str, Any] | None = None
-    scoring: _Review | None = None
+    scoring: _BenchFlowReview | None = None
     error: str | None = None
     error_category: str | None = None
     verifier_error: str | None = None
@@ -60,57 +60,68 @@ class _Rollout(Lenient):
     timing: dict[str, Any] | None = None
 
 
-class _Config(Lenient):
+class _BenchFlowConfig(ForeignRecord):
     task_path: str | None = None
     environment: str = "docker"
     reasoning_effort: str | None = None
     sandbox_user: str | None = None
 
 
-def read_rollout(folder: Path, record: dict[str, Any], settings: dict[str, Any]) -> PeerResult:
-    rollout, config = _Rollout.model_validate(record), _Config.model_validate(settings)
+def read_rollout(folder: Path, record: dict[str, Any], settings: dict[str, Any]) -> ImportedResult:
+    """Convert the rollout in `folder`, given its parsed `result.json` (`record`) and `config.json`
+    (`settings`).
+    """
+    rollout = _BenchFlowRollout.model_validate(record)
+    config = _BenchFlowConfig.model_validate(settings)
     agent = rollout.agent or rollout.agent_name or "unknown"
-    fields = verdict(agent, rollout.rewards, *_fault(rollout))
+    fault, reward_counts = _fault(rollout)
+    fields = outcome_fields(agent, rollout.rewards, fault, reward_counts)
     if rollout.scoring and rollout.scoring.passed and "reward" in fields:
         # A reviewed rollout passes on its gates, and its reward then measures quality.
         fields.update(outcome="passed", threshold=min(1.0, fields["reward"]))
     overrides = {"effort": config.reasoning_effort, "sandbox_user": config.sandbox_user}
-    return PeerResult(
+    task_digest = rollout.task_digest
+    if task_digest:
+        task_digest = f"benchflow:{task_digest}"
+    dataset = "@".join(part for part in (rollout.dataset_name, rollout.dataset_version) if part)
+    timing = {
+        _PHASES.get(phase, phase): seconds
+        for phase, seconds in (rollout.timing or {}).items()
+        if isinstance(seconds, int | float)
+    }
+    return ImportedResult(
         runner="benchflow",
         task=rollout.task_name,
         task_path=config.task_path,
-        task_digest=rollout.task_digest and f"benchflow:{rollout.task_digest}",
-        dataset="@".join(filter(None, [rollout.dataset_name, rollout.dataset_version])) or None,
+        task_digest=task_digest,
+        dataset=dataset or None,
         agent=agent,
-        model=None if fields["control"] else rollout.model or None,
+        model=None if fields["control"] else (rollout.model or None),
         skill_mode=_SKILL_MODES.get(rollout.skill_mode or ""),
         sandbox=config.environment,
         overrides={name: value for name, value in overrides.items() if value},
-        usage=rollout.agent_result and rollout.agent_result.usage(),
+        usage=rollout.agent_result.usage() if rollout.agent_result else None,
         n_prompts=rollout.n_prompts or 0,
         n_tool_calls=rollout.n_tool_calls or 0,
-        # It writes local time without a zone.
+        # BenchFlow writes local time without a zone.
         started_at=(rollout.started_at or datetime.fromtimestamp(folder.stat().st_mtime)).astimezone(),
-        timing={
-            _PHASES.get(k, k): v for k, v in (rollout.timing or {}).items() if isinstance(v, int | float)
-        },
+        timing=timing,
         rollout_dir=folder,
         **fields,
     )
 
 
-def _fault(rollout: _Rollout) -> tuple[Fault | None, bool]:
+def _fault(rollout: _BenchFlowRollout) -> tuple[Fault | None, bool]:
     """The fault that decides the outcome, and whether a reward still counts."""
     category = rollout.error_category or "other"
     if rollout.error and category not in _AGENT_FAULTS:
         return Fault(phase="agent", kind=category, message=rollout.error), False
-    unreviewed = (
-        rollout.scoring and rollout.scoring.status != "complete" and (rollout.scoring.error or "No review.")
-    )
-    if message := rollout.verifier_error or unreviewed:
-        return Fault(
-            phase="verifier", kind=rollout.verifier_error_category or "no-reward", message=message
-        ), False
+    verifier_error = rollout.verifier_error
+    if not verifier_error and rollout.scoring and rollout.scoring.status != "complete":
+        verifier_error = rollout.scoring.error or "No review."
+    if verifier_error:
+        kind = rollout.verifier_error_category or "no-reward"
+        return Fault(phase="verifier", kind=kind, message=verifier_error), False
     if rollout.error:
         return Fault(phase="agent", kind=_AGENT_FAULTS[category], message=rollout.error), True
     return None, True

@@ -1,4 +1,6 @@
-"""Telling whose rollout a folder holds."""
+"""Reading rollouts that have no `job.json`: detecting which runner wrote each, and working out the job's
+plan.
+"""
 
 import json
 from collections import defaultdict
@@ -14,12 +16,15 @@ from pytest_benchflow.core.files import explain_invalid, read_text
 from pytest_benchflow.core.job import Planned
 from pytest_benchflow.core.result import MAX_RECORD_BYTES, RolloutResult
 from pytest_benchflow.jobs.importers import benchflow, harbor
-from pytest_benchflow.jobs.importers.record import CONTROLS
+from pytest_benchflow.jobs.importers.common import CONTROL_AGENTS
 from pytest_benchflow.jobs.statistics import Arm, arm_of
+
+#: However many trials a Harbor job claims to have, at most this many are added as not started.
+_MAX_NOT_STARTED = 1_000_000
 
 
 def read_rollout(folder: Path) -> RolloutResult | None:
-    """The rollout in `folder`, whichever runner wrote it. None for a job, a review or any other folder."""
+    """Read the rollout in `folder`, whichever runner wrote it. None for a job, a review or another folder."""
     record = _read_object(folder / layout.RESULT)
     try:
         if "trial_name" in record:
@@ -34,8 +39,12 @@ def read_rollout(folder: Path) -> RolloutResult | None:
     return RolloutResult.read(folder) if "outcome" in record else None
 
 
-def as_trials(results: Sequence[RolloutResult]) -> list[RolloutResult]:
-    """Number other runners' repeats as they began, without the faults that BenchFlow went on to retry."""
+def number_trials(results: Sequence[RolloutResult]) -> list[RolloutResult]:
+    """Number other runners' repeats of a task as trials, in the order in which they began.
+
+    BenchFlow keeps the folder of a rollout that it retried. Such a rollout is left out, and the retry becomes
+    the next attempt of the same trial. The results come back sorted by folder.
+    """
     trials: dict[tuple[str | None, Arm], list[RolloutResult]] = defaultdict(list)
     for result in sorted(results, key=lambda result: result.started_at):
         earlier = trials[result.task, arm_of(result)]
@@ -44,39 +53,57 @@ def as_trials(results: Sequence[RolloutResult]) -> list[RolloutResult]:
         earlier.append(result)
         if result.runner in ("harbor", "benchflow"):
             result.trial = len(earlier)
-    return sorted(
-        (result for kept in trials.values() for result in kept), key=lambda result: result.rollout_dir
-    )
+    kept = [result for same_task in trials.values() for result in same_task]
+    return sorted(kept, key=lambda result: result.rollout_dir)
 
 
-def unfinished(job: Path, folders: Sequence[Path], results: Sequence[RolloutResult]) -> Iterator[Planned]:
-    """The rollouts that were begun or promised, and left no result."""
-    count, finished = len(results), {result.task for result in results}
+def infer_unfinished(
+    job: Path, folders: Sequence[Path], results: Sequence[RolloutResult]
+) -> Iterator[Planned]:
+    """The rollouts of another runner's job that left no result: those begun, then those never started."""
+    accounted_for = len(results)
+    finished_tasks = {result.task for result in results}
     for folder in folders:
-        config = {} if (folder / layout.RESULT).exists() else _read_object(folder / layout.CONFIG)
+        if (folder / layout.RESULT).exists():
+            continue
+        config = _read_object(folder / layout.CONFIG)
+        is_harbor_trial = "trial_name" in config
+        is_benchflow_rollout = "task_path" in config and config.get("purpose", "task") == "task"
         # When BenchFlow resumes a job, it leaves the folder of the rollout that was cut short.
-        cut_short = "task_path" in config and folder.name.rpartition("__")[0] not in finished
-        if "trial_name" in config or (cut_short and config.get("purpose", "task") == "task"):
-            agent, model = config.get("agent") or {}, config.get("model")
-            if isinstance(table := agent, dict):
-                agent, model = (
-                    table.get("name") or table.get("import_path") or "oracle",
-                    table.get("model_name"),
-                )
-            count += 1
-            yield _planned(folder.name, str(agent), str(model) if model else None)
-    # Harbor's job says how many trials it has, but not whose. With one agent that is no riddle.
-    total, arms = (
-        _read_object(job / layout.RESULT).get("n_total_trials"),
-        {(r.agent, r.model) for r in results},
-    )
-    if isinstance(total, int) and len(arms) == 1:
-        for number in range(count, min(total, count + 1_000_000)):
-            yield _planned(f"not-started__{number + 1}", *next(iter(arms)))
+        was_run_again = _task_name(folder.name) in finished_tasks
+        if is_harbor_trial or (is_benchflow_rollout and not was_run_again):
+            accounted_for += 1
+            yield _planned(folder.name, *_agent_and_model(config))
+    # Harbor's job says how many trials it has, but not which agent each is for. So the trials that never
+    # started can be added only to a job with one agent and model.
+    total = _read_object(job / layout.RESULT).get("n_total_trials")
+    agents_and_models = {(result.agent, result.model) for result in results}
+    if isinstance(total, int) and len(agents_and_models) == 1:
+        agent, model = agents_and_models.pop()
+        for index in range(accounted_for, min(total, accounted_for + _MAX_NOT_STARTED)):
+            yield _planned(f"not-started__{index + 1}", agent, model)
+
+
+def _agent_and_model(config: dict[str, Any]) -> tuple[str, str | None]:
+    """Read them from a rollout's `config.json`, where `agent` is a table (Harbor) or a name (BenchFlow)."""
+    agent = config.get("agent") or {}
+    if isinstance(agent, dict):
+        name = agent.get("name") or agent.get("import_path") or "oracle"
+        model = agent.get("model_name")
+    else:
+        name = agent
+        model = config.get("model")
+    return str(name), str(model) if model else None
+
+
+def _task_name(rollout_name: str) -> str:
+    """The task's part of a rollout's name, which both runners write as `TASK__SUFFIX`."""
+    return rollout_name.rpartition("__")[0]
 
 
 def _planned(name: str, agent: str, model: str | None) -> Planned:
-    control, task = agent in CONTROLS, name.rpartition("__")[0]
+    control = agent in CONTROL_AGENTS
+    task = _task_name(name)
     return Planned(
         rollout=name,
         task=task,
@@ -88,6 +115,7 @@ def _planned(name: str, agent: str, model: str | None) -> Planned:
 
 
 def _read_object(path: Path) -> dict[str, Any]:
+    """The JSON object in a file. It is empty where the file is missing or holds another kind of value."""
     if not path.is_file():
         return {}
     try:

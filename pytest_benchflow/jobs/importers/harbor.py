@@ -1,4 +1,6 @@
-"""A Harbor trial as a result."""
+"""Turning a trial that Harbor stored into one of our results. The export to Harbor shares the name tables
+here.
+"""
 
 from datetime import datetime
 from pathlib import Path, PurePath
@@ -8,7 +10,12 @@ from pydantic import Field
 
 from pytest_benchflow.core.config import Conditions
 from pytest_benchflow.core.result import Fault, RoleRecord, StepRecord, Usage
-from pytest_benchflow.jobs.importers.record import Lenient, PeerResult, usable, verdict
+from pytest_benchflow.jobs.importers.common import (
+    ForeignRecord,
+    ImportedResult,
+    finite_rewards,
+    outcome_fields,
+)
 from pytest_benchflow.jobs.statistics import total_usage
 
 #: Harbor's exceptions that an agent brings on itself, with our kinds. After any other, no reward counts.
@@ -22,6 +29,7 @@ AGENT_FAULTS = {
     "AgentSafetyRefusalError": "agent-refusal",
     "ContentPolicyViolationError": "agent-refusal",
 }
+#: Harbor's exceptions that come from the verifier, and so leave a rollout unscored rather than errored.
 VERIFIER_FAULTS = {
     "RewardFileNotFoundError",
     "RewardFileEmptyError",
@@ -31,7 +39,7 @@ VERIFIER_FAULTS = {
     "DownloadVerifierDirError",
 }
 #: Where each of our conditions is in a trial's config.
-SETTINGS = {
+CONDITION_PATHS = {
     "timeout_multiplier": ("timeout_multiplier",),
     "agent_timeout_multiplier": ("agent_timeout_multiplier",),
     "verifier_timeout_multiplier": ("verifier_timeout_multiplier",),
@@ -47,6 +55,7 @@ SETTINGS = {
     "storage_mb": ("environment", "override_storage_mb"),
     "gpus": ("environment", "override_gpus"),
 }
+#: Harbor's timed phases, with our name for each.
 PHASES = {
     "environment_setup": "build",
     "agent_setup": "agent-setup",
@@ -54,33 +63,32 @@ PHASES = {
     "verifier": "verifier",
 }
 #: The key under which an export keeps our own result, for which Harbor's fields are too few.
-OURS = "pytest_benchflow"
+OWN_RESULT_KEY = "pytest_benchflow"
 
 
-class _TimeSpan(Lenient):
+class _HarborTimeSpan(ForeignRecord):
     started_at: datetime | None = None
     finished_at: datetime | None = None
 
     @property
     def seconds(self) -> float:
-        return (
-            self.finished_at.timestamp() - self.started_at.timestamp()
-            if self.started_at and self.finished_at
-            else 0.0
-        )
+        if self.started_at and self.finished_at:
+            return self.finished_at.timestamp() - self.started_at.timestamp()
+        return 0.0
 
 
-class _Exception(Lenient):
+class _HarborException(ForeignRecord):
     exception_type: str
     exception_message: str = ""
     policy: dict[str, Any] = {}
 
     @property
-    def graded(self) -> bool:
+    def reward_counts(self) -> bool:
+        """Whether a reward that was recorded after this exception still stands."""
         return self.exception_type in AGENT_FAULTS and self.policy.get("has_valid_reward") is not False
 
 
-class _HarborTokens(Lenient):
+class _HarborTokens(ForeignRecord):
     n_input_tokens: int | None = None
     n_cache_tokens: int | None = None
     n_output_tokens: int | None = None
@@ -97,105 +105,146 @@ class _HarborTokens(Lenient):
         )
 
 
-class _Verified(Lenient):
+class _HarborVerifierResult(ForeignRecord):
     rewards: dict[str, Any] | None = None
 
 
-class _Step(Lenient):
+class _HarborStep(ForeignRecord):
+    """What Harbor records of one step. A trial has the same fields for itself."""
+
     step_name: str = ""
     agent_result: _HarborTokens | None = None
-    verifier_result: _Verified | None = None
-    exception_info: _Exception | None = None
-    environment_setup: _TimeSpan | None = None
-    agent_setup: _TimeSpan | None = None
-    agent_execution: _TimeSpan | None = None
-    verifier: _TimeSpan | None = None
+    verifier_result: _HarborVerifierResult | None = None
+    exception_info: _HarborException | None = None
+    environment_setup: _HarborTimeSpan | None = None
+    agent_setup: _HarborTimeSpan | None = None
+    agent_execution: _HarborTimeSpan | None = None
+    verifier: _HarborTimeSpan | None = None
 
     @property
     def rewards(self) -> dict[str, Any] | None:
         return self.verifier_result.rewards if self.verifier_result else None
 
 
-class _Model(Lenient):
+class _HarborModel(ForeignRecord):
     name: str
     provider: str | None = None
 
 
-class _Agent(Lenient):
+class _HarborAgentInfo(ForeignRecord):
     name: str
     version: str | None = None
-    model_info: _Model | None = None
+    model_info: _HarborModel | None = None
 
 
-class _Trial(_Step, _TimeSpan):
+class _HarborTrial(_HarborStep, _HarborTimeSpan):
+    """A trial's `result.json`."""
+
     task_name: str
     task_checksum: str | None = None
     source: str | None = None
     config: dict[str, Any] = {}
-    agent_info: _Agent
+    agent_info: _HarborAgentInfo
     verifier_environment_mode: str | None = None
-    step_results: list[_Step] | None = None
-    ours: dict[str, Any] | None = Field(None, alias=OURS)
+    step_results: list[_HarborStep] | None = None
+    #: Present where the trial is our own export.
+    own_result: dict[str, Any] | None = Field(None, alias=OWN_RESULT_KEY)
 
 
-def read_trial(folder: Path, record: dict[str, Any]) -> PeerResult:
-    trial = _Trial.model_validate(record)
-    if trial.ours:
-        return PeerResult.model_validate({**trial.ours, "rollout_dir": folder})
-    steps, agent = trial.step_results or [], trial.agent_info
-    exceptions = [part.exception_info for part in (trial, *steps) if part.exception_info]
-    worst = min(exceptions, key=lambda exception: exception.graded, default=None)
-    model = _setting(trial.config, ("agent", "model_name")) or (
-        agent.model_info and "/".join(filter(None, [agent.model_info.provider, agent.model_info.name]))
-    )
-    timing = {
-        ours: round(sum(span.seconds for part in (trial, *steps) if (span := getattr(part, theirs))), 3)
-        for theirs, ours in PHASES.items()
-    }
-    return PeerResult(
+def read_trial(folder: Path, record: dict[str, Any]) -> ImportedResult:
+    """Convert the trial in `folder`, given its parsed `result.json`."""
+    trial = _HarborTrial.model_validate(record)
+    if trial.own_result:
+        return ImportedResult.model_validate({**trial.own_result, "rollout_dir": folder})
+    steps = trial.step_results or []
+    agent = trial.agent_info
+    model = _model_name(trial)
+    task_digest = trial.task_checksum
+    if task_digest:
+        task_digest = f"harbor:{task_digest}"
+    fault, reward_counts = _fault(trial)
+    return ImportedResult(
         runner="harbor",
         task=trial.task_name,
         task_path=_setting(trial.config, ("task", "path")) or trial.task_name,
-        task_digest=trial.task_checksum and f"harbor:{trial.task_checksum}",
+        task_digest=task_digest,
         dataset=trial.source,
         agent=agent.name,
         model=model,
         roles=[RoleRecord(name="agent", agent=agent.name, agent_version=agent.version, model=model)],
         steps=[
-            StepRecord(name=PurePath(step.step_name).name, rewards=usable(step.rewards)) for step in steps
+            StepRecord(name=PurePath(step.step_name).name, rewards=finite_rewards(step.rewards))
+            for step in steps
         ],
         sandbox=_setting(trial.config, ("environment", "type")) or "docker",
         isolation="separate" if trial.verifier_environment_mode == "separate" else None,
         overrides=_overrides(trial.config),
-        usage=total_usage(
-            p.agent_result.usage() for p in ([trial] if trial.agent_result else steps) if p.agent_result
-        ),
+        usage=_usage(trial),
         started_at=(trial.started_at or datetime.fromtimestamp(folder.stat().st_mtime)).astimezone(),
-        timing={
-            **{name: seconds for name, seconds in timing.items() if seconds},
-            "total": round(trial.seconds, 3),
-        },
+        timing=_timing(trial),
         rollout_dir=folder,
-        **verdict(
-            agent.name, trial.rewards, _fault(worst, trial) if worst else None, bool(worst and worst.graded)
-        ),
+        **outcome_fields(agent.name, trial.rewards, fault, reward_counts),
     )
 
 
-def _fault(exception: _Exception, trial: _Trial) -> Fault:
+def _model_name(trial: _HarborTrial) -> Any:
+    """The model in the trial's config, or else the one that the agent reported."""
+    if configured := _setting(trial.config, ("agent", "model_name")):
+        return configured
+    reported = trial.agent_info.model_info
+    if reported is None:
+        return None
+    return "/".join(part for part in (reported.provider, reported.name) if part)
+
+
+def _usage(trial: _HarborTrial) -> Usage | None:
+    """The trial's own token counts, or else the sum of its steps'."""
+    parts = [trial] if trial.agent_result else (trial.step_results or [])
+    return total_usage(part.agent_result.usage() for part in parts if part.agent_result)
+
+
+def _timing(trial: _HarborTrial) -> dict[str, float]:
+    """The seconds of each phase that took any, summed over the trial and its steps, and the total."""
+    parts = [trial, *(trial.step_results or [])]
+    timing = {}
+    for harbor_phase, phase in PHASES.items():
+        spans = [getattr(part, harbor_phase) for part in parts]
+        if seconds := round(sum(span.seconds for span in spans if span), 3):
+            timing[phase] = seconds
+    timing["total"] = round(trial.seconds, 3)
+    return timing
+
+
+def _fault(trial: _HarborTrial) -> tuple[Fault | None, bool]:
+    """The fault that decides the outcome, and whether a reward still counts.
+
+    Of the exceptions of the trial and its steps, it is the first that voids the reward, or else the first.
+    """
+    parts = [trial, *(trial.step_results or [])]
+    exceptions = [part.exception_info for part in parts if part.exception_info]
+    if not exceptions:
+        return None, False
+    exception = next((each for each in exceptions if not each.reward_counts), exceptions[0])
     name = exception.exception_type
-    begun = trial.agent_execution or any(step.agent_execution for step in trial.step_results or ())
-    phase = "verifier" if name in VERIFIER_FAULTS else "agent" if begun or exception.graded else "setup"
-    return Fault(phase=phase, kind=AGENT_FAULTS.get(name, name), message=exception.exception_message or name)
+    if name in VERIFIER_FAULTS:
+        phase = "verifier"
+    elif exception.reward_counts or any(part.agent_execution for part in parts):
+        phase = "agent"
+    else:
+        phase = "setup"
+    fault = Fault(phase=phase, kind=AGENT_FAULTS.get(name, name), message=exception.exception_message or name)
+    return fault, exception.reward_counts
 
 
 def _setting(config: Any, keys: tuple[str, ...]) -> Any:
+    """The value that `keys` lead to in nested tables, or None where there is none."""
     for key in keys:
         config = config.get(key) if isinstance(config, dict) else None
     return config
 
 
 def _overrides(config: dict[str, Any]) -> dict[str, Any]:
+    """The conditions that a trial's config sets to something other than their defaults, under our names."""
     defaults = {**Conditions().model_dump(), "timeout_multiplier": 1.0}
-    values = {name: _setting(config, keys) for name, keys in SETTINGS.items()}
+    values = {name: _setting(config, keys) for name, keys in CONDITION_PATHS.items()}
     return {name: value for name, value in values.items() if value not in (None, defaults.get(name))}

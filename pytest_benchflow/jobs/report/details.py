@@ -1,4 +1,4 @@
-"""What the page shows of one rollout, cut down to its share of the page."""
+"""The data that the report shows for one rollout, shortened to fit that rollout's share of the page."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.files import read_text
 from pytest_benchflow.core.result import MAX_RECORD_BYTES, RolloutResult
-from pytest_benchflow.jobs.reading import own_file, verifier_logs
+from pytest_benchflow.jobs.rollout_files import file_inside, verifier_logs
 from pytest_benchflow.jobs.tables import dollars, duration
 from pytest_benchflow.rewards.workspace.changes import Changes
 
@@ -19,35 +19,37 @@ Json = dict[str, Any]
 
 #: No text is cut shorter than this. Rather, entries in the middle of a long list are left out.
 _SHORTEST_TEXT = 240
+_MAX_PROBLEM_LENGTH = 500
+_MAX_FAULT_LENGTH = 4000
 _DIFF_HEADER = re.compile(r"\A--- .*\n\+\+\+ .*\n")
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
-def details(result: RolloutResult, budget: int) -> Json:
-    """`budget` is roughly how many characters to keep."""
+def rollout_details(result: RolloutResult, budget: int) -> Json:
+    """The data that `report.js` shows for an opened rollout, cut to roughly `budget` characters."""
     problems: list[str] = []
 
     def section(read: Callable[[RolloutResult], list[Json]], share: float) -> list[Json]:
+        """Read a section and fit it to its share of the budget. One that cannot be read is left empty."""
         try:
-            return _fitted(read(result), int(budget * share))
+            return _fit_to_budget(read(result), int(budget * share))
         except (BenchError, OSError, ValueError) as error:
-            problems.append(f"Part of this rollout's folder could not be read: {error}"[:500])
+            problems.append(f"Part of this rollout's folder could not be read: {error}"[:_MAX_PROBLEM_LENGTH])
             return []
 
     sections = {
-        "events": section(_events, 0.55),
-        "files": section(_changes, 0.15),
-        "checks": section(
-            lambda r: [{"name": c.name, "status": c.status, "text": c.message} for c in r.checks], 0.05
-        ),
-        "verifier": section(lambda r: _logs(r, verifier_logs(r), budget), 0.15),
-        "findings": section(
-            lambda r: [{**dict(f), "detail": None, "text": f.detail} for f in r.findings], 0.05
-        ),
-        "logs": section(lambda r: _logs(r, _other_logs(r), budget), 0.05),
+        "events": section(_events, share=0.55),
+        "files": section(_changes, share=0.15),
+        "checks": section(_checks, share=0.05),
+        "verifier": section(lambda r: _logs(r, verifier_logs(r), budget), share=0.15),
+        "findings": section(_findings, share=0.05),
+        "logs": section(lambda r: _logs(r, _other_logs(r), budget), share=0.05),
     }
+    # The two faults are often the same one, which is shown once.
     faults = dict.fromkeys(
-        f"{f.kind}: {_cut(f.message, 4000)}" for f in (result.fault, result.agent_fault) if f
+        f"{fault.kind}: {_cut_middle(fault.message, _MAX_FAULT_LENGTH)}"
+        for fault in (result.fault, result.agent_fault)
+        if fault
     )
     return {
         "name": result.rollout_dir.name,
@@ -62,18 +64,27 @@ def details(result: RolloutResult, budget: int) -> Json:
 
 
 def _facts(result: RolloutResult) -> Json:
+    """The labelled values of the Details tab. Those that are None or empty are not shown."""
     usage, judge = result.usage, result.judge_usage
+    agent = result.agent
+    if result.roles:
+        agent += f" {result.roles[0].agent_version or ''}"
+    tokens = None
+    if usage:
+        tokens = (
+            f"{usage.input_tokens:,} in ({usage.cache_read_tokens:,} cached), {usage.output_tokens:,} out"
+        )
+    overrides = json.dumps(result.overrides, ensure_ascii=False, default=str) if result.overrides else None
     return {
-        "Agent": " ".join([result.agent, *(role.agent_version or "" for role in result.roles[:1])]),
+        "Agent": agent,
         "Model": result.model,
         "Trial": f"{result.trial}, attempt {result.attempt}",
         "Expected": result.expected,
         "Threshold": result.threshold,
         "Rewards": ", ".join(f"{name} {value:g}" for name, value in (result.rewards or {}).items()),
-        "Tokens": usage
-        and f"{usage.input_tokens:,} in ({usage.cache_read_tokens:,} cached), {usage.output_tokens:,} out",
-        "Cost": usage and dollars(usage.cost_usd),
-        "Judge's cost": judge and dollars(judge.cost_usd),
+        "Tokens": tokens,
+        "Cost": dollars(usage.cost_usd) if usage else None,
+        "Judge's cost": dollars(judge.cost_usd) if judge else None,
         "Time": ", ".join(f"{phase} {duration(seconds)}" for phase, seconds in result.timing.items()),
         "Started": f"{result.started_at:%Y-%m-%d %H:%M:%S %Z}",
         "Sandbox": result.sandbox + ("" if result.task_image else ", not the task's image"),
@@ -81,9 +92,7 @@ def _facts(result: RolloutResult) -> Json:
         "Isolation": result.isolation,
         "Agent's exit code": result.agent_exit_code,
         "Verifier's exit code": result.verifier_exit_code,
-        "Overrides": json.dumps(result.overrides, ensure_ascii=False, default=str)
-        if result.overrides
-        else None,
+        "Overrides": overrides,
         "Task digest": result.task_digest,
         "Runner": f"{result.runner} {result.runner_version or ''}",
     }
@@ -106,7 +115,7 @@ def _events(result: RolloutResult) -> list[Json]:
 
 
 def _arguments(event: Event) -> str:
-    """Text arguments as they are, so that a script keeps its lines."""
+    """A tool call's arguments as text. Strings are not quoted as JSON, so that a script keeps its lines."""
     values = {
         name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         for name, value in (event.arguments or {}).items()
@@ -115,12 +124,24 @@ def _arguments(event: Event) -> str:
     return "\n".join(lines) or event.text
 
 
+def _checks(result: RolloutResult) -> list[Json]:
+    return [{"name": check.name, "status": check.status, "text": check.message} for check in result.checks]
+
+
+def _findings(result: RolloutResult) -> list[Json]:
+    # The detail moves to `text`, which is the key that is cut to fit.
+    return [{**dict(finding), "detail": None, "text": finding.detail} for finding in result.findings]
+
+
 def _changes(result: RolloutResult) -> list[Json]:
-    """Each step's changes, or else the rollout's."""
-    places = {f"{step.name}: ": Path(layout.STEPS_DIR, step.name) for step in result.steps} or {"": Path()}
+    """The files that the agent changed, with their diffs: for each step, or else for the whole rollout."""
+    if result.steps:
+        folders = {f"{step.name}: ": Path(layout.STEPS_DIR, step.name) for step in result.steps}
+    else:
+        folders = {"": Path()}
     entries: list[Json] = []
-    for prefix, place in places.items():
-        if path := own_file(result.rollout_dir, place / layout.CHANGES):
+    for prefix, folder in folders.items():
+        if path := file_inside(result.rollout_dir, folder / layout.CHANGES):
             changes = Changes.model_validate_json(read_text(path, limit=MAX_RECORD_BYTES))
             for file in changes.files:
                 diff = _DIFF_HEADER.sub("", file.diff or "")
@@ -131,15 +152,14 @@ def _changes(result: RolloutResult) -> list[Json]:
 
 
 def _other_logs(result: RolloutResult) -> list[Path]:
-    names = [
-        layout.AGENT_LOG,
-        "agent/oracle.txt",
-        *([] if result.scored else [layout.BUILD_LOG, layout.SETUP_LOG]),
-    ]
-    return [path for name in names if (path := own_file(result.rollout_dir, name))]
+    names = [layout.AGENT_LOG, "agent/oracle.txt"]
+    if not result.scored:
+        names += [layout.BUILD_LOG, layout.SETUP_LOG]
+    return [path for name in names if (path := file_inside(result.rollout_dir, name))]
 
 
 def _logs(result: RolloutResult, paths: Sequence[Path], limit: int) -> list[Json]:
+    """The first and last `limit` bytes of each log that is not blank. `unread` counts those between."""
     logs = []
     for path in paths:
         size = path.stat().st_size
@@ -153,28 +173,40 @@ def _logs(result: RolloutResult, paths: Sequence[Path], limit: int) -> list[Json
     return logs
 
 
-def _fitted(entries: list[Json], budget: int) -> list[Json]:
-    """The entries within `budget`: short texts stay whole, and the long ones share what is left."""
-    most = max(2, budget // _SHORTEST_TEXT)
-    if len(entries) > most:
-        entries = [
-            *entries[: most // 2],
-            {"gap": len(entries) - most // 2 * 2, "text": ""},
-            *entries[-(most // 2) :],
-        ]
-    lengths, limit = sorted(len(entry["text"]) for entry in entries), budget
-    for index, length in enumerate(lengths):
+def _fit_to_budget(entries: list[Json], budget: int) -> list[Json]:
+    """Shorten a section's entries to about `budget` characters, and drop their keys that are None.
+
+    If there are too many entries, those in the middle are replaced by one whose `gap` says how many they
+    were.
+    """
+    max_entries = max(2, budget // _SHORTEST_TEXT)
+    if len(entries) > max_entries:
+        kept_at_each_end = max_entries // 2
+        gap = {"gap": len(entries) - 2 * kept_at_each_end, "text": ""}
+        entries = [*entries[:kept_at_each_end], gap, *entries[-kept_at_each_end:]]
+    limit = _length_limit([len(entry["text"]) for entry in entries], budget)
+    for entry in entries:
+        unread = entry.pop("unread", None) or 0
+        entry["text"] = _COLOURS.sub("", _cut_middle(entry["text"], limit, unread))
+    return [{key: value for key, value in entry.items() if value is not None} for entry in entries]
+
+
+def _length_limit(lengths: list[int], budget: int) -> int:
+    """The length to cut texts to, so that the short ones stay whole and the long ones share what is left."""
+    limit = budget
+    for index, length in enumerate(sorted(lengths)):
         limit = budget // (len(lengths) - index)
         if length > limit:
             break
         budget -= length
-    limit = max(limit, _SHORTEST_TEXT)
-    for entry in entries:
-        entry["text"] = _COLOURS.sub("", _cut(entry["text"], limit, entry.pop("unread", None) or 0))
-    return [{key: value for key, value in entry.items() if value is not None} for entry in entries]
+    return max(limit, _SHORTEST_TEXT)
 
 
-def _cut(text: str, limit: int, unread: int = 0) -> str:
+def _cut_middle(text: str, limit: int, unread: int = 0) -> str:
+    """Keep `limit` characters from the two ends of a text, and say how many are left out between them.
+
+    `unread` is how much of the middle was never read.
+    """
     if len(text) <= limit and not unread:
         return text
     half = min(limit, len(text)) // 2

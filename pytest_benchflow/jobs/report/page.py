@@ -1,4 +1,8 @@
-"""The report: tables and plots as markup, and each rollout as data that is parsed only when it is opened."""
+"""Writing the HTML report from its template.
+
+Tables and plots are markup. Each rollout's details are embedded as JSON, which is parsed only when that
+rollout is opened.
+"""
 
 import base64
 import hashlib
@@ -17,7 +21,7 @@ from pytest_benchflow.jobs import tables
 from pytest_benchflow.jobs.output import new_file
 from pytest_benchflow.jobs.reading import StoredJob, read_job
 from pytest_benchflow.jobs.report import plots
-from pytest_benchflow.jobs.report.details import details
+from pytest_benchflow.jobs.report.details import rollout_details
 from pytest_benchflow.jobs.statistics import (
     Group,
     arm_of,
@@ -29,35 +33,36 @@ from pytest_benchflow.jobs.statistics import (
     unfinished,
 )
 
-#: The characters of conversations, diffs and logs that all rollouts share, and the bounds of one's share.
+#: How many characters of conversations, diffs and logs the page holds, for all rollouts together.
 PAGE_BUDGET = 40_000_000
-LEAST_SHARE, MOST_SHARE = 4_000, 2_000_000
+#: The bounds on one rollout's share of them.
+MIN_ROLLOUT_BUDGET = 4_000
+MAX_ROLLOUT_BUDGET = 2_000_000
 
 
 @dataclass(frozen=True)
-class _Column:
-    """One arm of one job. A planned rollout without a result is None."""
+class _ReportColumn:
+    """A column of the report's grid of tasks: one arm of one job, with its trials of each task.
+
+    A planned rollout without a result is None.
+    """
 
     group: Group
     tasks: dict[str, list[RolloutResult | None]]
 
 
 def write_report(jobs: Iterable[str | Path], target: Path) -> None:
-    """Write one page about the jobs, whose arms stand side by side."""
-    stored = list({job.path.resolve(): job for job in map(read_job, jobs)}.values())
+    """Write one HTML page about the jobs to `target`, with their arms side by side."""
+    distinct_jobs = {job.path.resolve(): job for job in map(read_job, jobs)}
+    stored = list(distinct_jobs.values())
     names = [job.name for job in stored]
-    prefixes = (
-        [""]
-        if len(stored) == 1
-        else [f"{job.name if names.count(job.name) == 1 else job.path}: " for job in stored]
-    )
-    columns = [
-        column for job, prefix in zip(stored, prefixes, strict=True) for column in _columns(job, prefix)
-    ]
+    columns = [column for job in stored for column in _columns(job, _label_prefix(job, names))]
     results = [result for job in stored for result in job.results]
     groups = [column.group for column in columns]
-    share = max(LEAST_SHARE, min(MOST_SHARE, PAGE_BUDGET // max(1, len(results))))
-    script, phases = _asset("report.js"), list(map(plots.mean_phases, groups))
+    equal_share = PAGE_BUDGET // max(1, len(results))
+    rollout_budget = max(MIN_ROLLOUT_BUDGET, min(MAX_ROLLOUT_BUDGET, equal_share))
+    script = _asset("report.js")
+    phases = [plots.mean_phases(group) for group in groups]
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -75,7 +80,7 @@ def write_report(jobs: Iterable[str | Path], target: Path) -> None:
         phase_names=[name for name in plots.PHASES if any(name in each for each in phases)],
         longest=max((sum(each.values()) for each in phases), default=0) or 1,
         numbers={result.rollout_dir: number for number, result in enumerate(results)},
-        records=_records(results, share),
+        records=_embedded_details(results, rollout_budget),
         style=Markup(_asset("report.css")),
         script=Markup(script),
         script_hash=Markup(base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()),
@@ -84,22 +89,32 @@ def write_report(jobs: Iterable[str | Path], target: Path) -> None:
         file.writelines(page)
 
 
-def _columns(job: StoredJob, prefix: str) -> Iterator[_Column]:
-    arms, absent = split_by_arm(job.results), unfinished(job.results, job.planned)
+def _label_prefix(job: StoredJob, all_names: list[str]) -> str:
+    """What goes before the labels of a job's arms, to tell them from the other jobs' on the page."""
+    if len(all_names) == 1:
+        return ""
+    if all_names.count(job.name) == 1:
+        return f"{job.name}: "
+    return f"{job.path}: "
+
+
+def _columns(job: StoredJob, prefix: str) -> Iterator[_ReportColumn]:
+    arms = split_by_arm(job.results)
+    missing = unfinished(job.results, job.planned)
     for group in summarise(job.results, job.planned).groups:
         tasks: dict[str, list[RolloutResult | None]] = defaultdict(list)
         for task, trials in split_by_task(arms.get(group.arm, [])).items():
             tasks[task] += sorted(trials, key=lambda result: result.trial)
-        for slot in absent:
-            if matching_arm(arm_of(slot), arms) == group.arm:
-                tasks[slot.task].append(None)
-        yield _Column(group.model_copy(update={"label": prefix + group.label}), dict(tasks))
+        for entry in missing:
+            if matching_arm(arm_of(entry), arms) == group.arm:
+                tasks[entry.task].append(None)
+        yield _ReportColumn(group.model_copy(update={"label": prefix + group.label}), dict(tasks))
 
 
-def _records(results: Sequence[RolloutResult], share: int) -> Iterator[Markup]:
-    """JSON in which nothing can end the element that holds it."""
+def _embedded_details(results: Sequence[RolloutResult], budget: int) -> Iterator[Markup]:
+    """Each rollout's details as JSON, with `<` escaped so that no text can end the `<script>` around it."""
     for result in results:
-        yield Markup(to_json(details(result, share)).decode().replace("<", "\\u003c"))
+        yield Markup(to_json(rollout_details(result, budget)).decode().replace("<", "\\u003c"))
 
 
 def _asset(name: str) -> str:

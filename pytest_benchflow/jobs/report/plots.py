@@ -1,7 +1,7 @@
-"""Where the marks of the page's plots go."""
+"""The numbers behind the report's two plots: score against cost, and the time spent in each phase."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pytest_benchflow.jobs.statistics import Group
@@ -10,13 +10,18 @@ from pytest_benchflow.jobs.tables import duration
 #: The phases in the order of a rollout. Whatever else took time is `other`.
 PHASES = ("build", "sandbox", "setup", "agent-setup", "agent", "verifier", "other")
 #: The height of a label, as a share of the plot's.
-_LINE = 0.085
+_LABEL_HEIGHT = 0.085
+#: The scatter plot's horizontal axis is divided into this many steps.
+_AXIS_STEPS = 4
+#: The axis reaches at least this many times as far as the largest value.
+_AXIS_HEADROOM = 1.05
 
 
 @dataclass(frozen=True)
 class Point:
-    """An arm's mark. `x` runs from 0 to 1 along the axis."""
+    """One arm's point in the scatter plot. `x` runs from 0 to 1 along the horizontal axis."""
 
+    #: The arm's position among the report's groups.
     index: int
     group: Group
     x: float
@@ -27,61 +32,90 @@ class Point:
 
 @dataclass(frozen=True)
 class Scatter:
+    """The scatter plot of each arm's score against `measure`, which is cost, tokens or time."""
+
     measure: str
     points: list[Point]
+    #: Each tick's position from 0 to 1, and its label.
     ticks: list[tuple[float, str]]
     #: How many scored arms have no figure for the measure.
     unplaced: int
 
 
 def scatter(groups: Sequence[Group]) -> Scatter:
-    """Score against what a rollout cost: in dollars, or else in tokens, or else in time."""
+    """Plot each arm's score against what one rollout cost: in dollars, or else in tokens, or else in time.
+
+    Controls are plotted only where no agent was scored.
+    """
     scored = {index: group for index, group in enumerate(groups) if group.score is not None}
-    agents = {index: group for index, group in scored.items() if not group.arm.control} or scored
-    measures: dict[str, tuple[Callable[[Group], float | None], Callable[[float], str]]] = {
-        "cost": (lambda group: group.usage.cost_usd if group.usage else None, lambda value: f"${value:.3g}"),
-        "tokens": (
-            lambda group: group.usage.total_tokens if group.usage else None,
-            lambda value: f"{value:,.0f}",
-        ),
-        "time": (lambda group: group.time_sec, duration),
-    }
-    measure = next((name for name, (read, _) in measures.items() if any(map(read, agents.values()))), "time")
-    read, spell = measures[measure]
-    means = {
-        index: total / _finished(group)
-        for index, group in agents.items()
-        if (total := read(group)) is not None
-    }
-    step = _round_step(max(means.values(), default=0) or 1)
-    heights = _apart({index: groups[index].score or 0.0 for index in means})
-    points = [Point(n, groups[n], mean / (4 * step), spell(mean), heights[n]) for n, mean in means.items()]
-    return Scatter(measure, points, [(n / 4, spell(n * step)) for n in range(5)], len(agents) - len(means))
+    plotted = {index: group for index, group in scored.items() if not group.arm.control} or scored
+    measure = _choose_measure(list(plotted.values()))
+    means = {}
+    for index, group in plotted.items():
+        total = _total(group, measure)
+        if total is not None:
+            means[index] = total / _finished_rollouts(group)
+    step = _tick_step(max(means.values(), default=0) or 1)
+    label_heights = _spread_labels({index: groups[index].score or 0.0 for index in means})
+    points = [
+        Point(
+            index, groups[index], mean / (_AXIS_STEPS * step), _as_text(mean, measure), label_heights[index]
+        )
+        for index, mean in means.items()
+    ]
+    ticks = [(tick / _AXIS_STEPS, _as_text(tick * step, measure)) for tick in range(_AXIS_STEPS + 1)]
+    return Scatter(measure, points, ticks, unplaced=len(plotted) - len(means))
+
+
+def _choose_measure(groups: Sequence[Group]) -> str:
+    for measure in ("cost", "tokens"):
+        if any(_total(group, measure) for group in groups):
+            return measure
+    return "time"
+
+
+def _total(group: Group, measure: str) -> float | None:
+    """What all of an arm's rollouts cost in this measure, or None where that is not known."""
+    if measure == "time":
+        return group.time_sec
+    if group.usage is None:
+        return None
+    return group.usage.cost_usd if measure == "cost" else group.usage.total_tokens
+
+
+def _as_text(value: float, measure: str) -> str:
+    if measure == "cost":
+        return f"${value:.3g}"
+    if measure == "tokens":
+        return f"{value:,.0f}"
+    return duration(value)
 
 
 def mean_phases(group: Group) -> dict[str, float]:
-    """The seconds that one rollout spent in each phase."""
+    """The mean seconds that one of the arm's rollouts spent in each phase."""
     seconds = {phase: group.timing.get(phase, 0.0) for phase in PHASES[:-1]}
     seconds["other"] = max(0.0, group.time_sec - sum(seconds.values()))
-    return {phase: total / _finished(group) for phase, total in seconds.items() if total > 0}
+    return {phase: total / _finished_rollouts(group) for phase, total in seconds.items() if total > 0}
 
 
-def _apart(heights: dict[int, float]) -> dict[int, float]:
-    """The heights, moved down until they are a line apart, and then back up where they ran off the plot."""
-    moved, above = {}, math.inf
+def _spread_labels(heights: dict[int, float]) -> dict[int, float]:
+    """Move labels down until none covers another, but keep each high enough for those below it to fit."""
+    moved = {}
+    label_above = math.inf
     for rank, index in enumerate(sorted(heights, key=lambda index: -heights[index])):
-        lowest = (len(heights) - 1 - rank) * _LINE
-        moved[index] = above = max(lowest, min(heights[index], above - _LINE))
+        room_below = (len(heights) - 1 - rank) * _LABEL_HEIGHT
+        moved[index] = max(room_below, min(heights[index], label_above - _LABEL_HEIGHT))
+        label_above = moved[index]
     return moved
 
 
-def _finished(group: Group) -> int:
+def _finished_rollouts(group: Group) -> int:
+    """How many of the arm's rollouts left a result, but at least 1, since it is used to divide."""
     return max(1, group.planned - group.missing)
 
 
-def _round_step(largest: float) -> float:
-    """A round number, four of which reach past `largest`."""
-    power = 10.0 ** math.floor(math.log10(largest / 4))
-    return next(
-        power * factor for factor in (1, 1.5, 2, 3, 5, 10, 15) if power * factor * 4 >= largest * 1.05
-    )
+def _tick_step(largest: float) -> float:
+    """A round distance between ticks, with which the axis reaches a little past `largest`."""
+    power_of_ten = 10.0 ** math.floor(math.log10(largest / _AXIS_STEPS))
+    round_steps = [power_of_ten * factor for factor in (1, 1.5, 2, 3, 5, 10, 15)]
+    return next(step for step in round_steps if step * _AXIS_STEPS >= largest * _AXIS_HEADROOM)

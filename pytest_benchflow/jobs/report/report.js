@@ -1,5 +1,6 @@
 "use strict";
-// Whatever a rollout holds reaches the page only through `append`, which makes text of a string.
+// The report's script: it filters the grid of tasks, and shows one rollout's details in a drawer.
+// A rollout's text reaches the page only through `append`, which never reads a string as markup.
 
 const drawer = document.getElementById("drawer");
 const rows = [...document.querySelectorAll("#grid tbody tr")];
@@ -19,6 +20,7 @@ function button(label, action) {
   return element;
 }
 
+// A titled block, which can be folded if it has a body.
 function entry(className, title, body, open = true) {
   if (!body) return make("div", `entry ${className}`, make("p", "title", title));
   const element = make("details", `entry ${className}`, make("summary", "", title), body);
@@ -26,6 +28,7 @@ function entry(className, title, body, open = true) {
   return element;
 }
 
+// Renders each item. An item with `gap` stands for that many that were left out; `otherwise` is for no items.
 function list(items, render, otherwise) {
   const gap = (item) => make("p", "empty", `${item.gap} more are in the rollout's folder.`);
   if (!items.length) return otherwise ? [make("p", "empty", otherwise)] : [];
@@ -61,6 +64,7 @@ function finding(item) {
   return entry("", title, code(item.text));
 }
 
+// For each tab: the count to show beside its name (0 for none), and a function that renders its content.
 function tabsOf(rollout) {
   const facts = rollout.facts.flatMap(([name, value]) => [make("dt", "", name), make("dd", "", value)]);
   return {
@@ -98,13 +102,14 @@ function show(rollout) {
   if (!drawer.open) drawer.showModal();
 }
 
-function follow(hash) {
+// Opens the rollout that the address names as #rollout-N, or closes the drawer if it names none.
+function showFromHash(hash) {
   const data = document.getElementById(hash.replace("#rollout-", "data-"));
   if (data) show(JSON.parse(data.textContent));
   else if (drawer.open) drawer.close();
 }
 
-function filter() {
+function filterTasks() {
   const text = document.getElementById("filter").value.trim().toLowerCase();
   const onlyProblems = document.getElementById("problems").checked;
   for (const row of rows) {
@@ -113,8 +118,8 @@ function filter() {
   }
 }
 
-document.querySelector(".bar").addEventListener("input", filter);
+document.querySelector(".bar").addEventListener("input", filterTasks);
 drawer.addEventListener("click", (click) => click.target === drawer && drawer.close());
 drawer.addEventListener("close", () => drawer.open || history.replaceState(null, "", location.href.split("#")[0]));
-addEventListener("hashchange", () => follow(location.hash));
-follow(location.hash);
+addEventListener("hashchange", () => showFromHash(location.hash));
+showFromHash(location.hash);

@@ -1,4 +1,4 @@
-"""Harbor's and BenchFlow's jobs, written here in their shape."""
+"""Importing Harbor's and BenchFlow's jobs, which are written here in their shape, and exporting to Harbor."""
 
 import codecs
 import json
@@ -21,12 +21,14 @@ ATIF = {
 
 
 def write(path, value):
+    """Write a JSON file, and return its folder."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(value))
     return path.parent
 
 
 def trial(job, name="fix__aB3dE9x", rewards=None, exception=None, **more):
+    """Write a Harbor trial into `job`, and return its folder."""
     record = {
         "task_name": f"org/{name.partition('__')[0]}",
         "trial_name": name,
@@ -47,6 +49,7 @@ def trial(job, name="fix__aB3dE9x", rewards=None, exception=None, **more):
 
 
 def benchflow(job, name="fix__0a1b2c3d", at="10:00:00", **more):
+    """Write a BenchFlow rollout into `job`, and return its folder."""
     record = {"task_name": name.partition("__")[0], "rollout_name": name, "agent": "solver", "model": "m"}
     return write(job / name / "result.json", {**record, "started_at": f"2026-01-01 {at}.5", **more})
 
@@ -142,7 +145,7 @@ def test_benchflows_retries_and_reviews_are_not_trials(tmp_path):
     assert stored.planned == []
 
 
-def test_a_peers_file_may_be_saved_on_windows_but_not_damaged(cli, tmp_path):
+def test_another_runners_file_may_be_saved_on_windows_but_not_damaged(cli, tmp_path):
     file = trial(tmp_path, rewards={"reward": 1}) / "result.json"
     file.write_bytes(codecs.BOM_UTF8 + file.read_bytes().replace(b", ", b",\r\n"))
     assert bf.collect_metrics(tmp_path).score == 1
@@ -151,7 +154,7 @@ def test_a_peers_file_may_be_saved_on_windows_but_not_damaged(cli, tmp_path):
         assert str(file) in cli("results", tmp_path).err
 
 
-def test_every_command_reads_a_peers_job(cli, tmp_path):
+def test_every_command_reads_another_runners_job(cli, tmp_path):
     write(trial(tmp_path / "h", rewards={"reward": 1}) / "agent" / "trajectory.json", ATIF)
     write(benchflow(tmp_path / "b", rewards={"reward": 0.0}) / "trainer" / "atif.json", ATIF)
     jobs = tmp_path / "h", tmp_path / "b"

@@ -1,7 +1,5 @@
 """The order in which a job's rollouts start, so that parallel ones end together."""
 
-import json
-import os
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -11,16 +9,20 @@ from pathlib import Path
 from statistics import fmean, median
 
 from pytest_benchflow.core import layout
+from pytest_benchflow.core.errors import ConfigError
+from pytest_benchflow.core.result import RolloutResult
+from pytest_benchflow.jobs.store import jobs_by_last_run
 
-#: Reading earlier jobs stops after this many results, newest job first.
-MAX_REMEMBERED = 5000
+#: Reading earlier jobs stops after this many results. It begins with the job that ran last.
+MAX_PAST_RESULTS = 5000
 
+#: Seconds, by task and agent.
 Durations = Mapping[tuple[str, str], float]
 
 
 @dataclass(frozen=True)
 class PlannedWork:
-    """What ordering needs to know of a rollout."""
+    """The facts about a planned rollout that decide when it should start."""
 
     task: str
     agent: str
@@ -30,67 +32,89 @@ class PlannedWork:
 
 
 def past_durations(jobs_dir: Path) -> Durations:
-    """Mean seconds of each task and agent, in the newest job that scored it. Damaged files are skipped."""
-    newest: dict[tuple[str, str], str] = {}
-    seconds: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for job, file in islice(_result_files(jobs_dir), MAX_REMEMBERED):
-        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            result = json.loads(file.read_bytes())
-            key = (str(result["task"]), str(result["agent"]))
-            took = float(result["timing"]["total"]) - float(result["timing"].get("build", 0))
-            if result["reward"] is not None and took >= 0 and newest.setdefault(key, job) == job:
-                seconds[key].append(took)
-    return {key: fmean(values) for key, values in seconds.items()}
+    """The mean seconds that each task and agent took, without the build, in the last job to run and score it.
+
+    Results that are damaged or cannot be read are skipped.
+    """
+    source_job: dict[tuple[str, str], Path] = {}
+    durations: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for folder in islice(_finished_rollouts(jobs_dir), MAX_PAST_RESULTS):
+        try:
+            result = RolloutResult.read(folder)
+        except (ConfigError, OSError):
+            continue
+        if result is None or result.reward is None or "total" not in result.timing:
+            continue
+        seconds = result.timing["total"] - result.timing.get("build", 0)
+        if seconds >= 0:
+            key = (result.task, result.agent)
+            source_job.setdefault(key, folder.parent)
+            if source_job[key] == folder.parent:
+                durations[key].append(seconds)
+    return {key: fmean(values) for key, values in durations.items()}
 
 
-def _result_files(jobs_dir: Path) -> Iterator[tuple[str, Path]]:
+def _finished_rollouts(jobs_dir: Path) -> Iterator[Path]:
+    """The folders that hold a result, beginning with those of the job that ran last."""
     with suppress(OSError):
-        for record in sorted(jobs_dir.glob(f"*/{layout.JOB}"), key=os.path.getmtime, reverse=True):
-            yield from ((record.parent.name, file) for file in record.parent.glob(f"*/{layout.RESULT}"))
+        for job in jobs_by_last_run(jobs_dir):
+            for file in job.glob(f"*/{layout.RESULT}"):
+                yield file.parent
 
 
 def estimate(works: Sequence[PlannedWork], past: Durations) -> list[float]:
-    """Seconds for each: what it took before, or else the share of its limit that its agent tends to use."""
-    used: dict[str, list[float]] = defaultdict(list)
+    """The seconds that each rollout is expected to take.
+
+    That is what it took before, or else the share of its time limit that its agent tends to use.
+    """
+    shares_used: dict[str, list[float]] = defaultdict(list)
     for work in works:
         if (work.task, work.agent) in past and work.limit_sec:
-            used[work.agent].append(past[work.task, work.agent] / work.limit_sec)
-    share = {agent: median(shares) for agent, shares in used.items()}
-    return [past.get((work.task, work.agent), work.limit_sec * share.get(work.agent, 1)) for work in works]
+            shares_used[work.agent].append(past[work.task, work.agent] / work.limit_sec)
+    usual_share = {agent: median(shares) for agent, shares in shares_used.items()}
+    return [
+        past.get((work.task, work.agent), work.limit_sec * usual_share.get(work.agent, 1)) for work in works
+    ]
 
 
 class Backlog:
-    """Hands out indices into `works`, longest first.
+    """The queue of rollouts that have yet to start, as indices into `works`, the longest first.
 
     A rollout whose image another is still building would only wait, so it is held back while others can run.
     """
 
     def __init__(self, works: Sequence[PlannedWork], past: Durations) -> None:
         seconds = estimate(works, past)
-        known = {task for task, _ in past}
+        tasks_run_before = {task for task, _ in past}
         self._works = works
         self._waiting = deque(sorted(range(len(works)), key=lambda index: -seconds[index]))
-        self._built = {work.image for work in works if work.task in known}
-        self._building: set[str] = set()
+        self._built_images = {work.image for work in works if work.task in tasks_run_before}
+        self._building_images: set[str] = set()
 
     def __len__(self) -> int:
         return len(self._waiting)
 
     def take(self) -> int:
-        free = (
-            at for at, index in enumerate(self._waiting) if self._works[index].image not in self._building
-        )
-        position = next(free, 0)
+        """Remove and return the first rollout whose image is not being built, or else simply the first."""
+        position = 0
+        for candidate, index in enumerate(self._waiting):
+            if self._works[index].image not in self._building_images:
+                position = candidate
+                break
         index = self._waiting[position]
         del self._waiting[position]
-        if self._works[index].image not in self._built:
-            self._building.add(self._works[index].image)
+        image = self._works[index].image
+        if image not in self._built_images:
+            self._building_images.add(image)
         return index
 
     def built(self, index: int) -> None:
-        """The rollout has got past its build, or has ended."""
-        self._built.add(self._works[index].image)
-        self._building.discard(self._works[index].image)
+        """Record that a rollout has got past its build, or has ended, so that others need not wait for its
+        image.
+        """
+        self._built_images.add(self._works[index].image)
+        self._building_images.discard(self._works[index].image)
 
     def put_back(self, index: int) -> None:
+        """Return a rollout that was taken to the front of the queue."""
         self._waiting.appendleft(index)

@@ -1,1 +1,5 @@
-"""Model endpoints, credentials and the recording proxy."""
+"""Everything about calling language models.
+
+Each folder imports only those listed before it: `dialects` (the model APIs' formats), `providers` (addresses,
+keys and prices), `proxy` (which carries a rollout's calls) and `scripted` (a stand-in model server).
+"""

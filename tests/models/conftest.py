@@ -1,3 +1,5 @@
+"""Fixtures for the tests of the models package."""
+
 import os
 import re
 

@@ -17,21 +17,27 @@ from botocore.eventstream import EventStreamBuffer
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.result import RolloutResult
-from pytest_benchflow.models.dialects.replies import ModelTurn, compose
+from pytest_benchflow.models.dialects.replies import ModelTurn, build_reply
 from pytest_benchflow.models.dialects.streams import events_of
 from pytest_benchflow.models.dialects.wire import ModelRequest
 from pytest_benchflow.models.providers.endpoints import resolve_endpoint
-from pytest_benchflow.models.proxy.upstream_request import address
+from pytest_benchflow.models.proxy.upstream_request import request_url
 from tests.support.models import endpoint, proxied
 from tests.support.tasks import write_task
 
 KEY = "key-0123456789"
-REPLY = compose("anthropic", ModelTurn("claude", "Hello"))
+REPLY = build_reply("anthropic", ModelTurn("claude", "Hello"))
 
 
 @pytest.fixture
 def env(monkeypatch):
-    return lambda **values: [monkeypatch.setenv(name, str(value)) for name, value in values.items()]
+    """A function that sets environment variables for the test."""
+
+    def set_variables(**values):
+        for name, value in values.items():
+            monkeypatch.setenv(name, str(value))
+
+    return set_variables
 
 
 def resolve(model, dialect="anthropic", login=None, purpose="agent", **settings):
@@ -42,7 +48,7 @@ def resolve(model, dialect="anthropic", login=None, purpose="agent", **settings)
 
 def url_of(found, dialect=None):
     api = found.apis[dialect or next(iter(found.apis))]
-    return address(
+    return request_url(
         api, found.settings.cloud, ModelRequest(api.dialect, "generate", found.model or "m", True, {}), False
     )
 
@@ -237,7 +243,8 @@ def aws_frame(event):
 
 async def test_bedrock_is_signed_and_its_binary_stream_is_read(folder, env):
     data = b"".join(map(aws_frame, events_of("anthropic", REPLY)))
-    (checked := EventStreamBuffer()).add_data(data)
+    checked = EventStreamBuffer()
+    checked.add_data(data)
     assert len(list(checked)) == 6
     binary = {"content-type": "application/vnd.amazon.eventstream"}
     async with endpoint(lambda exchange, _: exchange.reply(200, data, binary)) as (url, seen):

@@ -80,11 +80,11 @@ async def test_a_token_opens_only_its_own_rollouts_model_paths_and_dies_with_it(
 
 @pytest.mark.parametrize("speaks", ["chat", "anthropic"])
 async def test_text_is_passed_on_before_the_reply_ends(folder, speaks):
-    heard = asyncio.Event()
+    first_text_seen = asyncio.Event()
 
     async def answer(exchange, body):
         await send_events(exchange, [piece(content="First")], end=False)
-        await heard.wait()
+        await first_text_seen.wait()
         await exchange.write(f"data: {json.dumps(piece('stop', content=' last'))}\r\n\r\n".encode())
         await exchange.end_stream()
 
@@ -94,7 +94,7 @@ async def test_text_is_passed_on_before_the_reply_ends(folder, speaks):
         async with rig.http.stream("POST", path, json=body) as reply:
             async for line in reply.aiter_lines():
                 if "First" in line:
-                    heard.set()
+                    first_text_seen.set()
     assert rig.calls[0].response["choices"][0]["message"]["content"] == "First last"
 
 
@@ -113,7 +113,7 @@ async def test_a_request_goes_up_unchanged_on_one_connection_with_one_session(tm
     assert seen[0].headers["x-stainless-lang"] == "js"
     sessions = [each.headers["x-session-id"] for each in seen]
     assert sessions[0] == sessions[1] != sessions[2] == sessions[3]
-    assert seen[0]._link is seen[1]._link
+    assert seen[0]._connection is seen[1]._connection
 
 
 async def test_a_body_that_unpacks_past_the_limit_is_refused(folder):
@@ -229,6 +229,7 @@ async def test_an_agents_spans_are_kept_unless_they_hide_a_secret(folder):
 
 
 def test_a_rollout_without_a_model_loads_no_client():
-    code = "import sys, pytest_benchflow.models.proxy, pytest_benchflow.models.providers; print(*sys.modules)"
+    modules = "pytest_benchflow.models.proxy.model_proxy, pytest_benchflow.models.providers.endpoints"
+    code = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {httpx2.__name__, "h11", "llm_rosetta", "genai_prices"} & set(loaded.split())

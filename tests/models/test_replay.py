@@ -26,15 +26,16 @@ async def run(rig, *, prompt="Write 42", output=FIRST, system="Today is May 1, 2
 
 
 @pytest.fixture
-async def tapes(tmp_path):
+async def recordings(tmp_path):
+    """A folder that holds a recording of `run`."""
     with ScriptedServer(SCRIPT) as server:
         async with proxied(tmp_path / "recorded", base_url=server.url, record=tmp_path / "my tapes") as rig:
             await run(rig)
     return tmp_path / "my tapes"
 
 
-async def test_dates_ids_paths_and_the_order_of_side_calls_may_differ(folder, tapes):
-    async with proxied(folder, replay=tapes, replay_strict=True) as rig:
+async def test_dates_ids_paths_and_the_order_of_side_calls_may_differ(folder, recordings):
+    async with proxied(folder, replay=recordings, replay_strict=True) as rig:
         last = await run(rig, output=SECOND, system="Today is November 30, 2027", title_first=True)
         assert (await rig.chat("A new side call", tools=False)).status_code == 400
     assert "cat /tmp/tmp.zzQ81kLmno" in last
@@ -43,8 +44,8 @@ async def test_dates_ids_paths_and_the_order_of_side_calls_may_differ(folder, ta
     assert all(call.replayed for call in rig.calls)
 
 
-async def test_another_prompt_diverges_and_says_where(folder, tapes):
-    async with proxied(folder, replay=tapes) as rig:
+async def test_another_prompt_diverges_and_says_where(folder, recordings):
+    async with proxied(folder, replay=recordings) as rig:
         await run(rig, prompt="Write 43")
         reason = await rig.proxy.halted()
     assert (reason.kind, reason.graded, reason.retryable) == ("replay", False, False)
@@ -58,22 +59,22 @@ async def test_another_prompt_diverges_and_says_where(folder, tapes):
 @pytest.mark.parametrize(
     ("change", "subject"), [("output", "a tool's result"), ("system", "the system prompt")]
 )
-async def test_other_output_is_noted_and_diverges_only_when_strict(tmp_path, tapes, change, subject):
-    async with proxied(tmp_path / "lax", replay=tapes) as rig:
+async def test_other_output_is_noted_and_diverges_only_when_strict(tmp_path, recordings, change, subject):
+    async with proxied(tmp_path / "lax", replay=recordings) as rig:
         await run(rig, **{change: "Something else"})
     assert rig.proxy.unrecovered("agent") is None
     assert subject in rig.journal.notes[-1]
-    async with proxied(tmp_path / "strict", replay=tapes, replay_strict=True) as rig:
+    async with proxied(tmp_path / "strict", replay=recordings, replay_strict=True) as rig:
         await run(rig, **{change: "Something else"})
     assert subject in str(rig.proxy.unrecovered("agent"))
 
 
-async def test_a_call_too_many_diverges_and_one_too_few_is_noted(tmp_path, tapes):
-    async with proxied(tmp_path / "long", replay=tapes) as rig:
+async def test_a_call_too_many_diverges_and_one_too_few_is_noted(tmp_path, recordings):
+    async with proxied(tmp_path / "long", replay=recordings) as rig:
         await run(rig)
         await rig.chat("More")
     assert "at call 3 of agent" in str(rig.proxy.unrecovered("agent"))
-    async with proxied(tmp_path / "short", replay=tapes) as rig:
+    async with proxied(tmp_path / "short", replay=recordings) as rig:
         await rig.chat({"role": "system", "content": "Today is May 1, 2026"}, "Write 42")
     assert "left out 1" in rig.journal.notes[-1]
 
@@ -89,27 +90,27 @@ async def test_a_judges_verdict_is_never_replayed_for_other_work(tmp_path):
 
 
 async def test_an_overflow_replays_and_a_provider_fault_spares_the_old_recording(tmp_path):
-    tapes = tmp_path / "tapes"
+    recordings = tmp_path / "tapes"
     for reply in ({"status": 400, "code": "context_length_exceeded"}, {"status": 401}):
         with ScriptedServer([{"match": "big", "replies": [reply]}]) as server:
-            async with proxied(tmp_path / "a", base_url=server.url, record=tapes) as rig:
+            async with proxied(tmp_path / "a", base_url=server.url, record=recordings) as rig:
                 await rig.chat("small")
                 await rig.chat("big")
-    assert len(list(tapes.iterdir())) == 1
-    async with proxied(tmp_path / "b", replay=tapes) as rig:
+    assert len(list(recordings.iterdir())) == 1
+    async with proxied(tmp_path / "b", replay=recordings) as rig:
         assert [(await rig.chat(text)).status_code for text in ("small", "big")] == [200, 400]
     assert rig.proxy.unrecovered("agent").kind == "agent-overflow"
 
 
-async def test_a_recording_survives_an_editor_and_a_bad_one_is_named(folder, tapes):
-    (file,) = tapes.iterdir()
+async def test_a_recording_survives_an_editor_and_a_bad_one_is_named(folder, recordings):
+    (file,) = recordings.iterdir()
     text = file.read_text()
     assert text.count("Today is") == 1
     file.write_bytes(("\ufeff" + text.replace("\n", "\r\n")).encode())
-    async with proxied(folder, replay=tapes) as rig:
+    async with proxied(folder, replay=recordings) as rig:
         assert "cat" in await run(rig)
     file.write_text(text[:-20])
-    for path, words in [(tapes, r"\.jsonl:3: is not a recorded call"), (folder, "no such recording")]:
+    for path, words in [(recordings, r"\.jsonl:3: is not a recorded call"), (folder, "no such recording")]:
         with pytest.raises(ConfigError, match=words):
             async with proxied(folder, replay=path):
                 pass

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from itertools import cycle
 
 import httpx2
 import pytest
@@ -18,7 +19,7 @@ from tests.support.models import BASH
 
 def say(url, *turns, tools=(BASH,)):
     """The reply to turns that alternate between the user and the model."""
-    messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
+    messages = [{"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), turns)]
     body = {"model": "m", "messages": messages, "tools": tools}
     reply = httpx2.post(f"{url}/v1/chat/completions", json=body, trust_env=False, verify=False, timeout=60)
     message = reply.json()["choices"][0]["message"]

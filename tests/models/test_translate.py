@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from pytest_benchflow.core.result import Usage
-from pytest_benchflow.models.dialects.replies import ModelTurn, ReplyToolCall, compose
-from pytest_benchflow.models.dialects.streams import Joiner, events_of, read_events
-from pytest_benchflow.models.dialects.transcript import outline, outline_reply
+from pytest_benchflow.models.dialects.replies import ModelTurn, ReplyToolCall, build_reply
+from pytest_benchflow.models.dialects.streams import StreamJoiner, events_of, read_events
+from pytest_benchflow.models.dialects.transcript import reply_transcript, request_transcript
 from pytest_benchflow.models.dialects.translate import Translation
 from pytest_benchflow.models.dialects.usage import usage_of
 from pytest_benchflow.models.dialects.wire import DIALECTS, ModelRequest, frame
@@ -19,8 +19,8 @@ from tests.support.models import SCHEMA, completion, endpoint, piece, proxied, s
 SEEDED = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 
 
-def translation(dialect, target, body, thoughts=None):
-    return Translation(ModelRequest(dialect, "generate", "m", False, body), target, thoughts)
+def translation(dialect, target, body, reasoning_by_call=None):
+    return Translation(ModelRequest(dialect, "generate", "m", False, body), target, reasoning_by_call)
 
 
 async def test_an_endpoint_with_only_chat_is_found_out_once(folder):
@@ -87,7 +87,7 @@ async def test_parallel_calls_stay_apart_however_the_server_numbers_them(folder,
 
 @pytest.mark.parametrize("target", DIALECTS)
 def test_reasoning_goes_back_with_the_call_that_it_came_with(target):
-    reply = compose(
+    reply = build_reply(
         target,
         ModelTurn(
             "m",
@@ -105,9 +105,10 @@ def test_reasoning_goes_back_with_the_call_that_it_came_with(target):
         )
     else:
         reply["candidates"][0]["content"]["parts"][1]["thoughtSignature"] = "SEALED"
-    spoken, thoughts = "chat" if target == "anthropic" else "anthropic", {}
+    spoken = "chat" if target == "anthropic" else "anthropic"
+    reasoning_by_call = {}
     messages = [{"role": "user", "content": "hi"}]
-    given = translation(spoken, target, {"messages": messages}, thoughts).response(reply)
+    given = translation(spoken, target, {"messages": messages}, reasoning_by_call).reply_for_caller(reply)
     assert "SEALED" not in json.dumps(given)
     if spoken == "chat":
         messages += [
@@ -120,7 +121,7 @@ def test_reasoning_goes_back_with_the_call_that_it_came_with(target):
             {"role": "assistant", "content": given["content"]},
             {"role": "user", "content": [result]},
         ]
-    sent = json.dumps(translation(spoken, target, {"messages": messages}, thoughts).request())
+    sent = json.dumps(translation(spoken, target, {"messages": messages}, reasoning_by_call).request_body())
     assert (sent.count("SEALED"), sent.count("functions.bash:0")) == (1, 2 if target == "chat" else 0)
 
 
@@ -148,16 +149,18 @@ def test_codexs_kinds_of_tool_go_there_and_back(target):
         ],
     }
     translated = translation("responses", target, body)
-    sent = ModelRequest(target, "generate", "m", False, translated.request())
+    sent = ModelRequest(target, "generate", "m", False, translated.request_body())
     assert [tool["name"] for tool in sent.tools] == ["apply_patch", "tool_search", "mcp__office__stamp"]
-    assert [part.kind for part in outline(sent)] == ["user", "call", "result", "call", "result"]
+    assert [part.kind for part in request_transcript(sent)] == ["user", "call", "result", "call", "result"]
     assert "_provider_metadata" not in json.dumps(sent.body)
     calls = (
         ReplyToolCall("apply_patch", {"input": "NEW"}),
         ReplyToolCall("mcp__office__stamp", {}),
         ReplyToolCall("tool_search", {}),
     )
-    patch, stamped, search = translated.response(compose(target, ModelTurn("m", calls=calls)))["output"]
+    patch, stamped, search = translated.reply_for_caller(build_reply(target, ModelTurn("m", calls=calls)))[
+        "output"
+    ]
     assert (patch["type"], patch["input"]) == ("custom_tool_call", "NEW")
     assert (stamped["namespace"], stamped["name"], search["type"]) == (
         "mcp__office",
@@ -181,7 +184,7 @@ def test_claude_codes_late_system_messages_and_pictures_reach_a_chat_server():
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [picture]}]},
         ],
     }
-    sent = translation("anthropic", "chat", body).request()
+    sent = translation("anthropic", "chat", body).request_body()
     assert [message["role"] for message in sent["messages"]] == [
         "system",
         "user",
@@ -212,7 +215,7 @@ async def test_a_call_that_cannot_be_translated_is_our_fault_and_not_the_agents(
 )
 async def test_a_stream_joins_into_its_reply_wherever_it_is_cut(dialect, text, arguments, size, newline):
     calls = tuple(ReplyToolCall("tool", each) for each in arguments)
-    reply = compose(
+    reply = build_reply(
         dialect,
         ModelTurn("m", text, calls, usage=Usage(input_tokens=9, cache_read_tokens=4, output_tokens=2)),
     )
@@ -222,11 +225,11 @@ async def test_a_stream_joins_into_its_reply_wherever_it_is_cut(dialect, text, a
         for start in range(0, len(data), size):
             yield data[start : start + size]
 
-    joiner = Joiner(dialect)
+    joiner = StreamJoiner(dialect)
     async for _, event in read_events(chunks()):
         joiner.add(event)
     assert joiner.complete
-    assert outline_reply(dialect, joiner.reply) == outline_reply(dialect, reply)
+    assert reply_transcript(dialect, joiner.reply) == reply_transcript(dialect, reply)
     assert usage_of(dialect, joiner.reply) == usage_of(dialect, reply)
 
 
@@ -256,7 +259,7 @@ ANY_JSON = st.recursive(
 
 @SEEDED
 @given(st.dictionaries(WORDS, ANY_JSON))
-def test_any_json_has_an_outline(body):
-    ask = ModelRequest("chat", "generate", "m", False, body)
-    assert all(isinstance(part.text, str) for part in outline(ask))
-    assert all(isinstance(tool, dict) for tool in ask.tools)
+def test_any_json_has_a_transcript(body):
+    request = ModelRequest("chat", "generate", "m", False, body)
+    assert all(isinstance(part.text, str) for part in request_transcript(request))
+    assert all(isinstance(tool, dict) for tool in request.tools)

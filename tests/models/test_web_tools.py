@@ -1,6 +1,8 @@
+"""A provider's own web tools are withheld from a task that limits the network."""
+
 import pytest
 
-from pytest_benchflow.models.dialects.web_tools import without_web
+from pytest_benchflow.models.dialects.web_tools import without_web_tools
 from pytest_benchflow.models.dialects.wire import ModelRequest
 from tests.support.models import BASH, completion, endpoint, proxied
 
@@ -21,6 +23,6 @@ async def test_a_provider_does_not_browse_for_an_offline_task(tmp_path, offline)
 )
 def test_only_web_tools_are_withheld(tool):
     own = {"name": "web_search", "input_schema": {}}
-    assert without_web(ModelRequest("chat", "generate", "m", False, {"tools": [tool, own]})).body == {
+    assert without_web_tools(ModelRequest("chat", "generate", "m", False, {"tools": [tool, own]})).body == {
         "tools": [own]
     }

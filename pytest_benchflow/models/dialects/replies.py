@@ -1,4 +1,4 @@
-"""A model's turn as the reply that each dialect's own servers would give."""
+"""Building the reply that each dialect's own servers would give for a model's turn."""
 
 import json
 import secrets
@@ -9,17 +9,20 @@ from typing import Literal
 from pytest_benchflow.core.result import Usage
 from pytest_benchflow.models.dialects.wire import TOOL_SEARCH, Dialect, Json
 
-Stop = Literal["end", "length", "refusal"]
+StopReason = Literal["end", "length", "refusal"]
 
 
 def new_id(prefix: str = "") -> str:
+    """A random id for a reply or a tool call."""
     return prefix + secrets.token_hex(12)
 
 
 @dataclass(frozen=True)
 class ReplyToolCall:
+    """A model's call to a tool, in no particular dialect."""
+
     name: str
-    #: Text for a tool that takes free text, which only Responses has, as it alone has namespaces.
+    #: A string for a tool that takes free text. Only Responses has such tools, and namespaces.
     arguments: Json | str
     id: str = field(default_factory=lambda: new_id("call_"))
     namespace: str | None = None
@@ -27,19 +30,28 @@ class ReplyToolCall:
 
 @dataclass(frozen=True)
 class ModelTurn:
+    """What a model said and called in one reply, in no particular dialect."""
+
     model: str
     text: str | None = None
     calls: tuple[ReplyToolCall, ...] = ()
-    stop: Stop = "end"
+    stop: StopReason = "end"
     usage: Usage = field(default_factory=Usage)
     id: str = field(default_factory=new_id)
 
 
-def compose(dialect: Dialect, turn: ModelTurn) -> Json:
-    return {"anthropic": _anthropic, "chat": _chat, "responses": _responses, "gemini": _gemini}[dialect](turn)
+def build_reply(dialect: Dialect, turn: ModelTurn) -> Json:
+    """A turn as a complete reply in `dialect`."""
+    if dialect == "anthropic":
+        return _anthropic_reply(turn)
+    if dialect == "chat":
+        return _chat_reply(turn)
+    if dialect == "responses":
+        return _responses_reply(turn)
+    return _gemini_reply(turn)
 
 
-def _anthropic(turn: ModelTurn) -> Json:
+def _anthropic_reply(turn: ModelTurn) -> Json:
     content: list[Json] = [] if turn.text is None else [{"type": "text", "text": turn.text}]
     content += [
         {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments} for call in turn.calls
@@ -51,13 +63,27 @@ def _anthropic(turn: ModelTurn) -> Json:
         "cache_creation_input_tokens": used.cache_write_tokens,
         "output_tokens": used.output_tokens,
     }
-    stop = {"end": "tool_use" if turn.calls else "end_turn", "length": "max_tokens", "refusal": "refusal"}
-    head = {"id": f"msg_{turn.id}", "type": "message", "role": "assistant", "model": turn.model}
-    return head | {"content": content, "stop_reason": stop[turn.stop], "stop_sequence": None, "usage": usage}
+    stop_reasons = {
+        "end": "tool_use" if turn.calls else "end_turn",
+        "length": "max_tokens",
+        "refusal": "refusal",
+    }
+    return {
+        "id": f"msg_{turn.id}",
+        "type": "message",
+        "role": "assistant",
+        "model": turn.model,
+        "content": content,
+        "stop_reason": stop_reasons[turn.stop],
+        "stop_sequence": None,
+        "usage": usage,
+    }
 
 
-def _chat(turn: ModelTurn) -> Json:
-    message: Json = {"role": "assistant", "content": turn.text or (None if turn.calls else "")}
+def _chat_reply(turn: ModelTurn) -> Json:
+    message: Json = {"role": "assistant", "content": turn.text or ""}
+    if turn.calls and not turn.text:
+        message["content"] = None
     for call in turn.calls:
         function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
         message.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
@@ -67,30 +93,29 @@ def _chat(turn: ModelTurn) -> Json:
         "completion_tokens": turn.usage.output_tokens,
         "total_tokens": turn.usage.total_tokens,
     }
-    stop = {"end": "tool_calls" if turn.calls else "stop", "length": "length", "refusal": "content_filter"}
-    head = {"id": f"chatcmpl-{turn.id}", "object": "chat.completion", "created": int(time.time())}
-    choice = {"index": 0, "message": message, "finish_reason": stop[turn.stop]}
-    return head | {"model": turn.model, "choices": [choice], "usage": usage}
+    finish_reasons = {
+        "end": "tool_calls" if turn.calls else "stop",
+        "length": "length",
+        "refusal": "content_filter",
+    }
+    return {
+        "id": f"chatcmpl-{turn.id}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": turn.model,
+        "choices": [{"index": 0, "message": message, "finish_reason": finish_reasons[turn.stop]}],
+        "usage": usage,
+    }
 
 
-def _responses(turn: ModelTurn) -> Json:
+def _responses_reply(turn: ModelTurn) -> Json:
     output: list[Json] = []
     if turn.text is not None or turn.stop == "refusal":
         content: list[Json] = [{"type": "output_text", "text": turn.text or "", "annotations": []}]
-        content += [{"type": "refusal", "refusal": "The model declined."}] if turn.stop == "refusal" else []
+        if turn.stop == "refusal":
+            content.append({"type": "refusal", "refusal": "The model declined."})
         output.append({"type": "message", "id": f"msg_{turn.id}", "role": "assistant", "content": content})
-    for call in turn.calls:
-        item = {"id": new_id("fc_"), "call_id": call.id, "name": call.name}
-        item |= {"namespace": call.namespace} if call.namespace else {}
-        if call.name == TOOL_SEARCH:
-            search = {"type": "tool_search_call", "execution": "client", "arguments": call.arguments}
-            output.append(search | {"id": new_id("ts_"), "call_id": call.id})
-        elif isinstance(call.arguments, str):
-            output.append(item | {"type": "custom_tool_call", "input": call.arguments})
-        else:
-            output.append(
-                item | {"type": "function_call", "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-            )
+    output += [_responses_call_item(call) for call in turn.calls]
     usage = {
         "input_tokens": turn.usage.input_tokens,
         "input_tokens_details": {"cached_tokens": turn.usage.cache_read_tokens},
@@ -113,8 +138,22 @@ def _responses(turn: ModelTurn) -> Json:
     }
 
 
-def _gemini(turn: ModelTurn) -> Json:
-    parts: list[Json] = [{"text": turn.text or ""}] if turn.text or not turn.calls else []
+def _responses_call_item(call: ReplyToolCall) -> Json:
+    if call.name == TOOL_SEARCH:
+        search = {"type": "tool_search_call", "execution": "client", "arguments": call.arguments}
+        return search | {"id": new_id("ts_"), "call_id": call.id}
+    item = {"id": new_id("fc_"), "call_id": call.id, "name": call.name}
+    if call.namespace:
+        item["namespace"] = call.namespace
+    if isinstance(call.arguments, str):
+        return item | {"type": "custom_tool_call", "input": call.arguments}
+    return item | {"type": "function_call", "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+
+
+def _gemini_reply(turn: ModelTurn) -> Json:
+    parts: list[Json] = []
+    if turn.text or not turn.calls:
+        parts.append({"text": turn.text or ""})
     parts += [
         {"functionCall": {"id": call.id, "name": call.name, "args": call.arguments}} for call in turn.calls
     ]
@@ -124,8 +163,9 @@ def _gemini(turn: ModelTurn) -> Json:
         "candidatesTokenCount": turn.usage.output_tokens,
         "totalTokenCount": turn.usage.total_tokens,
     }
-    stop = {"end": "STOP", "length": "MAX_TOKENS", "refusal": "SAFETY"}[turn.stop]
-    candidate = {"index": 0, "content": {"role": "model", "parts": parts}, "finishReason": stop}
+    finish_reasons = {"end": "STOP", "length": "MAX_TOKENS", "refusal": "SAFETY"}
+    content = {"role": "model", "parts": parts}
+    candidate = {"index": 0, "content": content, "finishReason": finish_reasons[turn.stop]}
     return {
         "candidates": [candidate],
         "usageMetadata": usage,

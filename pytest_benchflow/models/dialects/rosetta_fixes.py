@@ -1,4 +1,4 @@
-"""What a request needs before and after llm-rosetta, so that real endpoints take it.
+"""Corrections to a request before and after llm-rosetta converts it, so that real endpoints take it.
 
 Left alone, that library turns a provider's own tools into functions that nobody runs, loses Gemini's JSON
 schemas and the results of its calls without ids, and leaks notes of its own into the request.
@@ -7,121 +7,157 @@ schemas and the results of its calls without ids, and leaks notes of its own int
 import copy
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_benchflow.core.names import slug
 from pytest_benchflow.models.dialects.wire import TOOL_SEARCH, Dialect, Json, ModelRequest, objects
 
-#: The one argument of a function that stands for a tool that takes free text.
-FREE_TEXT = "input"
-#: Holds a call's id where other dialects would refuse it. Models such as Kimi read meaning into theirs.
-GIVEN_ID = "given_id"
+#: A tool that takes free text is offered as a function with this one argument.
+FREE_TEXT_ARGUMENT = "input"
+#: The key that keeps a tool call's id where we replaced it, since other dialects would refuse it. It is put
+#: back later, because models such as Kimi read meaning into their ids.
+ORIGINAL_ID_KEY = "given_id"
 #: What Gemini accepts in place of the signature of a call that it did not make.
-_UNSIGNED = "skip_thought_signature_validator"
+_PLACEHOLDER_SIGNATURE = "skip_thought_signature_validator"
 _SCHEMA_KEYS = ("input_schema", "parametersJsonSchema", "parameters_json_schema", "parameters")
-_KEPT_PARTS = ("text", "image", "file", "audio", "tool_call", "tool_result")
-_KEPT_ITEMS = ("message", "function_call", "function_call_output")
+#: The types of the library's message parts, and of Responses' input items, that every dialect can express.
+_PORTABLE_PARTS = ("text", "image", "file", "audio", "tool_call", "tool_result")
+_PORTABLE_ITEMS = ("message", "function_call", "function_call_output")
+
+
+class _ChatReasoning(NamedTuple):
+    """What a Chat Completions endpoint wants back with one of its tool calls."""
+
+    message_fields: Json
+    extra_content: Any
+    original_id: Any
+
+
+# Tools
 
 
 def flat_name(tool: Json) -> str:
-    """A name for a tool or a call that holds its namespace, which only Responses keeps apart."""
-    space, name = tool.get("namespace"), tool.get("name", TOOL_SEARCH)
-    return slug(f"{space}__{name}", "A-Za-z0-9_-", 56) if space and space != "functions" else str(name)
+    """The name of a tool or a call with its namespace joined on, since only Responses has namespaces."""
+    namespace = tool.get("namespace")
+    name = tool.get("name", TOOL_SEARCH)
+    if namespace and namespace != "functions":
+        return slug(f"{namespace}__{name}", "A-Za-z0-9_-", 56)
+    return str(name)
 
 
-def functions(ask: ModelRequest) -> list[Json]:
-    """The tools that the caller runs itself, in the library's form."""
-    found = {}
-    for tool in ask.tools:
-        schema = next((tool[key] for key in _SCHEMA_KEYS if tool.get(key)), None)
-        if not run_by_caller(tool):
-            continue
-        description = tool.get("description") or ""
-        if takes_text(tool):
-            grammar = (tool.get("format") or {}).get("definition")
-            text = {
-                "type": "string",
-                "description": f"Text in this grammar:\n{grammar}" if grammar else "The text",
+def caller_functions(request: ModelRequest) -> list[Json]:
+    """The tools that the caller runs itself, as functions in the library's form."""
+    functions = {}
+    for tool in request.tools:
+        if is_run_by_caller(tool):
+            name = flat_name(tool)
+            functions[name] = {
+                "type": "function",
+                "name": name,
+                "description": tool.get("description") or "",
+                "parameters": {"type": "object", "properties": {}} | _standard_schema(_schema_of(tool)),
             }
-            schema = {"type": "object", "properties": {FREE_TEXT: text}, "required": [FREE_TEXT]}
-        schema = {"type": "object", "properties": {}} | _json_schema(schema or {})
-        name = flat_name(tool)
-        found[name] = {"type": "function", "name": name, "description": description, "parameters": schema}
-    return list(found.values())
+    return list(functions.values())
 
 
-def run_by_caller(tool: Json) -> bool:
+def is_run_by_caller(tool: Json) -> bool:
+    """Whether the caller runs a tool, rather than the provider."""
     if tool.get("type") == TOOL_SEARCH:
         return tool.get("execution") == "client"
     return bool(tool.get("name")) and tool.get("type", "function") in ("function", "custom")
 
 
-def takes_text(tool: Json) -> bool:
+def takes_free_text(tool: Json) -> bool:
+    """Whether a tool's input is free text, rather than a JSON object."""
     return tool.get("type") == "custom" and "input_schema" not in tool
 
 
-def _json_schema(schema: Any) -> Any:
-    """Gemini's own schemas spell their types in capitals."""
+def _schema_of(tool: Json) -> Any:
+    if takes_free_text(tool):
+        grammar = (tool.get("format") or {}).get("definition")
+        description = f"Text in this grammar:\n{grammar}" if grammar else "The text"
+        properties = {FREE_TEXT_ARGUMENT: {"type": "string", "description": description}}
+        return {"type": "object", "properties": properties, "required": [FREE_TEXT_ARGUMENT]}
+    return next((tool[key] for key in _SCHEMA_KEYS if tool.get(key)), {})
+
+
+def _standard_schema(schema: Any) -> Any:
+    """A schema without `$schema` and with its types in lower case. Gemini spells them in capitals."""
     if isinstance(schema, list):
-        return [_json_schema(item) for item in schema]
+        return [_standard_schema(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    return {
-        key: value.lower() if key == "type" and isinstance(value, str) else _json_schema(value)
-        for key, value in schema.items()
-        if key != "$schema"
-    }
+    standard = {}
+    for key, value in schema.items():
+        if key == "type" and isinstance(value, str):
+            standard[key] = value.lower()
+        elif key != "$schema":
+            standard[key] = _standard_schema(value)
+    return standard
 
 
-def before(ask: ModelRequest) -> Json:
-    """The caller's body without its tools, and with every call an ordinary one that has an id."""
-    body = copy.deepcopy({key: value for key, value in ask.body.items() if key != "tools"}) | {
-        "model": ask.model
-    }
-    if ask.dialect == "responses":
+# Before the library reads the caller's request
+
+
+def prepare_for_library(request: ModelRequest) -> Json:
+    """A copy of the caller's body without its tools, in which every call is a function call with an id."""
+    body = copy.deepcopy({key: value for key, value in request.body.items() if key != "tools"})
+    body["model"] = request.model
+    if request.dialect == "responses":
         if body.get("previous_response_id") or body.get("conversation"):
             raise ValueError("it refers to a conversation that only OpenAI's servers hold")
-        items = (
-            [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else body["input"]
-        )
-        body["input"] = [item for item in map(_ordinary, items) if item["type"] in _KEPT_ITEMS]
-    waiting: list[Json] = []
-    parts = [part for content in objects(body.get("contents")) for part in objects(content.get("parts"))]
-    for number, part in enumerate(parts):
-        if call := part.get("functionCall"):
-            call.setdefault("id", f"call_{number}")
-            waiting.append(call)
-        elif result := part.get("functionResponse"):
-            callers = [call for call in waiting if call["id"] == result.get("id")]
-            for call in (callers or [call for call in waiting if call.get("name") == result.get("name")])[:1]:
-                result["id"] = call["id"]
-                waiting.remove(call)
+        items = body["input"]
+        if isinstance(items, str):
+            items = [{"role": "user", "content": items}]
+        body["input"] = [item for item in map(_as_function_item, items) if item["type"] in _PORTABLE_ITEMS]
+    _pair_gemini_calls(body)
     return body
 
 
-def _ordinary(item: Json) -> Json:
+def _as_function_item(item: Json) -> Json:
+    """A Responses item with a free-text call, a tool search or the output of either made a function's."""
     kind = item.get("type", "message")
     if kind == "custom_tool_call":
-        item = item | {"arguments": json.dumps({FREE_TEXT: item.get("input", "")})}
+        item = item | {"arguments": json.dumps({FREE_TEXT_ARGUMENT: item.get("input", "")})}
     elif kind == "tool_search_call":
-        kind, item = "function_call", item | {"arguments": json.dumps(item.get("arguments"))}
+        kind = "function_call"
+        item = item | {"arguments": json.dumps(item.get("arguments"))}
     elif kind == "tool_search_output":
-        names = map(flat_name, ModelRequest("responses", "generate", "", False, item).tools)
-        kind, item = (
-            "function_call_output",
-            item | {"output": f"Tools now on offer: {', '.join(names) or 'none'}"},
-        )
+        kind = "function_call_output"
+        found_tools = ModelRequest("responses", "generate", model="", stream=False, body=item).tools
+        names = ", ".join(map(flat_name, found_tools))
+        item = item | {"output": f"Tools now on offer: {names or 'none'}"}
     if kind.endswith("_call"):
         item = item | {"name": flat_name(item)}
     return item | {"type": kind.replace("custom_tool_call", "function_call")}
 
 
-def plain_messages(messages: list[Json], target: Dialect) -> list[Json]:
+def _pair_gemini_calls(body: Json) -> None:
+    """Give each Gemini call an id, and each result the id of its call, found by id or else by name."""
+    parts = [part for content in objects(body.get("contents")) for part in objects(content.get("parts"))]
+    unanswered: list[Json] = []
+    for number, part in enumerate(parts):
+        if call := part.get("functionCall"):
+            call.setdefault("id", f"call_{number}")
+            unanswered.append(call)
+        elif result := part.get("functionResponse"):
+            matches = [call for call in unanswered if call["id"] == result.get("id")]
+            if not matches:
+                matches = [call for call in unanswered if call.get("name") == result.get("name")]
+            if matches:
+                result["id"] = matches[0]["id"]
+                unanswered.remove(matches[0])
+
+
+# Between the library's reading and its writing
+
+
+def portable_messages(messages: list[Json], target: Dialect) -> list[Json]:
     """The library's messages without what belongs to the caller's provider, and with neighbours joined."""
     joined: list[Json] = []
     for message in messages:
         for part in objects(message.get("content")):
-            if part["type"] not in _KEPT_PARTS or (part["type"] == "text" and not part["text"]):
+            if part["type"] not in _PORTABLE_PARTS or (part["type"] == "text" and not part["text"]):
                 continue
             part = {
                 key: value for key, value in part.items() if key not in ("provider_metadata", "cache_hint")
@@ -140,94 +176,70 @@ def plain_messages(messages: list[Json], target: Dialect) -> list[Json]:
     return joined
 
 
-def after(body: Json, target: Dialect, tools: list[Json], thoughts: Mapping[str, Any]) -> Json:
-    """The library's result, with the reasoning that came with each tool call back in its place."""
-    {"anthropic": _anthropic, "chat": _chat, "responses": _responses, "gemini": _gemini}[target](
-        body, thoughts
-    )
-    if target == "gemini" and tools:
-        declared = [
-            {
-                "name": tool["name"],
-                "description": tool["description"],
-                "parametersJsonSchema": tool["parameters"],
-            }
-            for tool in tools
-        ]
-        body["tools"] = [{"functionDeclarations": declared}]
-    return body
+# After the library has written the endpoint's request
 
 
-def thoughts_in(dialect: Dialect, reply: Json) -> dict[str, Any]:
-    """What the endpoint wants back with each tool call of `reply`. The calls must have ids."""
-    if dialect == "anthropic":
-        blocks = objects(reply.get("content"))
-        thinking = [block for block in blocks if block["type"].endswith("thinking")]
-        return {block["id"]: thinking for block in blocks if block["type"] == "tool_use" and thinking}
-    if dialect == "responses":
-        items = objects(reply.get("output"))
-        sealed = [item for item in items if item["type"] == "reasoning" and item.get("encrypted_content")]
-        calls = [item["call_id"] for item in items if item["type"] == "function_call"]
-        return dict.fromkeys(calls[:1] if sealed else [], sealed)
-    if dialect == "gemini":
-        calls = [part for part in gemini_parts(reply) if "functionCall" in part]
-        return {part["functionCall"]["id"]: part.get("thoughtSignature") for part in calls}
-    message = reply["choices"][0]["message"]
-    kept = {key: value for key, value in message.items() if key.startswith("reasoning") and value}
-    return {
-        call["id"]: (kept, call.get("extra_content"), call.get(GIVEN_ID, call["id"]))
-        for call in objects(message.get("tool_calls"))
-    }
+def fix_library_output(
+    body: Json, target: Dialect, functions: list[Json], reasoning_by_call: Mapping[str, Any]
+) -> None:
+    """Correct the library's result in place, and put back the reasoning that came with each tool call."""
+    if target == "anthropic":
+        _fix_anthropic(body, reasoning_by_call)
+    elif target == "chat":
+        _fix_chat(body, reasoning_by_call)
+    elif target == "responses":
+        _fix_responses(body, reasoning_by_call)
+    else:
+        _fix_gemini(body, functions, reasoning_by_call)
 
 
-def gemini_parts(reply: Json) -> list[Json]:
-    return [
-        part
-        for each in objects(reply.get("candidates"))[:1]
-        for part in objects(each.get("content", {}).get("parts"))
-    ]
-
-
-def _anthropic(body: Json, thoughts: Mapping[str, Any]) -> None:
+def _fix_anthropic(body: Json, reasoning_by_call: Mapping[str, Any]) -> None:
     for message in body["messages"]:
         calls = [block for block in objects(message["content"]) if block["type"] == "tool_use"]
         for call in calls:
             call.pop("caller", None)
         if calls:
-            message["content"][:0] = thoughts.get(calls[0]["id"], [])
-    # Other dialects' endpoints cache a conversation unasked.
-    for block in objects(body["messages"][-1]["content"])[-1:] + objects(body.get("system"))[-1:]:
-        block["cache_control"] = {"type": "ephemeral"}
+            message["content"][:0] = reasoning_by_call.get(calls[0]["id"], [])
+    # Other dialects' endpoints cache a conversation unasked. Anthropic's caches up to a marked block.
+    for blocks in (objects(body["messages"][-1]["content"]), objects(body.get("system"))):
+        if blocks:
+            blocks[-1]["cache_control"] = {"type": "ephemeral"}
 
 
-def _chat(body: Json, thoughts: Mapping[str, Any]) -> None:
+def _fix_chat(body: Json, reasoning_by_call: Mapping[str, Any]) -> None:
     for message in body["messages"]:
         message.pop("refusal", None)
-        if message.get("tool_call_id") in thoughts:
-            message["tool_call_id"] = thoughts[message["tool_call_id"]][-1]
+        if message.get("tool_call_id") in reasoning_by_call:
+            message["tool_call_id"] = reasoning_by_call[message["tool_call_id"]].original_id
         parts = objects(message.get("content"))
         if parts and all(part["type"] == "text" for part in parts):
             message["content"] = "\n\n".join(part["text"] for part in parts)
         for call in objects(message.get("tool_calls")):
-            reasoning, extra, call["id"] = thoughts.get(call["id"], ({}, None, call["id"]))
-            message |= reasoning
-            call |= {"extra_content": extra} if extra else {}
+            if call["id"] in reasoning_by_call:
+                reasoning: _ChatReasoning = reasoning_by_call[call["id"]]
+                call["id"] = reasoning.original_id
+                message.update(reasoning.message_fields)
+                if reasoning.extra_content:
+                    call["extra_content"] = reasoning.extra_content
 
 
-def _responses(body: Json, thoughts: Mapping[str, Any]) -> None:
+def _fix_responses(body: Json, reasoning_by_call: Mapping[str, Any]) -> None:
     items: list[Json] = []
     for item in body["input"]:
         # An id would send OpenAI looking for an item that it never stored.
         item.pop("id", None)
         item.pop("status", None)
         if item.get("type") == "function_call":
-            at = len(items) - bool(items and items[-1].get("role") == "assistant")
-            items[at:at] = thoughts.get(item["call_id"], [])
+            # The reasoning goes before the call, and before the text that the model wrote with the call.
+            position = len(items)
+            if items and items[-1].get("role") == "assistant":
+                position -= 1
+            items[position:position] = reasoning_by_call.get(item["call_id"], [])
         items.append(item)
     body |= {"input": items, "store": False, "include": ["reasoning.encrypted_content"]}
 
 
-def _gemini(body: Json, thoughts: Mapping[str, Any]) -> None:
+def _fix_gemini(body: Json, functions: list[Json], reasoning_by_call: Mapping[str, Any]) -> None:
     if "system_instruction" in body:
         body["systemInstruction"] = body.pop("system_instruction")
     config = body.get("generationConfig", {})
@@ -235,9 +247,56 @@ def _gemini(body: Json, thoughts: Mapping[str, Any]) -> None:
         first, *rest = name.split("_")
         config[first + "".join(word.title() for word in rest)] = config.pop(name)
     for content in body["contents"]:
-        for number, part in enumerate(part for part in content["parts"] if "functionCall" in part):
-            signature = thoughts.get(part["functionCall"].get("id")) or (None if number else _UNSIGNED)
-            part |= {"thoughtSignature": signature} if signature else {}
+        call_parts = [part for part in content["parts"] if "functionCall" in part]
+        for index, part in enumerate(call_parts):
+            if signature := reasoning_by_call.get(part["functionCall"].get("id")):
+                part["thoughtSignature"] = signature
+            elif index == 0:  # Only a turn's first call must be signed.
+                part["thoughtSignature"] = _PLACEHOLDER_SIGNATURE
         for part in content["parts"]:
             # Vertex takes no ids, and Gemini pairs calls with results by their order.
-            (part.get("functionCall") or part.get("functionResponse") or {}).pop("id", None)
+            if call_or_result := part.get("functionCall") or part.get("functionResponse"):
+                call_or_result.pop("id", None)
+    if functions:
+        declarations = [
+            {
+                "name": function["name"],
+                "description": function["description"],
+                "parametersJsonSchema": function["parameters"],
+            }
+            for function in functions
+        ]
+        body["tools"] = [{"functionDeclarations": declarations}]
+
+
+# Reading the endpoint's reply
+
+
+def reasoning_in(dialect: Dialect, reply: Json) -> dict[str, Any]:
+    """What the endpoint wants back with each tool call of `reply`, by the call's id, which each must have."""
+    if dialect == "anthropic":
+        blocks = objects(reply.get("content"))
+        thinking = [block for block in blocks if block["type"].endswith("thinking")]
+        return {block["id"]: thinking for block in blocks if block["type"] == "tool_use" and thinking}
+    if dialect == "responses":
+        items = objects(reply.get("output"))
+        encrypted = [item for item in items if item["type"] == "reasoning" and item.get("encrypted_content")]
+        call_ids = [item["call_id"] for item in items if item["type"] == "function_call"]
+        return {call_ids[0]: encrypted} if call_ids and encrypted else {}
+    if dialect == "gemini":
+        call_parts = [part for part in gemini_parts(reply) if "functionCall" in part]
+        return {part["functionCall"]["id"]: part.get("thoughtSignature") for part in call_parts}
+    message = reply["choices"][0]["message"]
+    fields = {key: value for key, value in message.items() if key.startswith("reasoning") and value}
+    return {
+        call["id"]: _ChatReasoning(fields, call.get("extra_content"), call.get(ORIGINAL_ID_KEY, call["id"]))
+        for call in objects(message.get("tool_calls"))
+    }
+
+
+def gemini_parts(reply: Json) -> list[Json]:
+    """The parts of a Gemini reply's first candidate."""
+    candidates = objects(reply.get("candidates"))
+    if not candidates:
+        return []
+    return objects(candidates[0].get("content", {}).get("parts"))

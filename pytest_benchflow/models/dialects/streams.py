@@ -1,4 +1,4 @@
-"""Streamed replies: cutting one into its events, joining those into a reply, and the reverse."""
+"""Streamed replies: reading their events, joining events into a reply, and cutting a reply into events."""
 
 import json
 import re
@@ -8,32 +8,43 @@ from typing import Any
 from pytest_benchflow.models.dialects.wire import Dialect, Json, objects, parse_object
 
 _BLANK_LINE = re.compile(rb"\r?\n\r?\n")
-#: In a chat stream, these arrive whole, and some servers repeat them in every piece.
-_WHOLE = ("id", "role", "type", "name", "finish_reason", "stop_reason", "native_finish_reason", "format")
+#: Strings that arrive whole, and that some servers repeat in every piece. Other strings come in parts.
+_WHOLE_FIELDS = (
+    "id",
+    "role",
+    "type",
+    "name",
+    "finish_reason",
+    "stop_reason",
+    "native_finish_reason",
+    "format",
+)
+#: Stands for the `[DONE]` that ends a chat stream. Compare with `is`.
 DONE: Json = {"type": "[DONE]"}
 
 
 async def read_events(chunks: AsyncIterator[bytes]) -> AsyncIterator[tuple[bytes, Json | None]]:
-    """Each server-sent event as soon as it is whole: its bytes, and its data where that is an object."""
+    """Yield each server-sent event once it is whole: its bytes, and its data where that is a JSON object."""
     held = bytearray()
     async for chunk in chunks:
-        searched = max(0, len(held) - 3)
+        search_from = max(0, len(held) - 3)  # A blank line has up to 4 bytes, and may span two chunks.
         held += chunk
-        while end := _BLANK_LINE.search(held, searched):
+        while end := _BLANK_LINE.search(held, search_from):
             raw = bytes(held[: end.end()])
             del held[: len(raw)]
-            searched = 0
-            yield raw, _data(raw)
-    if last := _data(bytes(held)):
+            search_from = 0
+            yield raw, _event_data(raw)
+    if last := _event_data(bytes(held)):
         yield bytes(held) + b"\n\n", last
 
 
-def _data(raw: bytes) -> Json | None:
-    data = b"\n".join(line[5:] for line in raw.splitlines() if line.startswith(b"data:")).strip()
+def _event_data(raw: bytes) -> Json | None:
+    lines = [line.removeprefix(b"data:") for line in raw.splitlines() if line.startswith(b"data:")]
+    data = b"\n".join(lines).strip()
     return DONE if data == b"[DONE]" else parse_object(data.decode("utf-8", "replace"))
 
 
-class Joiner:
+class StreamJoiner:
     """Builds, from a stream's events, the reply that the same call would have had unstreamed."""
 
     def __init__(self, dialect: Dialect) -> None:
@@ -43,30 +54,42 @@ class Joiner:
         #: The event that reported an error.
         self.error: Json | None = None
         self._dialect = dialect
-        self._calls: dict[tuple[Any, Any], Json] = {}
-        self._arguments: dict[int, str] = {}
+        #: Chat: the tool call that is being built at each choice's index and call's index.
+        self._open_calls: dict[tuple[Any, Any], Json] = {}
+        #: Anthropic: the JSON text so far of each tool call's input, by its block's index.
+        self._partial_inputs: dict[int, str] = {}
 
     def add(self, event: Json) -> None:
+        """Take the stream's next event, and update `reply`, `complete` and `error`."""
         kind = event.get("type")
         if event is DONE:
-            self.complete = self.complete or (self._dialect == "chat" and bool(self.reply.get("choices")))
+            if self._dialect == "chat" and self.reply.get("choices"):
+                self.complete = True
         elif kind == "response.failed":
             self.error = event.get("response") or event
         elif kind == "error" or event.get("error"):
             self.error = event
+        elif self._dialect == "anthropic":
+            self._add_anthropic(event)
+        elif self._dialect == "chat":
+            self._add_chat(event)
+        elif self._dialect == "responses":
+            self._add_responses(event)
         else:
-            getattr(self, f"_{self._dialect}")(event, kind)
+            self._add_gemini(event)
 
-    def _anthropic(self, event: Json, kind: str) -> None:
+    def _add_anthropic(self, event: Json) -> None:
+        kind = event.get("type")
         blocks = self.reply.setdefault("content", [])
         if kind == "message_start":
             self.reply = {**event["message"], "content": []}
         elif kind == "content_block_start":
             blocks.append(dict(event["content_block"]))
         elif kind == "content_block_delta":
-            delta, index = event["delta"], min(event["index"], len(blocks) - 1)
+            delta = event["delta"]
+            index = min(event["index"], len(blocks) - 1)
             if "partial_json" in delta:
-                self._arguments[index] = self._arguments.get(index, "") + delta["partial_json"]
+                self._partial_inputs[index] = self._partial_inputs.get(index, "") + delta["partial_json"]
             elif "citation" in delta:
                 _merge(blocks[index], {"citations": [delta["citation"]]})
             else:
@@ -76,33 +99,38 @@ class Joiner:
             self.reply |= {**event["delta"], "usage": (self.reply.get("usage") or {}) | counts}
         elif kind == "message_stop":
             self.complete = True
-            for index, text in self._arguments.items():
+            for index, text in self._partial_inputs.items():
                 blocks[index]["input"] = parse_object(text) or blocks[index].get("input") or {}
 
-    def _chat(self, event: Json, kind: str) -> None:
+    def _add_chat(self, event: Json) -> None:
         self.reply |= {key: value for key, value in event.items() if value and key != "choices"}
         self.reply["object"] = "chat.completion"
         for piece in objects(event.get("choices")):
-            choice = _slot(self.reply.setdefault("choices", []), piece.get("index") or 0)
+            choice = _item_with_index(self.reply.setdefault("choices", []), piece.get("index") or 0)
             delta = dict(piece.get("delta") or {})
             message = choice.setdefault("message", {"role": "assistant", "content": None})
-            for call in objects(delta.pop("tool_calls", None)):
-                calls = message.setdefault("tool_calls", [])
-                whole = self._call_for(calls, (choice["index"], call.get("index")), call.get("id"))
-                _merge(whole, {key: value for key, value in call.items() if key != "index"})
+            for call_piece in objects(delta.pop("tool_calls", None)):
+                call = self._call_for(message.setdefault("tool_calls", []), choice["index"], call_piece)
+                _merge(call, {key: value for key, value in call_piece.items() if key != "index"})
             _merge(message, delta)
             _merge(choice, {key: value for key, value in piece.items() if key != "delta"})
-            self.complete = self.complete or bool(piece.get("finish_reason"))
+            if piece.get("finish_reason"):
+                self.complete = True
 
-    def _call_for(self, calls: list[Json], place: tuple[Any, Any], call_id: str | None) -> Json:
-        """The call that a piece continues. Some servers number all 0, so a new id is a new call."""
-        call = self._calls.get(place)
-        if call is None or (call_id and call.get("id") and call_id != call["id"]):
-            call = self._calls[place] = {}
+    def _call_for(self, calls: list[Json], choice_index: Any, piece: Json) -> Json:
+        """The tool call that a piece continues, or a new one, which is added to `calls`.
+
+        Some servers give every call the index 0, so a new id also starts a new call.
+        """
+        key = (choice_index, piece.get("index"))
+        call = self._open_calls.get(key)
+        if call is None or (piece.get("id") and call.get("id") and piece["id"] != call["id"]):
+            call = self._open_calls[key] = {}
             calls.append(call)
         return call
 
-    def _responses(self, event: Json, kind: str) -> None:
+    def _add_responses(self, event: Json) -> None:
+        kind = event.get("type")
         if kind == "response.output_item.done":
             self.reply.setdefault("output", []).append(event["item"])
         elif kind in ("response.completed", "response.incomplete"):
@@ -111,29 +139,39 @@ class Joiner:
             output = event["response"].get("output") or self.reply.get("output", [])
             self.reply = event["response"] | {"output": output}
 
-    def _gemini(self, event: Json, kind: str) -> None:
+    def _add_gemini(self, event: Json) -> None:
         self.reply |= {key: value for key, value in event.items() if key != "candidates"}
-        self.complete = self.complete or bool((event.get("promptFeedback") or {}).get("blockReason"))
+        if not self.complete and (event.get("promptFeedback") or {}).get("blockReason"):
+            self.complete = True
         for piece in objects(event.get("candidates")):
-            candidate = _slot(self.reply.setdefault("candidates", []), piece.get("index") or 0)
+            candidate = _item_with_index(self.reply.setdefault("candidates", []), piece.get("index") or 0)
             candidate |= {key: value for key, value in piece.items() if key != "content"}
             parts = candidate.setdefault("content", {"role": "model", "parts": []})["parts"]
             for part in objects((piece.get("content") or {}).get("parts")):
-                if parts and "text" in part and part.keys() == parts[-1].keys() <= {"text", "thought"}:
+                if parts and _continues_text(parts[-1], part):
                     parts[-1]["text"] += part["text"]
                 else:
                     parts.append(dict(part))
-            self.complete = self.complete or bool(piece.get("finishReason"))
+            if piece.get("finishReason"):
+                self.complete = True
 
 
-def _slot(items: list[Json], index: int) -> Json:
-    found = next((item for item in items if item["index"] == index), None)
-    if found is None:
-        items.append(found := {"index": index})
-    return found
+def _continues_text(previous: Json, part: Json) -> bool:
+    """Whether two Gemini parts are both bare text, or both bare reasoning."""
+    return "text" in part and part.keys() == previous.keys() and part.keys() <= {"text", "thought"}
+
+
+def _item_with_index(items: list[Json], index: int) -> Json:
+    """The choice or candidate that has `index`. It is added if it is new."""
+    for item in items:
+        if item["index"] == index:
+            return item
+    items.append({"index": index})
+    return items[-1]
 
 
 def _merge(whole: Json, piece: Json) -> None:
+    """Add a piece to an object in place: objects are merged, and lists and most strings are extended."""
     for key, value in piece.items():
         known = whole.get(key)
         if isinstance(value, dict):
@@ -143,13 +181,16 @@ def _merge(whole: Json, piece: Json) -> None:
             whole[key] = known or []
             whole[key] += value
         elif isinstance(value, str) and isinstance(known, str):
-            whole[key] = (value or known) if key in _WHOLE else known + value
+            if key not in _WHOLE_FIELDS:
+                whole[key] = known + value
+            elif value:
+                whole[key] = value
         elif value is not None or key not in whole:
             whole[key] = value
 
 
 def events_of(dialect: Dialect, reply: Json) -> Iterator[Json]:
-    """A whole reply as the events of a stream."""
+    """Cut a complete reply into the events that would have streamed it."""
     if dialect == "anthropic":
         yield from _anthropic_events(reply)
     elif dialect == "chat":
@@ -166,9 +207,9 @@ def _anthropic_events(reply: Json) -> Iterator[Json]:
     start: Json = {"content": [], "stop_reason": None, "usage": usage | {"output_tokens": 0}}
     yield {"type": "message_start", "message": reply | start}
     for index, block in enumerate(objects(reply.get("content"))):
-        texts = [key for key in ("text", "thinking", "signature") if key in block]
-        deltas: list[Json] = [{"type": f"{key}_delta", key: block[key]} for key in texts]
-        empty: dict[str, Any] = dict.fromkeys(texts, "")
+        text_keys = [key for key in ("text", "thinking", "signature") if key in block]
+        deltas: list[Json] = [{"type": f"{key}_delta", key: block[key]} for key in text_keys]
+        empty: Json = dict.fromkeys(text_keys, "")
         if "input" in block:
             deltas.append({"type": "input_json_delta", "partial_json": json.dumps(block["input"])})
             empty["input"] = {}
@@ -188,7 +229,9 @@ def _chat_events(reply: Json) -> Iterator[Json]:
     for index, choice in enumerate(objects(reply.get("choices"))):
         delta = dict(choice.get("message") or {})
         if delta.get("tool_calls"):
-            delta["tool_calls"] = [call | {"index": at} for at, call in enumerate(delta["tool_calls"])]
+            delta["tool_calls"] = [
+                call | {"index": number} for number, call in enumerate(delta["tool_calls"])
+            ]
         rest = {key: value for key, value in choice.items() if key != "message"}
         yield extras | head | {"choices": [rest | {"index": index, "delta": delta, "finish_reason": None}]}
         yield head | {
@@ -204,20 +247,34 @@ def _responses_events(reply: Json) -> Iterator[Json]:
         "response": reply | {"status": "in_progress", "output": [], "usage": None},
     }
     for index, item in enumerate(objects(reply.get("output"))):
-        place = {"output_index": index, "item_id": item.get("id")}
-        streamed = {"message": "content", "function_call": "arguments"}.get(item.get("type", ""))
-        empty = {streamed: type(item[streamed])()} if streamed in item else {}
-        yield {"type": "response.output_item.added", "output_index": index, "item": item | empty}
-        if streamed == "arguments":
-            yield {"type": "response.function_call_arguments.delta", **place, "delta": item["arguments"]}
-            yield {"type": "response.function_call_arguments.done", **place, "arguments": item["arguments"]}
-        for at, part in enumerate(objects(item.get("content")) if streamed == "content" else []):
-            spot = place | {"content_index": at}
-            yield {"type": "response.content_part.added", **spot, "part": part | {"text": ""}}
-            if "text" in part:
-                yield {"type": "response.output_text.delta", **spot, "delta": part["text"], "logprobs": []}
-                yield {"type": "response.output_text.done", **spot, "text": part["text"], "logprobs": []}
-            yield {"type": "response.content_part.done", **spot, "part": part}
-        yield {"type": "response.output_item.done", "output_index": index, "item": item}
+        yield from _responses_item_events(index, item)
     ending = "incomplete" if reply.get("status") == "incomplete" else "completed"
     yield {"type": f"response.{ending}", "response": reply}
+
+
+def _responses_item_events(index: int, item: Json) -> Iterator[Json]:
+    """The events of one output item. A message's content and a call's arguments follow the item's start."""
+    added = {"type": "response.output_item.added", "output_index": index}
+    item_ids = {"output_index": index, "item_id": item.get("id")}
+    if item.get("type") == "function_call":
+        arguments = item["arguments"]
+        yield added | {"item": _emptied(item, "arguments")}
+        yield {"type": "response.function_call_arguments.delta", **item_ids, "delta": arguments}
+        yield {"type": "response.function_call_arguments.done", **item_ids, "arguments": arguments}
+    elif item.get("type") == "message" and "content" in item:
+        yield added | {"item": _emptied(item, "content")}
+        for content_index, part in enumerate(objects(item["content"])):
+            ids = item_ids | {"content_index": content_index}
+            yield {"type": "response.content_part.added", **ids, "part": part | {"text": ""}}
+            if "text" in part:
+                yield {"type": "response.output_text.delta", **ids, "delta": part["text"], "logprobs": []}
+                yield {"type": "response.output_text.done", **ids, "text": part["text"], "logprobs": []}
+            yield {"type": "response.content_part.done", **ids, "part": part}
+    else:
+        yield added | {"item": item}
+    yield {"type": "response.output_item.done", "output_index": index, "item": item}
+
+
+def _emptied(item: Json, key: str) -> Json:
+    """A copy of `item` in which the value at `key` is an empty one of the same type."""
+    return item | {key: type(item[key])()}

@@ -9,8 +9,9 @@ from typing import Any, Literal, NamedTuple
 
 from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest, objects, parse_object
 
-Kind = Literal["system", "user", "assistant", "call", "result"]
-_KINDS: dict[str, Kind] = {
+PartKind = Literal["system", "user", "assistant", "call", "result"]
+#: Any other role is the user.
+_KIND_BY_ROLE: dict[str, PartKind] = {
     "system": "system",
     "developer": "system",
     "assistant": "assistant",
@@ -19,66 +20,87 @@ _KINDS: dict[str, Kind] = {
 
 
 class TranscriptPart(NamedTuple):
-    kind: Kind
+    """One item of a conversation: somebody's text, a tool call, or a tool's result."""
+
+    kind: PartKind
     text: str
 
 
-def outline(ask: ModelRequest) -> list[TranscriptPart]:
-    body = ask.body
-    system = _text(body.get("system") or body.get("instructions") or body.get("systemInstruction"))
+def is_from_model(part: TranscriptPart) -> bool:
+    """Whether a part is the model's text or one of its tool calls."""
+    return part.kind in ("assistant", "call")
+
+
+def request_transcript(request: ModelRequest) -> list[TranscriptPart]:
+    """The system prompt and the conversation in a request. Empty parts are left out, but for results."""
+    body = request.body
+    system = _text_of(body.get("system") or body.get("instructions") or body.get("systemInstruction"))
     messages = body.get("messages") or body.get("input") or body.get("contents")
-    messages = [{"content": messages}] if isinstance(messages, str) else objects(messages)
-    parts = [TranscriptPart("system", system), *(part for message in messages for part in _parts(message))]
+    if isinstance(messages, str):
+        messages = [{"content": messages}]
+    parts = [TranscriptPart("system", system)]
+    for message in objects(messages):
+        parts += _message_parts(message)
     return [part for part in parts if part.text or part.kind == "result"]
 
 
-def outline_reply(dialect: Dialect, reply: Json) -> list[TranscriptPart]:
-    """What the model said and called, without its thoughts."""
+def reply_transcript(dialect: Dialect, reply: Json) -> list[TranscriptPart]:
+    """What the model said and called in a reply, without its reasoning."""
     if dialect in ("chat", "gemini"):
         choices = objects(reply.get("choices") or reply.get("candidates"))[:1]
         messages = objects([choice.get("message") or choice.get("content") for choice in choices])
+    elif dialect == "anthropic":
+        messages = [reply]
     else:
-        messages = [reply] if dialect == "anthropic" else objects(reply.get("output"))
-    return [part for message in messages for part in _parts(message | {"role": "assistant"}) if part.text]
+        messages = objects(reply.get("output"))
+    parts: list[TranscriptPart] = []
+    for message in messages:
+        parts += _message_parts(message | {"role": "assistant"})
+    return [part for part in parts if part.text]
 
 
-def _parts(message: Json) -> Iterator[TranscriptPart]:
-    item = str(message.get("type", ""))
-    if item.endswith("_output") or message.get("role") == "tool":
-        yield TranscriptPart("result", _text(message.get("output", message.get("content"))))
-    elif item.endswith("_call"):
-        yield _call(
-            message.get("name", item), message.get("arguments", message.get("input", message.get("action")))
-        )
-    elif item != "reasoning":
-        kind = _KINDS.get(str(message.get("role")), "user")
+def _message_parts(message: Json) -> Iterator[TranscriptPart]:
+    """The parts of a message, or of one of the items that Responses has in place of messages."""
+    item_type = str(message.get("type", ""))
+    if item_type.endswith("_output") or message.get("role") == "tool":
+        yield TranscriptPart("result", _text_of(message.get("output", message.get("content"))))
+    elif item_type.endswith("_call"):
+        arguments = message.get("arguments", message.get("input", message.get("action")))
+        yield _call_part(message.get("name", item_type), arguments)
+    elif item_type != "reasoning":
+        kind = _KIND_BY_ROLE.get(str(message.get("role")), "user")
         content = message.get("content", message.get("parts"))
-        for block in [{"text": content}] if isinstance(content, str) else objects(content):
-            yield _block(kind, block)
-        for call in objects([call.get("function") for call in objects(message.get("tool_calls"))]):
-            yield _call(call.get("name"), call.get("arguments"))
+        blocks = [{"text": content}] if isinstance(content, str) else objects(content)
+        for block in blocks:
+            yield _block_part(kind, block)
+        for call in objects(message.get("tool_calls")):
+            if isinstance(function := call.get("function"), dict):
+                yield _call_part(function.get("name"), function.get("arguments"))
 
 
-def _block(kind: Kind, block: Json) -> TranscriptPart:
+def _block_part(kind: PartKind, block: Json) -> TranscriptPart:
     if block.get("type") == "tool_use":
-        return _call(block.get("name"), block.get("input"))
+        return _call_part(block.get("name"), block.get("input"))
     if block.get("type") == "tool_result":
-        return TranscriptPart("result", _text(block.get("content")))
+        return TranscriptPart("result", _text_of(block.get("content")))
     if isinstance(call := block.get("functionCall"), dict):
-        return _call(call.get("name"), call.get("args"))
+        return _call_part(call.get("name"), call.get("args"))
     if isinstance(result := block.get("functionResponse"), dict):
         return TranscriptPart("result", json.dumps(result.get("response"), ensure_ascii=False))
-    return TranscriptPart(kind, "" if block.get("thought") else _text(block))
+    return TranscriptPart(kind, "" if block.get("thought") else _text_of(block))
 
 
-def _call(name: Any, arguments: Any) -> TranscriptPart:
-    value = (parse_object(arguments) or arguments) if isinstance(arguments, str) else arguments
-    return TranscriptPart("call", f"{name} {json.dumps(value, sort_keys=True, ensure_ascii=False)}")
+def _call_part(name: Any, arguments: Any) -> TranscriptPart:
+    if isinstance(arguments, str):
+        arguments = parse_object(arguments) or arguments
+    return TranscriptPart("call", f"{name} {json.dumps(arguments, sort_keys=True, ensure_ascii=False)}")
 
 
-def _text(content: Any, depth: int = 4) -> str:
-    if isinstance(content, list) and depth:
-        return "\n".join(text for item in content if (text := _text(item, depth - 1)))
-    if isinstance(content, dict) and depth:
-        return _text(content.get("text", content.get("parts")), depth - 1)
+def _text_of(content: Any, max_depth: int = 4) -> str:
+    """The text in a string, a block or a list of those."""
+    if isinstance(content, list) and max_depth:
+        texts = [_text_of(item, max_depth - 1) for item in content]
+        return "\n".join(text for text in texts if text)
+    if isinstance(content, dict) and max_depth:
+        return _text_of(content.get("text", content.get("parts")), max_depth - 1)
     return content if isinstance(content, str) else ""

@@ -1,4 +1,4 @@
-"""The four model APIs on the wire: their paths, their streams' framing and their errors."""
+"""What a model request is, and how the four APIs look over HTTP: their paths, events and errors."""
 
 import json
 import re
@@ -10,12 +10,15 @@ from urllib.parse import parse_qs, unquote, urlsplit
 #: Anthropic Messages, OpenAI Chat Completions, OpenAI Responses and Gemini.
 Dialect = Literal["anthropic", "chat", "responses", "gemini"]
 DIALECTS: tuple[Dialect, ...] = get_args(Dialect)
+#: What a request asks for: a reply, or only a count of its own tokens.
 Action = Literal["generate", "count"]
+#: Who makes a request: an agent, a judge or a simulated user.
+Purpose = Literal["agent", "judge", "user"]
 Json = dict[str, Any]
 
 #: The type of Codex's tool that finds other tools, which has no name.
 TOOL_SEARCH = "tool_search"
-#: Each model path after the API's root. Gemini's hold the model's name, and are matched apart.
+#: The path of each request after the API's root. Gemini's hold the model's name, so they have a pattern.
 PATHS: dict[tuple[Dialect, Action], str] = {
     ("anthropic", "generate"): "/messages",
     ("anthropic", "count"): "/messages/count_tokens",
@@ -26,6 +29,8 @@ PATHS: dict[tuple[Dialect, Action], str] = {
 _GEMINI_PATH = re.compile(r"/models/(.+):(generateContent|streamGenerateContent|countTokens)")
 _API_ROOT = re.compile(r"^(/v1(beta|alpha)?)*(?=/)")
 
+_CHARACTERS_PER_TOKEN = 4
+#: For each status, the error's type as Anthropic and OpenAI name it, and as Gemini does.
 _ERROR_TYPES = {
     400: ("invalid_request_error", "INVALID_ARGUMENT"),
     401: ("authentication_error", "UNAUTHENTICATED"),
@@ -39,7 +44,7 @@ _ERROR_TYPES = {
 
 @dataclass(frozen=True)
 class ModelRequest:
-    """A request to a model."""
+    """A request to a model: its JSON body, and what was read from its path and body."""
 
     dialect: Dialect
     action: Action
@@ -49,20 +54,25 @@ class ModelRequest:
 
     @property
     def tools(self) -> list[Json]:
-        """The tools on offer, as the dialect spells them, with their groups opened."""
+        """The tools on offer, as the dialect spells them, with each group replaced by its members."""
         offered = objects(self.body.get("tools"))
         for item in objects(self.body.get("input")):
             offered += objects(item.get("tools"))  # Codex adds some, and those that a search has found.
-        found: list[Json] = []
+        tools: list[Json] = []
         for tool in offered:
             group = tool.get("functionDeclarations") or tool.get("function_declarations") or tool.get("tools")
-            space = {"namespace": tool.get("name")} if tool.get("type") == "namespace" else {}
-            found += [each | space for each in objects(group)] or objects([tool.get("function")]) or [tool]
-        return found
+            if members := objects(group):
+                namespace = {"namespace": tool.get("name")} if tool.get("type") == "namespace" else {}
+                tools += [member | namespace for member in members]
+            elif isinstance(tool.get("function"), dict):
+                tools.append(tool["function"])
+            else:
+                tools.append(tool)
+        return tools
 
 
 def objects(value: Any) -> list[Json]:
-    """The objects in what ought to be a list of them."""
+    """The JSON objects in a list. Other items are skipped, and anything but a list has none."""
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
@@ -71,24 +81,29 @@ def api_path(target: str) -> str:
     return _API_ROOT.sub("", unquote(urlsplit(target).path)).rstrip("/")
 
 
-def parse_ask(target: str, data: bytes) -> ModelRequest | None:
-    """What a POST asks for, or None where its path is not a model's. A bad body raises `ValueError`."""
+def parse_request(target: str, data: bytes) -> ModelRequest | None:
+    """The model request in a POST, or None where its path is no model's. A bad body raises `ValueError`."""
     path = api_path(target)
-    known = next((key for key, ending in PATHS.items() if path == ending), None)
-    gemini = _GEMINI_PATH.fullmatch(path)
-    if not known and not gemini:
-        return None
+    for (dialect, action), known_path in PATHS.items():
+        if path == known_path:
+            body = _parse_body(data)
+            return ModelRequest(dialect, action, str(body.get("model") or ""), bool(body.get("stream")), body)
+    if gemini := _GEMINI_PATH.fullmatch(path):
+        model, method = gemini.groups()
+        action = "count" if method == "countTokens" else "generate"
+        return ModelRequest("gemini", action, model, method.startswith("stream"), _parse_body(data))
+    return None
+
+
+def _parse_body(data: bytes) -> Json:
     body = parse_object(data)
     if body is None:
         raise ValueError("The request's body is not a JSON object.")
-    if gemini:
-        action: Action = "count" if gemini[2] == "countTokens" else "generate"
-        return ModelRequest("gemini", action, gemini[1], gemini[2].startswith("stream"), body)
-    assert known
-    return ModelRequest(*known, str(body.get("model") or ""), bool(body.get("stream")), body)
+    return body
 
 
 def parse_object(data: bytes | str) -> Json | None:
+    """The JSON object in `data`, or None where it holds anything else."""
     try:
         value = json.loads(data)
     except (ValueError, RecursionError):
@@ -97,29 +112,35 @@ def parse_object(data: bytes | str) -> Json | None:
 
 
 def encode(value: Any) -> bytes:
+    """A value as compact JSON."""
     return json.dumps(value, separators=(",", ":")).encode()
 
 
 def frame(dialect: Dialect, event: Json) -> bytes:
-    """One server-sent event."""
+    """An event as the bytes of a server-sent event."""
     name = f"event: {event.get('type')}\n" if dialect in ("anthropic", "responses") else ""
     return name.encode() + b"data: " + encode(event) + b"\n\n"
 
 
 def error_body(dialect: Dialect, status: int, message: str, code: str | None = None) -> Json:
-    kind, name = _ERROR_TYPES.get(status) or (
-        ("api_error", "INTERNAL") if status >= 500 else _ERROR_TYPES[400]
-    )
+    """The body of an error response, as the dialect's own servers write it."""
+    if status in _ERROR_TYPES:
+        kind, gemini_status = _ERROR_TYPES[status]
+    elif status >= 500:
+        kind, gemini_status = "api_error", "INTERNAL"
+    else:
+        kind, gemini_status = _ERROR_TYPES[400]
     if dialect == "anthropic":
         return {"type": "error", "error": {"type": kind, "message": message}}
     if dialect == "gemini":
-        return {"error": {"code": status, "message": message, "status": name}}
+        return {"error": {"code": status, "message": message, "status": gemini_status}}
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
-def token_count(dialect: Dialect, body: Json) -> Json:
-    """An answer to a request for a count, estimated at four characters a token."""
-    return {"totalTokens" if dialect == "gemini" else "input_tokens": len(encode(body)) // 4}
+def estimate_token_count(dialect: Dialect, body: Json) -> Json:
+    """An answer to a request for a count of tokens, estimated from the body's length."""
+    key = "totalTokens" if dialect == "gemini" else "input_tokens"
+    return {key: len(encode(body)) // _CHARACTERS_PER_TOKEN}
 
 
 def model_list(names: list[str]) -> Json:
@@ -129,7 +150,7 @@ def model_list(names: list[str]) -> Json:
 
 
 def keys_in(target: str, headers: Mapping[str, str]) -> list[str]:
-    """Whatever a request offers as its key, in any dialect's place for one."""
+    """The values in every place where some dialect puts an API key. Some may be empty."""
     keys = [headers.get(name, "") for name in ("x-api-key", "x-goog-api-key", "api-key")]
     return [
         headers.get("authorization", "").rpartition(" ")[2],

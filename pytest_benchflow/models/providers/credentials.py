@@ -1,4 +1,4 @@
-"""What proves the user to an endpoint: a key, a subscription's token or a cloud's signature."""
+"""Finding the user's credential for an endpoint: an API key, a subscription's token or a cloud login."""
 
 import asyncio
 import base64
@@ -19,13 +19,16 @@ from pytest_benchflow.core.files import read_text
 from pytest_benchflow.models.dialects.wire import Dialect, Json, parse_object
 from pytest_benchflow.models.providers.table import Cloud
 
+#: A subscription that an agent can use in place of a key, named after the program that signs in to it.
 Login = Literal["claude", "codex"]
 #: Given a request's URL and body, the headers that authorise it. It may block.
 Signer = Callable[[str, bytes], dict[str, str]]
 
+#: The variable that holds each subscription's token.
 LOGIN_TOKENS: dict[Login, str] = {"claude": "CLAUDE_CODE_OAUTH_TOKEN", "codex": "CODEX_ACCESS_TOKEN"}
 CODEX_SUBSCRIPTION_URL = "https://chatgpt.com/backend-api/codex"
 
+#: For each cloud, a module that its login needs, and the extra of ours that installs it.
 _EXTRAS: dict[Cloud, tuple[str, str]] = {
     "google": ("google.auth.transport.requests", "vertex"),
     "aws": ("botocore.session", "bedrock"),
@@ -35,7 +38,7 @@ _EXTRAS: dict[Cloud, tuple[str, str]] = {
 
 @dataclass(frozen=True)
 class Credential:
-    """Its `repr` holds no secret."""
+    """What authorises calls to an endpoint: headers, a signer or nothing. Its `repr` holds no secret."""
 
     #: Where it came from, for messages.
     source: str = "no key"
@@ -44,25 +47,33 @@ class Credential:
     signer: Signer | None = field(default=None, repr=False)
 
     async def authorise(self, url: str, body: bytes) -> Mapping[str, str]:
-        return await asyncio.to_thread(self.signer, url, body) if self.signer else self.headers
+        """The headers that authorise one request."""
+        if self.signer:
+            return await asyncio.to_thread(self.signer, url, body)
+        return self.headers
 
 
 def find_key(
     names: Sequence[str], env: Mapping[str, str], dialect: Dialect, url: str, cloud: Cloud | None = None
 ) -> Credential | None:
-    """The first of `names` that is set, in the header that the endpoint reads."""
+    """The key in the first of the variables `names` that is set, in the header that the endpoint reads."""
     name = next((name for name in names if env.get(name, "").strip()), None)
     if name is None:
         return None
-    key = _checked(env[name], name)
-    headers = {"authorization": f"Bearer {key}"}
+    key = _checked_key(env[name], name)
+    bearer = {"authorization": f"Bearer {key}"}
     if cloud == "azure":
         headers = {"x-api-key" if dialect == "anthropic" else "api-key": key}
     elif dialect == "gemini" and not cloud:
         headers = {"x-goog-api-key": key}
     elif dialect == "anthropic" and not cloud and name != "ANTHROPIC_AUTH_TOKEN":
-        # Anthropic takes a bearer for a subscription's, and its imitators differ in which header they read.
-        headers = {"x-api-key": key} | ({} if urlsplit(url).hostname == "api.anthropic.com" else headers)
+        headers = {"x-api-key": key}
+        # Anthropic would take a bearer token for a subscription's. Other servers of its dialect differ in
+        # which header they read, so they get both.
+        if urlsplit(url).hostname != "api.anthropic.com":
+            headers |= bearer
+    else:
+        headers = bearer
     return Credential(name, headers, key)
 
 
@@ -72,35 +83,38 @@ def is_subscription(credential: Credential, env: Mapping[str, str]) -> bool:
     return credential.secret in tokens or credential.secret.startswith("sk-ant-oat")
 
 
-def find_login(login: Login, env: Mapping[str, str], saved: bool) -> Credential | None:
-    """A subscription's token: from its variable or, with `saved`, from the file of the maker's program."""
-    source, account = LOGIN_TOKENS[login], env.get("CODEX_ACCOUNT_ID")
-    token, expires = env.get(source, "").strip(), None
-    if not token and saved:
+def find_login(login: Login, env: Mapping[str, str], allow_saved: bool) -> Credential | None:
+    """A subscription's token: from its variable or, with `allow_saved`, from its program's own file."""
+    source = LOGIN_TOKENS[login]
+    token = env.get(source, "").strip()
+    account = env.get("CODEX_ACCOUNT_ID")
+    expires = None
+    if not token and allow_saved:
         file = _login_file(login, env)
-        stored = (parse_object(read_text(file)) if file.is_file() else None) or {}
-        entry = stored.get("claudeAiOauth" if login == "claude" else "tokens")
-        entry = entry if isinstance(entry, dict) else {}
-        source, token = str(file), str(entry.get("accessToken") or entry.get("access_token") or "")
-        account = entry.get("account_id")
-        if isinstance(entry.get("expiresAt"), int | float):
-            expires = entry["expiresAt"] / 1000
+        saved = _read_saved_login(login, file)
+        source = str(file)
+        token = str(saved.get("accessToken") or saved.get("access_token") or "")
+        account = saved.get("account_id")
+        if isinstance(saved.get("expiresAt"), int | float):
+            expires = saved["expiresAt"] / 1000  # It is in milliseconds.
     if not token:
         return None
-    claims = _claims(_checked(token, source))
+    claims = _jwt_claims(_checked_key(token, source))
     expires = expires or claims.get("exp")
     if isinstance(expires, int | float) and expires < time.time():
         raise ConfigError(f"The login in {source} has expired. Run `{login}` once on the host to renew it.")
     headers = {"authorization": f"Bearer {token}"}
     if login == "claude":
         headers["anthropic-beta"] = "oauth-2025-04-20"
-    elif account := account or claims.get("https://api.openai.com/auth", {}).get("chatgpt_account_id"):
-        headers["chatgpt-account-id"] = account
+    else:
+        account = account or claims.get("https://api.openai.com/auth", {}).get("chatgpt_account_id")
+        if account:
+            headers["chatgpt-account-id"] = account
     return Credential(source, headers, token)
 
 
 def cloud_login(cloud: Cloud, env: Mapping[str, str], keys: Sequence[str]) -> Credential:
-    """The login that the cloud's own library finds. Those libraries cannot see `.env`, so they are told."""
+    """The login that the cloud's own library finds. An error suggests setting one of `keys` instead."""
     module, extra = _EXTRAS[cloud]
     instead = f", or set {keys[0]}" if keys else ""
     try:
@@ -109,21 +123,25 @@ def cloud_login(cloud: Cloud, env: Mapping[str, str], keys: Sequence[str]) -> Cr
         raise ConfigError(
             f"Signing in to {extra} needs an extra. Install pytest-benchflow[{extra}]{instead}."
         ) from None
-    make = {"google": _google_signer, "aws": _aws_signer, "azure": _azure_signer}[cloud]
-    told = frozenset(item for item in env.items() if item[0].startswith(f"{cloud.upper()}_"))
+    # The libraries cannot see `.env`, so they are passed its variables, in a form that `cache` can hash.
+    variables = frozenset(
+        (name, value) for name, value in env.items() if name.startswith(f"{cloud.upper()}_")
+    )
+    signer_makers = {"google": _google_signer, "aws": _aws_signer, "azure": _azure_signer}
     try:
-        return Credential(f"the {extra} login", signer=make(told))
+        return Credential(f"the {extra} login", signer=signer_makers[cloud](variables))
     except Exception as cause:  # Each library has a family of errors with no common base.
         raise ConfigError(f"No {extra} login was found ({cause}). Sign in{instead}.") from None
 
 
 @cache
-def _google_signer(told: frozenset[tuple[str, str]]) -> Signer:
+def _google_signer(variables: frozenset[tuple[str, str]]) -> Signer:
     auth: Any = importlib.import_module("google.auth")
     scopes = ["https://www.googleapis.com/auth/cloud-platform"]
-    file = dict(told).get("GOOGLE_APPLICATION_CREDENTIALS")
+    file = dict(variables).get("GOOGLE_APPLICATION_CREDENTIALS")
     if file and file != os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
-        # It warns against files from strangers, and has no other way to read the user's own of any type.
+        # The library warns that this call is unsafe for untrusted files. This file is the user's own, and
+        # no other call reads a file of any type.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             login, _ = auth.load_credentials_from_file(file, scopes=scopes)
     else:
@@ -140,15 +158,16 @@ def _google_signer(told: frozenset[tuple[str, str]]) -> Signer:
 
 
 @cache
-def _aws_signer(told: frozenset[tuple[str, str]]) -> Signer:
-    session, auth, requests = (
-        importlib.import_module(f"botocore.{name}") for name in ("session", "auth", "awsrequest")
-    )
-    env = dict(told)
+def _aws_signer(variables: frozenset[tuple[str, str]]) -> Signer:
+    session = importlib.import_module("botocore.session")
+    auth = importlib.import_module("botocore.auth")
+    requests = importlib.import_module("botocore.awsrequest")
+    env = dict(variables)
     client = session.Session(profile=env.get("AWS_PROFILE"))
     if env.get("AWS_ACCESS_KEY_ID"):
-        parts = (env["AWS_ACCESS_KEY_ID"], env.get("AWS_SECRET_ACCESS_KEY", ""), env.get("AWS_SESSION_TOKEN"))
-        client.set_credentials(*parts)
+        client.set_credentials(
+            env["AWS_ACCESS_KEY_ID"], env.get("AWS_SECRET_ACCESS_KEY", ""), env.get("AWS_SESSION_TOKEN")
+        )
     login = client.get_credentials()
     if login is None:
         raise LookupError("no AWS keys, profile or role")
@@ -163,15 +182,16 @@ def _aws_signer(told: frozenset[tuple[str, str]]) -> Signer:
 
 
 @cache
-def _azure_signer(told: frozenset[tuple[str, str]]) -> Signer:
+def _azure_signer(variables: frozenset[tuple[str, str]]) -> Signer:
     identity = importlib.import_module("azure.identity")
-    principal = [dict(told).get(f"AZURE_{name}") for name in ("TENANT_ID", "CLIENT_ID", "CLIENT_SECRET")]
-    login = (
-        identity.ClientSecretCredential(*principal) if all(principal) else identity.DefaultAzureCredential()
-    )
-    token = identity.get_bearer_token_provider(login, "https://cognitiveservices.azure.com/.default")
-    token()
-    return lambda url, body: {"authorization": f"Bearer {token()}"}
+    principal = [dict(variables).get(f"AZURE_{name}") for name in ("TENANT_ID", "CLIENT_ID", "CLIENT_SECRET")]
+    if all(principal):
+        login = identity.ClientSecretCredential(*principal)
+    else:
+        login = identity.DefaultAzureCredential()
+    get_token = identity.get_bearer_token_provider(login, "https://cognitiveservices.azure.com/.default")
+    get_token()  # Fail now if there is no login, rather than at the first call.
+    return lambda url, body: {"authorization": f"Bearer {get_token()}"}
 
 
 def _login_file(login: Login, env: Mapping[str, str]) -> Path:
@@ -180,7 +200,16 @@ def _login_file(login: Login, env: Mapping[str, str]) -> Path:
     return Path(env.get("CODEX_HOME") or Path.home() / ".codex", "auth.json")
 
 
-def _claims(token: str) -> Json:
+def _read_saved_login(login: Login, file: Path) -> Json:
+    """The object that holds the token in a program's login file. It is empty where there is none."""
+    if not file.is_file():
+        return {}
+    content = parse_object(read_text(file)) or {}
+    saved = content.get("claudeAiOauth" if login == "claude" else "tokens")
+    return saved if isinstance(saved, dict) else {}
+
+
+def _jwt_claims(token: str) -> Json:
     """What a JSON web token says of itself, unverified: the endpoint does the verifying."""
     try:
         return parse_object(base64.urlsafe_b64decode(token.split(".")[1] + "==")) or {}
@@ -188,7 +217,8 @@ def _claims(token: str) -> Json:
         return {}
 
 
-def _checked(key: str, source: str) -> str:
+def _checked_key(key: str, source: str) -> str:
+    """The key without surrounding spaces. Raises if it could not go in a header."""
     key = key.strip()
     if not (key.isascii() and key.isprintable()):
         raise ConfigError(f"{source} holds a line break or a character outside ASCII. Copy the key again.")

@@ -1,4 +1,4 @@
-"""From a model's name to its endpoint, dialect and credential."""
+"""Resolving a model's name to its endpoint: the addresses, dialects and credentials that serve it."""
 
 import ipaddress
 import re
@@ -10,15 +10,15 @@ from pytest_benchflow.core import consent
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.hostenv import host_env
-from pytest_benchflow.models.dialects.wire import DIALECTS, PATHS, Dialect
+from pytest_benchflow.models.dialects.wire import DIALECTS, PATHS, Dialect, Purpose
 from pytest_benchflow.models.providers import credentials
 from pytest_benchflow.models.providers.credentials import Credential, Login
-from pytest_benchflow.models.providers.prices import ANY_PROVIDER, find_price, unpriced
-from pytest_benchflow.models.providers.table import Provider, fill, load_table
-from pytest_benchflow.models.proxy.calls import Purpose
+from pytest_benchflow.models.providers.prices import ANY_PROVIDER, find_price, unknown_price_error
+from pytest_benchflow.models.providers.table import Provider, fill_template, load_table
 
-#: The key for `--bench-base-url`, before the variable that the dialect's own clients read.
-CUSTOM_KEY = "BENCH_API_KEY"
+#: Holds the key for `--bench-base-url`. It is tried before the variables that the dialect's own clients read.
+CUSTOM_KEY_VARIABLE = "BENCH_API_KEY"
+#: The maker of each dialect: the provider whose own API it is.
 MAKERS: dict[Dialect, str] = {
     "anthropic": "anthropic",
     "chat": "openai",
@@ -30,7 +30,7 @@ _LOGIN_PROVIDERS: dict[Login, str] = {"claude": "anthropic", "codex": "openai"}
 
 @dataclass(frozen=True)
 class Api:
-    """An endpoint's door for one dialect."""
+    """The address and credential with which an endpoint is called in one dialect."""
 
     dialect: Dialect
     url: str = field(repr=False)
@@ -38,13 +38,13 @@ class Api:
 
     @property
     def host(self) -> str:
-        """Where it is, without a password that the URL may hold."""
+        """Its host and port, without a password that the URL may hold."""
         return urlsplit(self.url).netloc.rpartition("@")[2]
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """Where a model is served."""
+    """Where a model is served: its provider, and an API for each dialect that can be used there."""
 
     provider: str
     #: The name that is sent. None leaves it to the agent.
@@ -52,18 +52,18 @@ class Endpoint:
     #: Callers of a dialect that is not here are translated to the first.
     apis: Mapping[Dialect, Api]
     settings: Provider = field(repr=False)
-    #: The own API of the maker of the caller's dialect, which also has the agent's other models.
+    #: It is the official API of the maker of the caller's dialect, so it also has the agent's other models.
     native: bool = False
-    #: Nobody said what the endpoint speaks, so a dialect whose path it lacks gives way to the first.
+    #: Nobody said which dialects it speaks, so a call in one that it turns out to lack moves to the first.
     guessed: bool = False
-    #: The variable that moved the provider from its usual address.
-    moved_by: str | None = None
+    #: The variable, such as `OPENAI_BASE_URL`, that replaced the provider's usual address.
+    url_variable: str | None = None
 
     def model_for(self, requested: str) -> str:
         """The model that answers a call for `requested`, which a side call may have chosen."""
-        return (
-            requested if self.model is None or (self.native and self.settings.owns(requested)) else self.model
-        )
+        if self.model is None or (self.native and self.settings.owns(requested)):
+            return requested
+        return self.model
 
 
 def resolve_endpoint(
@@ -74,86 +74,107 @@ def resolve_endpoint(
     login: Login | None = None,
     purpose: Purpose = "agent",
 ) -> Endpoint:
-    """The endpoint for a caller that speaks `dialect`, and may use the subscription `login`."""
-    table, env = load_table(config.providers), host_env()
-    name, model_id = _find_provider(model, table)
-    if config.base_url and (purpose == "agent" or name is None or _is_loopback(config.base_url)):
-        endpoint = _custom(model, dialect, config, table, env)
+    """Find the endpoint of `model` for a caller that speaks `dialect` and may use the subscription `login`.
+
+    Raises `ConfigError` where the provider is unknown, a key is missing, or a cap on cost cannot be kept.
+    A replay sends nothing, so it needs none of those.
+    """
+    table = load_table(config.providers)
+    env = host_env()
+    provider_name, model_id = _find_provider(model, table)
+    # A judge or a simulated user whose provider is known follows the agent's base URL only to this machine.
+    if config.base_url and (purpose == "agent" or provider_name is None or _is_loopback_url(config.base_url)):
+        endpoint = _base_url_endpoint(model, dialect, config, table, env)
     else:
-        if name is None and "/" in (model or "") and not config.replay:
+        if provider_name is None and "/" in (model or "") and not config.replay:
             raise ConfigError(
                 f"The model {model!r} names no known provider. Use one of {', '.join(sorted(table))}, "
                 "add yours with --bench-providers=FILE, or give its address with --bench-base-url."
             )
-        name = name or MAKERS[dialect]
-        endpoint = _listed(name, table[name], model_id, dialect, config, env)
+        provider_name = provider_name or MAKERS[dialect]
+        endpoint = _provider_endpoint(provider_name, table[provider_name], model_id, dialect, config, env)
         if not config.replay:
-            endpoint = _signed_in(
-                endpoint, config, env, login, config.api_key_env if purpose == "agent" else None
-            )
+            key_variable = config.api_key_env if purpose == "agent" else None
+            endpoint = _with_credentials(endpoint, config, env, login, key_variable)
     if not config.replay and not endpoint.native:
         _refuse_subscription(endpoint, env)
-    capped = (config.max_cost or config.job_max_cost) and purpose == "agent" and not config.replay
-    if (
-        capped
-        and endpoint.model
-        and not endpoint.native
-        and not find_price(endpoint.settings, endpoint.model)
-    ):
-        raise unpriced(endpoint.model)
+        has_cost_cap = purpose == "agent" and (config.max_cost or config.job_max_cost)
+        if has_cost_cap and endpoint.model and not find_price(endpoint.settings, endpoint.model):
+            raise unknown_price_error(endpoint.model)
     return endpoint
 
 
 def _find_provider(model: str | None, table: Mapping[str, Provider]) -> tuple[str | None, str | None]:
+    """The name of a model's provider, or None if it is unknown, and the model's name at that provider."""
     if not model:
         return None, None
-    prefix, slash, rest = model.partition("/")
+    prefix, slash, model_id = model.partition("/")
     if not slash:
-        return next((name for name in reversed(list(table)) if table[name].owns(model)), None), model
-    name = (
-        prefix if prefix in table else next((name for name in table if prefix in table[name].aliases), None)
-    )
-    if name and not rest:
+        # The providers that the user added come last, and win.
+        owners = [name for name, provider in table.items() if provider.owns(model)]
+        return (owners[-1] if owners else None), model
+    name: str | None = prefix
+    if prefix not in table:
+        name = next((name for name, provider in table.items() if prefix in provider.aliases), None)
+    if not name:
+        return name, model
+    if not model_id:
         raise ConfigError(f"The model {model!r} names only a provider. Write {prefix}/ID.")
-    return name, rest if name else model
+    return name, model_id
 
 
-def _custom(
+def _base_url_endpoint(
     model: str | None,
-    spoken: Dialect,
+    caller_dialect: Dialect,
     config: RunSettings,
     table: Mapping[str, Provider],
     env: Mapping[str, str],
 ) -> Endpoint:
+    """The endpoint at `--bench-base-url`, with its keys. It has every dialect unless the user named one."""
     assert config.base_url
-    url, implied = api_root(config.base_url, "--bench-base-url")
-    told = config.dialect or implied
+    url, implied_dialect = api_root(config.base_url, "--bench-base-url")
+    stated_dialect = config.dialect or implied_dialect
+    dialects: list[Dialect] = ["chat", *(dialect for dialect in DIALECTS if dialect != "chat")]
+    if stated_dialect:
+        dialects = [stated_dialect]
+    has_password = "@" in urlsplit(url).netloc
+    key_is_optional = config.replay or (not config.api_key_env and (_is_loopback_url(url) or has_password))
     apis = {}
-    for dialect in [told] if told else dict.fromkeys(("chat", *DIALECTS)):
-        usual = [key for maker in (dialect, spoken, "chat") for key in table[MAKERS[maker]].keys]
-        names = [config.api_key_env] if config.api_key_env else list(dict.fromkeys([CUSTOM_KEY, *usual]))
-        key = None if config.replay else credentials.find_key(names, env, dialect, url)
-        excused = config.replay or (
-            not config.api_key_env and (_is_loopback(url) or "@" in urlsplit(url).netloc)
-        )
-        if key is None and not excused and dialect == (told or spoken):
-            raise _missing_key(urlsplit(url).hostname or "", names, " If it needs none, set it to EMPTY.")
-        apis[dialect] = Api(dialect, _versioned(url, dialect), key or Credential())
+    for dialect in dialects:
+        variables = _base_url_key_variables(dialect, caller_dialect, config, table)
+        key = None if config.replay else credentials.find_key(variables, env, dialect, url)
+        if key is None and not key_is_optional and dialect == (stated_dialect or caller_dialect):
+            hint = " If it needs none, set it to EMPTY."
+            raise _missing_key_error(urlsplit(url).hostname or "", variables, hint)
+        apis[dialect] = Api(dialect, _with_api_version(url, dialect), key or Credential())
     prices = {name: rates for provider in table.values() for name, rates in provider.prices.items()}
     settings = Provider(urls={"chat": url}, prices=prices, priced_as=ANY_PROVIDER)
-    return Endpoint("custom", model, apis, settings, guessed=not told)
+    return Endpoint("custom", model, apis, settings, guessed=not stated_dialect)
 
 
-def _listed(
+def _base_url_key_variables(
+    dialect: Dialect, caller_dialect: Dialect, config: RunSettings, table: Mapping[str, Provider]
+) -> list[str]:
+    """The variables that may hold the key for `--bench-base-url` in one dialect, in order of preference."""
+    if config.api_key_env:
+        return [config.api_key_env]
+    variables = [CUSTOM_KEY_VARIABLE]
+    for maker in (MAKERS[dialect], MAKERS[caller_dialect], MAKERS["chat"]):
+        variables += table[maker].keys
+    return list(dict.fromkeys(variables))
+
+
+def _provider_endpoint(
     name: str,
     provider: Provider,
     model: str | None,
-    spoken: Dialect,
+    caller_dialect: Dialect,
     config: RunSettings,
     env: Mapping[str, str],
 ) -> Endpoint:
+    """The endpoint of a provider in the table, as yet without credentials."""
     variables = [re.sub(r"\W", "_", each).upper() + "_BASE_URL" for each in (name, *provider.aliases)]
-    moved_by = next((variable for variable in variables if env.get(variable, "").strip()), None)
+    url_variable = next((variable for variable in variables if env.get(variable, "").strip()), None)
     dialects = provider.dialects(model or "")
     if config.dialect in dialects:
         dialects = [config.dialect]
@@ -161,50 +182,73 @@ def _listed(
     for dialect in dialects:
         if config.replay:
             url = ""
-        elif moved_by:
-            url = api_root(env[moved_by], moved_by)[0]
-            url = url if provider.cloud else _versioned(url, dialect)
+        elif url_variable:
+            url, _ = api_root(env[url_variable], url_variable)
+            if not provider.cloud:
+                url = _with_api_version(url, dialect)
         else:
+            url = fill_template(provider.urls[dialect], env, name)
             # Vertex's global location is the one without a host of its own.
-            url = fill(provider.urls[dialect], env, name).replace("//global-aiplatform.", "//aiplatform.")
-            url = api_root(url, f"The address of the provider {name}")[0]
+            url = url.replace("//global-aiplatform.", "//aiplatform.")
+            url, _ = api_root(url, f"The address of the provider {name}")
         apis[dialect] = Api(dialect, url)
-    if moved_by and "chat" in apis:
+    if url_variable and "chat" in apis:
+        # An unknown server is likeliest to have Chat Completions, so that becomes the first.
         apis = {"chat": apis["chat"], **apis}
-    official = provider.urls == load_table().get(name, provider).urls and not moved_by
-    headers = {} if config.replay else {key: fill(text, env, name) for key, text in provider.headers.items()}
-    settings = provider.model_copy(update={"headers": headers})
+    at_built_in_address = provider.urls == load_table().get(name, provider).urls and not url_variable
+    headers = {}
+    if not config.replay:
+        headers = {header: fill_template(value, env, name) for header, value in provider.headers.items()}
     return Endpoint(
-        name, model, apis, settings, official and name == MAKERS[spoken], bool(moved_by), moved_by
+        provider=name,
+        model=model,
+        apis=apis,
+        settings=provider.model_copy(update={"headers": headers}),
+        native=at_built_in_address and name == MAKERS[caller_dialect],
+        guessed=bool(url_variable),
+        url_variable=url_variable,
     )
 
 
-def _signed_in(
-    endpoint: Endpoint, config: RunSettings, env: Mapping[str, str], login: Login | None, key_name: str | None
+def _with_credentials(
+    endpoint: Endpoint,
+    config: RunSettings,
+    env: Mapping[str, str],
+    login: Login | None,
+    key_variable: str | None,
 ) -> Endpoint:
-    provider, names = endpoint.settings, [key_name] if key_name else endpoint.settings.keys
+    """The endpoint with a key, or else a subscription, a cloud login, or nothing where it needs nothing.
+
+    Where the user named `key_variable`, only that will do.
+    """
+    provider = endpoint.settings
+    variables = [key_variable] if key_variable else provider.keys
     apis = {}
     for dialect, api in endpoint.apis.items():
-        key = credentials.find_key(names, env, dialect, api.url, provider.cloud)
-        if key is None and not key_name:
+        key = credentials.find_key(variables, env, dialect, api.url, provider.cloud)
+        if key is None and not key_variable:
             if login and endpoint.native and _LOGIN_PROVIDERS[login] == endpoint.provider:
-                return _subscribed(endpoint, login, env, consent.SAVED_LOGIN in config.allow)
+                allow_saved = consent.SAVED_LOGIN in config.allow
+                return _with_subscription(endpoint, login, env, allow_saved)
             if provider.cloud:
-                key = credentials.cloud_login(provider.cloud, env, names)
-            elif provider.key_optional or not names or _is_loopback(api.url):
+                key = credentials.cloud_login(provider.cloud, env, variables)
+            elif provider.key_optional or not variables or _is_loopback_url(api.url):
                 key = Credential()
         if key is None:
-            raise _missing_key(endpoint.provider, names)
+            raise _missing_key_error(endpoint.provider, variables)
         apis[dialect] = replace(api, credential=key)
     return replace(endpoint, apis=apis)
 
 
-def _subscribed(endpoint: Endpoint, login: Login, env: Mapping[str, str], saved: bool) -> Endpoint:
-    token = credentials.find_login(login, env, saved)
+def _with_subscription(
+    endpoint: Endpoint, login: Login, env: Mapping[str, str], allow_saved: bool
+) -> Endpoint:
+    """The endpoint with only the API that a subscription can use, and its token."""
+    token = credentials.find_login(login, env, allow_saved)
     if token is None:
-        where = "sign in on the host" if saved else f"pass --bench-allow={consent.SAVED_LOGIN}"
-        hint = f" To use a subscription, set {credentials.LOGIN_TOKENS[login]} or {where}."
-        raise _missing_key(endpoint.provider, endpoint.settings.keys, hint)
+        remedy = "sign in on the host" if allow_saved else f"pass --bench-allow={consent.SAVED_LOGIN}"
+        hint = f" To use a subscription, set {credentials.LOGIN_TOKENS[login]} or {remedy}."
+        raise _missing_key_error(endpoint.provider, endpoint.settings.keys, hint)
     if login == "claude":
         api = Api("anthropic", endpoint.apis["anthropic"].url, token)
     else:
@@ -213,40 +257,50 @@ def _subscribed(endpoint: Endpoint, login: Login, env: Mapping[str, str], saved:
 
 
 def _refuse_subscription(endpoint: Endpoint, env: Mapping[str, str]) -> None:
+    """Raise if one of the endpoint's keys is really a subscription's token."""
     for api in endpoint.apis.values():
         if credentials.is_subscription(api.credential, env):
             raise ConfigError(
                 f"{api.credential.source} holds a subscription's token, which only its maker's agent sends, "
-                f"and only to its maker. Set {CUSTOM_KEY} or --bench-api-key-env to the key for {api.host}."
+                f"and only to its maker. Set {CUSTOM_KEY_VARIABLE} or --bench-api-key-env "
+                f"to the key for {api.host}."
             )
 
 
-def _missing_key(owner: str, names: list[str], hint: str = "") -> ConfigError:
-    others = f" (or {', '.join(names[1:])})" if names[1:] else ""
+def _missing_key_error(owner: str, variables: list[str], hint: str = "") -> ConfigError:
+    others = f" (or {', '.join(variables[1:])})" if len(variables) > 1 else ""
     return ConfigError(
-        f"There is no key for {owner}. Set {names[0]}{others} in the environment or in .env.{hint}",
+        f"There is no key for {owner}. Set {variables[0]}{others} in the environment or in .env.{hint}",
         kind="credentials",
     )
 
 
 def api_root(url: str, source: str) -> tuple[str, Dialect | None]:
-    """A URL without a model path at its end, and the dialect that such a path implies."""
+    """Check a URL, and return it without a model path at its end, with the dialect that such a path implies.
+
+    `source` names where the URL came from, for the error.
+    """
     try:
         parts = urlsplit(url.strip())
-        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
-        sound = False
-    if not sound or re.search(r"\s", url.strip()):
+        is_valid = False
+    if not is_valid or re.search(r"\s", url.strip()):
         raise ConfigError(f"{source} is not an HTTP address. Write it like http://127.0.0.1:8000/v1.")
-    path, implied = parts.path.rstrip("/"), None
+    path = parts.path.rstrip("/")
+    implied_dialect = None
     for (dialect, action), ending in PATHS.items():
         if action == "generate" and path.endswith(ending):
-            path, implied = path.removesuffix(ending), dialect
-    return parts._replace(path=path, fragment="").geturl(), implied
+            path = path.removesuffix(ending)
+            implied_dialect = dialect
+    return parts._replace(path=path, fragment="").geturl(), implied_dialect
 
 
-def _versioned(url: str, dialect: Dialect) -> str:
-    """The API's root. OpenAI's clients are given it whole, and the others add the version themselves."""
+def _with_api_version(url: str, dialect: Dialect) -> str:
+    """A base URL with the version that the dialect's own clients would end up with.
+
+    OpenAI's clients are given the version as part of the URL, and the others add it themselves.
+    """
     parts = urlsplit(url)
     if dialect in ("chat", "responses"):
         return parts._replace(path=parts.path or "/v1").geturl()
@@ -255,11 +309,13 @@ def _versioned(url: str, dialect: Dialect) -> str:
 
 
 def is_loopback_host(host: str) -> bool:
+    """Whether a host is `localhost` or a loopback address."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
 
 
-def _is_loopback(url: str) -> bool:
-    return is_loopback_host(urlsplit(api_root(url, "--bench-base-url")[0]).hostname or "")
+def _is_loopback_url(url: str) -> bool:
+    root, _ = api_root(url, "--bench-base-url")
+    return is_loopback_host(urlsplit(root).hostname or "")

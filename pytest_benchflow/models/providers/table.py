@@ -1,4 +1,4 @@
-"""The table of providers: ours, and the user's over it."""
+"""The table of model providers: the built-in `providers.toml`, with the user's file laid over it."""
 
 import re
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ _PLACEHOLDER = re.compile(r"\{([\w|]+)(?:=([^}]*))?\}")
 
 
 class Rates(BaseModel):
-    """Dollars for a million tokens. Cached tokens cost as other input unless they have a rate."""
+    """A model's prices, in dollars for a million tokens. Cached tokens with no rate cost as other input."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -31,12 +31,13 @@ class Rates(BaseModel):
 
 
 class Provider(BaseModel):
-    """One table of `providers.toml`."""
+    """The settings of one model provider: a table of `providers.toml`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     #: The API's root in each dialect that it speaks. Callers of other dialects are translated to the first.
     urls: dict[Dialect, str] = Field(min_length=1)
+    #: The variables that may hold its key, in order of preference.
     keys: list[str] = []
     key_optional: bool = False
     aliases: list[str] = []
@@ -46,20 +47,24 @@ class Provider(BaseModel):
     only: dict[Dialect, str] = {}
     headers: dict[str, str] = {}
     cloud: Cloud | None = None
+    #: Its id in genai-prices.
     priced_as: str | None = None
     prices: dict[str, Rates] = {}
 
     def owns(self, model: str) -> bool:
+        """Whether a model's bare name is one of this provider's."""
         return any(fnmatchcase(model.lower(), pattern.lower()) for pattern in self.models)
 
     def dialects(self, model: str) -> list[Dialect]:
-        bound = [dialect for dialect, pattern in self.only.items() if fnmatchcase(model, pattern)]
-        free = [dialect for dialect in self.urls if dialect not in self.only]
-        return [dialect for dialect in bound if dialect in self.urls] or free or list(self.urls)
+        """The dialects in which it serves a model: those reserved for it, else the unreserved, else all."""
+        matching = [dialect for dialect, pattern in self.only.items() if fnmatchcase(model, pattern)]
+        reserved = [dialect for dialect in matching if dialect in self.urls]
+        unreserved = [dialect for dialect in self.urls if dialect not in self.only]
+        return reserved or unreserved or list(self.urls)
 
 
 def load_table(path: Path | None = None) -> dict[str, Provider]:
-    """Our providers, with the file's added. A table of the same name changes only the keys that it gives."""
+    """The built-in providers and those in `path`, whose tables override built-in ones key by key."""
     if path is None:
         return _built_in()
     table = dict(_built_in())
@@ -74,17 +79,20 @@ def load_table(path: Path | None = None) -> dict[str, Provider]:
     return table
 
 
-def fill(template: str, env: Mapping[str, str], provider: str) -> str:
+def fill_template(template: str, env: Mapping[str, str], provider: str) -> str:
     """`template` with each `{NAME}`, `{NAME|OTHER}` or `{NAME=default}` taken from `env`."""
 
     def value(match: re.Match[str]) -> str:
         names = match[1].split("|")
-        found = next((env[name].strip() for name in names if env.get(name, "").strip()), match[2])
-        if found is None:
+        default: str | None = match[2]
+        for name in names:
+            if found := env.get(name, "").strip():
+                return found
+        if default is None:
             raise ConfigError(
                 f"The provider {provider} needs {' or '.join(names)}. Set it in the environment or in .env."
             )
-        return found
+        return default
 
     return _PLACEHOLDER.sub(value, template)
 

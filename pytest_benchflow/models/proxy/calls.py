@@ -2,39 +2,19 @@
 
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.files import read_json_lines
 from pytest_benchflow.core.result import FORMAT_VERSION, Usage
-from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest
-
-Purpose = Literal["agent", "judge", "user"]
-FailureKind = Literal[
-    "auth",
-    "quota",
-    "not-found",
-    "rate-limit",
-    "unavailable",
-    "cut",
-    "request",
-    "overflow",
-    "refusal",
-    "cancelled",
-]
-
-
-class Failure(BaseModel):
-    """Why a call brought no whole reply. `cancelled` is the caller hanging up."""
-
-    kind: FailureKind
-    message: str
+from pytest_benchflow.models.dialects.failures import Failure
+from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest, Purpose
 
 
 class ModelCall(BaseModel):
-    """One request as the endpoint got it, and its reply. A streamed reply is stored joined."""
+    """One model call: the request as the endpoint got it, and the reply, joined if it was streamed."""
 
     schema_version: int = FORMAT_VERSION
     role: str = "agent"
@@ -48,14 +28,14 @@ class ModelCall(BaseModel):
     dialect: Dialect
     #: What the caller spoke, where the proxy translated.
     translated_from: Dialect | None = None
-    #: A call beside the conversation, such as one for a title, as far as could be told when it ended.
+    #: It was outside the main conversation, as a call for a title is, as far as was known when it ended.
     side: bool = False
     replayed: bool = False
     streamed: bool = False
     started_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
     first_byte_sec: float | None = None
     duration_sec: float = 0.0
-    #: How often the proxy sent it.
+    #: How many times the proxy sent it.
     attempts: int = 1
     #: None when the endpoint never answered.
     status: int | None = None
@@ -74,7 +54,7 @@ class ModelCall(BaseModel):
         return self.error is None and self.response is not None
 
 
-class Chat(NamedTuple):
+class CallAsChat(NamedTuple):
     """A call in the form of OpenAI's Chat Completions. Tool arguments are JSON strings."""
 
     messages: list[dict[str, Any]]
@@ -83,17 +63,22 @@ class Chat(NamedTuple):
     reply: dict[str, Any] | None
 
 
-def as_chat(call: ModelCall) -> Chat:
-    request, response = call.request, call.response if call.ok else None
+def as_chat(call: ModelCall) -> CallAsChat:
+    """A call of any dialect in the form of Chat Completions."""
+    request = call.request
+    response = call.response if call.ok else None
     if call.dialect != "chat":
         from pytest_benchflow.models.dialects.translate import Translation
 
-        translation = Translation(ModelRequest(call.dialect, "generate", call.model, False, request), "chat")
-        request, response = translation.request(), response and translation.as_chat(response)
+        original = ModelRequest(call.dialect, "generate", call.model, stream=False, body=request)
+        translation = Translation(original, "chat")
+        request = translation.request_body()
+        if response:
+            response = translation.reply_as_chat(response)
     choices = (response or {}).get("choices") or [{}]
-    return Chat(request.get("messages") or [], request.get("tools") or [], choices[0].get("message"))
+    return CallAsChat(request.get("messages") or [], request.get("tools") or [], choices[0].get("message"))
 
 
 def read_calls(rollout_dir: Path) -> list[ModelCall]:
-    """A rollout's calls, in the order in which they ended."""
+    """Read a rollout's model calls, in the order in which they ended."""
     return [ModelCall.model_validate(line) for line in read_json_lines(rollout_dir / layout.MODEL_CALLS)]

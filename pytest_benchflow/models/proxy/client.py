@@ -1,15 +1,18 @@
-"""One call to a model, for judges and simulated users."""
+"""A minimal client of the proxy, with which judges and simulated users call a model."""
 
 import asyncio
 
 from pytest_benchflow.core.errors import ProviderError
-from pytest_benchflow.models.dialects.transcript import outline_reply
+from pytest_benchflow.models.dialects.transcript import reply_transcript
 from pytest_benchflow.models.dialects.wire import encode, parse_object
 from pytest_benchflow.models.proxy.model_proxy import Route
 
 
 async def complete(route: Route, prompt: str, *, system: str | None = None, timeout_sec: float = 300) -> str:
-    """The model's answer. Anything else is an error that is never counted as the agent's doing."""
+    """Send one prompt to the route's model, and return the text of its answer.
+
+    Any other outcome raises an error that is never counted as the agent's doing, even a refusal.
+    """
     messages = [{"role": "system", "content": system}] if system else []
     body = encode({"model": route.model, "messages": [*messages, {"role": "user", "content": prompt}]})
     try:
@@ -21,16 +24,22 @@ async def complete(route: Route, prompt: str, *, system: str | None = None, time
         ) from None
     except OSError as cause:
         raise ProviderError(f"The proxy for {route.model} has closed ({cause}).") from None
-    reply, fault = parse_object(data) or {}, route.fault()
-    if head.startswith(b"HTTP/1.1 200") and not (fault and fault.graded):
-        return "".join(part.text for part in outline_reply("chat", reply) if part.kind == "assistant")
-    if fault and not fault.graded:
+    reply = parse_object(data) or {}
+    fault = route.fault()
+    # A graded fault is a refusal or an overflow. Raised as it is, it would be taken for the agent's.
+    refused_or_overflowed = fault is not None and fault.graded
+    if head.startswith(b"HTTP/1.1 200") and not refused_or_overflowed:
+        return "".join(part.text for part in reply_transcript("chat", reply) if part.kind == "assistant")
+    if fault and not refused_or_overflowed:
         raise fault
     raise ProviderError(f"{route.model} gave no answer: {fault or reply.get('error')}", retryable=False)
 
 
 async def _post(route: Route, body: bytes) -> bytes:
-    """The peer is our own proxy, which gives such a reply whole and then closes."""
+    """Post a chat request, and return the raw HTTP response.
+
+    No HTTP library is needed: the peer is our own proxy, which sends such a reply whole and then closes.
+    """
     reader, writer = await asyncio.open_connection("127.0.0.1", route.port)
     try:
         writer.write(

@@ -1,4 +1,4 @@
-"""How a request differs from a recorded one, leaving aside what differs between any two honest runs."""
+"""Comparing a request with a recorded one, ignoring what changes on every run, such as dates and ids."""
 
 import json
 import re
@@ -11,22 +11,24 @@ from pytest_benchflow.models.dialects.transcript import TranscriptPart
 from pytest_benchflow.models.dialects.wire import Json
 
 _MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
-#: What a later command may need again: temporary paths, ports and ids.
+#: Volatile text that a later command may need again: temporary paths, ports and ids.
 _NAMES = (
     r"/tmp/(?:tmp[\w.-]{4,}|[\w.-]*[-_.](?=[a-z_]*[\dA-Z])\w{6,})|/var/folders/[\w/+-]+"
     r"|(?:localhost|127\.0\.0\.1):[3-6]\d{4}\b"
     r"|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"
     r"|\b(?:toolu|call|msg|resp|fc)_\w{8,}|\b(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{7,64}\b"
 )
-_MOMENTS = (
+#: Volatile text that is only ignored: dates, times, durations, and the ids of processes and output chunks.
+_TIMES_AND_PIDS = (
     r"\b\d{4}[-/]\d\d[-/]\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:?\d\d)?)?"
     r"|\b\d\d?:\d\d(?::\d\d(?:\.\d+)?)?\b|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)(?:[a-z]{0,3}day)?\b"
     rf"|\b{_MONTH} +\d\d?(?:,? \d{{4}})?\b|\b(?:\d\d? )?{_MONTH},? \d{{4}}\b"
     r"|\b\d+\.\d+ ?(?:ms|s|secs?|seconds)\b|(?<=Chunk ID: )\w+|(?:(?<=pid )|(?<=PID: )|(?<=session ID ))\d+"
 )
-_VOLATILE = re.compile(f"(?P<name>{_NAMES})|{_MOMENTS}")
+_VOLATILE = re.compile(f"(?P<name>{_NAMES})|{_TIMES_AND_PIDS}")
 #: Agents describe their surroundings to the model in tags of their own, inside the user's turn.
-_CONTEXT = re.compile(r"\s*<(system-reminder|environment_context|session_context|env)>")
+_CONTEXT_TAG = re.compile(r"\s*<(system-reminder|environment_context|session_context|env)>")
+#: What a message calls each kind of part.
 _SUBJECTS = {
     "system": "the system prompt",
     "user": "a prompt",
@@ -36,76 +38,111 @@ _SUBJECTS = {
 }
 
 
+#: A message quotes this many characters of each text, starting this far before the first that differs.
+_EXCERPT_LENGTH = 140
+_EXCERPT_LEAD = 40
+
+
 @dataclass(frozen=True)
 class RequestDifference:
+    """One way in which a request differs from a recorded one. Its `str` is a clause for a message."""
+
     subject: str
     recorded: str
     seen: str
     #: The recorded reply answers another question, so the replay cannot go on.
     decisive: bool
-    place: int | None = None
+    #: Which part of the new request differs, counted from 1. None or 0 where it is no part of that request.
+    part_number: int | None = None
 
     def __str__(self) -> str:
-        pairs = enumerate(zip_longest(self.recorded, self.seen))
-        start = max(0, next((at for at, (old, new) in pairs if old != new), 0) - 40)
-        recorded, seen = (
-            f"{'…' if start else ''}{text[start : start + 140]}" for text in (self.recorded, self.seen)
-        )
-        place = f" (part {self.place} of the request)" if self.place else ""
-        return f"{self.subject}{place} was recorded as {recorded!r} and is now {seen!r}"
+        start = max(0, _first_mismatch(self.recorded, self.seen) - _EXCERPT_LEAD)
+        ellipsis = "…" if start else ""
+        recorded = ellipsis + self.recorded[start : start + _EXCERPT_LENGTH]
+        seen = ellipsis + self.seen[start : start + _EXCERPT_LENGTH]
+        where = f" (part {self.part_number} of the request)" if self.part_number else ""
+        return f"{self.subject}{where} was recorded as {recorded!r} and is now {seen!r}"
 
 
-def compare(
+def compare_transcripts(
     recorded: Sequence[TranscriptPart], seen: Sequence[TranscriptPart], *, with_tools: bool, exact: bool
 ) -> list[RequestDifference]:
-    """The differences, first to last. With `exact`, as for a judge, every one is decisive."""
-    found, opening = [], True
-    pairs = zip_longest(_dialogue(recorded), _dialogue(seen), fillvalue=(0, TranscriptPart("user", "")))
-    for (_, before), (place, now) in pairs:
-        opening = opening and now.kind == "user"
-        if before != now and (before.kind, _steady(before.text)) != (now.kind, _steady(now.text)):
-            # An agent without tools reports its commands' output as the user.
-            output = now.kind == "result" or (now.kind == "user" and not with_tools and not opening)
-            decisive = exact or before.kind != now.kind or not place or not output
-            kind = now.kind if place else before.kind
-            found.append(
-                RequestDifference(_SUBJECTS[kind], _steady(before.text), _steady(now.text), decisive, place)
-            )
-    old, new = (_steady("\n".join(p.text for p in parts if _is_context(p))) for parts in (recorded, seen))
-    return found + ([RequestDifference(_SUBJECTS["system"], old, new, exact)] if old != new else [])
+    """The differences in the dialogue, first to last, and then any in the system prompt.
+
+    Those in a command's output or in the system prompt are not decisive. With `exact`, as for a judge,
+    every one is.
+    """
+    differences = []
+    in_opening_prompt = True
+    missing = (0, TranscriptPart("user", ""))
+    for (_, old), (part_number, new) in zip_longest(_dialogue(recorded), _dialogue(seen), fillvalue=missing):
+        if new.kind != "user":
+            in_opening_prompt = False
+        if old == new:
+            continue
+        old_text, new_text = _mask_volatile(old.text), _mask_volatile(new.text)
+        if old.kind == new.kind and old_text == new_text:
+            continue
+        # An agent without tools reports its commands' output as the user.
+        is_output = new.kind == "result" or (new.kind == "user" and not with_tools and not in_opening_prompt)
+        is_missing = part_number == 0
+        decisive = exact or old.kind != new.kind or is_missing or not is_output
+        subject = _SUBJECTS[old.kind if is_missing else new.kind]
+        differences.append(RequestDifference(subject, old_text, new_text, decisive, part_number))
+
+    old_context, new_context = _context_text(recorded), _context_text(seen)
+    if old_context != new_context:
+        differences.append(RequestDifference(_SUBJECTS["system"], old_context, new_context, decisive=exact))
+    return differences
 
 
-def renamings(recorded: Sequence[TranscriptPart], seen: Sequence[TranscriptPart]) -> dict[str, str]:
-    """Each recorded temporary path, port or id, and what stands in its place in this run."""
-    found: dict[str, str] = {}
-    for before, now in zip(recorded, seen, strict=False):
-        if before != now and _steady(before.text) == _steady(now.text):
-            pairs = zip(_VOLATILE.finditer(before.text), _VOLATILE.finditer(now.text), strict=False)
-            found |= {
-                old[0]: new[0] for old, new in pairs if old["name"] and new["name"] and old[0] != new[0]
-            }
-    return found
+def find_renamings(recorded: Sequence[TranscriptPart], seen: Sequence[TranscriptPart]) -> dict[str, str]:
+    """Each recorded temporary path, port or id, mapped to what stands in its place in this run."""
+    renamings: dict[str, str] = {}
+    for old_part, new_part in zip(recorded, seen, strict=False):
+        if old_part == new_part or _mask_volatile(old_part.text) != _mask_volatile(new_part.text):
+            continue
+        matches = zip(_VOLATILE.finditer(old_part.text), _VOLATILE.finditer(new_part.text), strict=False)
+        for old, new in matches:
+            if old["name"] and new["name"] and old[0] != new[0]:
+                renamings[old[0]] = new[0]
+    return renamings
 
 
-def renamed(reply: Json, names: Mapping[str, str]) -> Json:
-    """A recorded reply that speaks of this run's paths, ports and ids."""
-    if not names:
+def apply_renamings(reply: Json, renamings: Mapping[str, str]) -> Json:
+    """A recorded reply with this run's paths, ports and ids in place of the recorded ones."""
+    if not renamings:
         return reply
-    pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-    changed: Json = json.loads(re.sub(pattern, lambda found: names[found[0]], json.dumps(reply)))
-    return changed
+    longest_first = sorted(renamings, key=len, reverse=True)
+    pattern = "|".join(map(re.escape, longest_first))
+    renamed: Json = json.loads(re.sub(pattern, lambda match: renamings[match[0]], json.dumps(reply)))
+    return renamed
 
 
 def _is_context(part: TranscriptPart) -> bool:
-    return part.kind == "system" or (
-        part.kind == "user" and bool(_CONTEXT.match(part.text)) and part.text.rstrip().endswith(">")
-    )
+    """Whether a part is the system prompt, or the agent's description of its surroundings."""
+    if part.kind == "user":
+        return bool(_CONTEXT_TAG.match(part.text)) and part.text.rstrip().endswith(">")
+    return part.kind == "system"
+
+
+def _context_text(parts: Sequence[TranscriptPart]) -> str:
+    return _mask_volatile("\n".join(part.text for part in parts if _is_context(part)))
 
 
 def _dialogue(parts: Sequence[TranscriptPart]) -> list[tuple[int, TranscriptPart]]:
-    return [(place, part) for place, part in enumerate(parts, 1) if not _is_context(part)]
+    """The parts that are not context, each with its number among all the parts."""
+    return [(number, part) for number, part in enumerate(parts, 1) if not _is_context(part)]
+
+
+def _first_mismatch(old: str, new: str) -> int:
+    """The index of the first character that differs, or 0 if none does."""
+    for index, (old_character, new_character) in enumerate(zip_longest(old, new)):
+        if old_character != new_character:
+            return index
+    return 0
 
 
 @lru_cache(maxsize=256)
-def _steady(text: str) -> str:
+def _mask_volatile(text: str) -> str:
     return _VOLATILE.sub("*", text)

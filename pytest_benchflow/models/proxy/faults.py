@@ -1,22 +1,26 @@
-"""Whether a role's failed calls were the provider's fault, and whether to go on waiting."""
+"""Deciding what failed model calls mean for a rollout: whose fault they are, and whether it must stop.
+
+`dialects.failures` reads why one call failed, and `failure_to_error` turns that into the error that a user
+sees. `FaultTracker` looks across all the calls of a route, since a failure does not count if the agent
+recovers from it, and seldom counts if it was only in a side call.
+"""
 
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pytest_benchflow.core.errors import AgentError, BenchError, ProviderError
+from pytest_benchflow.models.dialects.failures import Failure
 from pytest_benchflow.models.dialects.wire import ModelRequest
-from pytest_benchflow.models.proxy.calls import Failure
 
-#: Whether a call offers tools, and whether it asks for the chosen model. The conversation is the calls of
-#: the highest rank seen, and the others, such as those for a title, are side calls.
-Rank = tuple[bool, bool]
-_SURELY_MAIN: Rank = (True, True)
-#: So many failures in a row end the rollout where one alone proves too little.
-_STRIKES = 3
-#: Failures that waiting may cure, and those that it will not.
+#: Failures that waiting may cure.
 TRANSIENT = ("rate-limit", "unavailable", "cut")
-_LASTING = ("auth", "quota", "not-found")
+#: Failures that waiting will not cure.
+_PERMANENT = ("auth", "quota", "not-found")
+#: Where one failed call proves too little, this many in a row stop the rollout.
+_FAILURES_TO_STOP = 3
+#: For each of the provider's failures, what the endpoint did and what the user can do about it.
 _EXPLANATIONS = {
     "auth": ("refused the key", "Check {key}."),
     "quota": ("says that the account's quota is spent", "Add credit or wait, then pass --bench-resume."),
@@ -34,117 +38,179 @@ _EXPLANATIONS = {
 }
 
 
-@dataclass
-class _Streak:
-    """The failures of one rank since its last success."""
+def failure_to_error(failure: Failure, status: int | None, host: str, key_source: str) -> BenchError:
+    """The error to report for a failure if no later call recovers from it.
 
-    since: float | None = None
-    count: int = 0
-    last: BenchError | None = None
-    in_flight: int = 0
-    ever_answered: bool = False
-
-
-class FaultTracker:
-    """The calls of one role."""
-
-    def __init__(self, model: str | None, patience_sec: float) -> None:
-        self._model = model
-        self._patience_sec = patience_sec
-        self._streaks: defaultdict[Rank, _Streak] = defaultdict(_Streak)
-        self._unanswered_since: float | None = None
-        self._heard = False
-        self.answers = 0
-        #: The conversation's last reply called tools, so its agent owes the model another call.
-        self._unfinished = False
-        self._side_fault: BenchError | None = None
-
-    def busy(self) -> bool:
-        return any(streak.in_flight for streak in self._streaks.values())
-
-    def rank(self, with_tools: bool, model: str) -> Rank:
-        return with_tools, model == self._model
-
-    def begin(self, ask: ModelRequest) -> Rank:
-        rank = self.rank(bool(ask.tools), ask.model)
-        self._streaks[rank].in_flight += 1
-        return rank
-
-    def end(self, rank: Rank) -> None:
-        self._streaks[rank].in_flight -= 1
-
-    def sent(self) -> None:
-        self._unanswered_since = self._unanswered_since or time.monotonic()
-
-    def heard(self, rank: Rank) -> None:
-        """A reply has begun, so if time runs out now, that is no longer the earlier failure's doing."""
-        self._heard, self._streaks[rank].last = True, None
-
-    def is_side(self, rank: Rank) -> bool:
-        return rank < max(self._streaks)
-
-    def ever_answered(self, rank: Rank) -> bool:
-        return self._streaks[rank].ever_answered
-
-    def answered(self, rank: Rank, with_calls: bool = False) -> None:
-        self.answers += 1
-        self._heard, self._side_fault = True, None
-        if not self.is_side(rank):
-            self._unfinished = with_calls
-        self._forgive(rank)
-
-    def _forgive(self, rank: Rank) -> None:
-        self._streaks[rank] = _Streak(in_flight=self._streaks[rank].in_flight, ever_answered=True)
-
-    def stumbled(self, rank: Rank, error: BenchError) -> float:
-        """Note a failed attempt. Gives the seconds of patience that are left."""
-        streak = self._streaks[rank]
-        streak.since, streak.last = streak.since or time.monotonic(), error
-        return streak.since + self._patience_sec - time.monotonic()
-
-    def failed(self, rank: Rank, failure: Failure, error: BenchError, exhausted: bool) -> bool:
-        """Note a failure that the caller sees. Gives whether the rollout must stop now."""
-        self._heard = True
-        if error.graded:
-            self._forgive(rank)
-            self._streaks[rank].last = error
-            return False
-        streak, out_of_patience = self._streaks[rank], self.stumbled(rank, error) <= 0
-        streak.count += 1
-        # A model that has answered exists, so its 404 is about something that the request named.
-        final = exhausted or (
-            failure.kind in _LASTING and not (failure.kind == "not-found" and streak.ever_answered)
-        )
-        if rank == _SURELY_MAIN and final:
-            return True
-        if self.is_side(rank) and failure.kind not in ("request", "not-found"):
-            self._side_fault = error
-        if self.is_side(rank) or streak.in_flight > 1:
-            return False
-        return streak.count >= _STRIKES and (final or out_of_patience)
-
-    def unrecovered(self) -> BenchError | None:
-        if not self._streaks:
-            return None
-        # An agent that stops in mid-work just after a side call failed needed that call, as for a summary.
-        error = self._streaks[max(self._streaks)].last or (self._side_fault if self._unfinished else None)
-        waited = time.monotonic() - (self._unanswered_since or time.monotonic())
-        if error is None and not self._heard and waited > self._patience_sec:
-            return ProviderError(f"The model's endpoint sent nothing in {waited:.0f} s. Check that it is up.")
-        return error
-
-
-def explain(failure: Failure, status: int | None, host: str, key: str) -> BenchError:
-    """A failure as the error that it is, if nothing better follows."""
+    An overflow or a refusal is an `AgentError`, so the rollout is still graded. Anything else is a
+    `ProviderError`. `key_source` says where the key came from.
+    """
     if failure.kind == "overflow":
         return AgentError(
             f"The conversation outgrew the model's context: {failure.message}", kind="agent-overflow"
         )
     if failure.kind == "refusal":
         return AgentError(failure.message, kind="agent-refusal")
-    what, remedy = _EXPLANATIONS[failure.kind]
+    problem, remedy = _EXPLANATIONS[failure.kind]
     detail = f"HTTP {status}: {failure.message}" if status and status != 200 else failure.message
     return ProviderError(
-        f"The model's endpoint at {host} {what} ({detail}). {remedy.format(key=key)}",
-        retryable=failure.kind not in (*_LASTING, "request"),
+        f"The model's endpoint at {host} {problem} ({detail}). {remedy.format(key=key_source)}",
+        retryable=failure.kind not in (*_PERMANENT, "request"),
     )
+
+
+class CallRank(NamedTuple):
+    """How likely a call is to belong to the agent's main conversation. Ranks compare as tuples.
+
+    The main conversation is the calls of the highest rank seen so far. The others, such as those for a title
+    or a summary, are side calls.
+    """
+
+    offers_tools: bool
+    asks_for_chosen_model: bool
+
+
+LOWEST_RANK = CallRank(offers_tools=False, asks_for_chosen_model=False)
+#: No later call can outrank this, so a call that has it is certainly in the main conversation.
+_HIGHEST_RANK = CallRank(offers_tools=True, asks_for_chosen_model=True)
+
+
+@dataclass
+class _RankState:
+    """How the calls of one rank are going."""
+
+    in_flight: int = 0
+    ever_answered: bool = False
+    # The rest describes the failures since the last answer.
+    first_failure_at: float | None = None
+    failed_calls: int = 0
+    last_error: BenchError | None = None
+
+
+class FaultTracker:
+    """Follows the calls of one route, to tell when to stop retrying and which fault is left at the end.
+
+    Whoever serves a call reports its progress through the `on_` methods, which are listed in the order of a
+    call's life. `retry_sec` is how long failures may go on, counted from the first since the last answer.
+    """
+
+    def __init__(self, chosen_model: str | None, retry_sec: float) -> None:
+        #: How many calls have had a whole reply.
+        self.answer_count = 0
+        self._chosen_model = chosen_model
+        self._retry_sec = retry_sec
+        self._ranks: defaultdict[CallRank, _RankState] = defaultdict(_RankState)
+        self._first_sent_at: float | None = None
+        #: Some call has had part of a reply, or has ended in a failure.
+        self._had_any_outcome = False
+        #: The main conversation's last reply called tools, so its agent should call the model again.
+        self._agent_is_mid_work = False
+        #: The error of a side call that failed since the last answer to any call.
+        self._side_call_error: BenchError | None = None
+
+    def on_call_start(self, request: ModelRequest) -> CallRank:
+        """Count a call as in flight. Returns its rank, which the other methods take."""
+        rank = self.rank(bool(request.tools), request.model)
+        self._ranks[rank].in_flight += 1
+        return rank
+
+    def on_request_sent(self) -> None:
+        """Start the clock by which an endpoint that never sends anything is found out."""
+        self._first_sent_at = self._first_sent_at or time.monotonic()
+
+    def on_stream_event(self, rank: CallRank) -> None:
+        """Forget the last error: a reply has begun, so a timeout from now on is not that error's doing."""
+        self._had_any_outcome = True
+        self._ranks[rank].last_error = None
+
+    def on_attempt_failed(self, rank: CallRank, error: BenchError) -> float:
+        """Remember a failure that may yet be retried.
+
+        Returns the seconds left for retries, which are negative once the time is over.
+        """
+        state = self._ranks[rank]
+        state.first_failure_at = state.first_failure_at or time.monotonic()
+        state.last_error = error
+        return state.first_failure_at + self._retry_sec - time.monotonic()
+
+    def on_call_answered(self, rank: CallRank, called_tools: bool = False) -> None:
+        """Count a whole reply, which clears the failures of its rank and that of any side call."""
+        self.answer_count += 1
+        self._had_any_outcome = True
+        self._side_call_error = None
+        if not self.is_side_call(rank):
+            self._agent_is_mid_work = called_tools
+        self._clear_failures(rank)
+
+    def on_call_failed(
+        self, rank: CallRank, failure: Failure, error: BenchError, *, retries_exhausted: bool
+    ) -> bool:
+        """Remember a failure that the caller sees. Returns whether the rollout must stop now."""
+        self._had_any_outcome = True
+        if error.graded:
+            # An overflow or a refusal shows that the endpoint works, and the agent may yet recover from it.
+            self._clear_failures(rank)
+            self._ranks[rank].last_error = error
+            return False
+
+        retry_sec_left = self.on_attempt_failed(rank, error)
+        state = self._ranks[rank]
+        state.failed_calls += 1
+        if self.is_side_call(rank):
+            if failure.kind not in ("request", "not-found"):
+                self._side_call_error = error
+            return False
+
+        hopeless = retries_exhausted or _is_permanent(failure, state.ever_answered)
+        if hopeless and rank == _HIGHEST_RANK:
+            return True
+        if state.in_flight > 1:  # Another call of this rank may still be answered.
+            return False
+        return state.failed_calls >= _FAILURES_TO_STOP and (hopeless or retry_sec_left <= 0)
+
+    def on_call_end(self, rank: CallRank) -> None:
+        """Count a call as no longer in flight, however it ended."""
+        self._ranks[rank].in_flight -= 1
+
+    def unrecovered_fault(self) -> BenchError | None:
+        """The error that the main conversation is left with if the agent stops now."""
+        if not self._ranks:
+            return None
+        main_error = self._ranks[max(self._ranks)].last_error
+        if main_error:
+            return main_error
+        # An agent that stops in mid-work just after a side call failed needed that call, as for a summary.
+        if self._agent_is_mid_work and self._side_call_error:
+            return self._side_call_error
+        if self._first_sent_at and not self._had_any_outcome:
+            waited = time.monotonic() - self._first_sent_at
+            if waited > self._retry_sec:
+                return ProviderError(
+                    f"The model's endpoint sent nothing in {waited:.0f} s. Check that it is up."
+                )
+        return None
+
+    def rank(self, offers_tools: bool, model: str) -> CallRank:
+        """The rank of a call that asks for `model`."""
+        return CallRank(offers_tools, asks_for_chosen_model=model == self._chosen_model)
+
+    def is_side_call(self, rank: CallRank) -> bool:
+        """Whether a call of a higher rank has been seen so far."""
+        return rank < max(self._ranks)
+
+    def ever_answered(self, rank: CallRank) -> bool:
+        """Whether the model has answered a call of this rank, if only with a refusal or an overflow."""
+        return self._ranks[rank].ever_answered
+
+    def busy(self) -> bool:
+        """Whether any call is in flight."""
+        return any(state.in_flight for state in self._ranks.values())
+
+    def _clear_failures(self, rank: CallRank) -> None:
+        self._ranks[rank] = _RankState(in_flight=self._ranks[rank].in_flight, ever_answered=True)
+
+
+def _is_permanent(failure: Failure, ever_answered: bool) -> bool:
+    if failure.kind == "not-found" and ever_answered:
+        # A model that has answered exists, so its 404 is about something else that the request named.
+        return False
+    return failure.kind in _PERMANENT

@@ -1,4 +1,4 @@
-"""The proxy's listening side: who may call, and on which paths."""
+"""The proxy's HTTP server, which checks each request's token and hands the request to what serves it."""
 
 import asyncio
 import base64
@@ -13,11 +13,10 @@ from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.models.dialects import wire
-from pytest_benchflow.models.dialects.web_tools import without_web
-from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest
+from pytest_benchflow.models.dialects.web_tools import without_web_tools
+from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest, Purpose
 from pytest_benchflow.models.providers.endpoints import Endpoint
 from pytest_benchflow.models.proxy import upstream_request
-from pytest_benchflow.models.proxy.calls import Purpose
 from pytest_benchflow.models.proxy.faults import FaultTracker
 from pytest_benchflow.models.proxy.http_server import BadRequest, HttpExchange, HttpServer
 from pytest_benchflow.models.proxy.meter import UsageMeter
@@ -25,165 +24,228 @@ from pytest_benchflow.models.proxy.relay import Relay
 from pytest_benchflow.models.proxy.replay import Recorder, Replayer
 from pytest_benchflow.models.proxy.responder import Responder
 from pytest_benchflow.models.proxy.route_state import RouteState
-from pytest_benchflow.models.proxy.upstream import Unanswered, Upstream
+from pytest_benchflow.models.proxy.upstream import NoReplyError, Upstream
 
 MAX_CONNECTIONS = 256
 #: Further calls of one rollout wait unread, which bounds the memory that it can take.
-MAX_CALLS = 32
+MAX_CONCURRENT_CALLS = 32
+#: Limits on the agent's OpenTelemetry spans: for one request, and for the whole rollout.
 MAX_SPAN_BYTES = 16 * 2**20
+MAX_TOTAL_SPAN_BYTES = 4 * MAX_SPAN_BYTES
 
 
 class Gateway:
+    """The running proxy of one rollout: its server, its routes, and all that those routes share.
+
+    A call to the model goes to a `Relay`, or under `--bench-replay` to the `Replayer`. The gateway itself
+    answers requests for the list of models and for token counts, and stores the agent's spans.
+    """
+
     def __init__(
         self,
         config: RunSettings,
         journal: Journal,
         job_dir: Path | None,
-        key: str,
+        recording_key: str,
         halt: Callable[[BenchError], None],
     ) -> None:
-        self.accounts = UsageMeter(config, journal, job_dir, halt)
-        self._config, self._journal, self._key, self._halt = config, journal, key, halt
+        self.meter = UsageMeter(config, journal, job_dir, halt)
+        self._config = config
+        self._journal = journal
+        self._recording_key = recording_key
+        self._halt = halt
         self._upstream = Upstream(config.ca_bundle, journal.redactor)
-        self._recorder = (
-            Recorder(config.record, key, journal) if config.record and not config.replay else None
-        )
-        self._player: Replayer | None = None
-        self._lanes: dict[str, RouteState] = {}
-        self._http = HttpServer(self._handle, MAX_CONNECTIONS)
-        self._calls = asyncio.Semaphore(MAX_CALLS)
+        self._recorder: Recorder | None = None
+        if config.record and not config.replay:
+            self._recorder = Recorder(config.record, recording_key, journal)
+        self._replayer: Replayer | None = None
+        self._routes_by_token: dict[str, RouteState] = {}
+        self._server = HttpServer(self._handle, MAX_CONNECTIONS)
+        self._call_slots = asyncio.Semaphore(MAX_CONCURRENT_CALLS)
         self._span_bytes = 0
 
     @property
     def port(self) -> int:
-        return self._http.port
+        return self._server.port
 
     async def start(self) -> None:
-        await self._http.start()
+        """Listen on a free port of the host's loopback."""
+        await self._server.start()
 
-    async def open(
+    async def add_route(
         self, token: str, endpoint: Endpoint, role: str, purpose: Purpose, offline: bool
     ) -> RouteState:
-        config = self._config
-        if config.replay:
-            self._player = self._player or await asyncio.to_thread(
-                Replayer, config.replay, self._key, self._journal
+        """Let calls that carry `token` reach `endpoint`, or in a replay the recording."""
+        if not self._config.replay:
+            await self._prepare_endpoint(endpoint)
+        elif self._replayer is None:
+            self._replayer = await asyncio.to_thread(
+                Replayer, self._config.replay, self._recording_key, self._journal
             )
-        else:
-            await asyncio.to_thread(self._upstream.prepare, endpoint)
-            if endpoint.model:
-                self.accounts.price(endpoint.settings, endpoint.model)
-        if endpoint.moved_by and not config.replay:
-            host = next(iter(endpoint.apis.values())).host
-            self._journal.note(f"{endpoint.moved_by} sent the calls for {endpoint.provider} to {host}.")
-        watch = FaultTracker(endpoint.model, config.model_retry_sec)
-        shared = (config, self._journal, self.accounts, self._halt)
-        lane = self._lanes[token] = RouteState(endpoint, role, purpose, watch, *shared, offline)
-        return lane
+        route = RouteState(
+            endpoint=endpoint,
+            role=role,
+            purpose=purpose,
+            offline=offline,
+            faults=FaultTracker(endpoint.model, self._config.model_retry_sec),
+            config=self._config,
+            journal=self._journal,
+            meter=self.meter,
+            halt=self._halt,
+        )
+        self._routes_by_token[token] = route
+        return route
 
-    def unrecovered(self, role: str) -> BenchError | None:
-        lanes = [lane for lane in self._lanes.values() if lane.role == role and lane.purpose == "agent"]
-        return lanes[-1].verdict() if lanes else None
+    async def _prepare_endpoint(self, endpoint: Endpoint) -> None:
+        """Do the slow set-up ahead of the first call, and note an address that a variable has changed."""
+        await asyncio.to_thread(self._upstream.prepare, endpoint)
+        if endpoint.model:
+            self.meter.look_up_price(endpoint.settings, endpoint.model)
+        if endpoint.url_variable:
+            host = next(iter(endpoint.apis.values())).host
+            self._journal.note(f"{endpoint.url_variable} sent the calls for {endpoint.provider} to {host}.")
+
+    def unrecovered_fault(self, role: str) -> BenchError | None:
+        """The error that the agent in `role` is left with, on its newest route."""
+        for route in reversed(self._routes_by_token.values()):
+            if route.role == role and route.purpose == "agent":
+                return route.unrecovered_fault()
+        return None
 
     async def close(self, finished: bool) -> None:
-        sound = all((fault := lane.verdict()) is None or fault.graded for lane in self._lanes.values())
-        await self._http.close()
+        """Stop serving. A new recording is kept if the rollout `finished` with no fault but its agent's."""
+        faults = [route.unrecovered_fault() for route in self._routes_by_token.values()]
+        gradable = all(fault is None or fault.graded for fault in faults)
+        await self._server.close()
         await self._upstream.close()
-        await self.accounts.settled()
+        await self.meter.flush()
         if self._recorder:
-            self._recorder.close(keep=sound and finished)
-        if self._player:
-            self._player.close()
+            self._recorder.close(keep=gradable and finished)
+        if self._replayer:
+            self._replayer.close()
+
+    # Serving a request
 
     async def _handle(self, http: HttpExchange) -> None:
+        """Serve one request, and turn an error that is raised on the way into an HTTP error."""
         path = wire.api_path(http.target)
-        dialect: Dialect = (
-            "anthropic" if path.startswith("/messages") else "gemini" if ":" in path else "chat"
-        )
         try:
-            lane = self._lane_of(http)
-            if http.method == "GET" and path == "/models":
-                return await http.reply(200, wire.model_list([*filter(None, [lane.endpoint.model])]))
-            if "upgrade" in http.headers.get("connection", "").lower() and http.method == "GET":
-                raise BadRequest(426, "The proxy has no WebSockets. Use HTTP.")
-            async with self._calls:
-                if http.method == "POST" and path == "/traces" and self._config.agent_spans:
-                    return await self._keep_spans(http, lane)
-                return await self._call(http, lane)
-        except BadRequest as error:
-            status, message = error.status, str(error)
-        except BenchError as error:
-            status, message = 400, str(error)
-        if not http.started:
-            await http.reply(status, wire.error_body(dialect, status, message), {"x-should-retry": "false"})
-        return None
+            await self._dispatch(http, path)
+        except (BadRequest, BenchError) as error:
+            if not http.reply_started:
+                status = error.status if isinstance(error, BadRequest) else 400
+                body = wire.error_body(_error_dialect(path), status, str(error))
+                await http.reply(status, body, {"x-should-retry": "false"})
 
-    def _lane_of(self, http: HttpExchange) -> RouteState:
+    async def _dispatch(self, http: HttpExchange, path: str) -> None:
+        route = self._authenticate(http)
+        if http.method == "GET" and path == "/models":
+            models = [route.endpoint.model] if route.endpoint.model else []
+            await http.reply(200, wire.model_list(models))
+            return
+        if http.method == "GET" and "upgrade" in http.headers.get("connection", "").lower():
+            raise BadRequest(426, "The proxy has no WebSockets. Use HTTP.")
+        async with self._call_slots:
+            if http.method == "POST" and path == "/traces" and self._config.agent_spans:
+                await self._store_spans(http, route)
+            else:
+                await self._serve_model_request(http, route)
+
+    def _authenticate(self, http: HttpExchange) -> RouteState:
+        """The route whose token the request carries."""
         for offered in wire.keys_in(http.target, http.headers):
-            for token, lane in self._lanes.items():
+            for token, route in self._routes_by_token.items():
                 if offered.isascii() and secrets.compare_digest(offered, token):
-                    return lane
+                    return route
         raise BadRequest(401, "This is not the rollout's token.")
 
-    async def _call(self, http: HttpExchange, lane: RouteState) -> None:
-        data = await http.read()
+    async def _serve_model_request(self, http: HttpExchange, route: RouteState) -> None:
+        encoded_body = await http.read()
         try:
-            ask = wire.parse_ask(http.target, data) if http.method == "POST" else None
+            request = wire.parse_request(http.target, encoded_body) if http.method == "POST" else None
         except ValueError as error:
             raise BadRequest(400, str(error)) from None
-        if ask is None:
+        if request is None:
             raise BadRequest(404, "The proxy passes on only calls to the model.")
-        if lane.offline and (offline := without_web(ask)) is not ask:
-            self._journal.note("The provider's web tools were withheld, since the task limits the network.")
-            ask, data = offline, to_json(offline.body)
-        if ask.action == "count":
-            return await http.reply(
-                200, await self._count(http, lane, ask) or wire.token_count(ask.dialect, ask.body)
-            )
+
+        if route.offline:
+            offline_request = without_web_tools(request)
+            if offline_request is not request:
+                self._journal.note(
+                    "The provider's web tools were withheld, since the task limits the network."
+                )
+                request = offline_request
+                encoded_body = to_json(request.body)
+
+        if request.action == "count":
+            count = await self._count_at_endpoint(http, route, request)
+            await http.reply(200, count or wire.estimate_token_count(request.dialect, request.body))
+        else:
+            await self._call_model(route, Responder(http, request), encoded_body)
+
+    async def _call_model(self, route: RouteState, responder: Responder, encoded_body: bytes) -> None:
+        """Relay or replay a call. An error raised in the proxy becomes the route's, and halts an agent."""
         try:
-            if lane.purpose == "agent":
-                await self.accounts.check_caps()
-            if self._player:
-                return await self._player.play(lane, Responder(http, ask))
-            return await Relay(lane, Responder(http, ask), data, self._upstream, self._recorder).run()
-        except ConnectionError:
+            if route.purpose == "agent":
+                await self.meter.check_caps()
+            if self._replayer:
+                await self._replayer.answer(route, responder)
+            else:
+                await Relay(route, responder, encoded_body, self._upstream, self._recorder).run()
+        except ConnectionError:  # The caller hung up.
             raise
         except Exception as cause:  # A fault of ours that the agent alone saw would be scored against it.
-            lane.fault = (
-                cause if isinstance(cause, BenchError) else BenchError(f"The model proxy failed: {cause!r}")
-            )
-            if lane.purpose == "agent":
-                self._halt(lane.fault)
-            raise lane.fault from None
+            if isinstance(cause, BenchError):
+                route.proxy_error = cause
+            else:
+                route.proxy_error = BenchError(f"The model proxy failed: {cause!r}")
+            if route.purpose == "agent":
+                self._halt(route.proxy_error)
+            raise route.proxy_error from None
 
-    async def _count(self, http: HttpExchange, lane: RouteState, ask: ModelRequest) -> Json | None:
-        """The maker's own count of a request's tokens. Other endpoints seldom have one."""
-        endpoint, api = lane.endpoint, lane.api_for(ask.dialect)
-        if endpoint.native and not self._player and api.dialect == ask.dialect:
-            headers = upstream_request.forwarded(http.headers)
-            with suppress(Unanswered):
-                async with self._upstream.send(endpoint, api, ask, headers, False, None) as answer:
-                    return wire.parse_object(await answer.read()) if answer.status == 200 else None
+    async def _count_at_endpoint(
+        self, http: HttpExchange, route: RouteState, request: ModelRequest
+    ) -> Json | None:
+        """The maker's own count of a request's tokens, or None. Other endpoints seldom can count."""
+        api = route.api_for(request.dialect)
+        if not route.endpoint.native or self._replayer or api.dialect != request.dialect:
+            return None
+        headers = upstream_request.forwarded_headers(http.headers)
+        with suppress(NoReplyError):
+            async with self._upstream.send(route.endpoint, api, request, headers) as response:
+                if response.status == 200:
+                    return wire.parse_object(await response.read())
         return None
 
-    async def _keep_spans(self, http: HttpExchange, lane: RouteState) -> None:
-        """Take the agent's own OpenTelemetry spans."""
-        data, kind = await http.read(MAX_SPAN_BYTES), http.headers.get("content-type", "")
+    async def _store_spans(self, http: HttpExchange, route: RouteState) -> None:
+        """Store the OpenTelemetry spans that the agent exports, as JSON or as protobuf."""
+        data = await http.read(MAX_SPAN_BYTES)
         self._span_bytes += len(data)
-        binary = "protobuf" in kind
-        spans = (
-            {"protobuf": base64.b64encode(data).decode(), "role": lane.role}
-            if binary
-            else wire.parse_object(data)
-        )
-        if (
-            self._span_bytes > 4 * MAX_SPAN_BYTES
-            or spans is None
-            or (binary and self._journal.redactor.data(data) != data)
-        ):
+        content_type = http.headers.get("content-type", "")
+        is_protobuf = "protobuf" in content_type
+        spans: Json | None
+        if not is_protobuf:
+            spans = wire.parse_object(data)
+        elif self._journal.redactor.data(data) != data:
+            spans = None  # It holds a secret, which cannot be redacted without breaking the encoding.
+        else:
+            spans = {"protobuf": base64.b64encode(data).decode(), "role": route.role}
+
+        if spans is None or self._span_bytes > MAX_TOTAL_SPAN_BYTES:
             self._journal.note(
                 "Some of the agent's spans were dropped: too many, unreadable, or holding a secret."
             )
         else:
             self._journal.append(layout.SPANS, spans)
-        await http.reply(200, b"" if binary else {}, {"content-type": kind or "application/json"})
+        await http.reply(
+            200, b"" if is_protobuf else {}, {"content-type": content_type or "application/json"}
+        )
+
+
+def _error_dialect(path: str) -> Dialect:
+    """The dialect in which to write an error for a request that may not have been parsed."""
+    if path.startswith("/messages"):
+        return "anthropic"
+    if ":" in path:  # As in /models/NAME:generateContent.
+        return "gemini"
+    return "chat"  # Responses has the same form of error.

@@ -1,4 +1,4 @@
-"""One rollout's calls: priced, counted, logged, and held against the caps."""
+"""Pricing, counting and logging one rollout's model calls, and enforcing the caps on spending."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,67 +10,81 @@ from pytest_benchflow.core.errors import AgentError, BenchError, ConfigError, Jo
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.result import Usage
 from pytest_benchflow.models.dialects.usage import count_at
-from pytest_benchflow.models.providers.prices import Price, find_price, unpriced
+from pytest_benchflow.models.providers.prices import Price, find_price, unknown_price_error
 from pytest_benchflow.models.providers.table import Provider
 from pytest_benchflow.models.proxy import ledger
 from pytest_benchflow.models.proxy.calls import ModelCall
 
 
 class UsageMeter:
+    """The running totals of one rollout's calls, and the writer of its log of calls.
+
+    Calls are processed in the background, so an error there stops the rollout through `halt`.
+    """
+
     def __init__(
         self, config: RunSettings, journal: Journal, job_dir: Path | None, halt: Callable[[BenchError], None]
     ) -> None:
+        #: The total of the agents' calls, and that of judges and simulated users. None before any call.
         self.usage: Usage | None = None
         self.judge_usage: Usage | None = None
-        self._config, self._journal, self._halt = config, journal, halt
-        self._job_dir = (job_dir or journal.folder) if config.job_max_cost or config.job_max_tokens else None
-        self._capped = bool(self._job_dir or config.max_cost or config.max_tokens)
+        self._config = config
+        self._journal = journal
+        self._halt = halt
+        #: Where the job's ledger is. Only a job with a cap has one.
+        self._ledger_dir: Path | None = None
+        if config.job_max_cost or config.job_max_tokens:
+            self._ledger_dir = job_dir or journal.folder
+        self._has_cap = bool(self._ledger_dir or config.max_cost or config.max_tokens)
         self._prices: dict[tuple[str | None, str], asyncio.Future[Price | None]] = {}
-        self._last_entry: asyncio.Task[None] | None = None
+        self._processing: asyncio.Task[None] | None = None
 
-    def price(self, provider: Provider, model: str) -> "asyncio.Future[Price | None]":
-        """Starts to look it up, so that it is known before it is needed."""
+    def look_up_price(self, provider: Provider, model: str) -> "asyncio.Future[Price | None]":
+        """Look up a model's price once, on a thread. Call it early, to have the price when it is needed."""
         key = (provider.priced_as, model)
         if key not in self._prices:
             self._prices[key] = asyncio.ensure_future(asyncio.to_thread(find_price, provider, model))
         return self._prices[key]
 
     def add(self, call: ModelCall, provider: Provider) -> None:
-        """Enter a call in the background, after those before it."""
-        self._last_entry = asyncio.create_task(self._enter(call, provider, self._last_entry))
+        """Price, count and log a call in the background, after those before it."""
+        self._processing = asyncio.create_task(self._process(call, provider, self._processing))
 
-    async def settled(self) -> None:
-        if self._last_entry:
-            await asyncio.shield(self._last_entry)
+    async def flush(self) -> None:
+        """Wait until every call added so far has been counted and logged."""
+        if self._processing:
+            await asyncio.shield(self._processing)
 
     async def check_caps(self) -> None:
-        """Raise if the agent may start no further call."""
-        if not self._capped:
+        """Raise if the rollout's cap or the job's is reached, so that the agent may start no further call."""
+        if not self._has_cap:
             return
-        await self.settled()
+        await self.flush()
+        config = self._config
         spent = self.usage or Usage()
-        if cap := _reached(
-            spent.cost_usd or 0, spent.total_tokens, self._config.max_cost, self._config.max_tokens
-        ):
+        if cap := _reached_cap(spent.cost_usd or 0, spent.total_tokens, config.max_cost, config.max_tokens):
             raise AgentError(f"The agent reached its cap of {cap}.", kind="agent-cap")
         self.check_job_cap()
 
     def check_job_cap(self) -> None:
-        if self._job_dir:
-            spent, config = ledger.read_ledger(self._job_dir), self._config
-            if cap := _reached(spent.cost_usd, spent.tokens, config.job_max_cost, config.job_max_tokens):
-                raise JobCapError(
-                    f"The job reached its cap of {cap}. Raise the cap, and pass --bench-resume."
-                )
+        """Raise `JobCapError` if the job's rollouts together have reached its cap."""
+        if not self._ledger_dir:
+            return
+        config = self._config
+        spent = ledger.read_ledger(self._ledger_dir)
+        if cap := _reached_cap(spent.cost_usd, spent.tokens, config.job_max_cost, config.job_max_tokens):
+            raise JobCapError(f"The job reached its cap of {cap}. Raise the cap, and pass --bench-resume.")
 
-    async def _enter(self, call: ModelCall, provider: Provider, earlier: "asyncio.Task[None] | None") -> None:
-        if earlier:
-            await earlier
+    async def _process(
+        self, call: ModelCall, provider: Provider, previous: "asyncio.Task[None] | None"
+    ) -> None:
+        if previous:
+            await previous
         try:
             if call.usage:
                 call.usage.cost_usd = await self._cost(call, call.usage, provider)
             if call.usage or call.ok:
-                await self._count(call, call.usage or Usage(calls=1))
+                await self._add_to_totals(call, call.usage or Usage(calls=1))
             self._journal.append(layout.MODEL_CALLS, call.model_dump())
         except BenchError as error:
             self._halt(error)
@@ -80,32 +94,40 @@ class UsageMeter:
     async def _cost(self, call: ModelCall, usage: Usage, provider: Provider) -> float | None:
         if call.replayed:
             return 0.0
-        price = await self.price(provider, call.model)
-        return price and price(
-            usage, count_at(call.response, "usage.cache_creation.ephemeral_1h_input_tokens")
-        )
+        price = await self.look_up_price(provider, call.model)
+        if price is None:
+            return None
+        cached_for_hour = count_at(call.response, "usage.cache_creation.ephemeral_1h_input_tokens")
+        return price(usage, cached_for_hour)
 
-    async def _count(self, call: ModelCall, usage: Usage) -> None:
-        if call.purpose != "agent":
-            self.judge_usage = (self.judge_usage or Usage()) + usage
-        else:
+    async def _add_to_totals(self, call: ModelCall, usage: Usage) -> None:
+        if call.purpose == "agent":
             self.usage = (self.usage or Usage()) + usage
-            by_cost = self._config.max_cost or self._config.job_max_cost
-            if self._capped and call.usage is None:
-                self._halt(
-                    ConfigError("The endpoint reports no token counts, so no cap can be kept. Drop the cap.")
-                )
-            elif by_cost and usage.cost_usd is None:
-                self._halt(unpriced(call.model))
+            self._halt_if_cap_is_unenforceable(call)
+        else:
+            self.judge_usage = (self.judge_usage or Usage()) + usage
         if call.usage is None:
             self._journal.note("The endpoint gave no token counts for some calls, so usage is too low.")
-        if self._job_dir:
+        if self._ledger_dir:
             await asyncio.to_thread(
-                ledger.add_to_ledger, self._job_dir, usage.cost_usd or 0, usage.total_tokens
+                ledger.add_to_ledger, self._ledger_dir, usage.cost_usd or 0, usage.total_tokens
             )
 
+    def _halt_if_cap_is_unenforceable(self, call: ModelCall) -> None:
+        if not self._has_cap:
+            return
+        if call.usage is None:
+            self._halt(
+                ConfigError("The endpoint reports no token counts, so no cap can be kept. Drop the cap.")
+            )
+        elif call.usage.cost_usd is None and (self._config.max_cost or self._config.job_max_cost):
+            self._halt(unknown_price_error(call.model))
 
-def _reached(cost: float, tokens: int, max_cost: float | None, max_tokens: int | None) -> str | None:
+
+def _reached_cap(cost: float, tokens: int, max_cost: float | None, max_tokens: int | None) -> str | None:
+    """A description of the cap that has been reached, or None."""
     if max_cost and cost >= max_cost:
         return f"${max_cost:g} (spent: ${cost:.4g})"
-    return f"{max_tokens:,} tokens (spent: {tokens:,})" if max_tokens and tokens >= max_tokens else None
+    if max_tokens and tokens >= max_tokens:
+        return f"{max_tokens:,} tokens (spent: {tokens:,})"
+    return None

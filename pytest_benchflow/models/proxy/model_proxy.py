@@ -1,4 +1,7 @@
-"""The proxy of one rollout. The sandbox holds only a token for it, which dies when the proxy closes."""
+"""The model proxy as a rollout sees it: `ModelProxy`, and the routes that it gives out.
+
+A sandbox never holds a provider's key, only a route's token, which stops working when the proxy closes.
+"""
 
 import asyncio
 import secrets
@@ -13,14 +16,14 @@ from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.result import Usage
 
 if TYPE_CHECKING:
+    from pytest_benchflow.models.dialects.wire import Purpose
     from pytest_benchflow.models.providers.endpoints import Endpoint
-    from pytest_benchflow.models.proxy.calls import Purpose
     from pytest_benchflow.models.proxy.gateway import Gateway
 
 
 @dataclass(frozen=True)
 class Route:
-    """A way to a model, in any dialect, at `port` on the host's loopback."""
+    """One caller's access to a model: it sends `token`, in any dialect, to `port` on the host's loopback."""
 
     token: str = field(repr=False)
     port: int
@@ -30,84 +33,104 @@ class Route:
     busy: Callable[[], bool]
     #: How many calls have had a whole reply.
     answered: Callable[[], int] = lambda: 0
-    #: The fault that the last call ended in.
+    #: The fault that the caller's conversation has met and not recovered from.
     fault: Callable[[], BenchError | None] = lambda: None
 
 
 class ModelProxy:
-    """It loads nothing and listens nowhere until the first route. `key` names the rollout's recording."""
+    """The proxy through which one rollout's agents, judges and simulated users call their models.
+
+    It imports no HTTP library and listens nowhere until it is first needed, when it starts a `Gateway`.
+    `key` names the rollout's recording.
+    """
 
     def __init__(self, config: RunSettings, journal: Journal, *, job_dir: Path | None, key: str) -> None:
-        self._config, self._journal, self._job_dir, self._key = config, journal, job_dir, key
+        self._config = config
+        self._journal = journal
+        self._job_dir = job_dir
+        self._recording_key = key
         self._gateway: Gateway | None = None
-        self._starting = asyncio.Lock()
+        self._start_lock = asyncio.Lock()
         self._halted = asyncio.Event()
-        self._reason: BenchError | None = None
+        self._halt_reason: BenchError | None = None
 
     @property
     def usage(self) -> Usage | None:
-        """The agents' calls. It is complete once the proxy has closed."""
-        return self._gateway.accounts.usage if self._gateway else None
+        """The total of the agents' calls. It is complete once the proxy has closed."""
+        return self._gateway.meter.usage if self._gateway else None
 
     @property
     def judge_usage(self) -> Usage | None:
-        """The calls of judges and simulated users."""
-        return self._gateway.accounts.judge_usage if self._gateway else None
+        """The total of the calls of judges and simulated users."""
+        return self._gateway.meter.judge_usage if self._gateway else None
 
     async def route(
         self, endpoint: "Endpoint", role: str, *, purpose: "Purpose" = "agent", offline: bool = False
     ) -> Route:
-        gateway = await self._started()
+        """Open a route to `endpoint` for `role`. With `offline`, the provider's web tools are withheld."""
+        gateway = await self._running_gateway()
         if purpose == "agent":
-            gateway.accounts.check_job_cap()
+            gateway.meter.check_job_cap()
         token = f"sk-bench-{secrets.token_hex(20)}"
         self._journal.redactor.add(token)
-        lane = await gateway.open(token, endpoint, role, purpose, offline)
+        state = await gateway.add_route(token, endpoint, role, purpose, offline)
         return Route(
-            token, gateway.port, endpoint.model, lane.watch.busy, lambda: lane.watch.answers, lane.verdict
+            token=token,
+            port=gateway.port,
+            model=endpoint.model,
+            busy=state.faults.busy,
+            answered=lambda: state.faults.answer_count,
+            fault=state.unrecovered_fault,
         )
 
     def load_meanwhile(self) -> None:
-        """Begin the imports of the first route, which take as long as a sandbox does to start."""
+        """Begin the first route's imports on a thread. They take as long as a sandbox does to start."""
         if self._gateway is None:
-            asyncio.get_running_loop().run_in_executor(None, _gateway_class)
+            asyncio.get_running_loop().run_in_executor(None, _import_gateway)
 
     async def check_job_cap(self) -> None:
         """Raise if the job's cap is spent, before anything is built for this rollout."""
         if self._config.job_max_cost or self._config.job_max_tokens:
-            (await self._started()).accounts.check_job_cap()
+            gateway = await self._running_gateway()
+            gateway.meter.check_job_cap()
 
     async def halted(self) -> BenchError:
-        """Resolves, with the reason, when the rollout must stop now."""
+        """Wait until the proxy finds that the rollout must stop at once, and return the reason."""
         await self._halted.wait()
-        assert self._reason
-        return self._reason
+        assert self._halt_reason
+        return self._halt_reason
 
     def unrecovered(self, role: str) -> BenchError | None:
-        """What the role's conversation last met, if that was no answer, whatever its agent made of it."""
-        return self._reason or (self._gateway.unrecovered(role) if self._gateway else None)
+        """The reason for a halt, or else the fault that the role's conversation has not recovered from.
+
+        It is known even where the agent hid the fault, or reported it as something else.
+        """
+        if self._halt_reason:
+            return self._halt_reason
+        return self._gateway.unrecovered_fault(role) if self._gateway else None
 
     async def close(self, *, finished: bool = True) -> None:
-        """The calls of a rollout that was not `finished` do not replace an earlier recording."""
+        """Stop the proxy. The calls of a rollout that was not `finished` replace no earlier recording."""
         if self._gateway:
             await self._gateway.close(finished)
 
     def _halt(self, reason: BenchError) -> None:
-        self._reason = self._reason or reason
+        self._halt_reason = self._halt_reason or reason
         self._halted.set()
 
-    async def _started(self) -> "Gateway":
-        async with self._starting:
+    async def _running_gateway(self) -> "Gateway":
+        async with self._start_lock:
             if self._gateway is None:
-                gateway = (await asyncio.to_thread(_gateway_class))(
-                    self._config, self._journal, self._job_dir, self._key, self._halt
+                gateway_class = await asyncio.to_thread(_import_gateway)
+                self._gateway = gateway_class(
+                    self._config, self._journal, self._job_dir, self._recording_key, self._halt
                 )
-                self._gateway = gateway
-                await gateway.start()
+                await self._gateway.start()
         return self._gateway
 
 
-def _gateway_class() -> "type[Gateway]":
+def _import_gateway() -> "type[Gateway]":
+    """Import the gateway and its HTTP libraries. It is slow, so it runs on a thread."""
     from pytest_benchflow.models.proxy.gateway import Gateway
     from pytest_benchflow.models.proxy.upstream import load_http_client
 

@@ -12,11 +12,16 @@ from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.names import short_hash, slug
 from pytest_benchflow.core.result import FORMAT_VERSION
 from pytest_benchflow.models.dialects import failures
-from pytest_benchflow.models.dialects.transcript import TranscriptPart, outline
-from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest, error_body
-from pytest_benchflow.models.proxy.calls import ModelCall, Purpose
-from pytest_benchflow.models.proxy.differences import RequestDifference, compare, renamed, renamings
-from pytest_benchflow.models.proxy.faults import Rank, explain
+from pytest_benchflow.models.dialects.transcript import TranscriptPart, is_from_model, request_transcript
+from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest, Purpose, error_body
+from pytest_benchflow.models.proxy.calls import ModelCall
+from pytest_benchflow.models.proxy.differences import (
+    RequestDifference,
+    apply_renamings,
+    compare_transcripts,
+    find_renamings,
+)
+from pytest_benchflow.models.proxy.faults import LOWEST_RANK, CallRank, failure_to_error
 from pytest_benchflow.models.proxy.responder import Responder
 from pytest_benchflow.models.proxy.route_state import RouteState
 
@@ -26,7 +31,8 @@ MAX_RECORDING_BYTES = 512 * 2**20
 class ReplayError(BenchError):
     """The agent asked the model something that the recording does not hold."""
 
-    phase, kind = "agent", "replay"
+    phase = "agent"
+    kind = "replay"
 
 
 class Take(BaseModel):
@@ -44,22 +50,41 @@ class Take(BaseModel):
     reply: Json
 
 
+@dataclass(frozen=True)
+class _RequestSummary:
+    """What a recording keeps of a request, and what a replay compares."""
+
+    dialect: Dialect
+    model: str
+    tool_names: list[str]
+    parts: list[TranscriptPart]
+
+
+def _summarise(request: ModelRequest, journal: Journal) -> _RequestSummary:
+    tool_names = sorted(str(tool.get("name") or tool.get("type")) for tool in request.tools)
+    parts = [
+        TranscriptPart(part.kind, journal.redactor.text(part.text)) for part in request_transcript(request)
+    ]
+    return _RequestSummary(request.dialect, request.model, tool_names, parts)
+
+
 def recording_path(folder: Path, key: str) -> Path:
+    """The file in `folder` for the recording that `key` names."""
     return folder / f"{slug(key, limit=150)}.jsonl"
 
 
-def _request(ask: ModelRequest, journal: Journal) -> tuple[list[str], list[TranscriptPart]]:
-    tools = sorted(str(tool.get("name") or tool.get("type")) for tool in ask.tools)
-    return tools, [TranscriptPart(part.kind, journal.redactor.text(part.text)) for part in outline(ask)]
-
-
 class Recorder:
-    """Writes to a draft, so that a rollout that meets a fault leaves an earlier recording as it was."""
+    """Writes a rollout's calls to a recording.
+
+    It writes to a draft first, so that a rollout that meets a fault leaves an earlier recording as it was.
+    """
 
     def __init__(self, folder: Path, key: str, journal: Journal) -> None:
-        self._path, self._journal = recording_path(folder, key), journal
+        self._path = recording_path(folder, key)
+        self._journal = journal
         self._draft = folder / f".{secrets.token_hex(6)}.tmp"
-        self._numbers: dict[str, int] = {}
+        #: The number of each part that has been written, by the part's hash.
+        self._part_numbers: dict[str, int] = {}
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._draft.touch()
@@ -68,19 +93,33 @@ class Recorder:
                 f"{folder}: cannot hold recordings ({cause.strerror}). Give a folder."
             ) from None
 
-    def add(self, lane: RouteState, ask: ModelRequest, status: int, reply: Json) -> None:
-        tools, parts = _request(ask, self._journal)
-        stored: list[int | TranscriptPart] = []
-        for part in parts:
+    def add(self, route: RouteState, request: ModelRequest, status: int, reply: Json) -> None:
+        """Append a call, with its request and its reply both in the caller's dialect."""
+        summary = _summarise(request, self._journal)
+        stored_parts: list[int | TranscriptPart] = []
+        for part in summary.parts:
             digest = short_hash(f"{part.kind} {part.text}", 32)
-            stored.append(self._numbers.get(digest, part))
-            self._numbers.setdefault(digest, len(self._numbers))
-        call = {"role": lane.role, "purpose": lane.purpose, "dialect": ask.dialect, "model": ask.model}
-        line = {"schema_version": FORMAT_VERSION, **call, "tools": tools, "parts": stored}
+            if digest in self._part_numbers:
+                stored_parts.append(self._part_numbers[digest])
+            else:
+                stored_parts.append(part)
+                self._part_numbers[digest] = len(self._part_numbers)
+        line = {
+            "schema_version": FORMAT_VERSION,
+            "role": route.role,
+            "purpose": route.purpose,
+            "dialect": request.dialect,
+            "model": request.model,
+            "tools": summary.tool_names,
+            "parts": stored_parts,
+            "status": status,
+            "reply": reply,
+        }
         with self._draft.open("ab") as file:
-            file.write(to_json(self._journal.redactor.value(line | {"status": status, "reply": reply})))
+            file.write(to_json(self._journal.redactor.value(line)))
 
     def close(self, keep: bool) -> None:
+        """Make the draft the recording if `keep` is true and it holds a call. Otherwise delete it."""
         if keep and self._draft.exists() and self._draft.stat().st_size:
             self._draft.replace(self._path)
         self._draft.unlink(missing_ok=True)
@@ -88,10 +127,13 @@ class Recorder:
 
 @dataclass
 class _ReplayEntry:
-    line: int
-    take: Take
+    """A recorded call during a replay."""
+
+    line_number: int
+    recorded: Take
+    #: The request's transcript, with each number replaced by the part that it stands for.
     parts: list[TranscriptPart]
-    side: bool = False
+    is_side_call: bool = False
     used: bool = False
 
 
@@ -99,140 +141,194 @@ class Replayer:
     """Answers each call with the recorded one that it repeats, in whatever order they come."""
 
     def __init__(self, folder: Path, key: str, journal: Journal) -> None:
-        self._path, self._journal = recording_path(folder, key), journal
+        self._path = recording_path(folder, key)
+        self._journal = journal
         if not self._path.is_file():
             raise ConfigError(
                 f"{self._path}: there is no such recording. "
                 f"Run the same task, agent and model with --bench-record={folder} first.",
                 kind="replay",
             )
-        self._cues = _read(self._path)
+        self._entries = _read_recording(self._path)
+        #: This run's temporary paths, ports and ids, by those that the recording has in their place.
         self._renamings: dict[str, str] = {}
-        self._noted: set[str] = set()
+        self._noted_subjects: set[str] = set()
         journal.note(f"The model's replies were replayed from {self._path.name}.")
 
-    async def play(self, lane: RouteState, caller: Responder) -> None:
-        ask = caller.ask
-        rank = lane.watch.begin(ask)
-        lane.watch.end(rank)
-        cue = self._find(lane, ask)
-        if cue is None:
-            return await caller.error(
-                400, error_body(ask.dialect, 400, "The recording has no such side call.")
-            )
-        status, reply = cue.take.status, renamed(cue.take.reply, self._renamings)
-        call = ModelCall(model=ask.model, dialect=ask.dialect, request=ask.body, status=status, replayed=True)
-        call.side, call.streamed = cue.side, ask.stream
+    async def answer(self, route: RouteState, responder: Responder) -> None:
+        """Send the recorded answer to a call, and report it to the route as a real call would be."""
+        request = responder.request
+        rank = route.faults.on_call_start(request)
+        route.faults.on_call_end(rank)
+        entry = self._take_matching_entry(route, _summarise(request, self._journal))
+        if entry is None:
+            body = error_body(request.dialect, 400, "The recording has no such side call.")
+            await responder.send_error(400, body)
+            return
+
+        status = entry.recorded.status
+        reply = apply_renamings(entry.recorded.reply, self._renamings)
+        call = ModelCall(
+            model=request.model,
+            dialect=request.dialect,
+            request=request.body,
+            status=status,
+            replayed=True,
+            side=entry.is_side_call,
+            streamed=request.stream,
+        )
         if status == 200:
-            call.response, call.error = reply, failures.stopped_by(ask.dialect, reply)
-            lane.watch.answered(rank)
+            call.response = reply
+            call.error = failures.failure_in_reply(request.dialect, reply)
+            route.faults.on_call_answered(rank)
         else:
             call.error = failures.classify(status, reply)
         if call.error:
-            lane.watch.failed(rank, call.error, explain(call.error, status, "the recording", ""), False)
-        lane.enter(call)
-        return await (caller.whole(reply) if status == 200 else caller.error(status, reply))
+            error = failure_to_error(call.error, status, host="the recording", key_source="")
+            route.faults.on_call_failed(rank, call.error, error, retries_exhausted=False)
+        route.log_call(call)
+
+        if status == 200:
+            await responder.send_reply(reply)
+        else:
+            await responder.send_error(status, reply)
 
     def close(self) -> None:
-        if left := [cue for cue in self._cues if not cue.used and not cue.side]:
-            self._journal.note(f"The replay left out {len(left)} recorded calls, from line {left[0].line}.")
+        """Note the recorded calls that this run never made, side calls apart."""
+        unused = [entry for entry in self._entries if not entry.used and not entry.is_side_call]
+        if unused:
+            self._journal.note(
+                f"The replay left out {len(unused)} recorded calls, from line {unused[0].line_number}."
+            )
 
-    def _find(self, lane: RouteState, ask: ModelRequest) -> _ReplayEntry | None:
-        """The cue for a call, or None for a side call that has none."""
-        tools, parts = _request(ask, self._journal)
-        own = [cue for cue in self._cues if (cue.take.role, cue.take.purpose) == (lane.role, lane.purpose)]
-        shape = (ask.dialect, ask.model, bool(tools))
-        side = lane.watch.rank(bool(tools), ask.model) < _mark_sides(own, lane)
-        candidates = [
-            cue for cue in own if not cue.used and (_shape(cue.take) == shape or not (side or cue.side))
+    def _take_matching_entry(self, route: RouteState, request: _RequestSummary) -> _ReplayEntry | None:
+        """Find the recorded call that a request repeats, and mark it as used.
+
+        A side call that has none gets None, and any other raises `ReplayError`.
+        """
+        entries = [
+            entry
+            for entry in self._entries
+            if entry.recorded.role == route.role and entry.recorded.purpose == route.purpose
         ]
-        fits = [cue for cue in candidates if _turns(cue.parts) == _turns(parts)] or candidates[:1]
-        judged = [(self._differences(lane, cue, ask, tools, parts), cue) for cue in fits]
-        if not judged:
-            if side:
+        main_rank = _mark_side_calls(entries, route)
+        is_side_call = route.faults.rank(bool(request.tool_names), request.model) < main_rank
+        candidates = _candidates(entries, request, is_side_call)
+        if not candidates:
+            if is_side_call:
                 return None
-            raise self._diverged(lane, f"{self._path} has no call left, and the agent made another")
-        found, cue = min(judged, key=lambda pair: (sum(each.decisive for each in pair[0]), len(pair[0])))
-        decisive = [each for each in found if each.decisive or lane.config.replay_strict]
-        if decisive and not side:
-            raise self._diverged(lane, f"against {self._path}:{cue.line}, {decisive[0]}")
+            raise self._divergence(route, f"{self._path} has no call left, and the agent made another")
+
+        exact = route.purpose != "agent"
+        compared = [(entry, _differences(entry, request, exact)) for entry in candidates]
+        entry, differences = min(compared, key=lambda pair: _distance(pair[1]))
+        decisive = [each for each in differences if each.decisive or route.config.replay_strict]
         if decisive:
-            return None
-        for each in [] if side else found:
-            if each.subject not in self._noted:
-                self._noted.add(each.subject)
-                self._journal.note(f"The replay went on although, against line {cue.line}, {each}.")
-        cue.used = True
-        self._renamings |= renamings(cue.parts, parts)
-        return cue
+            if is_side_call:
+                return None
+            raise self._divergence(route, f"against {self._path}:{entry.line_number}, {decisive[0]}")
+        if not is_side_call:
+            self._note_differences(entry, differences)
+        entry.used = True
+        self._renamings |= find_renamings(entry.parts, request.parts)
+        return entry
 
-    def _differences(
-        self,
-        lane: RouteState,
-        cue: _ReplayEntry,
-        ask: ModelRequest,
-        tools: list[str],
-        parts: list[TranscriptPart],
-    ) -> list[RequestDifference]:
-        take = cue.take
-        found = compare(cue.parts, parts, with_tools=bool(tools), exact=lane.purpose != "agent")
-        if (take.dialect, take.model) != (ask.dialect, ask.model):
-            found.insert(
-                0,
-                RequestDifference(
-                    "the model", f"{take.dialect} {take.model}", f"{ask.dialect} {ask.model}", True
-                ),
-            )
-        if take.tools != tools:
-            lost, new = (
-                " ".join(sorted(set(a) - set(b))) for a, b in ((take.tools, tools), (tools, take.tools))
-            )
-            found.append(RequestDifference("the list of tools", lost, new, not (take.tools and tools)))
-        return found
+    def _note_differences(self, entry: _ReplayEntry, differences: list[RequestDifference]) -> None:
+        """Note the first difference in each subject that the replay tolerates."""
+        for difference in differences:
+            if difference.subject not in self._noted_subjects:
+                self._noted_subjects.add(difference.subject)
+                self._journal.note(
+                    f"The replay went on although, against line {entry.line_number}, {difference}."
+                )
 
-    def _diverged(self, lane: RouteState, how: str) -> ReplayError:
-        number = 1 + sum(cue.used and not cue.side and cue.take.role == lane.role for cue in self._cues)
+    def _divergence(self, route: RouteState, detail: str) -> ReplayError:
+        replayed = [
+            entry
+            for entry in self._entries
+            if entry.used and not entry.is_side_call and entry.recorded.role == route.role
+        ]
         return ReplayError(
-            f"The replay diverged at call {number} of {lane.role}: {how}. "
+            f"The replay diverged at call {len(replayed) + 1} of {route.role}: {detail}. "
             "If the change is meant, record again with --bench-record."
         )
 
 
-def _mark_sides(cues: list[_ReplayEntry], lane: RouteState) -> Rank:
-    """Tell the side calls among one role's cues. Gives the rank of its conversation."""
-    chosen = lane.endpoint.model or ""
-    for cue in cues:
+def _mark_side_calls(entries: list[_ReplayEntry], route: RouteState) -> CallRank:
+    """Mark the side calls among one role's entries. Returns the rank of its main conversation."""
+    chosen_model = route.endpoint.model
+    for entry in entries:
         # Only --bench-base-url, which a replay does not need, keeps the provider in the model's name.
-        if chosen and cue.take.model.partition("/")[2] == chosen:
-            cue.take.model = chosen
-    ranks = [lane.watch.rank(bool(cue.take.tools), cue.take.model) for cue in cues]
-    top = max(ranks, default=(False, False))
-    for cue, rank in zip(cues, ranks, strict=True):
-        cue.side = rank < top
-    return top
+        if chosen_model and entry.recorded.model.partition("/")[2] == chosen_model:
+            entry.recorded.model = chosen_model
+    ranks = [route.faults.rank(bool(entry.recorded.tools), entry.recorded.model) for entry in entries]
+    main_rank = max(ranks, default=LOWEST_RANK)
+    for entry, rank in zip(entries, ranks, strict=True):
+        entry.is_side_call = rank < main_rank
+    return main_rank
 
 
-def _turns(parts: list[TranscriptPart]) -> int:
-    return sum(part.kind in ("assistant", "call") for part in parts)
+def _candidates(
+    entries: list[_ReplayEntry], request: _RequestSummary, is_side_call: bool
+) -> list[_ReplayEntry]:
+    """The unused entries that a request may repeat: those as far into the conversation, or else the next."""
+    unused = []
+    for entry in entries:
+        recorded = entry.recorded
+        same_kind = (
+            recorded.dialect == request.dialect
+            and recorded.model == request.model
+            and bool(recorded.tools) == bool(request.tool_names)
+        )
+        both_main = not is_side_call and not entry.is_side_call
+        if not entry.used and (same_kind or both_main):
+            unused.append(entry)
+    progress = _count_model_parts(request.parts)
+    return [entry for entry in unused if _count_model_parts(entry.parts) == progress] or unused[:1]
 
 
-def _shape(take: Take) -> tuple[Dialect, str, bool]:
-    return take.dialect, take.model, bool(take.tools)
+def _count_model_parts(parts: list[TranscriptPart]) -> int:
+    return sum(1 for part in parts if is_from_model(part))
 
 
-def _read(path: Path) -> list[_ReplayEntry]:
-    cues: list[_ReplayEntry] = []
-    known: list[TranscriptPart] = []
-    for number, line in enumerate(read_text(path, limit=MAX_RECORDING_BYTES).split("\n"), 1):
-        if line.strip():
-            try:
-                take = Take.model_validate_json(line)
-                known += [part for part in take.parts if not isinstance(part, int)]
-                cues.append(
-                    _ReplayEntry(number, take, [known[p] if isinstance(p, int) else p for p in take.parts])
-                )
-            except (ValidationError, IndexError):
-                raise ConfigError(
-                    f"{path}:{number}: is not a recorded call. Record it again.", kind="replay"
-                ) from None
-    return cues
+def _differences(entry: _ReplayEntry, request: _RequestSummary, exact: bool) -> list[RequestDifference]:
+    """How a request differs from a recorded one: in its model, its transcript and its tools."""
+    recorded = entry.recorded
+    differences = []
+    old_model = f"{recorded.dialect} {recorded.model}"
+    new_model = f"{request.dialect} {request.model}"
+    if old_model != new_model:
+        differences.append(RequestDifference("the model", old_model, new_model, decisive=True))
+    differences += compare_transcripts(
+        entry.parts, request.parts, with_tools=bool(request.tool_names), exact=exact
+    )
+    if recorded.tools != request.tool_names:
+        removed = " ".join(sorted(set(recorded.tools) - set(request.tool_names)))
+        added = " ".join(sorted(set(request.tool_names) - set(recorded.tools)))
+        one_has_no_tools = not recorded.tools or not request.tool_names
+        differences.append(RequestDifference("the list of tools", removed, added, decisive=one_has_no_tools))
+    return differences
+
+
+def _distance(differences: list[RequestDifference]) -> tuple[int, int]:
+    """A sort key for the closest entry: the fewest decisive differences, and then the fewest of any kind."""
+    decisive = [difference for difference in differences if difference.decisive]
+    return len(decisive), len(differences)
+
+
+def _read_recording(path: Path) -> list[_ReplayEntry]:
+    entries: list[_ReplayEntry] = []
+    numbered_parts: list[TranscriptPart] = []
+    for line_number, line in enumerate(read_text(path, limit=MAX_RECORDING_BYTES).split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            recorded = Take.model_validate_json(line)
+            numbered_parts += [part for part in recorded.parts if not isinstance(part, int)]
+            parts = [numbered_parts[part] if isinstance(part, int) else part for part in recorded.parts]
+        except (ValidationError, IndexError):
+            raise ConfigError(
+                f"{path}:{line_number}: is not a recorded call. Record it again.", kind="replay"
+            ) from None
+        entries.append(_ReplayEntry(line_number, recorded, parts))
+    return entries

@@ -1,4 +1,4 @@
-"""What one token opens, and what its calls learn about the endpoint."""
+"""The proxy's state for one route, which all the calls made with that route's token share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,62 +7,93 @@ from typing import Any
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.journal import Journal
-from pytest_benchflow.models.dialects.usage import tokens_of, usage_of
-from pytest_benchflow.models.dialects.wire import Dialect
+from pytest_benchflow.models.dialects.failures import Failure
+from pytest_benchflow.models.dialects.usage import token_details, usage_of
+from pytest_benchflow.models.dialects.wire import Dialect, Purpose
 from pytest_benchflow.models.providers.endpoints import Api, Endpoint
-from pytest_benchflow.models.proxy.calls import Failure, ModelCall, Purpose
+from pytest_benchflow.models.proxy.calls import ModelCall
 from pytest_benchflow.models.proxy.faults import FaultTracker
 from pytest_benchflow.models.proxy.meter import UsageMeter
 
 
 @dataclass
 class RouteState:
+    """Who calls on a route, which endpoint it leads to, and what its calls have learned of that endpoint."""
+
     endpoint: Endpoint
     role: str
     purpose: Purpose
-    watch: FaultTracker
+    #: The task limits the agent's network, so the provider must not browse for it.
+    offline: bool
+    faults: FaultTracker
+
+    # These belong to the rollout, and all its routes share them.
     config: RunSettings
     journal: Journal
-    accounts: UsageMeter
+    meter: UsageMeter
+    #: Stops the rollout, with an error as the reason.
     halt: Callable[[BenchError], None]
-    #: The task limits the agent's network, so the provider must not browse for it.
-    offline: bool = False
-    #: Whether a guessed endpoint turned out to speak a dialect.
-    speaks: dict[Dialect, bool] = field(default_factory=dict)
-    #: Fields that the endpoint does not take.
-    refused: set[str] = field(default_factory=set)
+
+    #: Whether an endpoint whose dialects were guessed turned out to speak a dialect. Absent until known.
+    speaks_dialect: dict[Dialect, bool] = field(default_factory=dict)
+    #: Fields that the endpoint refused, which later requests leave out.
+    refused_fields: set[str] = field(default_factory=set)
     #: The reasoning that came with each translated tool call, by the call's id.
-    thoughts: dict[str, Any] = field(default_factory=dict)
-    #: A fault of the proxy's own, or a replay's.
-    fault: BenchError | None = None
+    reasoning_by_call: dict[str, Any] = field(default_factory=dict)
+    #: An error that the proxy itself raised during a call: a cap, a replay that diverged, or its own fault.
+    proxy_error: BenchError | None = None
 
-    def verdict(self) -> BenchError | None:
-        return self.fault or self.watch.unrecovered()
+    def api_for(self, caller_dialect: Dialect) -> Api:
+        """The API to try first: the one in the caller's dialect, unless the endpoint is known to lack it."""
+        if caller_dialect in self.endpoint.apis and self.speaks_dialect.get(caller_dialect, True):
+            return self.endpoint.apis[caller_dialect]
+        return self._default_api
 
-    def api_for(self, spoken: Dialect) -> Api:
-        apis = self.endpoint.apis
-        own = spoken in apis and self.speaks.get(spoken, True)
-        return apis[spoken] if own else next(iter(apis.values()))
+    def fallback_api(self, caller_dialect: Dialect, failed_api: Api, failure: Failure) -> Api | None:
+        """Another API to try after a failure, where it is still a guess which dialects the endpoint speaks.
 
-    def other_api(self, spoken: Dialect, tried: Api, failure: Failure) -> Api | None:
-        """Where to try next, at an endpoint whose dialects are still a guess."""
-        own, first = self.endpoint.apis.get(spoken), next(iter(self.endpoint.apis.values()))
-        if not self.endpoint.guessed or own in (None, first) or self.speaks.get(spoken):
+        A call moves from the API in its own dialect to the default one. If that does not exist it moves back,
+        and the endpoint is from then on taken to speak the caller's dialect.
+        """
+        own_api = self.endpoint.apis.get(caller_dialect)
+        default_api = self._default_api
+        if not self.endpoint.guessed or self.speaks_dialect.get(caller_dialect):
             return None
-        if tried == own:
+        if own_api is None or own_api == default_api:
+            return None
+
+        if failed_api == own_api:
             # Many servers have Chat Completions whole, and the other dialects in part or not at all.
-            other_key = failure.kind == "auth" and first.credential.secret != tried.credential.secret
-            return first if other_key or failure.kind in ("not-found", "request") else None
-        if failure.kind == "not-found" and spoken not in self.speaks:
-            self.speaks[spoken] = True
-            return own
+            if failure.kind in ("not-found", "request"):
+                return default_api
+            if failure.kind == "auth" and default_api.credential.secret != own_api.credential.secret:
+                return default_api
+            return None
+        if failure.kind == "not-found" and caller_dialect not in self.speaks_dialect:
+            self.speaks_dialect[caller_dialect] = True
+            return own_api
         return None
 
-    def enter(self, call: ModelCall) -> None:
-        """Count and log a call that has ended."""
+    def log_call(self, call: ModelCall) -> None:
+        """Complete the record of a call that has ended, and give it to the meter to count and store."""
         reply = call.response or {}
-        own = {"role": self.role, "purpose": self.purpose, "provider": self.endpoint.provider}
-        call = call.model_copy(update=own | tokens_of(reply) | {"usage": usage_of(call.dialect, reply)})
+        call = call.model_copy(
+            update={
+                "role": self.role,
+                "purpose": self.purpose,
+                "provider": self.endpoint.provider,
+                **token_details(reply),
+                "usage": usage_of(call.dialect, reply),
+            }
+        )
         if call.usage and not call.replayed and self.endpoint.model not in (None, call.model):
             self.journal.note(f"The role {self.role} also called the model {call.model}.")
-        self.accounts.add(call, self.endpoint.settings)
+        self.meter.add(call, self.endpoint.settings)
+
+    def unrecovered_fault(self) -> BenchError | None:
+        """The error that the route's caller is left with if it stops now. The proxy's own comes first."""
+        return self.proxy_error or self.faults.unrecovered_fault()
+
+    @property
+    def _default_api(self) -> Api:
+        return next(iter(self.endpoint.apis.values()))

@@ -1,83 +1,102 @@
-"""The request that an endpoint gets: the caller's, with the user's settings and the endpoint's credential."""
+"""Building the request that an endpoint gets from the caller's: its body, its headers and its URL."""
 
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from pytest_benchflow.models.dialects import failures
 from pytest_benchflow.models.dialects.wire import PATHS, Dialect, Json, ModelRequest
 from pytest_benchflow.models.providers.endpoints import Api
 from pytest_benchflow.models.providers.table import Cloud
 
 SESSION_HEADER = "x-session-id"
-#: The caller's headers that go on. The rest could choose another account, project or method.
-_FORWARDED = re.compile(
+#: The caller's headers that are forwarded. The rest could choose another account, project or method.
+_FORWARDED_HEADERS = re.compile(
     r"anthropic-(beta|version)|openai-beta|user-agent|originator|version|(session|thread|conversation)[-_]id"
     r"|x-(app|title|client-request-id|goog-api-client|(stainless|codex|claude|openai)-.*)"
 )
-_SPELLINGS: dict[Dialect, dict[str, str]] = {
+#: Each dialect's name for the sampling settings that it spells differently.
+_SAMPLING_NAMES: dict[Dialect, dict[str, str]] = {
     "anthropic": {"stop": "stop_sequences"},
     "chat": {},
     "responses": {"max_tokens": "max_output_tokens"},
     "gemini": {"stop": "stop_sequences", "max_tokens": "max_output_tokens"},
 }
-#: Fields that an agent chose with its maker's models in mind, and how an endpoint's errors speak of each.
-_OPTIONAL = {
-    **{name: name for name in ("temperature", "top_p", "top_k", "parallel_tool_calls", "include")},
-    **dict.fromkeys(
-        ("max_tokens", "max_completion_tokens", "max_output_tokens"), r"max_?\w*tokens|in the completion"
-    ),
-    "thinking": "thinking",
-}
-_EFFORT = {
-    "reasoning_effort": "reasoning",
-    "reasoning": "reasoning",
-    "output_config": "effort",
-    "thinkingConfig": "thinking",
-}
+#: Fields that an agent chose with its maker's models in mind, which a translated call can do without.
+_OPTIONAL_FIELDS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "parallel_tool_calls",
+    "include",
+    "max_tokens",
+    "max_completion_tokens",
+    "max_output_tokens",
+    "thinking",
+)
+#: Fields that set the reasoning effort. They are optional too, unless the user chose an effort.
+_EFFORT_FIELDS = ("reasoning_effort", "reasoning", "output_config", "thinkingConfig")
+#: The `anthropic_version` that each cloud requires in the body.
 _CLOUD_VERSIONS = {"google": "vertex-2023-10-16", "aws": "bedrock-2023-05-31"}
 #: Flags of Anthropic's own service, which the clouds refuse.
 _FIRST_PARTY_BETAS = ("claude-code-", "oauth-", "prompt-caching-")
 
 
 def with_settings(
-    ask: ModelRequest, refused: Collection[str], sampling: Mapping[str, Any], extra_body: Mapping[str, Any]
+    request: ModelRequest,
+    refused: Collection[str],
+    sampling: Mapping[str, Any],
+    extra_body: Mapping[str, Any],
 ) -> Json:
-    """The body with the user's fields over it. A field that is set to None is taken out."""
-    fields = {_SPELLINGS[ask.dialect].get(name, name): value for name, value in sampling.items()}
+    """The request's body without the `refused` fields, and with the user's settings over it.
+
+    A setting of None takes its field out. A streamed chat is also made to ask for its usage.
+    """
+    removals: Json = dict.fromkeys(refused)
+    if request.dialect == "gemini" and refused:
+        removals = {"generationConfig": removals}
+    fields = _sampling_fields(request, sampling)
+    if request.dialect != "gemini":
+        fields["model"] = request.model
+    if request.dialect == "chat" and request.stream and "stream_options" not in refused:
+        fields["stream_options"] = {"include_usage": True}
+    body = _merged(request.body, removals)
+    body = _merged(body, fields)
+    return _merged(body, extra_body)
+
+
+def _sampling_fields(request: ModelRequest, sampling: Mapping[str, Any]) -> Json:
+    """The user's sampling settings as the request's dialect spells them."""
+    fields = {_SAMPLING_NAMES[request.dialect].get(name, name): value for name, value in sampling.items()}
     if isinstance(fields.get("stop_sequences"), str):
         fields["stop_sequences"] = [fields["stop_sequences"]]
-    if "max_tokens" in fields and "max_completion_tokens" in ask.body:
+    if "max_tokens" in fields and "max_completion_tokens" in request.body:
         fields["max_completion_tokens"] = fields.pop("max_tokens")
-    if ask.dialect == "gemini" and fields:
-        camel = {
-            re.sub(r"_(.)", lambda found: found[1].upper(), name): value for name, value in fields.items()
-        }
-        fields = {"generationConfig": camel}
-    if ask.dialect != "gemini":
-        fields["model"] = ask.model
-    if ask.dialect == "chat" and ask.stream and "stream_options" not in refused:
-        fields["stream_options"] = {"include_usage": True}
-    dropped: Json = dict.fromkeys(refused)
-    if ask.dialect == "gemini" and refused:
-        dropped = {"generationConfig": dropped}
-    return _merged(_merged(_merged(ask.body, dropped), fields), extra_body)
+    if request.dialect == "gemini" and fields:
+        return {"generationConfig": {_camel_case(name): value for name, value in fields.items()}}
+    return fields
 
 
-def refused_field(sent: ModelRequest, complaint: str, translated: bool, keep_effort: bool) -> str | None:
-    """The first field that `complaint` names, among those that we added and that a call can do without."""
-    fields = sent.body.get("generationConfig", {}) if sent.dialect == "gemini" else sent.body
-    optional = {"stream_options": "stream_options"}
+def _camel_case(name: str) -> str:
+    return re.sub(r"_(.)", lambda match: match[1].upper(), name)
+
+
+def refused_field(sent: ModelRequest, message: str, *, translated: bool, keep_effort: bool) -> str | None:
+    """The field that an error names first, among those that we added and that a call can do without."""
+    droppable = ["stream_options"]
     if translated:
-        optional |= _OPTIONAL | ({} if keep_effort else _EFFORT)
-    if sent.dialect == "anthropic":
-        optional.pop("max_tokens", None)
-    found = {name: re.search(words, complaint, re.I) for name, words in optional.items() if name in fields}
-    places = {name: match.start() for name, match in found.items() if match}
-    return min(places, key=places.__getitem__, default=None)
+        droppable += _OPTIONAL_FIELDS
+        if not keep_effort:
+            droppable += _EFFORT_FIELDS
+        if sent.dialect == "anthropic":
+            droppable.remove("max_tokens")  # Anthropic requires it.
+    sent_fields = sent.body.get("generationConfig", {}) if sent.dialect == "gemini" else sent.body
+    return failures.first_field_named(message, [name for name in droppable if name in sent_fields])
 
 
 def _merged(body: Mapping[str, Any], fields: Mapping[str, Any]) -> Json:
+    """A copy of `body` with `fields` merged in at every depth. A value of None removes its field."""
     merged = dict(body)
     for name, value in fields.items():
         if value is None:
@@ -89,31 +108,56 @@ def _merged(body: Mapping[str, Any], fields: Mapping[str, Any]) -> Json:
     return merged
 
 
-def forwarded(headers: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in headers.items() if _FORWARDED.fullmatch(name) and value.isascii()}
+def forwarded_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """Those of the caller's headers that the endpoint may see."""
+    return {
+        name: value
+        for name, value in headers.items()
+        if _FORWARDED_HEADERS.fullmatch(name) and value.isascii()
+    }
 
 
-def address(api: Api, cloud: Cloud | None, ask: ModelRequest, beta: bool) -> str:
+def request_url(api: Api, cloud: Cloud | None, request: ModelRequest, beta: bool) -> str:
     """The URL of a call. Nothing in it is the caller's but the model's name, which is quoted."""
-    model, query = quote(ask.model, safe="@"), "beta=true" if beta and not cloud else ""
-    if ask.dialect == "gemini":
-        method = "countTokens" if ask.action == "count" else "generateContent"
-        method, query = ("streamGenerateContent", "alt=sse") if ask.stream else (method, "")
-        path = f"{'/publishers/google' if cloud == 'google' else ''}/models/{model}:{method}"
-    elif ask.dialect == "anthropic" and cloud == "google":
-        path = f"/publishers/anthropic/models/{model}:{'streamRawPredict' if ask.stream else 'rawPredict'}"
-    elif ask.dialect == "anthropic" and cloud == "aws":
-        path = f"/model/{model}/{'invoke-with-response-stream' if ask.stream else 'invoke'}"
-    else:
-        path = PATHS[ask.dialect, ask.action]
-    parts = urlsplit(api.url)
-    return parts._replace(path=parts.path + path, query="&".join(filter(None, (parts.query, query)))).geturl()
+    root = urlsplit(api.url)
+    queries = [root.query] if root.query else []
+    if request.dialect == "gemini":
+        if request.stream:
+            queries.append("alt=sse")
+    elif beta and not cloud:
+        queries.append("beta=true")
+    return root._replace(path=root.path + _path(cloud, request), query="&".join(queries)).geturl()
 
 
-def for_cloud(cloud: Cloud | None, ask: ModelRequest, headers: dict[str, str]) -> Json:
-    """The body as Vertex and Bedrock take Anthropic's. `headers` loses what they take in the body."""
-    if ask.dialect != "anthropic" or cloud not in _CLOUD_VERSIONS:
-        return ask.body
+def _path(cloud: Cloud | None, request: ModelRequest) -> str:
+    """A call's path after the API's root."""
+    model = quote(request.model, safe="@")
+    if request.dialect == "gemini":
+        if request.stream:
+            method = "streamGenerateContent"
+        elif request.action == "count":
+            method = "countTokens"
+        else:
+            method = "generateContent"
+        publisher = "/publishers/google" if cloud == "google" else ""
+        return f"{publisher}/models/{model}:{method}"
+    if request.dialect == "anthropic" and cloud == "google":
+        method = "streamRawPredict" if request.stream else "rawPredict"
+        return f"/publishers/anthropic/models/{model}:{method}"
+    if request.dialect == "anthropic" and cloud == "aws":
+        method = "invoke-with-response-stream" if request.stream else "invoke"
+        return f"/model/{model}/{method}"
+    return PATHS[request.dialect, request.action]
+
+
+def body_for_cloud(cloud: Cloud | None, request: ModelRequest, headers: dict[str, str]) -> Json:
+    """An Anthropic request's body as Vertex or Bedrock takes it. Any other body is returned as it is.
+
+    It also edits `headers`. The beta flags that the clouds refuse are dropped, and for Bedrock the rest move
+    to the body.
+    """
+    if request.dialect != "anthropic" or cloud not in _CLOUD_VERSIONS:
+        return request.body
     flags = [flag.strip() for flag in headers.pop("anthropic-beta", "").split(",")]
     betas = [flag for flag in flags if flag and not flag.startswith(_FIRST_PARTY_BETAS)]
     fields: Json = {"model": None, "anthropic_version": _CLOUD_VERSIONS[cloud]}
@@ -121,4 +165,4 @@ def for_cloud(cloud: Cloud | None, ask: ModelRequest, headers: dict[str, str]) -
         fields |= {"stream": None, "anthropic_beta": betas or None}
     elif betas:
         headers["anthropic-beta"] = ",".join(betas)
-    return _merged(ask.body, fields)
+    return _merged(request.body, fields)

@@ -1,4 +1,4 @@
-"""A script's rules, and which of their replies a request gets."""
+"""The script that a scripted server answers from: its format, and which rule a request falls under."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -10,28 +10,31 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import Keys, explain_invalid, read_yaml
-from pytest_benchflow.models.dialects.transcript import TranscriptPart
+from pytest_benchflow.models.dialects.transcript import TranscriptPart, is_from_model
 
 
 class Reply(BaseModel):
-    """One turn of the model. A bare string is its `text`."""
+    """One scripted turn of the model: text, a tool call or an error. In a script, a bare string is `text`."""
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     text: str | None = None
     #: A command, for whichever shell tool the agent offers.
     shell: str | None = None
+    #: A tool to call by its name, with `arguments`.
     tool: str | None = None
     arguments: dict[str, Any] = {}
     #: An HTTP error, with `text` as its message.
     status: int | None = Field(None, ge=400, le=599)
     code: str | None = None
     retry_after: int | None = Field(None, ge=0)
+    #: End the reply as a refusal.
     refuse: bool = False
     #: Drop the connection before the reply is whole.
     cut: bool = False
     #: Give this reply to the first so many requests that reach it, and leave it out for the rest.
     times: int | None = Field(None, gt=0)
+    #: Seconds to wait before answering.
     delay: float = Field(0, ge=0, allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -41,17 +44,22 @@ class Reply(BaseModel):
 
     @model_validator(mode="after")
     def _one_action(self) -> Self:
-        if sum(action is not None for action in (self.shell, self.tool, self.status)) > 1:
+        actions = [action for action in (self.shell, self.tool, self.status) if action is not None]
+        if len(actions) > 1:
             raise ValueError("gives more than one of shell, tool and status. Make each a reply of its own")
         return self
 
     @property
     def acts(self) -> bool:
+        """Whether the reply calls a tool."""
         return self.shell is not None or self.tool is not None
 
 
 class Rule(BaseModel):
-    """Replies, in order, to a prompt that holds `match` and fits `regex`. With neither, to any prompt."""
+    """The replies to give, in order, to a prompt that holds `match` and fits `regex`.
+
+    A rule with neither answers any prompt.
+    """
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
@@ -61,14 +69,18 @@ class Rule(BaseModel):
 
     @property
     def specific(self) -> bool:
+        """Whether the rule is for certain prompts, rather than for any."""
         return bool(self.match or self.regex)
 
     def fits(self, prompt: str) -> bool:
+        """Whether the rule applies to a prompt. For `match`, all runs of white space are alike."""
         found = " ".join(self.match.split()) in " ".join(prompt.split())
         return found and (self.regex is None or bool(self.regex.search(prompt)))
 
 
 class Script(BaseModel):
+    """A whole script: its rules, and the answer where none applies."""
+
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     rules: list[Rule] = []
@@ -81,9 +93,11 @@ ScriptSource = str | Path | Mapping[str, Any] | Sequence[Mapping[str, Any]] | No
 
 def load_script(source: ScriptSource) -> Script:
     """A script from a YAML file, from the same as a mapping, or from a list of rules."""
-    where, values = "The script", source or {}
+    where = "The script"
+    values = source or {}
     if isinstance(values, str | Path):
-        where, values = str(values), read_yaml(Path(values), is_text=_is_text)
+        where = str(values)
+        values = read_yaml(Path(values), is_text=_is_text)
     try:
         return Script.model_validate(values if isinstance(values, Mapping) else {"rules": values})
     except ValidationError as error:
@@ -91,25 +105,36 @@ def load_script(source: ScriptSource) -> Script:
 
 
 def _is_text(keys: Keys) -> bool:
+    """Whether the YAML value at `keys` stays as it was typed, even if it looks like a number or a boolean."""
     return "arguments" not in keys and keys[-1] in ("text", "shell", "match", "regex", "replies", "default")
 
 
-def find_place(rules: Sequence[Rule], parts: Sequence[TranscriptPart]) -> tuple[Rule, int] | None:
+def find_rule(rules: Sequence[Rule], parts: Sequence[TranscriptPart]) -> tuple[Rule, int] | None:
     """The rule for the latest prompt that has one, and how many turns the model has taken since.
 
     Both come from the request alone, so one server can serve any number of conversations.
     """
-    turns = [list(turn) for _, turn in groupby(parts, _by_model)]
-    for specific in (True, False):
-        for at in reversed(range(len(turns))):
-            prompt = "\n".join(part.text for part in turns[at] if part.kind == "user")
-            # What an agent adds to a tool's result is a prompt only to a rule that names it.
-            if prompt and (specific or all(part.kind != "result" for part in turns[at])):
-                for rule in rules:
-                    if rule.specific == specific and rule.fits(prompt):
-                        return rule, sum(_by_model(turn[0]) for turn in turns[at:])
+    turns = [list(turn) for _, turn in groupby(parts, is_from_model)]
+    specific_rules = [rule for rule in rules if rule.specific]
+    general_rules = [rule for rule in rules if not rule.specific]
+    # What an agent adds to a tool's result is a prompt only to a rule that names it.
+    found = _latest_match(specific_rules, turns, beside_results=True)
+    return found or _latest_match(general_rules, turns, beside_results=False)
+
+
+def _latest_match(
+    rules: list[Rule], turns: list[list[TranscriptPart]], *, beside_results: bool
+) -> tuple[Rule, int] | None:
+    """Search the turns from last to first. Those with a tool's result count only with `beside_results`."""
+    model_turns = 0
+    for turn in reversed(turns):
+        if is_from_model(turn[0]):
+            model_turns += 1
+            continue
+        prompt = "\n".join(part.text for part in turn if part.kind == "user")
+        has_result = any(part.kind == "result" for part in turn)
+        if prompt and (beside_results or not has_result):
+            for rule in rules:
+                if rule.fits(prompt):
+                    return rule, model_turns
     return None
-
-
-def _by_model(part: TranscriptPart) -> bool:
-    return part.kind in ("assistant", "call")

@@ -1,4 +1,4 @@
-"""The scripted server: every dialect, streamed or not, on a thread of its own."""
+"""The scripted model server. It speaks every dialect, streamed or not, on a thread of its own."""
 
 import asyncio
 import threading
@@ -11,22 +11,22 @@ from typing import Self
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.result import Usage
 from pytest_benchflow.models.dialects import wire
-from pytest_benchflow.models.dialects.replies import ModelTurn, ReplyToolCall, compose
+from pytest_benchflow.models.dialects.replies import ModelTurn, ReplyToolCall, build_reply
 from pytest_benchflow.models.dialects.streams import events_of
-from pytest_benchflow.models.dialects.transcript import outline
+from pytest_benchflow.models.dialects.transcript import request_transcript
 from pytest_benchflow.models.dialects.wire import DIALECTS, Dialect, Json, ModelRequest
 from pytest_benchflow.models.proxy.http_server import BadRequest, HttpExchange, HttpServer
 from pytest_benchflow.models.proxy.responder import Responder
-from pytest_benchflow.models.scripted.script import Reply, ScriptSource, find_place, load_script
+from pytest_benchflow.models.scripted.script import Reply, ScriptSource, find_rule, load_script
 from pytest_benchflow.models.scripted.shells import shell_call, tool_call
 
-#: What every reply reports.
+#: The usage that every reply reports.
 USAGE = Usage(input_tokens=130, cache_read_tokens=30, output_tokens=20)
 
 
 @dataclass(frozen=True)
 class SeenRequest:
-    """A request for a reply, and the reply that the script chose."""
+    """A request that the scripted server received, and the reply that its script chose."""
 
     dialect: Dialect
     path: str
@@ -37,7 +37,9 @@ class SeenRequest:
 
 
 class ScriptedServer:
-    """A model endpoint for as long as its `with` block lasts. Give `url` to `--bench-base-url`.
+    """A local model server that answers from a script, so that real agents can run with no model or key.
+
+    It serves for as long as its `with` block lasts. Give `url` to `--bench-base-url`.
 
     `script` is a YAML file, the same as a mapping, or a list of rules. `solve` names folders of tasks whose
     instructions are answered with their own solutions. `dialects` limits what it speaks, and `key` makes it
@@ -57,28 +59,33 @@ class ScriptedServer:
         on_request: Callable[[SeenRequest], None] | None = None,
     ) -> None:
         self._script = load_script(script)
-        #: Why each task under `solve` that has no rule has none.
+        #: For each task under `solve` that the server cannot solve, the reason.
         self.unsolved: list[str] = []
         if solve:
             from pytest_benchflow.models.scripted.solutions import solving_rules
 
-            rules, self.unsolved = solving_rules(
-                map(Path, [solve] if isinstance(solve, str | Path) else solve)
-            )
+            roots = [solve] if isinstance(solve, str | Path) else solve
+            rules, self.unsolved = solving_rules(map(Path, roots))
             self._script.rules += rules
-        self._dialects, self._key, self._address = dialects, key, (host, port)
+        self._dialects = dialects
+        self._key = key
+        self._host = host
+        self._port = port
         self._seen: deque[SeenRequest] = deque(maxlen=keep)
         self._on_request = on_request
-        self._given: Counter[int] = Counter()
+        #: How often each reply with `times` has been given, by its `id()`.
+        self._times_given: Counter[int] = Counter()
         self._http = HttpServer(self._handle)
 
     @property
     def url(self) -> str:
-        host = self._address[0]
-        return f"http://{f'[{host}]' if ':' in host else host}:{self._http.port}"
+        """The server's base URL, once it has started."""
+        host = f"[{self._host}]" if ":" in self._host else self._host
+        return f"http://{host}:{self._http.port}"
 
     @property
     def requests(self) -> list[SeenRequest]:
+        """The latest requests for a reply, oldest first."""
         return list(self._seen.copy())
 
     def __enter__(self) -> Self:
@@ -86,11 +93,12 @@ class ScriptedServer:
         self._thread = threading.Thread(target=self._loop.run_forever, name="scripted-server", daemon=True)
         self._thread.start()
         try:
-            asyncio.run_coroutine_threadsafe(self._http.start(*self._address), self._loop).result()
+            asyncio.run_coroutine_threadsafe(self._http.start(self._host, self._port), self._loop).result()
         except (OSError, OverflowError) as cause:
             self.__exit__()
-            host, port = self._address
-            raise ConfigError(f"Cannot listen on {host}:{port} ({cause}). Choose another port.") from None
+            raise ConfigError(
+                f"Cannot listen on {self._host}:{self._port} ({cause}). Choose another port."
+            ) from None
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -103,60 +111,78 @@ class ScriptedServer:
         if http.method == "GET" and wire.api_path(http.target) == "/models":
             return await http.reply(200, wire.model_list(["scripted"]))
         try:
-            ask = wire.parse_ask(http.target, await http.read()) if http.method == "POST" else None
-            if ask is None or ask.dialect not in self._dialects:
+            request = wire.parse_request(http.target, await http.read()) if http.method == "POST" else None
+            if request is None or request.dialect not in self._dialects:
                 raise BadRequest(404, "There is no such path.")
-            if ask.action == "count":
-                return await http.reply(200, wire.token_count(ask.dialect, ask.body))
-            reply, call = self._choose(ask)
+            if request.action == "count":
+                return await http.reply(200, wire.estimate_token_count(request.dialect, request.body))
+            reply, call = self._choose_reply(request)
         except (BadRequest, ValueError, TypeError, AttributeError) as error:
             status = error.status if isinstance(error, BadRequest) else 400
             return await http.reply(status, wire.error_body("chat", status, str(error)))
         if self._key and self._key not in wire.keys_in(http.target, http.headers):
             reply = Reply(status=401, text="The key is wrong.")
-        seen = SeenRequest(ask.dialect, http.target, http.headers, ask.body, ask.model, reply)
+        seen = SeenRequest(request.dialect, http.target, http.headers, request.body, request.model, reply)
         self._seen.append(seen)
         if self._on_request:
             self._on_request(seen)
         await asyncio.sleep(reply.delay)
-        return await _send(http, ask, reply, call)
+        return await _send_reply(http, request, reply, call)
 
-    def _choose(self, ask: ModelRequest) -> tuple[Reply, ReplyToolCall | None]:
-        default = Reply(text=self._script.default)
-        place = find_place(self._script.rules, outline(ask))
-        if place is None:
-            return default, None
-        rule, turns = place
+    def _choose_reply(self, request: ModelRequest) -> tuple[Reply, ReplyToolCall | None]:
+        """The script's reply to a request, and the tool call in it, fitted to the tools on offer."""
+        reply = self._next_reply(request)
+        if reply is None:
+            return Reply(text=self._script.default), None
+        if reply.shell is not None:
+            call = shell_call(request, reply.shell)
+            if call is None:
+                return Reply(text="I was offered no shell tool."), None
+            return reply, call
+        if reply.tool:
+            return reply, tool_call(request, reply.tool, reply.arguments)
+        return reply, None
+
+    def _next_reply(self, request: ModelRequest) -> Reply | None:
+        """The reply that is next under the request's rule, or None where the script's default applies."""
+        found = find_rule(self._script.rules, request_transcript(request))
+        if found is None:
+            return None
+        rule, turns_to_skip = found
         # A side call, such as one for a title, repeats the prompt but offers no tools.
-        if not ask.tools and any(reply.acts for reply in rule.replies):
-            return default, None
+        if not request.tools and any(reply.acts for reply in rule.replies):
+            return None
         for reply in rule.replies:
             if reply.times is None:
-                turns -= 1
-                if turns < 0:
-                    return self._acted(ask, reply)
-            elif turns == 0 and self._given[id(reply)] < reply.times:
-                self._given[id(reply)] += 1
-                return self._acted(ask, reply)
-        return default, None
-
-    def _acted(self, ask: ModelRequest, reply: Reply) -> tuple[Reply, ReplyToolCall | None]:
-        if reply.shell is None:
-            return reply, tool_call(ask, reply.tool, reply.arguments) if reply.tool else None
-        call = shell_call(ask, reply.shell)
-        return (reply, call) if call else (Reply(text="I was offered no shell tool."), None)
+                if turns_to_skip == 0:
+                    return reply
+                turns_to_skip -= 1
+            elif turns_to_skip == 0 and self._times_given[id(reply)] < reply.times:
+                self._times_given[id(reply)] += 1
+                return reply
+        return None
 
 
-async def _send(http: HttpExchange, ask: ModelRequest, reply: Reply, call: ReplyToolCall | None) -> None:
+async def _send_reply(
+    http: HttpExchange, request: ModelRequest, reply: Reply, call: ReplyToolCall | None
+) -> None:
     if reply.status:
-        error = wire.error_body(ask.dialect, reply.status, reply.text or "A scripted error.", reply.code)
-        wait = {} if reply.retry_after is None else {"retry-after": str(reply.retry_after)}
-        return await http.reply(reply.status, error, wait)
+        error = wire.error_body(request.dialect, reply.status, reply.text or "A scripted error.", reply.code)
+        headers = {} if reply.retry_after is None else {"retry-after": str(reply.retry_after)}
+        await http.reply(reply.status, error, headers)
+        return
     turn = ModelTurn(
-        ask.model, reply.text, (call,) if call else (), "refusal" if reply.refuse else "end", USAGE
+        model=request.model,
+        text=reply.text,
+        calls=(call,) if call else (),
+        stop="refusal" if reply.refuse else "end",
+        usage=USAGE,
     )
-    whole = compose(ask.dialect, turn)
+    body = build_reply(request.dialect, turn)
+    responder = Responder(http, request)
     if not reply.cut:
-        return await Responder(http, ask).whole(whole)
-    events = list(events_of(ask.dialect, whole)) if ask.stream else []
-    return await Responder(http, ask).events(events[: len(events) // 2])
+        await responder.send_reply(body)
+    elif request.stream:
+        # Returning without ending the reply drops the connection: here halfway, and otherwise at once.
+        events = list(events_of(request.dialect, body))
+        await responder.send_events(events[: len(events) // 2])

@@ -1,4 +1,4 @@
-"""A command in the words of each agent's shell tool."""
+"""Turning a script's command or tool call into a call that fits the tools that an agent offers."""
 
 import json
 import re
@@ -7,17 +7,29 @@ from typing import Any
 from pytest_benchflow.models.dialects.replies import ReplyToolCall
 from pytest_benchflow.models.dialects.wire import Json, ModelRequest
 
+#: The names of agents' shell tools, in lower case and in order of preference.
 _SHELL_TOOLS = (
-    *("bash", "exec_command", "shell_command", "shell", "run_shell_command", "terminal", "execute_bash"),
-    *("run_command", "bash_command", "exec"),
+    "bash",
+    "exec_command",
+    "shell_command",
+    "shell",
+    "run_shell_command",
+    "terminal",
+    "execute_bash",
+    "run_command",
+    "bash_command",
+    "exec",
 )
-#: How long the agent is asked to wait for a command, by the name that its tool has for that.
-_LONG_WAITS = {
+#: How long Codex is asked to wait for a command's output before it returns to the model.
+_YIELD_TIME_MS = 30_000
+#: The argument that gives a command ten minutes, for each tool that needs one.
+_TIMEOUT_ARGUMENTS = {
     "Bash": {"timeout": 600_000},
     "terminal": {"timeout": 600},
     "shell_command": {"timeout_ms": 600_000},
 }
-_FILLERS = {
+#: The value for a required argument that the script does not give, by its type.
+_PLACEHOLDERS = {
     "string": "Run the command",
     "boolean": False,
     "integer": 0,
@@ -27,35 +39,40 @@ _FILLERS = {
 }
 
 
-def shell_call(ask: ModelRequest, command: str) -> ReplyToolCall | None:
-    """`command` for the caller's shell tool, with whatever else that tool requires."""
-    tools = {str(tool.get("name", "")).lower(): tool for tool in ask.tools}
+def shell_call(request: ModelRequest, command: str) -> ReplyToolCall | None:
+    """A call that runs `command` in the caller's shell tool, or None if the caller offers no such tool."""
+    tools = {str(tool.get("name", "")).lower(): tool for tool in request.tools}
     tool = next((tools[name] for name in _SHELL_TOOLS if name in tools), None)
     if tool is None:
         return None
     if tool.get("type") == "custom":  # Codex's newer models run commands from JavaScript.
-        arguments = json.dumps({"cmd": command, "yield_time_ms": 30_000})
-        return tool_call(ask, tool["name"], f"text(await tools.exec_command({arguments}));")
+        options = json.dumps({"cmd": command, "yield_time_ms": _YIELD_TIME_MS})
+        return tool_call(request, tool["name"], f"text(await tools.exec_command({options}));")
     schema = tool.get("input_schema") or tool.get("parameters") or tool.get("parametersJsonSchema") or {}
     fields = schema.get("properties") or {}
-    key = "cmd" if "cmd" in fields else "command"
-    values: Json = {name: _filler(fields.get(name, {})) for name in schema.get("required") or []}
-    waits = {"yield_time_ms": 30_000, **_LONG_WAITS.get(tool["name"], {})}
-    values |= {name: wait for name, wait in waits.items() if name in fields}
-    as_list = str(fields.get(key, {}).get("type")).lower() == "array"
-    return tool_call(ask, tool["name"], values | {key: ["bash", "-lc", command] if as_list else command})
+    arguments: Json = {name: _placeholder(fields.get(name, {})) for name in schema.get("required") or []}
+    timeouts = {"yield_time_ms": _YIELD_TIME_MS, **_TIMEOUT_ARGUMENTS.get(tool["name"], {})}
+    arguments |= {name: timeout for name, timeout in timeouts.items() if name in fields}
+    command_key = "cmd" if "cmd" in fields else "command"
+    takes_list = str(fields.get(command_key, {}).get("type")).lower() == "array"
+    arguments[command_key] = ["bash", "-lc", command] if takes_list else command
+    return tool_call(request, tool["name"], arguments)
 
 
-def tool_call(ask: ModelRequest, name: str, arguments: Json | str) -> ReplyToolCall:
-    namespace = next((tool.get("namespace") for tool in ask.tools if tool.get("name") == name), None)
-    if ask.dialect == "responses" and (served := re.fullmatch(r"(mcp__.+?)__(.+)", name)):
-        # Codex keeps an MCP server's tools in a namespace, and lists them only after a search.
-        flat = any(tool.get("name") == name for tool in ask.tools)
-        namespace, name = (namespace, name) if flat else served.groups()
-    return ReplyToolCall(name, arguments, namespace=namespace)
+def tool_call(request: ModelRequest, name: str, arguments: Json | str) -> ReplyToolCall:
+    """A call to the tool `name`, in the namespace where the caller keeps that tool."""
+    for tool in request.tools:
+        if tool.get("name") == name:
+            return ReplyToolCall(name, arguments, namespace=tool.get("namespace"))
+    # Codex keeps an MCP server's tools in a namespace, and lists them only after a search.
+    if request.dialect == "responses" and (mcp_name := re.fullmatch(r"(mcp__.+?)__(.+)", name)):
+        namespace, tool_name = mcp_name.groups()
+        return ReplyToolCall(tool_name, arguments, namespace=namespace)
+    return ReplyToolCall(name, arguments)
 
 
-def _filler(schema: Json) -> Any:
+def _placeholder(schema: Json) -> Any:
+    """A harmless value for a required argument. Where the tool asks how risky the command is, "LOW"."""
     if schema.get("enum"):
         return "LOW" if "LOW" in schema["enum"] else schema["enum"][0]
-    return _FILLERS.get(str(schema.get("type", "string")).lower())
+    return _PLACEHOLDERS.get(str(schema.get("type", "string")).lower())

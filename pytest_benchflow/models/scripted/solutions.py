@@ -1,4 +1,4 @@
-"""Rules that answer each task's instruction with that task's own solution."""
+"""Making script rules that answer each task's instruction with that task's own solution."""
 
 import base64
 import io
@@ -12,14 +12,16 @@ from pytest_benchflow.models.scripted.script import Reply, Rule
 from pytest_benchflow.tasks.detect import find_tasks
 from pytest_benchflow.tasks.load import load_task
 
+#: How much of the encoded solution one command carries.
 #: Agents pass a command as one argument, quoted again, and Linux allows an argument 128 KiB.
-_PIECE = 48_000
+_CHARACTERS_PER_COMMAND = 48_000
 MAX_SOLUTION_BYTES = 2 * 2**20
 
 
 def solving_rules(roots: Iterable[Path]) -> tuple[list[Rule], list[str]]:
-    """A rule for each step that has a solution, and why each other has none."""
-    rules, skipped = [], []
+    """A rule for each step with a solution in the tasks under `roots`, and the reasons for skipping tasks."""
+    rules = []
+    skip_reasons = []
     for root in roots:
         paths = find_tasks(root)
         if not paths:
@@ -31,15 +33,13 @@ def solving_rules(roots: Iterable[Path]) -> tuple[list[Rule], list[str]]:
                     if step.solution_dir is None or not step.instruction.strip():
                         raise TaskError(f"{path}: has no solution.")
                     commands = _commands(step.solution_dir, str(step.solution_target), task.solution.env)
-                    replies = [
-                        *(Reply(shell=command) for command in commands),
-                        Reply(text="I ran the solution."),
-                    ]
+                    replies = [Reply(shell=command) for command in commands]
+                    replies.append(Reply(text="I ran the solution."))
                     rules.append(Rule(match=step.instruction, replies=replies))
             except TaskError as error:
-                skipped.append(str(error))
-    # One instruction may hold another whole.
-    return sorted(rules, key=lambda rule: -len(rule.match)), skipped
+                skip_reasons.append(str(error))
+    # One instruction may contain another, so the longest is tried first.
+    return sorted(rules, key=lambda rule: -len(rule.match)), skip_reasons
 
 
 def _commands(folder: Path, target: str, env: Mapping[str, str]) -> list[str]:
@@ -50,17 +50,19 @@ def _commands(folder: Path, target: str, env: Mapping[str, str]) -> list[str]:
             tar.add(entry, entry.name)
     if archive.tell() > MAX_SOLUTION_BYTES:
         raise TaskError(f"{folder}: packs to over {MAX_SOLUTION_BYTES // 2**20} MiB.")
-    text = base64.b64encode(archive.getvalue()).decode()
-    commands = [
-        f"printf %s {text[start : start + _PIECE]} {'>>' if start else '>'} /tmp/scripted.b64"
-        for start in range(0, len(text), _PIECE)
-    ]
+    encoded = base64.b64encode(archive.getvalue()).decode()
+    commands = []
+    for start in range(0, len(encoded), _CHARACTERS_PER_COMMAND):
+        piece = encoded[start : start + _CHARACTERS_PER_COMMAND]
+        redirect = ">>" if start else ">"
+        commands.append(f"printf %s {piece} {redirect} /tmp/scripted.b64")
     # A value with a template would hand the host's variables to whoever calls the server.
-    values = shlex.join(["env", *(f"{name}={value}" for name, value in env.items() if "${" not in value)])
+    assignments = [f"{name}={value}" for name, value in env.items() if "${" not in value]
+    env_command = shlex.join(["env", *assignments])
     commands[-1] += (
         f'; d={shlex.quote(target)}; mkdir -p "$d" 2>/dev/null && [ -w "$d" ] || d=$(mktemp -d); '
         'base64 -d /tmp/scripted.b64 | tar -xzof - -C "$d" && rm /tmp/scripted.b64 && '
         'chmod +x "$d/solve.sh" && '
-        f"""{values} bash -c '"$0"' "$d/solve.sh" </dev/null"""
+        f"""{env_command} bash -c '"$0"' "$d/solve.sh" </dev/null"""
     )
     return commands

@@ -17,10 +17,14 @@ async def halt_of(rig):
     """The reason to stop that the proxy has by now, if any."""
     waiting = asyncio.ensure_future(rig.proxy.halted())
     await asyncio.sleep(0)
-    return None if waiting.cancel() else waiting.result()
+    if waiting.done():
+        return waiting.result()
+    waiting.cancel()
+    return None
 
 
 def script(*replies):
+    """A server that gives these replies to the prompt "hi"."""
     return ScriptedServer([{"match": "hi", "replies": list(replies)}])
 
 
@@ -122,8 +126,8 @@ async def test_a_refusal_or_overflow_is_the_agents_own_end(folder, dialect, repl
                 answer = await rig.messages(stream=True)
             assert ("prompt is too long" if "status" in reply else '"refusal"') in answer.text
             assert await halt_of(rig) is None
-            verdict = rig.proxy.unrecovered("agent")
-            assert (type(verdict), verdict.kind) == (AgentError, kind)
+            fault = rig.proxy.unrecovered("agent")
+            assert (type(fault), fault.kind) == (AgentError, kind)
             await rig.messages("shorter")
             assert rig.proxy.unrecovered("agent") is None
 
@@ -167,7 +171,9 @@ async def test_a_200_with_no_reply_in_it_is_a_fault(folder, body):
 
 async def test_an_empty_stream_is_a_fault_unless_the_model_spent_tokens_on_it(folder):
     async def answer(exchange, body):
-        usage = [{"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 900}}] * (len(seen) - 1)
+        usage = []
+        if len(seen) > 1:
+            usage.append({"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 900}})
         await send_events(exchange, [piece("length"), *usage, "[DONE]"])
 
     async with endpoint(answer) as (url, seen), proxied(folder, base_url=url) as rig:

@@ -1,4 +1,4 @@
-"""The two agents that test a task: `oracle` must pass it, and `nop` must not."""
+"""The controls, two agents that test a task: `oracle` must pass it, and `nop` must not."""
 
 import asyncio
 import time
@@ -9,7 +9,7 @@ from typing import Literal
 
 from pytest_benchflow.agents.environment import role_env
 from pytest_benchflow.agents.protocol import AgentContext, AgentPlan, AgentSetup, Conversation, LibcProbe
-from pytest_benchflow.agents.script import ScriptRun
+from pytest_benchflow.agents.script import ScriptConversation
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import Image, Mount
 from pytest_benchflow.core.errors import TaskError
@@ -17,11 +17,11 @@ from pytest_benchflow.core.scripts import clean_script
 from pytest_benchflow.core.templates import resolve_env
 from pytest_benchflow.sandbox.records import SandboxFileError
 
-_OUTPUT = "oracle.txt"
+_ORACLE_LOG = "oracle.txt"
 
 
 class Nop:
-    """Does nothing."""
+    """The agent that does nothing. A sound task fails it."""
 
     name = "nop"
     control = True
@@ -35,38 +35,40 @@ class Nop:
         return ()
 
     async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation:
-        return _Silence()
+        return _NopConversation()
 
 
 class Oracle(Nop):
-    """Runs the task's own solution, which no other agent's sandbox ever holds."""
+    """The agent that runs the task's own solution, which no other agent's sandbox ever holds."""
 
     name = "oracle"
     expected = "passed"
 
     def preflight(self, setup: AgentSetup) -> AgentPlan:
-        for stage in setup.task.resolved_steps:
-            if stage.solution_dir is None:
-                subject = f"the step {stage.name}" if stage.name else "the task"
+        for step in setup.task.resolved_steps:
+            if step.solution_dir is None:
+                subject = f"the step {step.name}" if step.name else "the task"
                 raise TaskError(
                     f"{setup.task.manifest}: {subject} has no solve.sh for the oracle to run. "
                     "Add solution/solve.sh, or choose another --agent.",
                     kind="no-solution",
                 )
-        _solution_env(setup)
+        _solution_env(setup)  # Raises now for a template that cannot be filled.
         return AgentPlan()
 
     async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation:
-        source, target = seat.step.solution_dir, seat.step.solution_target
+        source = seat.step.solution_dir
+        target = seat.step.solution_target
         assert source is not None
         await seat.sandbox.upload(source, target, ignore=setup.task.ignores, replace=True)
-        for name, script in (await asyncio.to_thread(_scripts_to_mend, source, setup)).items():
+        scripts = await asyncio.to_thread(_cleaned_scripts, source, setup)
+        for name, script in scripts.items():
             await seat.sandbox.write_file(f"{target}/{name}", script, mode=0o755)
         env = {"DEBIAN_FRONTEND": "noninteractive", **role_env(setup), **_solution_env(setup)}
-        return _Solving(setup, seat, "The oracle's solve.sh", f"{target}/solve.sh 2>&1", env)
+        return _OracleConversation(setup, seat, "The oracle's solve.sh", f"{target}/solve.sh 2>&1", env)
 
 
-class _Silence:
+class _NopConversation:
     exit_code = None
 
     def __init__(self) -> None:
@@ -79,8 +81,11 @@ class _Silence:
         pass
 
 
-class _Solving(ScriptRun):
-    """Runs the solution once, however many prompts come. Some verifiers read its output."""
+class _OracleConversation(ScriptConversation):
+    """A conversation that runs the solution once, however many prompts come.
+
+    On closing it leaves the solution's output in the sandbox, since some verifiers read it there.
+    """
 
     _ran = False
 
@@ -88,14 +93,15 @@ class _Solving(ScriptRun):
         if self._ran:
             return ""
         self._ran = True
-        with self._setup.journal.log(f"{layout.AGENT_DIR}/{_OUTPUT}", None) as self._copy:
+        with self._setup.journal.log(f"{layout.AGENT_DIR}/{_ORACLE_LOG}", None) as log:
+            self._second_log = log
             return await super().prompt("")
 
     async def close(self) -> None:
         await super().close()
         if self._ran:
             with suppress(SandboxFileError):
-                await self._seat.sandbox.write_file(f"/logs/agent/{_OUTPUT}", bytes(self._stdout))
+                await self._context.sandbox.write_file(f"/logs/agent/{_ORACLE_LOG}", bytes(self._stdout))
 
 
 def _solution_env(setup: AgentSetup) -> dict[str, str]:
@@ -103,12 +109,16 @@ def _solution_env(setup: AgentSetup) -> dict[str, str]:
     return resolve_env(setup.task.solution.env, setup.config.allow, setup.journal, where)
 
 
-def _scripts_to_mend(folder: Path, setup: AgentSetup) -> dict[str, bytes]:
-    """solve.sh, which may lack its execute bit, and each other script that an editor on Windows saved."""
+def _cleaned_scripts(folder: Path, setup: AgentSetup) -> dict[str, bytes]:
+    """The cleaned text of the solution's scripts that must be written again, by their paths in `folder`.
+
+    Those are solve.sh, which may lack its execute bit, and each other one that an editor on Windows saved.
+    """
     scripts = {"solve.sh": clean_script((folder / "solve.sh").read_bytes())}
     for path in folder.rglob("*.sh"):
         if path.is_file() and not path.is_symlink() and not setup.task.ignores(path):
             saved = path.read_bytes()
-            if (clean := clean_script(saved)) != saved:
+            clean = clean_script(saved)
+            if clean != saved:
                 scripts[path.relative_to(folder).as_posix()] = clean
     return scripts

@@ -1,6 +1,5 @@
-"""An agent described as data: the TOML files of the catalog, and those of users."""
+"""Agent definitions: the format of the TOML files that describe the catalog's agents, and users' own."""
 
-import itertools
 import json
 import re
 import shlex
@@ -23,35 +22,46 @@ from pytest_benchflow.agents.bundles.recipe import BundleRecipe
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import explain_invalid, parse_toml, read_text
 
+#: A command's words, given as a list or as text that is split as a shell would split it.
 Words = Annotated[
     tuple[str, ...], BeforeValidator(lambda words: shlex.split(words) if isinstance(words, str) else words)
 ]
+#: `{name}`, but not the shell's `${name}`.
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
-_TYPES: dict[str, Any] = {
+_OPTION_TYPES: dict[str, Any] = {
     "text": str,
     "count": Annotated[int, Field(gt=0)],
     "boolean": bool,
     "list": list[str],
 }
+_OPTION_TYPES_IN_WORDS = {
+    "text": "text",
+    "count": "a number from 1",
+    "boolean": "true or false",
+    "list": "names with commas between",
+}
 
 
-class _Table(BaseModel):
+class _DefinitionTable(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
-class LaunchSettings(_Table):
-    """A part of how an agent is started. The parts that apply are merged, each over the one before."""
+class LaunchSettings(_DefinitionTable):
+    """Arguments, variables, files and session settings with which an agent is started.
+
+    The definition, each chosen option and the driver each give some. `a | b` merges them, and `b` wins.
+    """
 
     args: Words = ()
     env: dict[str, str] = {}
-    #: In the agent's home. A table is written as JSON or TOML, by its file's suffix.
+    #: Files to write in the agent's home. A table is written as JSON or TOML, by its file's suffix.
     files: dict[str, str | dict[str, Any]] = {}
     #: ACP session settings, by their ids.
     session: dict[str, str] = {}
 
     @field_validator("env")
     @classmethod
-    def _named(cls, env: dict[str, str]) -> dict[str, str]:
+    def _check_variable_names(cls, env: dict[str, str]) -> dict[str, str]:
         for name in env:
             if not name or "=" in name or "\0" in name:
                 raise ValueError(f'{name!r} is not a variable\'s name. Write NAME = "value"')
@@ -59,7 +69,7 @@ class LaunchSettings(_Table):
 
     @field_validator("files")
     @classmethod
-    def _inside_home(cls, files: dict[str, Any]) -> dict[str, Any]:
+    def _check_file_names(cls, files: dict[str, Any]) -> dict[str, Any]:
         for name, content in files.items():
             if name.startswith("/") or ".." in PurePosixPath(name).parts:
                 raise ValueError(f"{name} is outside the agent's home. Give a relative path")
@@ -68,7 +78,11 @@ class LaunchSettings(_Table):
         return files
 
     def filled(self, values: Mapping[str, Any]) -> "LaunchSettings":
-        """With `{name}` replaced. An entry that is only that keeps the value's type, or goes if None."""
+        """A copy in which each `{name}` placeholder is replaced by `values[name]`.
+
+        An entry that is only a placeholder is dropped if the value is None. In a file's table, such an entry
+        keeps the value's type.
+        """
         data = _fill(self.model_dump(include=set(LaunchSettings.model_fields)), values)
         data["args"] = [_as_text(word) for word in data["args"]]
         for table in ("env", "session"):
@@ -85,48 +99,50 @@ class LaunchSettings(_Table):
 
 
 class AgentOption(LaunchSettings):
-    """A setting that the agent takes. Its launch part applies when it is given, with `{value}` filled."""
+    """An option that an agent takes. Its launch settings apply when it is given, with `{value}` filled."""
 
     type: Literal["text", "count", "boolean", "list"] = "text"
     description: str = ""
     choices: tuple[str, ...] = ()
-    #: Parts that apply only for one value, such as `when.false`.
+    #: Launch settings that apply only for one value, such as `when.false`.
     when: dict[str, LaunchSettings] = {}
 
     def parse(self, value: Any) -> Any:
-        """The value in its type. Raises `ValueError`, which says what is wanted."""
+        """Convert a given value to the option's type, or raise a `ValueError` that says what is accepted."""
         if self.type == "list" and isinstance(value, str):
             value = [item.strip() for item in value.split(",") if item.strip()]
         if self.type in ("text", "count") and isinstance(value, int | float):
             value = _as_text(value)
         try:
-            value = TypeAdapter(_TYPES[self.type]).validate_python(value)
+            value = TypeAdapter(_OPTION_TYPES[self.type]).validate_python(value)
         except ValidationError:
-            raise ValueError(self.wanted) from None
+            raise ValueError(self.accepted_values) from None
         if self.choices and _as_text(value) not in self.choices:
-            raise ValueError(self.wanted)
+            raise ValueError(self.accepted_values)
         return value
 
     @property
-    def wanted(self) -> str:
-        kinds = {"count": "a number from 1", "boolean": "true or false", "list": "names with commas between"}
-        return ", ".join(self.choices) or kinds.get(self.type, "text")
+    def accepted_values(self) -> str:
+        """What the option takes, in words for a message."""
+        return ", ".join(self.choices) or _OPTION_TYPES_IN_WORDS[self.type]
 
     def launch(self, value: Any, values: Mapping[str, Any]) -> LaunchSettings:
+        """The launch settings that giving this option `value` adds, with their placeholders filled."""
         values = {**values, "value": value}
-        return self.filled(values) | self.when.get(_as_text(value), LaunchSettings()).filled(values)
+        for_this_value = self.when.get(_as_text(value), LaunchSettings())
+        return self.filled(values) | for_this_value.filled(values)
 
 
-class SkillPaths(_Table):
-    """Where the agent looks for skills: see `skills.deploy`. `path` starts at its home."""
+class SkillPaths(_DefinitionTable):
+    """Where an agent looks for skills. `path` starts at its home, and `skills.deploy` explains the others."""
 
     path: str = "skills"
     hidden: tuple[str, ...] = ()
     shared: tuple[str, ...] = ()
 
 
-class Definition(LaunchSettings):
-    """All that is known of one agent."""
+class AgentDefinition(LaunchSettings):
+    """One agent's TOML file: how to install and start the agent, and which models and options it takes."""
 
     name: str = Field(min_length=1)
     description: str = ""
@@ -142,81 +158,111 @@ class Definition(LaunchSettings):
 
     #: "default" where the agent picks a model by itself, and "optional" where it can work without one.
     model: Literal["required", "default", "optional", "none"] = "optional"
-    #: Without one, the agent is told of the proxy through the variables of all the makers' SDKs.
+    #: The model API that the agent speaks. Without one, it is told of the proxy through the variables of
+    #: all the makers' SDKs.
     dialect: Literal["anthropic", "chat", "responses", "gemini"] | None = None
+    #: The program whose subscription login may serve in place of an API key.
     login: Literal["claude", "codex"] | None = None
 
     #: The ACP mode in which it asks for no permission.
     mode: str | None = None
+    #: The MCP transports that it supports, and "tools" if it can limit a server to a list of tools.
     mcp: tuple[Literal["stdio", "streamable-http", "sse", "tools"], ...] = ("stdio", "streamable-http", "sse")
     skills: SkillPaths = SkillPaths()
     effort: AgentOption | None = None
     options: dict[str, AgentOption] = {}
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
+    def _check_install(self) -> Self:
         if self.pins_version and not self.version:
             raise ValueError("[install] uses {version}. Add `version`")
-        for word, name in itertools.product(self.command, ("bundle", "python", "node")):
-            if f"{{{name}}}" in word and not getattr(self.install, name, self.install):
-                raise ValueError(
-                    f"the command uses {{{name}}}, which [install] does not provide. Add it there"
-                )
+        install = self.install
+        provided = {
+            "{bundle}": install is not None,
+            "{python}": install is not None and bool(install.python),
+            "{node}": install is not None and bool(install.node),
+        }
+        for word in self.command:
+            for placeholder, is_provided in provided.items():
+                if placeholder in word and not is_provided:
+                    raise ValueError(
+                        f"the command uses {placeholder}, which [install] does not provide. Add it there"
+                    )
         return self
 
     @property
     def pins_version(self) -> bool:
+        """Whether a package's name holds `{version}`, so that the user can choose the version."""
         return self.install is not None and any(
             "{version}" in name for name in (*self.install.pypi, *self.install.npm)
         )
 
 
-def define(values: Mapping[str, Any], where: str, folder: Path) -> Definition:
-    """Validate a definition whose relative paths start at `folder`."""
+def parse_definition(values: Mapping[str, Any], where: str, folder: Path) -> AgentDefinition:
+    """Validate a table as a definition. Its relative paths start at `folder`, and errors name `where`."""
     try:
-        definition = Definition.model_validate(values)
+        definition = AgentDefinition.model_validate(values)
     except ValidationError as error:
         raise ConfigError(f"{where}: {explain_invalid(error)}") from None
-    if (recipe := definition.install) is None:
+    recipe = definition.install
+    if recipe is None:
         return definition
 
-    def anchored(packages: tuple[str, ...]) -> tuple[str, ...]:
+    def with_absolute_paths(packages: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(str((folder / name).resolve()) if name.startswith(".") else name for name in packages)
 
-    files = recipe.files and (folder / recipe.files.expanduser()).resolve()
+    files = (folder / recipe.files.expanduser()).resolve() if recipe.files else None
     recipe = recipe.model_copy(
-        update={"pypi": anchored(recipe.pypi), "npm": anchored(recipe.npm), "files": files}
+        update={
+            "pypi": with_absolute_paths(recipe.pypi),
+            "npm": with_absolute_paths(recipe.npm),
+            "files": files,
+        }
     )
     return definition.model_copy(update={"install": recipe})
 
 
-def load_definition(path: Path) -> Definition:
+def load_definition(path: Path) -> AgentDefinition:
+    """Read a TOML file. The agent's name defaults to the file's, or to its folder's for agent.toml."""
     values = parse_toml(read_text(path), path)
     name = path.absolute().parent.name if path.stem == "agent" else path.stem
-    return define({"name": name, **values}, str(path), path.parent)
+    return parse_definition({"name": name, **values}, str(path), path.parent)
 
 
 def _fill(value: Any, values: Mapping[str, Any]) -> Any:
-    """Placeholders are filled in one pass, so that a user's text is never searched for more."""
+    """Replace the known placeholders throughout `value`, and drop the entries that become None.
+
+    It takes one pass, so that a user's text is never searched for further placeholders.
+    """
     if isinstance(value, dict):
         pairs = ((_fill(key, values), _fill(item, values)) for key, item in value.items())
         return {key: item for key, item in pairs if item is not None}
     if isinstance(value, list | tuple):
-        return [item for item in (_fill(item, values) for item in value) if item is not None]
+        items = (_fill(item, values) for item in value)
+        return [item for item in items if item is not None]
     if not isinstance(value, str):
         return value
-    if (whole := _PLACEHOLDER.fullmatch(value)) and whole[1] in values:
+    whole = _PLACEHOLDER.fullmatch(value)
+    if whole and whole[1] in values:
         return values[whole[1]]
-    return _PLACEHOLDER.sub(lambda name: _as_text(values[name[1]]) if name[1] in values else name[0], value)
+
+    def replacement(placeholder: re.Match[str]) -> str:
+        name = placeholder[1]
+        return _as_text(values[name]) if name in values else placeholder[0]
+
+    return _PLACEHOLDER.sub(replacement, value)
 
 
 def _as_text(value: Any) -> str:
     if isinstance(value, list):
         return ",".join(value)
-    return value if isinstance(value, str) else "" if value is None else json.dumps(value)
+    if isinstance(value, str):
+        return value
+    return "" if value is None else json.dumps(value)
 
 
 def _merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """Merge two tables at every depth. Lists are joined, and otherwise `over` wins."""
     merged = dict(base)
     for key, value in over.items():
         if isinstance(value, dict) and isinstance(base.get(key), dict):

@@ -1,4 +1,4 @@
-"""What every agent is given in its sandbox: a home, the way to its model, and the task's MCP servers."""
+"""What every agent is given in its sandbox: a home, variables, its model's URL and the task's MCP servers."""
 
 import re
 from collections import Counter
@@ -17,20 +17,25 @@ if TYPE_CHECKING:
     from pytest_benchflow.models.proxy.model_proxy import Route
     from pytest_benchflow.tasks.settings import McpServer
 
-_homes: WeakKeyDictionary[Any, Counter[str]] = WeakKeyDictionary()
+#: The transports of remote MCP servers, and what MCP clients and ACP call each.
+REMOTE_TRANSPORTS = {"streamable-http": "http", "sse": "sse"}
+_TOOL_FILTERS = ("tools", "include_tags", "exclude_tags")
+#: For each sandbox, how many homes each role has had in it.
+_homes_made: WeakKeyDictionary[Any, Counter[str]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class ModelLink:
-    """How to reach the proxy. `url` has no path: OpenAI's clients want `/v1` after it."""
+    """The URL, token and model name with which an agent calls the model proxy."""
 
+    #: It has no path. OpenAI's clients want `/v1` after it.
     url: str
     token: str
     model: str | None
 
     @property
     def env(self) -> dict[str, str]:
-        """Under our own names, and those that the makers' SDKs read."""
+        """The link as environment variables: our own, and those that the model makers' SDKs read."""
         urls = ("BENCHFLOW_MODEL_URL", "ANTHROPIC_BASE_URL", "GOOGLE_GEMINI_BASE_URL")
         tokens = ("BENCHFLOW_MODEL_TOKEN", "ANTHROPIC_API_KEY", "OPENAI_API_KEY", "GEMINI_API_KEY")
         env = {
@@ -38,36 +43,48 @@ class ModelLink:
             **dict.fromkeys(urls, self.url),
             **dict.fromkeys(tokens, self.token),
         }
-        return {**env, "BENCHFLOW_MODEL": self.model} if self.model else env
+        if self.model:
+            env["BENCHFLOW_MODEL"] = self.model
+        return env
 
     @classmethod
     def at(cls, port: int, route: "Route") -> "ModelLink":
+        """The link for a route that is reached at `port` on loopback."""
         return cls(f"http://127.0.0.1:{port}", route.token, route.model)
 
 
 def role_env(setup: AgentSetup) -> dict[str, str]:
-    """The role's variables with their templates filled. The user's own need no consent."""
-    own = {name: value for name, value in setup.role.env.items() if setup.config.agent_env.get(name) == value}
-    tasks = {name: value for name, value in setup.role.env.items() if name not in own}
+    """The role's environment variables, with their `${NAME}` templates filled from the host.
+
+    Those that the user gave may read any of the host's variables. The others need the user's consent.
+    """
+    env = setup.role.env
+    from_user = {name: value for name, value in env.items() if setup.config.agent_env.get(name) == value}
+    others = {name: value for name, value in env.items() if name not in from_user}
     return {
-        **resolve_env(own, [HOST_SECRETS], setup.journal, "--bench-agent-env"),
-        **resolve_env(tasks, setup.config.allow, setup.journal, f"The env of the role {setup.role.name}"),
+        **resolve_env(from_user, [HOST_SECRETS], setup.journal, "--bench-agent-env"),
+        **resolve_env(others, setup.config.allow, setup.journal, f"The env of the role {setup.role.name}"),
     }
 
 
-async def link_model(seat: AgentContext) -> ModelLink | None:
-    return ModelLink.at(await seat.sandbox.relay(seat.route.port), seat.route) if seat.route else None
+async def link_model(context: AgentContext) -> ModelLink | None:
+    """Relay the model proxy into the sandbox, and return the link that works there. None without a model."""
+    if context.route is None:
+        return None
+    port = await context.sandbox.relay(context.route.port)
+    return ModelLink.at(port, context.route)
 
 
-def link_env(setup: AgentSetup, seat: AgentContext, link: ModelLink | None) -> dict[str, str]:
-    """Keep calls to the relay away from the task's HTTP proxy, and collect the agent's spans if asked."""
+def link_env(setup: AgentSetup, context: AgentContext, link: ModelLink | None) -> dict[str, str]:
+    """Variables that keep model calls away from the task's HTTP proxy, and export spans if asked to."""
     if link is None:
         return {}
     env: dict[str, str] = {}
-    known = {**seat.sandbox.env, **role_env(setup)}
+    known = {**context.sandbox.env, **role_env(setup)}
     if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in known):
         exempt = [known.get("NO_PROXY"), known.get("no_proxy"), "127.0.0.1"]
-        env |= dict.fromkeys(("NO_PROXY", "no_proxy"), ",".join(dict.fromkeys(filter(None, exempt))))
+        distinct = dict.fromkeys(hosts for hosts in exempt if hosts)
+        env["NO_PROXY"] = env["no_proxy"] = ",".join(distinct)
     if setup.config.agent_spans:
         env |= {
             "OTEL_TRACES_EXPORTER": "otlp",
@@ -79,65 +96,70 @@ def link_env(setup: AgentSetup, seat: AgentContext, link: ModelLink | None) -> d
     return env
 
 
-async def make_home(setup: AgentSetup, seat: AgentContext) -> str:
-    """An empty folder that this conversation alone owns. Its path repeats from run to run, for replay."""
+async def make_home(setup: AgentSetup, context: AgentContext) -> str:
+    """Make an empty folder in the sandbox for this conversation alone, and return its path.
+
+    The path is the same from run to run, so that recordings replay.
+    """
     name = slug(setup.role.name)
-    taken = _homes.setdefault(seat.sandbox, Counter())
-    taken[name] += 1
-    home = f"{AGENT_ROOT}/homes/{name}" + (f"+{taken[name]}" if taken[name] > 1 else "")
-    await seat.sandbox.make_dir(f"{AGENT_ROOT}/homes")
-    await seat.sandbox.make_dir(home, mode=0o700, owner=owner_of(seat), empty=True)
+    counts = _homes_made.setdefault(context.sandbox, Counter())
+    counts[name] += 1
+    home = f"{AGENT_ROOT}/homes/{name}"
+    if counts[name] > 1:
+        home += f"+{counts[name]}"
+    await context.sandbox.make_dir(f"{AGENT_ROOT}/homes")
+    await context.sandbox.make_dir(home, mode=0o700, owner=owner_of(context), empty=True)
     return home
 
 
-def owner_of(seat: AgentContext) -> str:
-    return seat.user or seat.sandbox.image.user
+def owner_of(context: AgentContext) -> str:
+    """The user who should own the agent's files in the sandbox."""
+    return context.user or context.sandbox.image.user
 
 
 def check_mcp(setup: AgentSetup, agent: str, abilities: Collection[str]) -> None:
-    """Refuse a task whose MCP servers the agent would not see as declared."""
+    """Refuse a task whose MCP servers the agent cannot use as they are declared.
+
+    `abilities` are the transports and the tool filters that the agent supports.
+    """
     for server in setup.task.environment.mcp_servers:
-        needs = [
-            server.transport,
-            *(key for key in ("tools", "include_tags", "exclude_tags") if getattr(server, key) is not None),
-        ]
+        filters = [key for key in _TOOL_FILTERS if getattr(server, key) is not None]
+        needs = [server.transport, *filters]
         if lacking := [need for need in needs if need not in abilities]:
             raise UnsupportedError(
                 f"{setup.task.manifest}: the MCP server {server.name!r} needs `{lacking[0]}`, which the "
                 f"agent {agent} cannot use. `pytest-benchflow agents NAME` shows what another one takes."
             )
-    mcp_servers(setup)
+    mcp_servers(setup)  # Raises now for a template that cannot be filled.
 
 
 def mcp_servers(setup: AgentSetup) -> list["McpServer"]:
-    """The task's servers, with their templates filled and `cwd` folded into the command."""
+    """The task's MCP servers, with their templates filled and `cwd` folded into the command."""
     servers = []
     for server in setup.task.environment.mcp_servers:
         where = f"{setup.task.manifest} (MCP server {server.name})"
         env = resolve_env(server.env, setup.config.allow, setup.journal, where)
         update: dict[str, Any] = {"env": env, "headers": _fill_headers(setup, server.headers, where)}
         if server.cwd and server.command:
-            enter = ["-c", 'cd "$0" && exec "$@"', server.cwd, server.command, *server.args]
-            update |= {"command": "/bin/sh", "args": enter, "cwd": None}
+            cd_then_run = ["-c", 'cd "$0" && exec "$@"', server.cwd, server.command, *server.args]
+            update |= {"command": "/bin/sh", "args": cd_then_run, "cwd": None}
         servers.append(server.model_copy(update=update))
     return servers
 
 
 def mcp_json(setup: AgentSetup) -> dict[str, Any]:
-    """The task's servers in the `mcpServers` form that most MCP clients read."""
-    kinds = {"streamable-http": "http", "sse": "sse"}
-    return {
-        "mcpServers": {
-            server.name: {"type": "stdio", "command": server.command, "args": server.args, "env": server.env}
-            if server.transport == "stdio"
-            else {"type": kinds[server.transport], "url": server.url, "headers": server.headers}
-            for server in mcp_servers(setup)
-        }
-    }
+    """The task's MCP servers in the `mcpServers` form that most MCP clients read."""
+    return {"mcpServers": {server.name: _mcp_entry(server) for server in mcp_servers(setup)}}
+
+
+def _mcp_entry(server: "McpServer") -> dict[str, Any]:
+    if server.transport == "stdio":
+        return {"type": "stdio", "command": server.command, "args": server.args, "env": server.env}
+    return {"type": REMOTE_TRANSPORTS[server.transport], "url": server.url, "headers": server.headers}
 
 
 def _fill_headers(setup: AgentSetup, headers: Mapping[str, str], where: str) -> dict[str, str]:
-    """A header's template is often only part of it, as in `Bearer ${TOKEN}`."""
+    """Fill the templates in headers, where one is often only part of a value, as in `Bearer ${TOKEN}`."""
 
     def fill(name: str, value: str) -> str:
         return re.sub(

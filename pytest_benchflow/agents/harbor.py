@@ -1,4 +1,4 @@
-"""Harbor's `BaseAgent` classes, run unchanged. Harbor itself comes from the user's environment."""
+"""Running subclasses of Harbor's `BaseAgent` unchanged. Harbor itself comes from the user's environment."""
 
 import asyncio
 import json
@@ -20,23 +20,27 @@ from pytest_benchflow.core.names import slug
 from pytest_benchflow.core.registry import import_object
 from pytest_benchflow.core.scratch import scratch_folder
 
+#: How long the agent's constructor and `setup` may take, before the setup multiplier.
 SETUP_LIMIT_SEC = 360
+_COPY_CHUNK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class HarborAgent:
+    """An `Agent` made from a subclass of Harbor's `BaseAgent`."""
+
     name: str
-    source: Any
+    agent_class: Any
     control: bool = False
     expected: Literal["passed", "failed"] = "passed"
     uses_model: bool = True
 
     def preflight(self, setup: AgentSetup) -> AgentPlan:
-        refuse_settings(setup, self.name, effort=False, options=False)
-        abilities = ("stdio", "streamable-http", "sse") if self.source.capabilities.mcp_servers else ()
+        refuse_settings(setup, self.name, takes_effort=True, takes_options=True)
+        abilities = ("stdio", "streamable-http", "sse") if self.agent_class.capabilities.mcp_servers else ()
         environment.check_mcp(setup, self.name, abilities)
         try:
-            self.source.parse_options(_options(setup), environment.role_env(setup))
+            self.agent_class.parse_options(_options(setup), environment.role_env(setup))
         except ValueError as error:
             raise ConfigError(f"The agent {self.name} refuses its options: {error}") from None
         return AgentPlan(endpoint=endpoint_if_asked(setup))
@@ -47,7 +51,7 @@ class HarborAgent:
     async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation:
         conversation = _HarborConversation(self.name, await open_session(setup, seat))
         try:
-            await conversation.open(self.source, setup, seat)
+            await conversation.open(self.agent_class, setup, seat)
         except BaseException:
             await conversation.close()
             raise
@@ -55,23 +59,28 @@ class HarborAgent:
 
 
 class _HarborConversation(HostConversation):
-    async def open(self, source: Any, setup: AgentSetup, seat: AgentContext) -> None:
-        self._setup, self._prompts, self._steps_seen = setup, 0, 0
+    """A conversation with one instance of a Harbor agent, which logs to a scratch folder until it closes."""
+
+    async def open(self, agent_class: Any, setup: AgentSetup, context: AgentContext) -> None:
+        """Make the instance, and run its `setup` against our sandbox."""
+        self._setup = setup
+        self._prompt_count = 0
+        self._atif_steps_seen = 0
         self._scratch = ExitStack()
         self._folder = self._scratch.enter_context(scratch_folder())
         self._logs = self._folder / "agent"
         self._logs.mkdir()
         # An installed agent calls its model from inside the sandbox, and keeps its trajectory there.
-        inside = any(base.__name__ == "BaseInstalledAgent" for base in source.__mro__)
-        self._writes_atif = source.capabilities.atif and not inside
-        link = await environment.link_model(seat) if inside else self._session.model
+        runs_in_sandbox = any(base.__name__ == "BaseInstalledAgent" for base in agent_class.__mro__)
+        self._writes_atif = agent_class.capabilities.atif and not runs_in_sandbox
+        link = await environment.link_model(context) if runs_in_sandbox else self._session.model
         limit = setup.config.scaled("setup", SETUP_LIMIT_SEC)
         try:
             async with asyncio.timeout(limit):
-                with self.blame(starting=True):
-                    keywords = {**self._keywords(source, link), **_options(setup)}
-                    self.agent = await asyncio.to_thread(source, **keywords)
-                    self._environment = _environment(self._session, setup, self._folder)
+                with self.translate_errors(starting=True):
+                    keywords = {**self._keywords(agent_class, link), **_options(setup)}
+                    self.agent = await asyncio.to_thread(agent_class, **keywords)
+                    self._environment = _make_environment(self._session, setup, self._folder)
                     await self.agent.setup(environment=self._environment)
         except TimeoutError:
             raise AgentInstallError(
@@ -79,15 +88,16 @@ class _HarborConversation(HostConversation):
                 "Raise --bench-setup-timeout-multiplier."
             ) from None
         self._environment.recording = not self._writes_atif
-        if inside and link:
+        if runs_in_sandbox and link:
             self._session.env |= link.env
 
     async def close(self) -> None:
-        self._session._over = self._session._closed = True
+        self._session._close()
         with self._scratch:
-            await asyncio.to_thread(self._keep_logs)
+            await asyncio.to_thread(self._save_logs)
 
-    def _keywords(self, source: Any, link: environment.ModelLink | None) -> dict[str, Any]:
+    def _keywords(self, agent_class: Any, link: environment.ModelLink | None) -> dict[str, Any]:
+        """The constructor's arguments that Harbor itself would supply."""
         server_config = import_object("harbor.models.task.config:MCPServerConfig")
         keywords: dict[str, Any] = {
             "logs_dir": self._logs,
@@ -104,25 +114,23 @@ class _HarborConversation(HostConversation):
             keywords["skills_dir"] = self._session.skills_dir
         if link:
             # The prefix picks the agent's dialect, which the proxy translates where it must.
-            prefix = (
-                "anthropic"
-                if (self._setup.role.model or "").startswith(("anthropic/", "claude"))
-                else "openai"
-            )
+            is_claude = (self._setup.role.model or "").startswith(("anthropic/", "claude"))
+            prefix = "anthropic" if is_claude else "openai"
             keywords["model_name"] = f"{prefix}/{link.model}" if link.model else None
-            if source.capabilities.base_url:
+            if agent_class.capabilities.base_url:
                 keywords["base_url"] = link.url if prefix == "anthropic" else f"{link.url}/v1"
         return keywords
 
     async def _turn(self, text: str) -> str:
-        self._prompts += 1
-        run = self.agent.resume if self._prompts > 1 and self.agent.capabilities.resume else self.agent.run
-        context = import_object("harbor.models.agent.context:AgentContext")()
+        self._prompt_count += 1
+        resuming = self._prompt_count > 1 and self.agent.capabilities.resume
+        run = self.agent.resume if resuming else self.agent.run
+        harbor_context = import_object("harbor.models.agent.context:AgentContext")()
         try:
-            await run(instruction=text, environment=self._environment, context=context)
+            await run(instruction=text, environment=self._environment, context=harbor_context)
         finally:
             answer = self._record_trajectory()
-        route = self._session._seat.route
+        route = self._session._context.route
         if route and not route.answered():
             self._setup.journal.note(
                 f"The agent {self._name} made no call through the proxy, so no usage is recorded."
@@ -130,44 +138,55 @@ class _HarborConversation(HostConversation):
         return answer
 
     def _record_trajectory(self) -> str:
-        """The new steps of the agent's own ATIF file, as events. Returns its last message."""
-        file, answer, record = self._logs / "trajectory.json", "", self._session.record
-        steps = json.loads(file.read_bytes())["steps"] if self._writes_atif and file.is_file() else []
+        """Record the new steps of the agent's own ATIF file as events, and return its last message."""
+        file = self._logs / "trajectory.json"
+        atif_steps = json.loads(file.read_bytes())["steps"] if self._writes_atif and file.is_file() else []
         # An agent that does not resume starts its file afresh at each prompt.
-        start = self._steps_seen if self.agent.capabilities.resume else 0
-        self._steps_seen = len(steps)
-        for step in (step for step in steps[start:] if step.get("source") == "agent"):
-            if step.get("reasoning_content"):
-                record("thought", step["reasoning_content"])
-            if message := text_of(step.get("message")):
-                record("message", answer := message)
-            call_id = None
-            for call in step.get("tool_calls") or ():
-                call_id = call["tool_call_id"]
-                record("tool_call", call_id=call_id, name=call["function_name"], arguments=call["arguments"])
-            for result in (step.get("observation") or {}).get("results") or ():
-                source = result.get("source_call_id") or call_id
-                record("tool_result" if source else "notice", text_of(result.get("content")), call_id=source)
+        start = self._atif_steps_seen if self.agent.capabilities.resume else 0
+        self._atif_steps_seen = len(atif_steps)
+        answer = ""
+        for atif_step in atif_steps[start:]:
+            if atif_step.get("source") == "agent":
+                answer = self._record_atif_step(atif_step) or answer
         return answer
 
-    def _keep_logs(self) -> None:
-        """Through the journal, which redacts them."""
+    def _record_atif_step(self, atif_step: dict[str, Any]) -> str:
+        """Record one step's thought, message, tool calls and results, and return the message."""
+        record = self._session.record
+        if atif_step.get("reasoning_content"):
+            record("thought", atif_step["reasoning_content"])
+        message = text_of(atif_step.get("message"))
+        if message:
+            record("message", message)
+        last_call_id = None
+        for call in atif_step.get("tool_calls") or ():
+            last_call_id = call["tool_call_id"]
+            record("tool_call", call_id=last_call_id, name=call["function_name"], arguments=call["arguments"])
+        observation = atif_step.get("observation") or {}
+        for result in observation.get("results") or ():
+            call_id = result.get("source_call_id") or last_call_id
+            record("tool_result" if call_id else "notice", text_of(result.get("content")), call_id=call_id)
+        return message
+
+    def _save_logs(self) -> None:
+        """Copy the agent's log files into the rollout's folder, through the journal, which redacts them."""
         for file in self._logs.rglob("*"):
             if file.is_file() and not file.is_symlink():
                 name = Path(layout.AGENT_DIR, slug(self._session.role), file.relative_to(self._logs))
                 with self._setup.journal.log(name, None) as log, file.open("rb") as source:
-                    while chunk := source.read(2**20):
+                    while chunk := source.read(_COPY_CHUNK_BYTES):
                         log(chunk)
 
 
-class _Environment:
-    """The abstract half of Harbor's `BaseEnvironment`, over our sandbox."""
+class _SandboxEnvironment:
+    """A mixin that implements the abstract methods of Harbor's `BaseEnvironment` on our sandbox."""
 
     session: HostSession
+    #: Whether commands go into the trajectory, as they do for an agent with no ATIF file for us to read.
     recording = False
     default_user: str | int | None
     _merge_env: Any
-    _calls = 0
+    _call_count = 0
 
     @staticmethod
     def type() -> str:
@@ -181,10 +200,10 @@ class _Environment:
         pass
 
     async def start(self, force_build: bool) -> None:
-        """The rollout owns the sandbox."""
+        """Do nothing, since the rollout starts the sandbox."""
 
     async def stop(self, delete: bool) -> None:
-        """The rollout owns the sandbox."""
+        """Do nothing, since the rollout stops the sandbox."""
 
     async def exec(
         self,
@@ -194,9 +213,11 @@ class _Environment:
         timeout_sec: int | None = None,
         user: str | int | None = None,
     ) -> Any:
-        session, user = self.session, self.default_user if user is None else user
-        self._calls += 1
-        call_id = f"exec-{self._calls}"
+        session = self.session
+        if user is None:
+            user = self.default_user
+        self._call_count += 1
+        call_id = f"exec-{self._call_count}"
         if self.recording:
             session.record("tool_call", call_id=call_id, name="exec", arguments={"command": command})
         result = await session.sandbox.exec(
@@ -205,7 +226,7 @@ class _Environment:
             env={**(self._merge_env(env) or {}), **session.env},
             timeout_sec=timeout_sec,
             user=None if user is None else str(user),
-            on_output=session._hear,
+            on_output=session._on_output,
         )
         if self.recording:
             session.record(
@@ -213,8 +234,8 @@ class _Environment:
             )
         if result.timed_out:
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
-        answer = import_object("harbor.environments.base:ExecResult")
-        return answer(
+        result_class = import_object("harbor.environments.base:ExecResult")
+        return result_class(
             stdout=result.stdout or None, stderr=result.stderr or None, return_code=result.exit_code
         )
 
@@ -232,9 +253,10 @@ class _Environment:
         await self.download_file(source_dir, target_dir)
 
 
-def _environment(session: HostSession, setup: AgentSetup, folder: Path) -> Any:
+def _make_environment(session: HostSession, setup: AgentSetup, folder: Path) -> Any:
+    """A Harbor `BaseEnvironment` on the session's sandbox. Its class is made now, since it needs Harbor."""
     base = import_object("harbor.environments.base:BaseEnvironment")
-    adapter = type("SandboxEnvironment", (_Environment, base), {"session": session})(
+    adapter = type("SandboxEnvironment", (_SandboxEnvironment, base), {"session": session})(
         environment_dir=folder,
         environment_name=setup.task.name,
         session_id=folder.name,
@@ -246,5 +268,8 @@ def _environment(session: HostSession, setup: AgentSetup, folder: Path) -> Any:
 
 
 def _options(setup: AgentSetup) -> dict[str, Any]:
-    effort = setup.role.reasoning_effort
-    return {**setup.config.agent_options, **({"reasoning_effort": effort} if effort else {})}
+    """The user's agent options, with the effort under Harbor's name for it."""
+    options = dict(setup.config.agent_options)
+    if setup.role.reasoning_effort:
+        options["reasoning_effort"] = setup.role.reasoning_effort
+    return options

@@ -1,23 +1,18 @@
-"""Agents that are Python classes on the host. They act through the sandbox that they are handed."""
+"""Host agents: Python classes that run in this process, and act on the sandbox through a `HostSession`."""
 
 import asyncio
-import importlib
-import importlib.util
 import inspect
-import sys
 import time
 import traceback
 from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from pytest_benchflow.agents import environment, skills
 from pytest_benchflow.agents.protocol import (
-    Agent,
     AgentContext,
     AgentPlan,
     AgentSetup,
@@ -35,7 +30,6 @@ from pytest_benchflow.core.errors import (
     UnsupportedError,
 )
 from pytest_benchflow.core.events import Event
-from pytest_benchflow.core.registry import import_object
 from pytest_benchflow.sandbox.records import ExecResult, SandboxFileError
 
 if TYPE_CHECKING:
@@ -46,83 +40,99 @@ DRAIN_SEC = 3
 
 
 class HostSession:
-    """What a host agent's `prompt(text, session)` is handed."""
+    """A host agent's access to its sandbox, model and trajectory: `session` in `prompt(text, session)`."""
 
-    def __init__(self, setup: AgentSetup, seat: AgentContext, skills_dir: str | None) -> None:
+    def __init__(self, setup: AgentSetup, context: AgentContext, skills_dir: str | None) -> None:
         #: The proxy's `url`, `token` and `model`, or None where no model was given.
-        self.model = environment.ModelLink.at(seat.route.port, seat.route) if seat.route else None
-        #: The user to act as. None is the image's.
-        self.user = seat.user
+        self.model = environment.ModelLink.at(context.route.port, context.route) if context.route else None
+        #: The user to run commands as, or None for the image's user.
+        self.user = context.user
+        #: The name of the agent's role.
         self.role = setup.role.name
+        #: The role's environment variables.
         self.env = environment.role_env(setup)
-        #: A folder in the sandbox, or None without skills.
+        #: The folder in the sandbox that holds the agent's skills, or None without skills.
         self.skills_dir = skills_dir
+        #: The task's MCP servers, by name, in the usual `mcpServers` form.
         self.mcp_servers = environment.mcp_json(setup)["mcpServers"]
-        self._setup, self._seat = setup, seat
-        self._heard = time.monotonic()
-        self._acted = self._over = self._closed = False
-        self._commands = 0
+        self._setup = setup
+        self._context = context
+        self._last_activity = time.monotonic()
+        self._used_sandbox = False
+        self._time_is_up = False
+        self._closed = False
+        self._command_count = 0
 
     @property
     def sandbox(self) -> "LiveSandbox":
-        if self._over:
+        """The running sandbox. Raises `AgentError` once the turn is cancelled or the conversation closed."""
+        if self._time_is_up:
             raise AgentError("The agent's time is over, and it may no longer use the sandbox.")
-        self._heard, self._acted = time.monotonic(), True
-        return self._seat.sandbox
+        self._last_activity = time.monotonic()
+        self._used_sandbox = True
+        return self._context.sandbox
 
     def record(self, type: Any, text: str = "", **fields: Any) -> None:
-        """Add an event to the trajectory: see `Event`."""
-        self._heard = time.monotonic()
+        """Add an event to the trajectory. `type` and `fields` are those of `Event`."""
+        self._last_activity = time.monotonic()
         if not self._closed:
             self._setup.journal.event(Event(type=type, role=self.role, text=text, **fields))
 
     async def shell(self, command: str, *, timeout_sec: float | None = None) -> ExecResult:
-        """Run a command as the agent's user, and record it as a tool's use."""
-        self._commands += 1
-        call_id = f"shell-{self._commands}"
+        """Run a command as the agent's user, and record it in the trajectory as a tool call."""
+        self._command_count += 1
+        call_id = f"shell-{self._command_count}"
         self.record("tool_call", call_id=call_id, name="shell", arguments={"command": command})
         result = await self.sandbox.exec(
-            command, user=self.user, env=self.env, timeout_sec=timeout_sec, on_output=self._hear
+            command, user=self.user, env=self.env, timeout_sec=timeout_sec, on_output=self._on_output
         )
         self.record(
             "tool_result", result.stdout + result.stderr, call_id=call_id, is_error=result.exit_code != 0
         )
         return result
 
-    def _hear(self, _: bytes) -> None:
-        self._heard = time.monotonic()
+    def _on_output(self, _: bytes) -> None:
+        self._last_activity = time.monotonic()
+
+    def _close(self) -> None:
+        """Refuse the sandbox and drop events from now on, in case the agent left a task running."""
+        self._time_is_up = True
+        self._closed = True
 
 
 class HostConversation:
-    """Runs foreign code, and turns what that raises into our errors."""
+    """A conversation with an instance of a host agent's class. It turns what that raises into our errors."""
 
     exit_code = None
 
     def __init__(self, name: str, session: HostSession) -> None:
-        self._name, self._session = name, session
+        self._name = name
+        self._session = session
+        #: The instance of the agent's class, once it has been made.
         self.agent: Any = None
 
     @property
     def last_activity(self) -> float:
-        return self._session._heard
+        return self._session._last_activity
 
     async def prompt(self, text: str) -> str:
-        self._session._over = False
+        self._session._time_is_up = False
         turn = asyncio.ensure_future(self._guarded(self._turn(text)))
         try:
             return await asyncio.shield(turn)
         except asyncio.CancelledError:
-            self._session._over = True
+            self._session._time_is_up = True
             turn.cancel()
-            turn.add_done_callback(lambda _: turn.cancelled() or turn.exception())
+            turn.add_done_callback(_discard_exception)
             await asyncio.wait([turn], timeout=DRAIN_SEC)
             raise
 
     async def close(self) -> None:
-        self._session._over = self._session._closed = True
+        self._session._close()
         if close := getattr(self.agent, "close", None):
-            with self.blame():
-                if inspect.isawaitable(closing := close()):
+            with self.translate_errors():
+                closing = close()
+                if inspect.isawaitable(closing):
                     await closing
 
     async def _turn(self, text: str) -> str:
@@ -132,45 +142,63 @@ class HostConversation:
         return answer
 
     async def _guarded(self, turn: Awaitable[str]) -> str:
-        """Inside the task, since a `SystemExit` that left it would end the loop of every rollout."""
-        with self.blame():
+        """Await the turn, and translate its errors inside its own task.
+
+        A `SystemExit` that left the task would stop the event loop, which other rollouts share.
+        """
+        with self.translate_errors():
             return await turn
 
     @contextmanager
-    def blame(self, *, starting: bool = False) -> Iterator[None]:
+    def translate_errors(self, *, starting: bool = False) -> Iterator[None]:
+        """Log the traceback of what the agent's code raises, and raise one of our errors in its place.
+
+        That is an `AgentError`, which is graded, if the agent has used the sandbox or had a model call
+        answered. Until then, and always while `starting`, it is an `AgentInstallError`.
+        """
         session = self._session
         try:
             yield
         except (Exception, SystemExit) as error:
-            # A file that is not there is the agent's mistake, unlike a sandbox that is not there.
+            # Our own errors, such as a lost sandbox, pass through. But a bad path is the agent's mistake.
             if isinstance(error, BenchError) and not isinstance(error, SandboxFileError):
                 raise
             with session._setup.journal.log(layout.AGENT_LOG, session.role) as log:
                 log(traceback.format_exc().encode("utf-8", "replace"))
-            route = session._seat.route
-            going = not starting and (session._acted or (route and route.answered()))
-            raise (AgentError if going else AgentInstallError)(
+            route = session._context.route
+            began_work = not starting and (session._used_sandbox or (route is not None and route.answered()))
+            error_class = AgentError if began_work else AgentInstallError
+            raise error_class(
                 f"The agent {self._name} raised {type(error).__name__}: {error!s:.1000}\n"
                 f"Its traceback is in {layout.AGENT_LOG}."
             ) from None
 
 
+def _discard_exception(turn: asyncio.Future[str]) -> None:
+    """Retrieve an abandoned turn's exception, so that asyncio does not log it as never retrieved."""
+    if not turn.cancelled():
+        turn.exception()
+
+
 @dataclass(frozen=True)
 class HostAgent:
-    """Each conversation gets its own instance of `source`, whose keywords are the agent's options."""
+    """An `Agent` made from a class that has `async def prompt(self, text, session)`.
+
+    Each conversation gets its own instance of the class, with the agent's options as keyword arguments.
+    """
 
     name: str
-    source: type
+    agent_class: type
     control: bool = False
     expected: Literal["passed", "failed"] = "passed"
     uses_model: bool = True
 
     def preflight(self, setup: AgentSetup) -> AgentPlan:
-        refuse_settings(setup, self.name, effort=False, options=False)
+        refuse_settings(setup, self.name, takes_effort=True, takes_options=True)
         self._keywords(setup)
-        environment.role_env(setup)
-        environment.check_mcp(setup, self.name, getattr(self.source, "mcp", ()))
-        version = getattr(self.source, "version", None)
+        environment.role_env(setup)  # Raises now for a template that cannot be filled.
+        environment.check_mcp(setup, self.name, getattr(self.agent_class, "mcp", ()))
+        version = getattr(self.agent_class, "version", None)
         return AgentPlan(version if isinstance(version, str) else None, endpoint_if_asked(setup))
 
     async def mounts(self, setup: AgentSetup, image: Image, libc: LibcProbe) -> Sequence[Mount]:
@@ -178,31 +206,33 @@ class HostAgent:
 
     async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation:
         conversation = HostConversation(self.name, await open_session(setup, seat))
-        with conversation.blame(starting=True):
-            conversation.agent = self.source(**self._keywords(setup))
+        with conversation.translate_errors(starting=True):
+            conversation.agent = self.agent_class(**self._keywords(setup))
         return conversation
 
     def _keywords(self, setup: AgentSetup) -> dict[str, Any]:
+        """The options and the effort, checked against the constructor's signature and converted for it."""
         keywords = dict(setup.config.agent_options)
         if setup.role.reasoning_effort:
             keywords["effort"] = setup.role.reasoning_effort
         try:
-            signature = inspect.signature(self.source, eval_str=True)
+            signature = inspect.signature(self.agent_class, eval_str=True)
         except NameError:
-            signature = inspect.signature(self.source)
+            signature = inspect.signature(self.agent_class)
         try:
             signature.bind(**keywords)
         except TypeError as error:
             raise UnsupportedError(
                 f"The agent {self.name} cannot be made with these options ({error}). "
-                f"--bench-agent-option and --bench-effort must fit {self.source.__name__}{signature}."
+                f"--bench-agent-option and --bench-effort must fit {self.agent_class.__name__}{signature}."
             ) from None
         return {
-            name: self._typed(name, value, signature.parameters.get(name)) for name, value in keywords.items()
+            name: self._converted(name, value, signature.parameters.get(name))
+            for name, value in keywords.items()
         }
 
-    def _typed(self, name: str, value: Any, parameter: inspect.Parameter | None) -> Any:
-        """The command line gives text, whatever the constructor wants."""
+    def _converted(self, name: str, value: Any, parameter: inspect.Parameter | None) -> Any:
+        """An option's value in its parameter's annotated type, since the command line gives only text."""
         if parameter is None or parameter.annotation is parameter.empty:
             return value
         try:
@@ -215,44 +245,9 @@ class HostAgent:
             ) from None
 
 
-async def open_session(setup: AgentSetup, seat: AgentContext) -> HostSession:
-    folder = f"{await environment.make_home(setup, seat)}/skills"
-    return HostSession(setup, seat, folder if await skills.deploy(setup, seat, folder) else None)
-
-
-def agent_from_class(name: str, source: type) -> Agent:
-    if any(base.__module__ == "harbor.agents.base" for base in source.__mro__):
-        from pytest_benchflow.agents.harbor import HarborAgent
-
-        return HarborAgent(name, source)
-    if inspect.iscoroutinefunction(getattr(source, "prompt", None)):
-        return HostAgent(name, source)
-    if hasattr(source, "preflight") and isinstance(agent := source(), Agent):
-        return agent
-    raise ConfigError(
-        f"{source.__module__}.{source.__name__} is not an agent. "
-        "Give it `async def prompt(self, text, session)`."
-    )
-
-
-def import_class(reference: str) -> Any:
-    """What `MODULE:CLASS` or `FILE.py:CLASS` names. A module may also be in the current folder."""
-    module, _, name = reference.rpartition(":")
-    if not module or not name:
-        raise ConfigError(
-            f"python:{reference} names no class. Write python:MODULE:CLASS or python:FILE.py:CLASS."
-        )
-    try:
-        top = module.partition(".")[0]
-        if (
-            not module.endswith(".py")
-            and not importlib.util.find_spec(top)
-            and str(Path.cwd()) not in sys.path
-        ):
-            sys.path.append(str(Path.cwd()))
-        return import_object(reference)
-    except (Exception, SystemExit) as error:
-        raise ConfigError(
-            f"python:{reference} cannot be imported ({type(error).__name__}: {error}). "
-            "Check the names, and install what it needs beside pytest."
-        ) from None
+async def open_session(setup: AgentSetup, context: AgentContext) -> HostSession:
+    """Make the agent's home in the sandbox, deploy its skills there, and return its session."""
+    home = await environment.make_home(setup, context)
+    skills_dir = f"{home}/skills"
+    has_skills = await skills.deploy(setup, context, skills_dir)
+    return HostSession(setup, context, skills_dir if has_skills else None)

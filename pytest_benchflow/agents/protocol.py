@@ -1,4 +1,15 @@
-"""The seam between a rollout and an agent."""
+"""The interface between a rollout and an agent: `Agent`, `Conversation`, and the records passed to them.
+
+A rollout makes these calls, in this order:
+
+1. `Agent.preflight`, before anything is built;
+2. `Agent.mounts`, once the image is built and before the sandbox starts;
+3. `Agent.start`, before a role's first turn in a scene, which returns a `Conversation`;
+4. `Conversation.prompt`, once for each turn;
+5. `Conversation.close`, when the scene ends, however it ends.
+
+Most agents need none of this: a script, a TOML definition or a class with one `prompt` method is simpler.
+"""
 
 from __future__ import annotations
 
@@ -17,43 +28,51 @@ if TYPE_CHECKING:
     from pytest_benchflow.sandbox.live import LiveSandbox
     from pytest_benchflow.tasks.model import ResolvedStep, Task
 
-#: Holds all that agents bring into a sandbox: their bundles, and a home for each role.
+#: The folder of a sandbox that holds all that agents bring: their bundles, and a home for each role.
 AGENT_ROOT = "/opt/benchflow-agents"
 BUNDLE_ROOT = f"{AGENT_ROOT}/bundles"
 
-#: Asks for the image's C library: "glibc", "musl" or "none". The first answer may cost a sandbox.
+#: An async function that returns the image's C library: "glibc", "musl" or "none".
+#: The first call may have to start a sandbox to find out.
 LibcProbe = Callable[[], Awaitable[str]]
 
 
 @dataclass(frozen=True)
 class AgentSetup:
-    """What is known before a sandbox exists. The role holds the model, effort and env to use."""
+    """What an agent is told about a rollout before any sandbox exists."""
 
     task: Task
     config: RolloutConfig
+    #: The role that the agent fills. Take the model, effort and env from here, and not from `config`.
     role: Role
+    #: Where the agent writes its events, logs and notes. It redacts secrets.
     journal: Journal
 
 
 @dataclass(frozen=True)
 class AgentPlan:
-    """What preflight settled. With an `endpoint`, the agent's seat gets a route to it."""
+    """What `Agent.preflight` returns: the agent's version, and the model endpoint that it will call."""
 
+    #: Recorded in the result.
     version: str | None = None
+    #: If there is one, `AgentContext.route` leads to it through the model proxy.
     endpoint: Endpoint | None = None
 
 
 @dataclass(frozen=True)
 class AgentContext:
-    """Where an agent works. `user` is None for the image's user, and `skills` are folders with a SKILL.md."""
+    """What an agent is given to work with: the running sandbox, the step, its user, model and skills."""
 
     sandbox: LiveSandbox
-    #: The public name of `step`.
+    #: The same as `step`, under the name that the constructor takes.
     stage: ResolvedStep
+    #: The user to run commands as, or None for the image's user.
     user: str | None = None
+    #: The model proxy's port on the host, and the token for it. None if the plan has no endpoint.
     route: Route | None = None
+    #: The skills to give the agent: folders on the host, each with a SKILL.md.
     skills: Sequence[Path] = ()
-    #: Folders of skills that are already in the sandbox.
+    #: Folders in the sandbox that already hold further skills for it.
     skill_roots: Sequence[str] = ()
 
     @property
@@ -62,55 +81,74 @@ class AgentContext:
         return self.stage
 
 
-#: An older name, which programs may import.
+#: Another name for `AgentContext`, which programs may import.
 Seat = AgentContext
 
 
 class Conversation(Protocol):
-    """One role's running agent."""
+    """An agent that has been started for one role, and takes that role's prompts one at a time."""
 
     @property
     def exit_code(self) -> int | None:
-        """None unless the agent's program ended by itself."""
+        """The exit code of the agent's program if that ended by itself, and otherwise None."""
 
     @property
     def last_activity(self) -> float:
-        """The `time.monotonic()` of the agent's last sign of life."""
+        """When the agent last showed a sign of life, by `time.monotonic()`. An idle limit counts from it."""
 
     async def prompt(self, text: str) -> str:
-        """Run one turn, write its events to the journal, and return the final message.
+        """Run one turn, write its events to the journal, and return the agent's final message.
 
-        Raises `AgentError` for a crash, a refusal or the agent's own limit, and `AgentInstallError` when
-        it never came up. When cancelled, it interrupts the agent and records what that still sends.
+        Raise `AgentError` if the agent crashed, refused or hit a limit of its own: its work is still graded.
+        Raise `AgentInstallError` if it never came up: the rollout is then errored, and gets no reward.
+
+        The rollout enforces its limits by cancelling this call. When that happens, interrupt the agent,
+        record what it still sends, and let the cancellation go on.
         """
 
     async def close(self) -> None:
-        """End the agent and its foreground commands. What it left in the background stays up."""
+        """End the agent and its foreground commands. What it left running in the background stays up."""
 
 
 @runtime_checkable
 class Agent(Protocol):
-    """A way to solve tasks. One object serves many rollouts at once, so it holds no rollout's state."""
+    """An agent, which checks a rollout's settings, installs itself and starts conversations in sandboxes.
+
+    One object serves many rollouts at once, so keep each rollout's state in its `Conversation`.
+    """
 
     @property
     def name(self) -> str:
-        """Short, for ids and results."""
+        """A short name, used in test ids and results."""
 
     @property
     def control(self) -> bool:
-        """True for one that tests the task, and enters no score."""
+        """Whether this agent tests the task itself, as `oracle` and `nop` do, and so counts in no score."""
 
     @property
-    def expected(self) -> Literal["passed", "failed"]: ...
+    def expected(self) -> Literal["passed", "failed"]:
+        """The outcome that this agent should get. It is "failed" for `nop` and the cheats."""
 
     @property
     def uses_model(self) -> bool:
-        """False for one that ignores `--model`."""
+        """Whether this agent can call a model. One that cannot ignores `--model`."""
 
     def preflight(self, setup: AgentSetup) -> AgentPlan:
-        """Refuse settings, tasks and missing credentials that would make the rollout worthless."""
+        """Check that the agent can do this rollout, and say which version and model endpoint it will use.
+
+        Raise a `BenchError`, such as `ConfigError` or `UnsupportedError`, for a setting, a task or a missing
+        credential that would make the rollout worthless.
+        """
 
     async def mounts(self, setup: AgentSetup, image: Image, libc: LibcProbe) -> Sequence[Mount]:
-        """Install the agent on the host, and return the folders that its sandbox needs."""
+        """Install the agent on the host, for `image`, and return the folders to mount in its sandbox.
 
-    async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation: ...
+        Await `libc()` only if the image's C library matters. An agent with nothing to install returns `()`.
+        """
+
+    async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation:
+        """Start the agent for one role, and return a conversation that is ready for its first prompt.
+
+        `seat` is the agent's context. The argument's name is public, so every implementation keeps it,
+        though other code calls the same object `context`.
+        """

@@ -1,7 +1,13 @@
-"""Finding the agent that `--agent` names."""
+"""Finding the agent that `--agent` names.
+
+The modules of defined, host and Harbor agents are imported only when such an agent is asked for.
+"""
 
 import functools
+import importlib.util
+import inspect
 import shlex
+import sys
 from importlib.metadata import entry_points
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
@@ -13,11 +19,12 @@ from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.registry import Registry, import_object
 
 if TYPE_CHECKING:
-    from pytest_benchflow.agents.defined import DefinedAgent
+    from pytest_benchflow.agents.defined_agent import DefinedAgent
 
 _CONTROLS: dict[str, Agent] = {"oracle": Oracle(), "nop": Nop()}
-FORMS = "script:PATH, acp:COMMAND, python:MODULE:CLASS or the path of a TOML file"
-_GROUP = "pytest_benchflow.agents"
+#: What `--agent` takes besides a name, as messages put it.
+AGENT_FORMS = "script:PATH, acp:COMMAND, python:MODULE:CLASS or the path of a TOML file"
+_ENTRY_POINT_GROUP = "pytest_benchflow.agents"
 _registered: dict[str, Agent] = {}
 
 
@@ -25,24 +32,26 @@ def find_agent(spec: str) -> Agent:
     """The agent for a name, `script:PATH`, `acp:COMMAND`, `python:MODULE:CLASS` or a TOML file's path."""
     if agent := _CONTROLS.get(spec) or _registered.get(spec):
         return agent
-    form, colon, rest = spec.partition(":")
-    if colon and form in _PREFIXES:
-        return _PREFIXES[form](rest)
+    prefix, colon, rest = spec.partition(":")
+    if colon and prefix in _LOADERS_BY_PREFIX:
+        return _LOADERS_BY_PREFIX[prefix](rest)
     if spec.lower().endswith(".toml"):
         return _from_file(Path(spec).expanduser())
     for known in catalog():
         if spec in (known.name, *known.definition.aliases):
             return known
-    if spec in entry_points(group=_GROUP).names:
+    if spec in entry_points(group=_ENTRY_POINT_GROUP).names:
         return _as_agent(spec, Registry("agent", "agents", {}).load(spec))
-    raise ConfigError(f"There is no agent {spec!r}. Choose from {', '.join(agent_names())}; or give {FORMS}.")
+    raise ConfigError(
+        f"There is no agent {spec!r}. Choose from {', '.join(agent_names())}; or give {AGENT_FORMS}."
+    )
 
 
 def register_agent(name: str, agent: Any = None, /, **definition: Any) -> Agent:
-    """Make `name` an agent in this process. Under xdist, call it from a conftest.py, which each worker loads.
+    """Register an agent under `name` in this process, so that `--agent` can select it, and return it.
 
-    `agent` is an `Agent`, a host agent's class or a TOML file's path.
-    Without it, the keywords are the keys of such a file.
+    `agent` is an `Agent`, a host agent's class or a TOML file's path. Without it, the keywords are the keys
+    of such a file. Under xdist, call this from a conftest.py, which each worker loads.
     """
     if name in (*_CONTROLS, "roles") or not name or ":" in name:
         raise ConfigError(f"An agent cannot be called {name!r}. Choose another name, without a colon.")
@@ -53,32 +62,31 @@ def register_agent(name: str, agent: Any = None, /, **definition: Any) -> Agent:
 
 
 def agent_names() -> list[str]:
+    """The names of the controls, and of the catalog's, registered and installed agents, without aliases."""
     names = [
         *_CONTROLS,
         *(agent.name for agent in catalog()),
         *_registered,
-        *entry_points(group=_GROUP).names,
+        *entry_points(group=_ENTRY_POINT_GROUP).names,
     ]
     return list(dict.fromkeys(names))
 
 
 @functools.cache
 def catalog() -> list["DefinedAgent"]:
-    return [
-        _from_file(file)
-        for file in sorted(Path(__file__).with_name("catalog").glob("*.toml"), key=lambda file: file.stem)
-    ]
+    """The agents that ship with this package, in order of name."""
+    files = Path(__file__).with_name("catalog").glob("*.toml")
+    return [_from_file(file) for file in sorted(files, key=lambda file: file.stem)]
 
 
 def _as_agent(name: str, source: Any) -> Agent:
+    """The agent for a definition's table, a TOML file's path, a class or an `Agent`."""
     if isinstance(source, dict):
         return _from_table({**source, "name": name}, f"The agent {name}")
     if isinstance(source, str | Path):
         return _from_file(Path(source), name)
     if isinstance(source, type):
-        from pytest_benchflow.agents.host import agent_from_class
-
-        return agent_from_class(name, source)
+        return _from_class(name, source)
     if isinstance(source, Agent):
         return source
     raise ConfigError(
@@ -88,7 +96,7 @@ def _as_agent(name: str, source: Any) -> Agent:
 
 
 def _from_file(path: Path, name: str | None = None) -> "DefinedAgent":
-    from pytest_benchflow.agents.defined import DefinedAgent
+    from pytest_benchflow.agents.defined_agent import DefinedAgent
     from pytest_benchflow.agents.definition import load_definition
 
     definition = load_definition(path)
@@ -96,33 +104,68 @@ def _from_file(path: Path, name: str | None = None) -> "DefinedAgent":
 
 
 def _from_table(table: dict[str, Any], where: str) -> "DefinedAgent":
-    from pytest_benchflow.agents.defined import DefinedAgent
-    from pytest_benchflow.agents.definition import define
+    from pytest_benchflow.agents.defined_agent import DefinedAgent
+    from pytest_benchflow.agents.definition import parse_definition
 
-    return DefinedAgent(define(table, where, Path.cwd()))
+    return DefinedAgent(parse_definition(table, where, Path.cwd()))
+
+
+def _from_class(name: str, agent_class: type) -> Agent:
+    """The agent for a subclass of Harbor's `BaseAgent`, a host agent's class or a class of `Agent`."""
+    if any(base.__module__ == "harbor.agents.base" for base in agent_class.__mro__):
+        from pytest_benchflow.agents.harbor import HarborAgent
+
+        return HarborAgent(name, agent_class)
+    if inspect.iscoroutinefunction(getattr(agent_class, "prompt", None)):
+        from pytest_benchflow.agents.host import HostAgent
+
+        return HostAgent(name, agent_class)
+    if hasattr(agent_class, "preflight"):
+        agent = agent_class()
+        if isinstance(agent, Agent):
+            return agent
+    raise ConfigError(
+        f"{agent_class.__module__}.{agent_class.__name__} is not an agent. "
+        "Give it `async def prompt(self, text, session)`."
+    )
 
 
 def _from_command(command: str) -> Agent:
+    """The agent for `acp:COMMAND`, named after the first argument that is a path, or else the program."""
     try:
         words = shlex.split(command)
-        program = next((word for word in words[1:] if "/" in word and not word.startswith("-")), words[0])
+        paths = [word for word in words[1:] if "/" in word and not word.startswith("-")]
+        program = paths[0] if paths else words[0]
     except (ValueError, IndexError):
         raise ConfigError(
             f"acp:{command} is not a command. Give a program of the image's, and close each quote."
         ) from None
-    # Claude Code offers root its open mode only when told that it is in a sandbox.
+    # Claude Code lets root bypass permissions only when told that it is in a sandbox.
     table = {"name": PurePosixPath(program).stem or "acp", "command": words, "env": {"IS_SANDBOX": "1"}}
     return _from_table(table, f"acp:{command}")
 
 
 def _from_reference(reference: str) -> Agent:
-    from pytest_benchflow.agents.host import import_class
+    """The agent that `MODULE:CLASS` or `FILE.py:CLASS` names. A module may also be in the current folder."""
+    module, _, name = reference.rpartition(":")
+    if not module or not name:
+        raise ConfigError(
+            f"python:{reference} names no class. Write python:MODULE:CLASS or python:FILE.py:CLASS."
+        )
+    try:
+        findable = module.endswith(".py") or importlib.util.find_spec(module.partition(".")[0])
+        if not findable and str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))
+        source = import_object(reference)
+    except (Exception, SystemExit) as error:
+        raise ConfigError(
+            f"python:{reference} cannot be imported ({type(error).__name__}: {error}). "
+            "Check the names, and install what it needs beside pytest."
+        ) from None
+    return _as_agent(name, source)
 
-    source = import_class(reference)
-    return _as_agent(reference.rpartition(":")[2], source)
 
-
-def _cheat(name: str) -> Agent:
+def _from_cheat_name(name: str) -> Agent:
     cheats: dict[str, Agent] = import_object("pytest_benchflow.agents.cheats:CHEATS")
     if name not in cheats:
         raise ConfigError(f"There is no cheat {name!r}. Choose from: {', '.join(cheats)}.")
@@ -133,4 +176,9 @@ def _from_script(path: str) -> Agent:
     return ScriptAgent.from_file(Path(path).expanduser())
 
 
-_PREFIXES = {"script": _from_script, "acp": _from_command, "python": _from_reference, "cheat": _cheat}
+_LOADERS_BY_PREFIX = {
+    "script": _from_script,
+    "acp": _from_command,
+    "python": _from_reference,
+    "cheat": _from_cheat_name,
+}

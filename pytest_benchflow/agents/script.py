@@ -1,4 +1,4 @@
-"""Agents that are one program run: the prompt goes to its stdin, and its stdout is the answer."""
+"""Script agents: a program is run for each prompt, which it reads on stdin and answers on stdout."""
 
 import asyncio
 import hashlib
@@ -28,15 +28,23 @@ MAX_SCRIPT_BYTES = 256 * 2**20
 MAX_ANSWER_BYTES = 2**20
 _INTERPRETERS = {".py": "python3", ".js": "node", ".mjs": "node", ".pl": "perl", ".rb": "ruby"}
 _ELF = b"\x7fELF"
+#: The kernel reads no more of a `#!` line than this.
+_SHEBANG_BYTES = 256
+#: The shell's exit codes for a program that is not executable, and for one that is not found.
+_COULD_NOT_RUN = (126, 127)
+_STDOUT = 1
 
 
 async def require_programs(
-    seat: AgentContext, agent: str, programs: Sequence[str], env: Mapping[str, str]
+    context: AgentContext, agent: str, programs: Sequence[str], env: Mapping[str, str]
 ) -> None:
-    """A missing program would otherwise look like the agent's failure, and score 0."""
+    """Raise `AgentInstallError` unless the agent's user can find each program in the sandbox.
+
+    A missing program would otherwise look like the agent's failure, and score 0.
+    """
     for program in programs:
-        probe = await seat.sandbox.exec(
-            ["/bin/sh", "-c", 'command -v "$0"', program], user=seat.user, env=env
+        probe = await context.sandbox.exec(
+            ["/bin/sh", "-c", 'command -v "$0"', program], user=context.user, env=env
         )
         if probe.exit_code:
             raise AgentInstallError(
@@ -47,25 +55,26 @@ async def require_programs(
 
 @dataclass(frozen=True)
 class ScriptAgent:
-    """A script that runs in the sandbox, once for each prompt."""
+    """An `Agent` that copies a script or a binary into the sandbox, and runs it once for each prompt."""
 
     name: str
     source: bytes
     control: bool = False
     expected: Literal["passed", "failed"] = "passed"
+    #: Chooses the interpreter of a script that has no `#!` line. Without either, the shell runs it.
     suffix: str = ""
 
     @classmethod
     def from_file(cls, path: Path) -> Self:
+        """The agent for `script:PATH`, named after the file."""
         try:
             if not path.is_file() or not 0 < path.stat().st_size <= MAX_SCRIPT_BYTES:
                 raise ConfigError(
                     f"{path}: is not a script: it is missing, empty or over {MAX_SCRIPT_BYTES >> 20} MiB. "
                     "Give script: the path of a file on this machine."
                 )
-            return cls(
-                path.stem, path.read_bytes(), suffix=path.suffix if path.suffix in _INTERPRETERS else ""
-            )
+            suffix = path.suffix if path.suffix in _INTERPRETERS else ""
+            return cls(path.stem, path.read_bytes(), suffix=suffix)
         except OSError as error:
             raise ConfigError(f"{path}: cannot be read ({error.strerror}). Check its permissions.") from None
 
@@ -77,9 +86,10 @@ class ScriptAgent:
         if self.control:
             return AgentPlan()
         refuse_settings(setup, self.name)
-        environment.role_env(setup)
+        environment.role_env(setup)  # Raises now for a template that cannot be filled.
         environment.check_mcp(setup, self.name, ("stdio", "streamable-http", "sse"))
-        return AgentPlan(f"sha256:{hashlib.sha256(self.source).hexdigest()[:12]}", endpoint_if_asked(setup))
+        version = f"sha256:{hashlib.sha256(self.source).hexdigest()[:12]}"
+        return AgentPlan(version, endpoint_if_asked(setup))
 
     async def mounts(self, setup: AgentSetup, image: Image, libc: LibcProbe) -> Sequence[Mount]:
         return ()
@@ -93,83 +103,93 @@ class ScriptAgent:
             **environment.link_env(setup, seat, link),
         }
         if not self.control:
-            env = {**await generic_env(setup, seat, home), **env}
+            env = {**await _deploy_skills_and_servers(setup, seat, home), **env}
         source = self.source if self.source.startswith(_ELF) else clean_script(self.source)
         path = f"{home}/agent{self.suffix}"
         await seat.sandbox.write_file(path, source, mode=0o755)
         argv: str | list[str]
         if source.startswith((b"#!", _ELF)):
-            argv, needs = [path], _interpreter(source)
+            argv = [path]
+            needs = _shebang_programs(source)
         elif self.suffix:
-            argv, needs = [_INTERPRETERS[self.suffix], path], [_INTERPRETERS[self.suffix]]
+            argv = [_INTERPRETERS[self.suffix], path]
+            needs = [_INTERPRETERS[self.suffix]]
         else:
-            argv, needs = shlex.quote(path), []
+            argv = shlex.quote(path)
+            needs = []
         await require_programs(seat, self.name, needs, env)
-        return ScriptRun(setup, seat, f"The agent {self.name}", argv, env)
+        return ScriptConversation(setup, seat, f"The agent {self.name}", argv, env)
 
 
-async def generic_env(setup: AgentSetup, seat: AgentContext, home: str) -> dict[str, str]:
-    """Deploy the skills and the MCP servers' list for a program that we know nothing of, and say where."""
+async def _deploy_skills_and_servers(setup: AgentSetup, context: AgentContext, home: str) -> dict[str, str]:
+    """Put the skills and the list of MCP servers in `home`, and return the variables that say where."""
     env = {"BENCHFLOW_AGENT_HOME": home, "BENCHFLOW_ROLE": setup.role.name}
-    if await skills.deploy(setup, seat, f"{home}/skills"):
+    if await skills.deploy(setup, context, f"{home}/skills"):
         env["BENCHFLOW_SKILLS_DIR"] = f"{home}/skills"
     if setup.task.environment.mcp_servers:
         env["BENCHFLOW_MCP_CONFIG"] = f"{home}/mcp.json"
-        await seat.sandbox.write_file(f"{home}/mcp.json", to_json(environment.mcp_json(setup)))
+        await context.sandbox.write_file(f"{home}/mcp.json", to_json(environment.mcp_json(setup)))
     return env
 
 
-def _interpreter(source: bytes) -> list[str]:
-    words = (
-        source[2:256].partition(b"\n")[0].decode("utf-8", "replace").split() if source[:2] == b"#!" else []
-    )
+def _shebang_programs(source: bytes) -> list[str]:
+    """The interpreter that a `#!` line names, directly or through `env`, as a list of one or none."""
+    if not source.startswith(b"#!"):
+        return []
+    first_line = source[:_SHEBANG_BYTES].removeprefix(b"#!").partition(b"\n")[0]
+    words = first_line.decode("utf-8", "replace").split()
     if words and words[0].endswith("/env"):
         return [word for word in words[1:] if not word.startswith("-") and "=" not in word][:1]
     return words[:1]
 
 
-class ScriptRun:
+class ScriptConversation:
     """A conversation with a program that starts afresh for each prompt."""
 
     def __init__(
         self,
         setup: AgentSetup,
-        seat: AgentContext,
+        context: AgentContext,
         label: str,
         argv: str | Sequence[str],
         env: Mapping[str, str],
     ) -> None:
         self.exit_code: int | None = None
         self.last_activity = time.monotonic()
-        self._setup, self._seat, self._label, self._argv, self._env = setup, seat, label, argv, env
+        self._setup = setup
+        self._context = context
+        #: How error messages name the program.
+        self._label = label
+        self._argv = argv
+        self._env = env
         self._process: LiveProcess | None = None
         self._stdout = bytearray()
-        self._copy: OutputSink | None = None
+        #: Where a subclass wants the output too, besides the agent's log.
+        self._second_log: OutputSink | None = None
 
     async def prompt(self, text: str) -> str:
-        self.exit_code, self.last_activity = None, time.monotonic()
+        self.exit_code = None
+        self.last_activity = time.monotonic()
         self._stdout.clear()
-        self._process = process = await self._seat.sandbox.spawn(
-            self._argv, user=self._seat.user, env=self._env
+        self._process = process = await self._context.sandbox.spawn(
+            self._argv, user=self._context.user, env=self._env
         )
-        feeding = asyncio.create_task(_feed(process, text))
+        sending = asyncio.create_task(_send_prompt(process, text))
         try:
-            await self._record(process)
+            await self._read_output(process)
             self.exit_code = await process.wait()
             self._process = None
         finally:
-            feeding.cancel()
+            sending.cancel()
             if answer := self._stdout.decode("utf-8", "replace").strip():
                 event = Event(type="message", role=self._setup.role.name, text=answer)
                 self._setup.journal.event(event, show=False)
             await self._stop()
         if self.exit_code:
-            route = self._seat.route
-            # Those are the shell's codes for a program that could not be run.
-            never_ran = self.exit_code in (126, 127) and route and not route.answered()
-            raise (AgentInstallError if never_ran else AgentError)(
-                f"{self._label} exited with code {self.exit_code}. See {layout.AGENT_LOG}."
-            )
+            route = self._context.route
+            never_ran = self.exit_code in _COULD_NOT_RUN and route is not None and not route.answered()
+            error_class = AgentInstallError if never_ran else AgentError
+            raise error_class(f"{self._label} exited with code {self.exit_code}. See {layout.AGENT_LOG}.")
         return answer
 
     async def close(self) -> None:
@@ -181,21 +201,25 @@ class ScriptRun:
             await self._process.kill()
             self._process = None
 
-    async def _record(self, process: "LiveProcess") -> None:
+    async def _read_output(self, process: "LiveProcess") -> None:
+        """Log the program's output until it ends, and keep the end of its stdout as the answer."""
         with self._setup.journal.log(layout.AGENT_LOG, self._setup.role.name) as log:
             while chunk := await process.read():
                 stream, data = chunk
                 self.last_activity = time.monotonic()
                 log(data)
-                if self._copy:
-                    self._copy(data)
-                if stream == 1:
+                if self._second_log:
+                    self._second_log(data)
+                if stream == _STDOUT:
                     self._stdout += data
                     del self._stdout[:-MAX_ANSWER_BYTES]
 
 
-async def _feed(process: "LiveProcess", text: str) -> None:
-    """A program need not read its prompt, and a lost sandbox also shows on the reading side."""
+async def _send_prompt(process: "LiveProcess", text: str) -> None:
+    """Write the prompt to the program's stdin, and close that.
+
+    Errors are ignored: a program need not read its prompt, and a lost sandbox also shows when we read.
+    """
     with suppress(OSError, BenchError):
         if text:
             await process.write(text.encode("utf-8", "replace"))

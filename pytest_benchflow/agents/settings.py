@@ -1,4 +1,4 @@
-"""Checks of the user's settings that several kinds of agent share."""
+"""What several kinds of agent share in preflight: refusing settings, and choosing the model's endpoint."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -7,31 +7,39 @@ from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import ConfigError, UnsupportedError
 
 if TYPE_CHECKING:
-    from pytest_benchflow.agents.definition import Definition
+    from pytest_benchflow.agents.definition import AgentDefinition
     from pytest_benchflow.models.providers.endpoints import Endpoint
 
 
-def refuse_settings(setup: AgentSetup, agent: str, *, effort: bool = True, options: bool = True) -> None:
-    """A setting that is recorded but has no effect would make the result lie."""
-    given = {
-        "--bench-effort": effort and setup.role.reasoning_effort,
-        "--bench-agent-option": options and setup.config.agent_options,
-        "--bench-agent-version": setup.config.agent_version,
-    }
-    for option, value in given.items():
-        if value:
-            raise UnsupportedError(
-                f"The agent {agent} takes no {option}. Remove it, or pass the value with --bench-agent-env."
-            )
+def refuse_settings(
+    setup: AgentSetup, agent: str, *, takes_effort: bool = False, takes_options: bool = False
+) -> None:
+    """Raise `UnsupportedError` for a version, and for an effort or options unless the agent takes them.
+
+    The result would otherwise record a setting that had no effect.
+    """
+    if setup.role.reasoning_effort and not takes_effort:
+        flag = "--bench-effort"
+    elif setup.config.agent_options and not takes_options:
+        flag = "--bench-agent-option"
+    elif setup.config.agent_version:
+        flag = "--bench-agent-version"
+    else:
+        return
+    raise UnsupportedError(
+        f"The agent {agent} takes no {flag}. Remove it, or pass the value with --bench-agent-env."
+    )
 
 
 def endpoint_if_asked(setup: AgentSetup) -> "Endpoint | None":
-    """For an agent that may need no model at all."""
-    model, config = setup.role.model, setup.config
-    return _resolve(model, dialect="chat", config=config) if model or config.base_url else None
+    """The endpoint for an agent that may need no model, or None if the user gave no model or base URL."""
+    if not setup.role.model and not setup.config.base_url:
+        return None
+    return _resolve(setup.role.model, dialect="chat", config=setup.config)
 
 
-def endpoint_for(definition: "Definition", model: str | None, config: RunSettings) -> "Endpoint | None":
+def endpoint_for(definition: "AgentDefinition", model: str | None, config: RunSettings) -> "Endpoint | None":
+    """The endpoint that a defined agent will call, or None if it will call no model."""
     if definition.model == "none" or (definition.model == "optional" and not (model or config.base_url)):
         return None
     if definition.model == "required" and not model:
@@ -40,7 +48,7 @@ def endpoint_for(definition: "Definition", model: str | None, config: RunSetting
 
 
 def _resolve(model: str | None, **keywords: Any) -> "Endpoint":
-    """Imported late, so that the controls never load the providers."""
+    """`resolve_endpoint`, imported late so that the controls never load the providers."""
     from pytest_benchflow.models.providers.endpoints import resolve_endpoint
 
     return resolve_endpoint(model, **keywords)

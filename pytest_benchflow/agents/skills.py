@@ -1,4 +1,4 @@
-"""Skills, which are folders with a SKILL.md: finding them, and putting each in an agent's sight once."""
+"""Skills, which are folders with a SKILL.md: reading them, and deploying them so an agent sees each once."""
 
 import re
 from collections.abc import Sequence
@@ -13,18 +13,24 @@ from pytest_benchflow.core.errors import ConfigError, SetupError
 from pytest_benchflow.core.files import parse_yaml, read_text
 
 MANIFEST = "SKILL.md"
+#: How many folders deep skills are looked for.
 MAX_DEPTH = 6
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.S | re.M)
 _PLAIN_FIELD = re.compile(r"^(name|description):[ \t]+(\S.*)$", re.M)
-_LIST = 'for root; do for at in "$root"/*; do [ ! -f "$at/SKILL.md" ] || printf "%s\\0" "$at"; done; done'
-_COPY = 'mkdir -p "$0" && for skill; do cp -RL "$skill" "$0"/ || exit; done'
-_OVERLAY = '{ cp -R "$0"/. "$1"/ || cmp -s "$0"/SKILL.md "$1"/SKILL.md; } && rm -rf "$0"'
+#: Prints the skill folders directly under each argument, with a NUL after each.
+_LIST_SCRIPT = (
+    'for root; do for at in "$root"/*; do [ ! -f "$at/SKILL.md" ] || printf "%s\\0" "$at"; done; done'
+)
+#: Makes the folder $0, and copies the other arguments into it.
+_COPY_SCRIPT = 'mkdir -p "$0" && for skill; do cp -RL "$skill" "$0"/ || exit; done'
+#: Copies the skill $0 over the skill $1, and removes $0. The copy may fail if their SKILL.md is the same.
+_OVERLAY_SCRIPT = '{ cp -R "$0"/. "$1"/ || cmp -s "$0"/SKILL.md "$1"/SKILL.md; } && rm -rf "$0"'
 
 
 @dataclass(frozen=True)
 class Skill:
-    """`path` is the skill's folder, and `metadata` all of its front matter."""
+    """A skill as read from its SKILL.md. `path` is its folder, and `metadata` all of its front matter."""
 
     name: str
     description: str
@@ -34,6 +40,7 @@ class Skill:
 
 
 def parse(folder: Path) -> Skill:
+    """Read the skill in `folder`. Without a name in its front matter, it takes the folder's."""
     file = folder / MANIFEST
     text = read_text(file)
     front = _FRONT_MATTER.match(text)
@@ -47,12 +54,13 @@ def parse(folder: Path) -> Skill:
             if "description" not in metadata:
                 raise
     body = text[front.end() :] if front else text
-    name, description = metadata.get("name") or folder.resolve().name, metadata.get("description") or ""
+    name = metadata.get("name") or folder.resolve().name
+    description = metadata.get("description") or ""
     return Skill(str(name), str(description).strip(), folder, body.strip(), metadata)
 
 
 def discover(folder: str | Path) -> list[Skill]:
-    """The skill that `folder` is, or else those under it, in order of path."""
+    """Read the skill that `folder` is, or else all those under it, in order of path."""
     root = Path(folder)
     try:
         return [parse(found) for found in _skill_folders(root, MAX_DEPTH)]
@@ -73,64 +81,83 @@ def _skill_folders(folder: Path, depth: int) -> list[Path]:
     ]
     # A link is followed to a skill and no further, so that a loop ends.
     children = [child for child in children if not child.is_symlink() or (child / MANIFEST).is_file()]
-    return [found for child in children if depth for found in _skill_folders(child, depth - 1)]
+    found: list[Path] = []
+    if depth > 0:
+        for child in children:
+            found += _skill_folders(child, depth - 1)
+    return found
 
 
 async def deploy(
-    setup: AgentSetup, seat: AgentContext, target: str, hidden: Sequence[str] = (), shared: Sequence[str] = ()
+    setup: AgentSetup,
+    context: AgentContext,
+    target: str,
+    hidden: Sequence[str] = (),
+    shared: Sequence[str] = (),
 ) -> bool:
-    """Fill `target`, and say whether it holds anything. The seat's skills win over the image's.
+    """Put the agent's skills in the sandbox's folder `target`, and return whether there were any to put.
 
-    `shared` are other folders that the agent reads, and `hidden` those that it would read but for its
-    private home. They start at `~` or at the workdir.
+    `shared` are other folders that the agent reads, whose skills stay where they are. `hidden` are those that
+    it would read but for its private home, whose skills are copied. Both start at `~` or at the workdir.
+    A skill in `context.skills` wins over one of the same name in the image.
     """
     declared = setup.task.environment.skills_dir
-    images = [*hidden, declared] if declared else hidden
-    wanted = setup.config.skill_mode in (None, "with")
-    in_sight = await _held(seat, shared)
-    out_of_sight = await _held(seat, [*(images if wanted else ()), *seat.skill_roots])
-    if in_sight and not wanted:
+    image_roots = [*hidden, declared] if declared else hidden
+    with_skills = setup.config.skill_mode in (None, "with")
+    visible = await _skills_in_sandbox(context, shared)
+    not_visible = await _skills_in_sandbox(
+        context, [*(image_roots if with_skills else ()), *context.skill_roots]
+    )
+    if visible and not with_skills:
         raise SetupError(
-            f"The image holds the skill {next(iter(in_sight.values()))}, which the agent reads, so this "
+            f"The image holds the skill {next(iter(visible.values()))}, which the agent reads, so this "
             "rollout would not be one without skills. Remove it from the image."
         )
-    given = {folder.resolve().name: folder for folder in seat.skills}
-    copies = [path for name, path in out_of_sight.items() if name not in given and name not in in_sight]
+    given = {folder.resolve().name: folder for folder in context.skills}
+    copies = [path for name, path in not_visible.items() if name not in given and name not in visible]
     if not given and not copies:
         return False
-    await _shell(seat, _COPY, target, *copies)
+    await _shell(context, _COPY_SCRIPT, target, *copies)
     for name, folder in given.items():
-        await _upload(seat, folder, f"{target}/{name}")
-        if name in in_sight:
-            await _shell(seat, _OVERLAY, f"{target}/{name}", in_sight[name])
+        await _upload(context, folder, f"{target}/{name}")
+        if name in visible:
+            await _shell(context, _OVERLAY_SCRIPT, f"{target}/{name}", visible[name])
     return True
 
 
-async def _held(seat: AgentContext, roots: Sequence[str]) -> dict[str, str]:
-    """The skills that the sandbox already holds, by their folders' names."""
+async def _skills_in_sandbox(context: AgentContext, roots: Sequence[str]) -> dict[str, str]:
+    """The paths of the skills directly under some folders of the sandbox, by the skills' folder names."""
     if not roots:
         return {}
-    home = (await seat.sandbox.resolve_user(seat.user)).home
-    paths = [str(PurePosixPath(seat.sandbox.workdir, re.sub("^~", lambda _: home, root))) for root in roots]
-    found = await _shell(seat, _LIST, "sh", *paths)
+    home = (await context.sandbox.resolve_user(context.user)).home
+    paths = [
+        str(PurePosixPath(context.sandbox.workdir, re.sub("^~", lambda _: home, root))) for root in roots
+    ]
+    found = await _shell(context, _LIST_SCRIPT, "sh", *paths)
     return {PurePosixPath(path).name: path for path in found.split("\0") if path}
 
 
-async def _upload(seat: AgentContext, folder: Path, target: str) -> None:
-    owner, source = owner_of(seat), folder.resolve()
+async def _upload(context: AgentContext, folder: Path, target: str) -> None:
+    owner = owner_of(context)
+    source = folder.resolve()
 
-    def withheld(path: Path) -> bool:
-        """A skill's evals hold their answers."""
+    def is_left_out(path: Path) -> bool:
+        """Clutter stays on the host, and so do the skill's evals, which hold their own answers."""
         return is_clutter(path) or (path == source / "evals" and (path / "evals.json").is_file())
 
-    await seat.sandbox.upload(source, target, owner=owner, ignore=withheld, replace=True)
+    await context.sandbox.upload(source, target, owner=owner, ignore=is_left_out, replace=True)
     # A byte order mark or CRLF hides the front matter from some agents.
-    await seat.sandbox.write_file(f"{target}/{MANIFEST}", read_text(folder / MANIFEST).encode(), owner=owner)
+    await context.sandbox.write_file(
+        f"{target}/{MANIFEST}", read_text(folder / MANIFEST).encode(), owner=owner
+    )
 
 
-async def _shell(seat: AgentContext, script: str, *arguments: str) -> str:
-    """As the agent's user, who must gain nothing by links that an earlier turn left."""
-    result = await seat.sandbox.exec(["/bin/sh", "-c", script, *arguments], user=seat.user)
+async def _shell(context: AgentContext, script: str, *arguments: str) -> str:
+    """Run a shell script in the sandbox, and return its stdout.
+
+    It runs as the agent's user, so that the agent gains nothing by links that an earlier turn left.
+    """
+    result = await context.sandbox.exec(["/bin/sh", "-c", script, *arguments], user=context.user)
     if result.exit_code:
         raise SetupError(
             f"The skills could not be deployed ({result.stderr.strip()}). "

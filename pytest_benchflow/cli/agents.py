@@ -8,41 +8,57 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from pytest_benchflow.agents.defined import DefinedAgent
-from pytest_benchflow.agents.definition import Definition
-from pytest_benchflow.agents.registry import FORMS, agent_names, catalog, find_agent
+from pytest_benchflow.agents.defined_agent import DefinedAgent
+from pytest_benchflow.agents.definition import AgentDefinition
+from pytest_benchflow.agents.registry import AGENT_FORMS, agent_names, catalog, find_agent
 from pytest_benchflow.agents.settings import endpoint_for
+from pytest_benchflow.cli import Handler
 from pytest_benchflow.cli.backends import add_sandbox_option, sandbox_options
 from pytest_benchflow.core.backend import ProviderSettings
 from pytest_benchflow.core.cache import cache_dir
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import BenchError, ConfigError
 
-Handler = Callable[[argparse.Namespace], int]
-#: A subject, whether a run needs it to hold, and the check, which says what it found or raises.
-Check = tuple[str, bool, Callable[[], str]]
+_GIB = 2**30
+MIN_FREE_BYTES = 2 * _GIB
+#: The width of `doctor`'s status and subject columns, and the space after them.
+_DOCTOR_INDENT = 28
+_CONTROL_DESCRIPTIONS = {"oracle": "Runs the task's solution", "nop": "Does nothing"}
+#: What the user must supply, for each value of a definition's `model`.
+_MODEL_NEEDS = {"required": "--model", "default": "a key", "optional": "", "none": ""}
 
-MIN_FREE_BYTES = 2 * 2**30
-_CONTROLS = {"oracle": "Runs the task's solution", "nop": "Does nothing"}
-_MODELS = {"required": "--model", "default": "a key", "optional": "", "none": ""}
+
+class _DoctorCheck(NamedTuple):
+    """One line of `doctor`'s output."""
+
+    subject: str
+    #: Whether the command fails if this check does.
+    required: bool
+    #: Returns what it found, or raises.
+    run: Callable[[], str]
+    is_sandbox: bool = False
 
 
 def agents(parser: argparse.ArgumentParser) -> Handler:
+    """`agents`: list every agent, or show the details and options of one."""
     parser.add_argument("agent", nargs="?", help="show all that this one takes: a name or a TOML file")
 
     def handle(arguments: argparse.Namespace) -> int:
         if arguments.agent:
-            _print_rows(list(_details(arguments.agent)))
+            _print_rows(list(_detail_rows(arguments.agent)))
         else:
-            _print_rows([("AGENT", "VERSION", "NEEDS", "DESCRIPTION"), *map(_summary, agent_names())])
-            print(f"\n--agent also takes {FORMS}.\n`pytest-benchflow agents NAME` shows one agent's options.")
+            _print_rows([("AGENT", "VERSION", "NEEDS", "DESCRIPTION"), *map(_summary_row, agent_names())])
+            print(f"\n--agent also takes {AGENT_FORMS}.")
+            print("`pytest-benchflow agents NAME` shows one agent's options.")
         return 0
 
     return handle
 
 
 def doctor(parser: argparse.ArgumentParser) -> Handler:
+    """`doctor`: check sandboxes, the cache, bundles and keys. It fails only for what a run needs."""
     parser.add_argument("--sandbox", action="append", default=[], help="a backend that must work")
     add_sandbox_option(parser)
     parser.add_argument("--agent", action="append", default=[], help="an agent that must be ready")
@@ -52,44 +68,53 @@ def doctor(parser: argparse.ArgumentParser) -> Handler:
     parser.add_argument("--allow", action="append", default=[], help="as --bench-allow")
 
     def handle(arguments: argparse.Namespace) -> int:
-        failed, working = 0, set()
-        for subject, needed, check in _checks(arguments):
+        failed = False
+        has_sandbox = False
+        for check in _checks(arguments):
             try:
-                status, found = "ok", check()
-                working.add(subject.split()[0])
+                found = check.run()
             except (BenchError, OSError) as error:
-                status, found = "FAIL" if needed else "--", str(error)
-                failed += needed
-            print(f"{status:<5}{subject:<22} {textwrap.indent(found, ' ' * 28).strip()}", flush=True)
-        if "sandbox" not in working:
+                found = str(error)
+                status = "FAIL" if check.required else "--"
+                if check.required:
+                    failed = True
+            else:
+                status = "ok"
+                if check.is_sandbox:
+                    has_sandbox = True
+            head = f"{status:<5}{check.subject:<22} "
+            print(head + textwrap.indent(found, " " * _DOCTOR_INDENT).strip(), flush=True)
+        if not has_sandbox:
             print("No sandbox works on this machine, so no task can run.")
-        return int(bool(failed) or "sandbox" not in working)
+        return 1 if failed or not has_sandbox else 0
 
     return handle
 
 
-def _summary(name: str) -> tuple[str, ...]:
+def _summary_row(name: str) -> tuple[str, ...]:
     try:
         agent = find_agent(name)
     except BenchError as error:
         return name, "", "", str(error)
     if not isinstance(agent, DefinedAgent):
-        return name, "", "", _CONTROLS.get(name, "")
+        return name, "", "", _CONTROL_DESCRIPTIONS.get(name, "")
     return name, agent.definition.version or "", _needs(agent.definition), agent.definition.description
 
 
-def _needs(definition: Definition) -> str:
-    libc = definition.install and definition.install.libc == "glibc" and "glibc"
-    return ", ".join(
-        filter(None, [_MODELS[definition.model], *definition.requires_env, libc or "", *definition.needs])
-    )
+def _needs(definition: AgentDefinition) -> str:
+    """What an agent needs from the user and from the image, as one line."""
+    needs = [_MODEL_NEEDS[definition.model], *definition.requires_env]
+    if definition.install and definition.install.libc == "glibc":
+        needs.append("glibc")
+    needs += definition.needs
+    return ", ".join(need for need in needs if need)
 
 
-def _details(spec: str) -> Iterator[tuple[str, str]]:
+def _detail_rows(spec: str) -> Iterator[tuple[str, str]]:
     agent = find_agent(spec)
     yield "name", agent.name
     if not isinstance(agent, DefinedAgent):
-        yield "description", _CONTROLS.get(spec, type(agent).__name__)
+        yield "description", _CONTROL_DESCRIPTIONS.get(spec, type(agent).__name__)
         return
     definition = agent.definition
     packages = (*definition.install.pypi, *definition.install.npm) if definition.install else ()
@@ -101,42 +126,44 @@ def _details(spec: str) -> Iterator[tuple[str, str]]:
         "model API": definition.dialect or "any",
         "needs": _needs(definition),
         "MCP servers": ", ".join(definition.mcp),
-        "effort": definition.effort.wanted if definition.effort else "",
+        "effort": definition.effort.accepted_values if definition.effort else "",
     }
     yield from ((fact, text or "none") for fact, text in facts.items())
     for name, option in definition.options.items():
-        yield f"option {name}", f"{option.description} ({option.wanted})".strip()
+        yield f"option {name}", f"{option.description} ({option.accepted_values})".strip()
 
 
 def _print_rows(rows: Sequence[tuple[str, ...]]) -> None:
+    """Print rows as aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def _checks(arguments: argparse.Namespace) -> Iterator[Check]:
-    """What the user named must hold. The rest is shown for information."""
+def _checks(arguments: argparse.Namespace) -> Iterator[_DoctorCheck]:
+    """The checks for `doctor`. A sandbox or a key that the user did not ask about need not pass."""
     config = RunSettings(base_url=arguments.base_url, providers=arguments.providers, allow=arguments.allow)
     options = sandbox_options(arguments)
     for name in arguments.sandbox or ("docker", "local"):
-        yield f"sandbox {name}", bool(arguments.sandbox), partial(_check_sandbox, name, options)
-    yield "cache", True, _check_cache
+        check = partial(_check_sandbox, name, options)
+        yield _DoctorCheck(f"sandbox {name}", bool(arguments.sandbox), check, is_sandbox=True)
+    yield _DoctorCheck("cache", True, _check_cache)
     named = bool(arguments.agent)
     for agent in [find_agent(spec) for spec in arguments.agent] or catalog():
         if not isinstance(agent, DefinedAgent):
-            yield f"agent {agent.name}", True, lambda: "needs no bundle"
+            yield _DoctorCheck(f"agent {agent.name}", True, lambda: "needs no bundle")
             continue
-        yield f"bundle {agent.name}", True, partial(_check_bundle, agent)
-        if named or (not arguments.model and agent.definition.login and agent.definition.protocol != "acp"):
+        yield _DoctorCheck(f"bundle {agent.name}", True, partial(_check_bundle, agent))
+        # With no agent or model named, keys are shown for the agents that have a login and are not ACP.
+        shown_by_default = agent.definition.login and agent.definition.protocol != "acp"
+        if named or (shown_by_default and not arguments.model):
             for model in arguments.model or [None]:
-                yield f"key for {agent.name}", named, partial(_check_key, agent.definition, model, config)
+                check = partial(_check_key, agent.definition, model, config)
+                yield _DoctorCheck(f"key for {agent.name}", named, check)
     if not any(isinstance(find_agent(spec), DefinedAgent) for spec in arguments.agent):
+        any_agent = AgentDefinition(name="any", command=("any",))
         for model in arguments.model:
-            yield (
-                f"key for {model}",
-                True,
-                partial(_check_key, Definition(name="any", command=("any",)), model, config),
-            )
+            yield _DoctorCheck(f"key for {model}", True, partial(_check_key, any_agent, model, config))
 
 
 def _check_sandbox(name: str, options: dict[str, str]) -> str:
@@ -150,27 +177,33 @@ def _check_cache() -> str:
     free = shutil.disk_usage(cache_dir()).free
     if free < MIN_FREE_BYTES:
         raise ConfigError(
-            f"{cache_dir()} has {free / 2**30:.1f} GiB free. Free some, or set PYTEST_BENCHFLOW_CACHE."
+            f"{cache_dir()} has {free / _GIB:.1f} GiB free. Free some, or set PYTEST_BENCHFLOW_CACHE."
         )
-    return f"{cache_dir()}, {free / 2**30:.0f} GiB free"
+    return f"{cache_dir()}, {free / _GIB:.0f} GiB free"
 
 
 def _check_bundle(agent: DefinedAgent) -> str:
+    """Say whether the agent's bundle is installed, and raise if it lacks a file that the command names."""
     bundle = agent.bundle("aarch64" if platform.machine() in ("arm64", "aarch64") else "x86_64")
     if bundle is None:
         return "none: the image holds the agent"
     if not bundle.folder.is_dir():
         return f"{bundle.version or 'it'} will be installed on first use"
     for word in agent.definition.command:
-        for placeholder, path in bundle.paths.items():
-            inside = word.replace(f"{{{placeholder}}}", path.replace(bundle.target, str(bundle.folder), 1))
-            if word.startswith(f"{{{placeholder}}}") and "{" not in inside and not Path(inside).exists():
-                raise ConfigError(f"{inside} is missing. Delete {bundle.folder}, and it is installed again.")
+        for name, sandbox_path in bundle.paths.items():
+            placeholder = "{" + name + "}"
+            if not word.startswith(placeholder):
+                continue
+            host_path = sandbox_path.replace(bundle.target, str(bundle.folder), 1)
+            file = word.replace(placeholder, host_path)
+            # A path that holds a further placeholder is known only in a rollout.
+            if "{" not in file and not Path(file).exists():
+                raise ConfigError(f"{file} is missing. Delete {bundle.folder}, and it is installed again.")
     return f"{bundle.version or 'it'} is installed"
 
 
-def _check_key(definition: Definition, model: str | None, config: RunSettings) -> str:
-    """Nothing is sent: this finds the credential, and does not try it."""
+def _check_key(definition: AgentDefinition, model: str | None, config: RunSettings) -> str:
+    """Say where the model's credential comes from. It is only found, and never sent or tried."""
     endpoint = endpoint_for(definition, model, config)
     if endpoint is None:
         return "needs none"

@@ -8,33 +8,35 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from pytest_benchflow.cli import Handler
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.tasks.detect import MANIFESTS, find_tasks
 
-Handler = Callable[[argparse.Namespace], int]
 _PATHS_HELP = "a task, its manifest, or a folder with tasks under it"
 
 
 def init(parser: argparse.ArgumentParser) -> Handler:
+    """`init`: write a new task that is ready to run."""
     parser.add_argument("folder", type=Path, help="a new or empty folder")
     parser.add_argument(
         "--format", choices=("md", "toml"), default="md", help="task.md (default), or task.toml"
     )
     parser.add_argument("--image", default="python:3.12-slim", help="the base image (default: %(default)s)")
 
-    def run(args: argparse.Namespace) -> int:
+    def handle(args: argparse.Namespace) -> int:
         from pytest_benchflow.tasks.scaffold import scaffold_task
 
         task = scaffold_task(args.folder, args.format, args.image)
-        print(f"Wrote {_short(task.manifest)}. Try it with:")
+        print(f"Wrote {_relative_to_cwd(task.manifest)}. Try it with:")
         print(f"  pytest {shlex.quote(str(args.folder))} --bench-controls --sandbox local")
         return 0
 
-    return run
+    return handle
 
 
 def check(parser: argparse.ArgumentParser) -> Handler:
+    """`check`: lint tasks, and print the findings."""
     parser.add_argument("paths", nargs="*", type=Path, default=[Path()], metavar="PATH", help=_PATHS_HELP)
     parser.add_argument("--context-root", type=Path, metavar="DIR", help="as --bench-context-root")
     parser.add_argument("--strict", action="store_true", help="fail on notes too")
@@ -44,34 +46,40 @@ def check(parser: argparse.ArgumentParser) -> Handler:
         "Exits with 0 if there are at most notes, 1 if a task has a problem, and 2 if there is no task."
     )
 
-    def run(args: argparse.Namespace) -> int:
+    def handle(args: argparse.Namespace) -> int:
         from pytest_benchflow.rewards.rubrics.lint import check_scoring
         from pytest_benchflow.tasks.check import check_task
 
-        tasks, findings, failed = _tasks(args.paths), [], 0
+        tasks = _require_tasks(args.paths)
+        findings = []
+        failed = 0
         for task in tasks:
             found = check_task(task, args.context_root, [check_scoring])
-            found = [replace(each, path=_short(each.path)) for each in found]
-            found = [each for each in found if each.level != "note" or args.strict or not args.quiet]
-            failed += any(each.level != "note" or args.strict for each in found)
-            findings += found
-            for each in () if args.json else found:
-                print(f"{each.place}: {each.level}: {each.message}")
+            found = [replace(each, path=_relative_to_cwd(each.path)) for each in found]
+            problems = [each for each in found if args.strict or each.level != "note"]
+            if problems:
+                failed += 1
+            shown = problems if args.quiet else found
+            findings += shown
+            if not args.json:
+                for each in shown:
+                    print(f"{each.place}: {each.level}: {each.message}")
         if args.json:
             print(to_json([asdict(each) for each in findings], indent=2).decode(), end="")
         else:
-            counts = ", ".join(
-                f"{level}: {count}" for level, count in Counter(each.level for each in findings).items()
-            )
-            print(
-                f"{len(tasks) - failed} of {len(tasks)} tasks passed" + (f" ({counts})." if counts else ".")
-            )
-        return int(failed > 0)
+            summary = f"{len(tasks) - failed} of {len(tasks)} tasks passed"
+            if findings:
+                levels = Counter(each.level for each in findings)
+                counts = ", ".join(f"{level}: {count}" for level, count in levels.items())
+                summary += f" ({counts})"
+            print(f"{summary}.")
+        return 1 if failed else 0
 
-    return run
+    return handle
 
 
 def import_(parser: argparse.ArgumentParser) -> Handler:
+    """`import`: convert tasks from the task.toml layout to task.md."""
     parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help=_PATHS_HELP)
     parser.add_argument(
         "--remove-legacy",
@@ -80,19 +88,20 @@ def import_(parser: argparse.ArgumentParser) -> Handler:
     )
     parser.add_argument("--overwrite", action="store_true", help="replace a task.md that is already there")
 
-    def run(args: argparse.Namespace) -> int:
+    def handle(args: argparse.Namespace) -> int:
         from pytest_benchflow.tasks.convert import import_task
 
         def convert(task: Path) -> None:
             manifest = import_task(task, remove_legacy=args.remove_legacy, overwrite=args.overwrite)
-            print(f"{_short(manifest)} is ready.")
+            print(f"{_relative_to_cwd(manifest)} is ready.")
 
-        return _for_each(_tasks(args.paths), convert)
+        return _convert_each(_require_tasks(args.paths), convert)
 
-    return run
+    return handle
 
 
 def export(parser: argparse.ArgumentParser) -> Handler:
+    """`export`: write tasks in the task.toml layout, or a job in another tool's format."""
     parser.add_argument("path", type=Path, metavar="PATH", help=f"{_PATHS_HELP}; or a job")
     parser.add_argument("destination", nargs="?", metavar="OUTPUT", help="the same as --output")
     parser.add_argument("--output", "-o", help="a new folder; for a job, what its format needs")
@@ -102,64 +111,81 @@ def export(parser: argparse.ArgumentParser) -> Handler:
     parser.add_argument("--format", help="for a job: harbor (default), inspect, otlp or ors")
     parser.add_argument("--content", action="store_true", help="for a job as otlp: include the conversation")
 
-    def run(args: argparse.Namespace) -> int:
+    def handle(args: argparse.Namespace) -> int:
         output = args.output or args.destination
-        if args.path.is_dir() and not args.report_only and not _found(args.path):
+        if args.path.is_dir() and not args.report_only and not _tasks_at(args.path):
             from pytest_benchflow.cli.results import export_job
 
             return export_job(args.path, args.format, output, content=args.content)
-        tasks = _tasks([args.path])
+        tasks = _require_tasks([args.path])
         if args.format not in (None, "harbor"):
             raise ConfigError(
                 f"A task cannot be exported as {args.format}. Leave out --format, or give a job."
             )
         if output is None and not args.report_only:
             raise ConfigError("Say where the export goes with --output, or pass --report-only.")
-        return _for_each(
-            tasks,
-            lambda task: _export(task, None if args.report_only else output / task.relative_to(args.path)),
-        )
 
-    return run
+        def convert(task: Path) -> None:
+            _export(task, None if args.report_only else output / task.relative_to(args.path))
+
+        return _convert_each(tasks, convert)
+
+    return handle
 
 
 def _export(task: Path, output: Path | None) -> None:
+    """Export one task, unless `output` is None, and print what Harbor will not honour."""
     from pytest_benchflow.tasks.convert import export_task
 
     losses = export_task(task, output)
     verdict = "it differs in Harbor:" if losses else "Harbor honours all of it."
-    print(f"Wrote {output}; {verdict}" if output else f"{task}: {verdict}", *losses, sep="\n  ")
+    headline = f"Wrote {output}; {verdict}" if output else f"{task}: {verdict}"
+    print(headline, *losses, sep="\n  ")
 
 
-def _found(path: Path) -> list[Path]:
-    """A manifest in a folder that the user names is meant as one, however broken it is."""
+def _tasks_at(path: Path) -> list[Path]:
+    """The task that `path` is, or the tasks under it."""
     if path.is_file():
         return [path] if path.name in MANIFESTS else []
-    return find_tasks(path) or ([path] if any((path / name).exists() for name in MANIFESTS) else [])
+    if tasks := find_tasks(path):
+        return tasks
+    # A manifest in a folder that the user names is meant as one, however broken it is.
+    has_manifest = any((path / name).exists() for name in MANIFESTS)
+    return [path] if has_manifest else []
 
 
-def _tasks(paths: Sequence[Path]) -> list[Path]:
+def _require_tasks(paths: Sequence[Path]) -> list[Path]:
+    """The tasks at all the paths, each once. Raises `ConfigError` for a path that has none."""
     tasks: list[Path] = []
     for path in paths:
-        if not (found := _found(path)):
+        found = _tasks_at(path)
+        if not found:
             cause = "holds no task.toml or task.md" if path.exists() else "does not exist"
             raise ConfigError(f"{path}: {cause}. Give a task, or a folder of tasks.")
         tasks += found
     return list(dict.fromkeys(tasks))
 
 
-def _for_each(tasks: Sequence[Path], convert: Callable[[Path], None]) -> int:
-    """One bad task does not stop the others."""
+def _convert_each(tasks: Sequence[Path], convert: Callable[[Path], None]) -> int:
+    """Convert each task, and return the exit status. A bad task is reported, and does not stop the others."""
     status = 0
     for task in tasks:
         try:
             convert(task)
         except BenchError as error:
-            place = "" if task.resolve().name in Path(str(error).partition(":")[0]).parts else f"{task}: "
+            place = "" if _starts_with_path_of(task, str(error)) else f"{task}: "
             print(f"error: {place}{error}", file=sys.stderr)
             status = 1
     return status
 
 
-def _short(path: Path) -> Path:
+def _starts_with_path_of(task: Path, message: str) -> bool:
+    """Whether a message already starts with a path in the task, so that naming the task would repeat it.
+
+    This reads the text, since errors carry no path. It decides only how the message is printed.
+    """
+    return task.resolve().name in Path(message.partition(":")[0]).parts
+
+
+def _relative_to_cwd(path: Path) -> Path:
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

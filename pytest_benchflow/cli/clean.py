@@ -1,11 +1,11 @@
-"""`pytest-benchflow clean`."""
+"""`pytest-benchflow clean`: remove what earlier runs left behind."""
 
 import argparse
 import asyncio
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
+from pytest_benchflow.cli import Handler
 from pytest_benchflow.cli.backends import add_sandbox_option, sandbox_options
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import Leftover, ProviderSettings, SandboxProvider
@@ -16,7 +16,8 @@ from pytest_benchflow.sandbox.registry import BACKENDS, get_provider
 from pytest_benchflow.sandbox.sweep import BUILD_PREFIX, HoldsCache, JobState, any_alive, remove_all, survey
 
 
-def clean(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], int]:
+def clean(parser: argparse.ArgumentParser) -> Handler:
+    """`clean`: remove the sandboxes, scratch folders and, if asked, images that finished jobs left."""
     add = parser.add_argument
     add(
         "--sandbox", action="append", metavar="NAME", help="a backend to clean (default: each that is set up)"
@@ -38,7 +39,7 @@ async def _clean(arguments: argparse.Namespace) -> int:
     if arguments.sandbox_option and not arguments.sandbox:
         raise ConfigError("--sandbox-option belongs to one backend. Name it with --sandbox.")
     settings = ProviderSettings(sandbox_options(arguments))
-    arguments.job = [_label(each) for each in arguments.job]
+    arguments.job = [_job_label(each) for each in arguments.job]
     failed = False
     for name in arguments.sandbox or BACKENDS.names():
         try:
@@ -47,28 +48,35 @@ async def _clean(arguments: argparse.Namespace) -> int:
         except BenchError as error:
             if arguments.sandbox:
                 raise
-            print(f"{name}: skipped. {str(error).partition('. ')[0].rstrip('.')}.")
+            first_sentence = str(error).partition(". ")[0].rstrip(".")
+            print(f"{name}: skipped. {first_sentence}.")
             continue
         try:
-            failed |= not await _clean_backend(provider, arguments)
+            if not await _clean_backend(provider, arguments):
+                failed = True
         except BenchError as error:
             print(f"{name}: {error}", file=sys.stderr)
             failed = True
-    for folder in () if arguments.job or arguments.sandbox else sweep_scratch(dry_run=arguments.list):
-        print(f"host: {'would remove' if arguments.list else 'removed'} folder {folder}")
-    return int(failed)
+    if not arguments.job and not arguments.sandbox:
+        for folder in sweep_scratch(dry_run=arguments.list):
+            print(f"host: {'would remove' if arguments.list else 'removed'} folder {folder}")
+    return 1 if failed else 0
 
 
-def _label(job: str) -> str:
-    """What the sandboxes of a job's latest run carry. Anything that is no job's folder is a label already."""
-    folders = [each for each in (Path(job), Path("jobs", job)) if (each / layout.JOB).is_file()]
-    return (JobRecord.read(folders[0]).run_id or job) if folders else job
+def _job_label(job: str) -> str:
+    """The label on the sandboxes of a job's latest run. Text that names no job's folder is itself a label."""
+    for folder in (Path(job), Path("jobs", job)):
+        if (folder / layout.JOB).is_file():
+            return JobRecord.read(folder).run_id or job
+    return job
 
 
-def _reason_to_spare(leftover: Leftover, state: JobState, arguments: argparse.Namespace) -> str | None:
+def _reason_to_keep(leftover: Leftover, state: JobState, arguments: argparse.Namespace) -> str | None:
+    """Why a leftover must not be removed, in words for the user, or None if it may be."""
     if leftover.kept:
-        wanted = arguments.kept and (state != "elsewhere" or arguments.job)
-        return None if wanted else "kept; --kept" + " with --job" * (state == "elsewhere") + " removes it"
+        if state == "elsewhere":
+            return None if arguments.kept and arguments.job else "kept; --kept with --job removes it"
+        return None if arguments.kept else "kept; --kept removes it"
     if state == "alive":
         return "its job is running"
     if state == "elsewhere" and not arguments.job:
@@ -77,23 +85,26 @@ def _reason_to_spare(leftover: Leftover, state: JobState, arguments: argparse.Na
 
 
 async def _clean_backend(provider: SandboxProvider, arguments: argparse.Namespace) -> bool:
+    """Remove one backend's leftovers, and print what became of each. Returns False if a removal failed."""
     found = await survey(provider)
-    reasons = {
-        leftover: _reason_to_spare(leftover, state, arguments)
-        for leftover, state in found
-        if not arguments.job
-        or leftover.job_id in arguments.job
-        or (state == "dead" and leftover.job_id.startswith(BUILD_PREFIX))
-    }
+    # Each leftover that the arguments select, with the reason to keep it or None.
+    reasons: dict[Leftover, str | None] = {}
+    for leftover, state in found:
+        of_dead_build = state == "dead" and leftover.job_id.startswith(BUILD_PREFIX)
+        if not arguments.job or leftover.job_id in arguments.job or of_dead_build:
+            reasons[leftover] = _reason_to_keep(leftover, state, arguments)
     if arguments.images and isinstance(provider, HoldsCache):
-        # A job that has no sandbox at this moment may be about to start one.
-        staying = any(reasons.get(leftover, "another job") for leftover, _ in found)
-        busy = "a running job or a spared sandbox may need it" if staying or any_alive() else None
-        reasons |= dict.fromkeys(await provider.list_cached(), busy)
+        any_stays = any(leftover not in reasons or reasons[leftover] for leftover, _ in found)
+        # A running job that has no sandbox at this moment may be about to start one.
+        in_use = any_stays or any_alive()
+        reason = "a running job or a spared sandbox may need it" if in_use else None
+        reasons |= dict.fromkeys(await provider.list_cached(), reason)
     unwanted = [leftover for leftover, reason in reasons.items() if not reason]
     failures = {} if arguments.list else await remove_all(provider, unwanted)
     for leftover, reason in reasons.items():
-        thing = f"{leftover.kind} {leftover.id}" + (f" of job {leftover.job_id}" if leftover.job_id else "")
+        thing = f"{leftover.kind} {leftover.id}"
+        if leftover.job_id:
+            thing += f" of job {leftover.job_id}"
         if leftover in failures:
             print(f"{provider.name}: could not remove {thing}. {failures[leftover]}", file=sys.stderr)
         elif reason:
@@ -101,5 +112,6 @@ async def _clean_backend(provider: SandboxProvider, arguments: argparse.Namespac
         else:
             print(f"{provider.name}: {'would remove' if arguments.list else 'removed'} {thing}")
     if not reasons:
-        print(f"{provider.name}: nothing to remove" + " with that job's label" * bool(arguments.job))
+        scope = " with that job's label" if arguments.job else ""
+        print(f"{provider.name}: nothing to remove{scope}")
     return not failures

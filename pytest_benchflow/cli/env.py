@@ -1,16 +1,20 @@
 """`pytest-benchflow env`: browse the hub of hosted environments."""
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+from pytest_benchflow.cli import Handler
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.jobs.tables import aligned, printable
 from pytest_benchflow.sources.hosted.hub import Hub, HubName
 from pytest_benchflow.sources.reading import table, tables, text
 
+_DESCRIPTION_WIDTH = 100
 
-def env(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], int]:
+
+def env(parser: argparse.ArgumentParser) -> Handler:
+    """`env`: search the hub, describe an environment, or show its files."""
     actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
     listing = actions.add_parser("list", help="search the hub")
     listing.add_argument("--owner")
@@ -46,17 +50,21 @@ def _browse(args: argparse.Namespace) -> int:
 
 
 def _row(entry: dict[str, Any]) -> list[str]:
+    """An environment's name, version and description, from one of the hub's search results."""
     version = entry.get("latest_version")
+    owner = text(table(entry.get("owner")).get("name"))
     return [
-        f"{text(table(entry.get('owner')).get('name'))}/{text(entry.get('name'))}",
+        f"{owner}/{text(entry.get('name'))}",
         text(version) or text(table(version).get("semantic_version")) or "-",
-        text(entry.get("description"))[:100],
+        text(entry.get("description"))[:_DESCRIPTION_WIDTH],
     ]
 
 
 def _contents(answer: dict[str, Any]) -> Iterator[str]:
+    """The lines of a file's text, or of a folder's listing."""
     yield from text(answer.get("content")).splitlines()
     for entry in tables(answer.get("entries")):
-        yield text(entry.get("path")) + "/" * bool(entry.get("is_directory"))
+        path = text(entry.get("path"))
+        yield f"{path}/" if entry.get("is_directory") else path
     if answer.get("truncated"):
         yield "[The hub left out the rest.]"

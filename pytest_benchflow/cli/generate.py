@@ -2,14 +2,15 @@
 
 import argparse
 import asyncio
-from collections.abc import Callable
 from pathlib import Path
 
+from pytest_benchflow.cli import Handler
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.jobs.tables import printable
 
 
-def generate(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], int]:
+def generate(parser: argparse.ArgumentParser) -> Handler:
+    """`generate`: make tasks from agents' traces. It fails if it writes none."""
     parser.add_argument(
         "traces",
         nargs="+",
@@ -32,17 +33,15 @@ async def _generate(args: argparse.Namespace) -> int:
     written = seen = 0
     async for each in generate_tasks(args.traces, args.output, image=args.image, sandbox=args.sandbox):
         seen += 1
-        written += each.folder is not None
-        fate = f"wrote {each.folder}" if each.folder else f"not written. {each.problem}"
-        print(
-            printable(f"{each.source}: {fate}"),
-            *(printable(f"  {n}") for n in each.notes),
-            sep="\n",
-            flush=True,
-        )
+        if each.folder is not None:
+            written += 1
+            lines = [f"{each.source}: wrote {each.folder}"]
+        else:
+            lines = [f"{each.source}: not written. {each.problem}"]
+        lines += [f"  {note}" for note in each.notes]
+        print(*map(printable, lines), sep="\n", flush=True)
         if written == args.limit:
             break
-    print(
-        f"Tasks written: {written}, from {seen} traces." + " Read them before you share them." * bool(written)
-    )
+    advice = " Read them before you share them." if written else ""
+    print(f"Tasks written: {written}, from {seen} traces.{advice}")
     return 0 if written else 1

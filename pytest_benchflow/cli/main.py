@@ -10,6 +10,12 @@ from pytest_benchflow import __version__
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.registry import import_object
 
+_EXIT_ERROR = 2
+#: What a shell reports for a program that SIGINT or SIGPIPE ended.
+_EXIT_INTERRUPTED = 130
+_EXIT_BROKEN_PIPE = 141
+
+#: Each subcommand's `module:function` in this package, and its summary.
 _COMMANDS = {
     "run": ("run:run", "run tasks through pytest"),
     "init": ("authoring:init", "scaffold a task"),
@@ -36,6 +42,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the subcommand that `argv` names, and return the exit status. Errors are printed, not raised."""
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the locale cannot spell must not end a command half way.
@@ -64,10 +71,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BenchError as error:
         print(f"error: {error}", file=sys.stderr)
     except BrokenPipeError:
+        # Python flushes stdout as it exits, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _EXIT_BROKEN_PIPE
     except OSError as error:
         print(f"error: {error.filename or name}: {error.strerror or error}. Check the path.", file=sys.stderr)
     except KeyboardInterrupt:
-        return 130
-    return 2
+        return _EXIT_INTERRUPTED
+    return _EXIT_ERROR

@@ -3,9 +3,9 @@
 import argparse
 import math
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
+from pytest_benchflow.cli import Handler
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.jobs import tables
@@ -15,19 +15,18 @@ from pytest_benchflow.jobs.metrics import collect_metrics
 from pytest_benchflow.jobs.output import write_file
 from pytest_benchflow.jobs.reading import StoredJob, read_job, read_results
 
-Handler = Callable[[argparse.Namespace], int]
-
 JOB_FORMATS = ("harbor", "inspect", "otlp", "ors")
 _JOB_HELP = "a job of pytest-benchflow, Harbor or BenchFlow, or a folder of jobs for its newest"
-_SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown", ".xml": "junit"}
+_FORMATS_BY_SUFFIX = {".json": "json", ".csv": "csv", ".md": "markdown", ".xml": "junit"}
 
 
 def results(parser: argparse.ArgumentParser) -> Handler:
+    """`results`: summarise a job, and fail if it misses a gate that was given."""
     parser.add_argument(
         "job", nargs="?", type=Path, default=Path("jobs"), help=f"{_JOB_HELP} (default: jobs)"
     )
     parser.add_argument(
-        "--format", choices=["table", *_SUFFIXES.values()], help="default: by --output, else table"
+        "--format", choices=["table", *_FORMATS_BY_SUFFIX.values()], help="default: by --output, else table"
     )
     parser.add_argument("-o", "--output", type=Path, help="write to this file")
     parser.add_argument("--agent", help="only this agent or variant")
@@ -37,33 +36,36 @@ def results(parser: argparse.ArgumentParser) -> Handler:
         "gates", "With any of these, exit 1 where the run itself would have failed."
     )
     gates.add_argument(
-        "--fail-under", type=_share, metavar="X", help="each agent's least passed / planned, 0 to 1"
+        "--fail-under", type=_parse_fraction, metavar="X", help="each agent's least passed / planned, 0 to 1"
     )
     gates.add_argument(
-        "--max-errors", type=_count, metavar="N", help="rollouts that may lack a reward (default: 0)"
+        "--max-errors", type=_parse_count, metavar="N", help="rollouts that may lack a reward (default: 0)"
     )
     gates.add_argument(
         "--baseline", type=Path, metavar="JOB", help="fail on a drop from it that is more than noise"
     )
     gates.add_argument(
-        "--max-drop", type=_share, metavar="X", help="fail on any larger drop from the baseline"
+        "--max-drop", type=_parse_fraction, metavar="X", help="fail on any larger drop from the baseline"
     )
 
-    def run(args: argparse.Namespace) -> int:
+    def handle(args: argparse.Namespace) -> int:
         if args.max_drop is not None and args.baseline is None:
             raise ConfigError("--max-drop needs a job to drop from. Add --baseline.")
         metrics = collect_metrics(args.job, agent=args.agent, model=args.model)
-        format = args.format or _SUFFIXES.get(args.output.suffix.lower() if args.output else "", "table")
-        # Without the mark, Excel reads a file in the machine's own code page.
-        mark = "\ufeff" if format == "csv" and args.output else ""
+        suffix = args.output.suffix.lower() if args.output else ""
+        format = args.format or _FORMATS_BY_SUFFIX.get(suffix, "table")
         text = metrics.render(format, rollouts=args.rollouts)  # type: ignore[arg-type]
-        _emit(text if text.isascii() else mark + text, args.output)
-        return _gate(metrics.job, args)
+        if format == "csv" and args.output and not text.isascii():
+            # Without a byte order mark, Excel reads a file in the machine's own code page.
+            text = "\ufeff" + text
+        _write_output(text, args.output)
+        return _apply_gates(metrics.job, args)
 
-    return run
+    return handle
 
 
 def compare(parser: argparse.ArgumentParser) -> Handler:
+    """`compare`: compare two jobs, or two arms of one, task by task."""
     parser.add_argument("job_a", type=Path, metavar="A", help=_JOB_HELP)
     parser.add_argument(
         "job_b", type=Path, metavar="B", nargs="?", help="another; leave it out to compare within A"
@@ -73,53 +75,59 @@ def compare(parser: argparse.ArgumentParser) -> Handler:
     parser.add_argument("--format", choices=["table", "json", "markdown"], default="table")
     parser.add_argument("-o", "--output", type=Path, help="write to this file")
 
-    def run(args: argparse.Namespace) -> int:
+    def handle(args: argparse.Namespace) -> int:
         comparison = compare_jobs(args.job_a, args.job_b, arm_a=args.a, arm_b=args.b)
         lines = tables.comparison_lines(comparison)
         if args.format == "markdown":
-            lines = [f"{'  ' * line.startswith(' ')}- {tables.markdown_text(line.strip())}" for line in lines]
+            lines = [_markdown_bullet(line) for line in lines]
         elif args.format == "json":
             lines = [to_json(comparison.model_dump(mode="json"), indent=2).decode().rstrip()]
-        _emit("\n".join([*lines, ""]), args.output)
+        _write_output("\n".join([*lines, ""]), args.output)
         return 0
 
-    return run
+    return handle
 
 
 def report(parser: argparse.ArgumentParser) -> Handler:
+    """`report`: write the HTML report of some jobs."""
     parser.add_argument("jobs", nargs="*", type=Path, default=[Path("jobs")], metavar="JOB", help=_JOB_HELP)
     parser.add_argument("-o", "--output", type=Path, default=Path("report.html"), help="default: report.html")
 
-    def run(args: argparse.Namespace) -> int:
+    def handle(args: argparse.Namespace) -> int:
         from pytest_benchflow.jobs.report.page import write_report
 
         write_report(args.jobs, args.output)
         print(f"Wrote {args.output}")
         return 0
 
-    return run
+    return handle
 
 
 def merge(parser: argparse.ArgumentParser) -> Handler:
+    """`merge`: join a job's shards into a new job, and print its summary."""
     parser.add_argument(
         "jobs", nargs="+", type=Path, metavar="JOB", help="the shards, or folders that hold them"
     )
     parser.add_argument("-o", "--output", type=Path, required=True, help="the new job's folder")
     parser.add_argument("--partial", action="store_true", help="merge although shards are missing")
 
-    def run(args: argparse.Namespace) -> int:
+    def handle(args: argparse.Namespace) -> int:
         from pytest_benchflow.jobs.merge import merge_jobs
 
         merge_jobs(args.jobs, args.output, partial=args.partial)
-        _emit(collect_metrics(args.output).render(), None)
+        _write_output(collect_metrics(args.output).render(), None)
         return 0
 
-    return run
+    return handle
 
 
 def export_job(job: Path, format: str | None, output: str | Path | None, *, content: bool = False) -> int:
-    """`export JOB`. For `otlp`, `output` may be a collector's URL, and `content` adds the conversation."""
-    stored, format = read_job(job), format or "harbor"
+    """Export a job in another tool's format, for `export JOB`, and return the exit status.
+
+    For `otlp`, `output` may be a collector's URL, and `content` adds the conversation.
+    """
+    stored = read_job(job)
+    format = format or "harbor"
     if format not in JOB_FORMATS:
         raise ConfigError(f"A job cannot be exported as {format}. Give one of: {', '.join(JOB_FORMATS)}.")
     if output is None:
@@ -129,7 +137,8 @@ def export_job(job: Path, format: str | None, output: str | Path | None, *, cont
     if format == "otlp" and str(output).startswith(("http://", "https://")):
         from pytest_benchflow.exports.otlp import send_traces
 
-        print(f"Sent {send_traces(stored.results, str(output), content=content)} spans.")
+        sent = send_traces(stored.results, str(output), content=content)
+        print(f"Sent {sent} spans.")
         return 0
     for path in _write_export(stored, format, Path(output), content):
         print(f"Wrote {path}")
@@ -137,6 +146,7 @@ def export_job(job: Path, format: str | None, output: str | Path | None, *, cont
 
 
 def _write_export(job: StoredJob, format: str, output: Path, content: bool) -> list[Path]:
+    """Write the job in one of `JOB_FORMATS`, and return the paths written."""
     from pytest_benchflow.exports import harbor, inspect_log, ors, otlp
 
     if format == "harbor":
@@ -150,8 +160,15 @@ def _write_export(job: StoredJob, format: str, output: Path, content: bool) -> l
     return [output]
 
 
-def _gate(job: StoredJob, args: argparse.Namespace) -> int:
-    if (args.fail_under, args.max_errors, args.baseline) == (None, None, None):
+def _markdown_bullet(line: str) -> str:
+    """A line as an item of a Markdown list. An indented line becomes a nested item."""
+    indent = "  " if line.startswith(" ") else ""
+    return f"{indent}- {tables.markdown_text(line.strip())}"
+
+
+def _apply_gates(job: StoredJob, args: argparse.Namespace) -> int:
+    """Check the job against the gates given, if any. Prints the findings, and returns the exit status."""
+    if args.fail_under is None and args.max_errors is None and args.baseline is None:
         return 0
     verdict = check_gates(
         job.results,
@@ -166,7 +183,8 @@ def _gate(job: StoredJob, args: argparse.Namespace) -> int:
     return 0 if verdict.ok else 1
 
 
-def _emit(text: str, output: Path | None) -> None:
+def _write_output(text: str, output: Path | None) -> None:
+    """Write the text as UTF-8 to the file, or to stdout without one, whatever the locale."""
     data = text.encode("utf-8", "replace")
     if output:
         write_file(output, data)
@@ -176,7 +194,7 @@ def _emit(text: str, output: Path | None) -> None:
         sys.stdout.buffer.flush()
 
 
-def _share(text: str) -> float:
+def _parse_fraction(text: str) -> float:
     try:
         value = float(text)
     except ValueError:
@@ -186,7 +204,7 @@ def _share(text: str) -> float:
     return value
 
 
-def _count(text: str) -> int:
+def _parse_count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
     return int(text)

@@ -2,9 +2,9 @@
 
 import argparse
 import os
-from collections.abc import Callable
 from pathlib import Path
 
+from pytest_benchflow.cli import Handler
 from pytest_benchflow.tasks.detect import find_manifest
 
 #: In pytest's own order of preference.
@@ -19,7 +19,8 @@ _INI_FILES = (
 )
 
 
-def run(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], int]:
+def run(parser: argparse.ArgumentParser) -> Handler:
+    """`run`: start pytest, and pass on every argument that this command does not know."""
     parser.usage = "%(prog)s [RUN_FILE.yaml] [TASKS ...] [--concurrency N] [pytest's options]"
     parser.epilog = "All other arguments go to pytest. `pytest --help` lists the --bench-* options."
     parser.allow_abbrev = False
@@ -30,29 +31,37 @@ def run(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], int]:
     def handle(arguments: argparse.Namespace) -> int:
         import pytest
 
-        words, run_file = list(arguments.rest), arguments.config
-        if words and run_file is None and words[0][:1] != "-" and words[0].endswith((".yaml", ".yml")):
+        words = list(arguments.rest)
+        run_file = arguments.config
+        if run_file is None and words and _is_run_file(words[0]):
             run_file = words.pop(0)
         ours = {"--bench-config": run_file, "--bench-concurrency": arguments.concurrency}
         options = [f"{name}={value}" for name, value in ours.items() if value is not None]
-        chosen = any(word.startswith(("-c", "--config-file")) for word in words)
+        names_ini_file = any(word.startswith(("-c", "--config-file")) for word in words)
         try:
-            return int(pytest.main([*([] if chosen else _configuration(Path.cwd())), *options, *words]))
+            ini_options = [] if names_ini_file else _ini_options(Path.cwd())
+            return int(pytest.main([*ini_options, *options, *words]))
         except pytest.UsageError as error:
             parser.error(str(error))
 
     return handle
 
 
-def _configuration(here: Path) -> list[str]:
-    """The nearest ini file at or above `here` that is in no task, or else none at all."""
+def _is_run_file(word: str) -> bool:
+    return not word.startswith("-") and word.endswith((".yaml", ".yml"))
+
+
+def _ini_options(here: Path) -> list[str]:
+    """The options that give pytest the nearest ini file at or above `here` that is in no task, or none."""
     from _pytest.config.findpaths import load_config_dict_from_file
 
     folders = [here, *here.parents]
     tasks = [folder for folder in folders if find_manifest(folder)]
     outside = list(tasks[-1].parents) if tasks else folders
-    for file in (folder / name for folder in outside for name in _INI_FILES):
-        if file.is_file() and load_config_dict_from_file(file) is not None:
-            return [f"--config-file={file}"]
+    for folder in outside:
+        for name in _INI_FILES:
+            file = folder / name
+            if file.is_file() and load_config_dict_from_file(file) is not None:
+                return [f"--config-file={file}"]
     root = outside[0] if outside else here
     return [f"--config-file={os.devnull}", f"--rootdir={root}", f"--confcutdir={root}"]

@@ -1,19 +1,19 @@
-"""`pytest-benchflow scripted-server`."""
+"""`pytest-benchflow scripted-server`: a model endpoint whose replies are scripted."""
 
 import argparse
 import signal
 import sys
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from pytest_benchflow.cli import Handler
 from pytest_benchflow.models.dialects.wire import DIALECTS
 from pytest_benchflow.models.scripted.server import ScriptedServer, SeenRequest
 
 
-def scripted_server(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], int]:
-    """Serve a scripted model, so that real agents run with no key."""
+def scripted_server(parser: argparse.ArgumentParser) -> Handler:
+    """`scripted-server`: serve a scripted model until Ctrl-C, so that real agents run with no key."""
     parser.add_argument("script", nargs="?", type=Path, help="a YAML file of rules")
     parser.add_argument(
         "--solve",
@@ -39,10 +39,11 @@ def _serve(args: argparse.Namespace) -> int:
         host=args.host,
         port=args.port,
         keep=0,
-        on_request=None if args.quiet else _show,
+        on_request=None if args.quiet else _print_request,
     )
     for reason in server.unsolved:
         print(f"Left out: {reason}", file=sys.stderr)
+    # SIGTERM then stops the server as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), server:
         print(f"Serving until Ctrl-C. Run tasks with --bench-base-url={server.url}", flush=True)
@@ -50,6 +51,6 @@ def _serve(args: argparse.Namespace) -> int:
     return 0
 
 
-def _show(request: SeenRequest) -> None:
+def _print_request(request: SeenRequest) -> None:
     reply = request.reply.model_dump_json(exclude_defaults=True)
     print(f"{request.dialect} {request.model!r}: {reply:.100}", file=sys.stderr, flush=True)

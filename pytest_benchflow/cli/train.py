@@ -1,15 +1,16 @@
-"""`train convert`: stored jobs as rows for trainers."""
+"""`pytest-benchflow train convert`: stored jobs as rows for trainers."""
 
 import argparse
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
+from pytest_benchflow.cli import Handler
 from pytest_benchflow.exports.training import FORMATS, Selection, convert
 from pytest_benchflow.jobs.reading import read_results
 
 
-def train(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], int]:
+def train(parser: argparse.ArgumentParser) -> Handler:
+    """`train convert`: write the scored rollouts of some jobs as training rows."""
     actions = parser.add_subparsers(dest="action", required=True)
     command = actions.add_parser("convert", help="write scored rollouts as training rows, grouped by task")
     command.add_argument(
@@ -28,18 +29,18 @@ def train(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], int
         "--controls", action="store_true", help="keep the oracle's and other controls' rollouts"
     )
 
-    def run(args: argparse.Namespace) -> int:
-        unique = {result.rollout_dir.resolve(): result for job in args.jobs for result in read_results(job)}
+    def handle(args: argparse.Namespace) -> int:
+        # By folder, so that a rollout counts once however many of the paths lead to it.
+        results = {}
+        for job in args.jobs:
+            for result in read_results(job):
+                results[result.rollout_dir.resolve()] = result
         selection = Selection(args.min_reward, args.controls, args.per_call, args.pairs)
-        done = convert(list(unique.values()), args.format, args.output, selection)
-        left_out = [f"Left out: {done.reasons}."] if done.left_out else []
-        print(
-            f"Wrote {done.rows} {args.format} rows to {args.output}.",
-            *left_out,
-            *done.notes,
-            sep="\n",
-            file=sys.stderr,
-        )
+        done = convert(list(results.values()), args.format, args.output, selection)
+        lines = [f"Wrote {done.rows} {args.format} rows to {args.output}."]
+        if done.left_out:
+            lines.append(f"Left out: {done.reasons}.")
+        print(*lines, *done.notes, sep="\n", file=sys.stderr)
         return 0
 
-    return run
+    return handle

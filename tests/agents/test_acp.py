@@ -5,7 +5,7 @@ import json
 import pytest
 
 from pytest_benchflow.agents.drivers import base
-from pytest_benchflow.agents.drivers.acp_updates import Updates
+from pytest_benchflow.agents.drivers.acp_updates import UpdateCollector
 from tests.support.agents import FAKES, OFFLINE, ROOT, SOLVE, ended, log_of, texts
 from tests.support.tasks import TEST
 
@@ -177,7 +177,7 @@ async def test_the_worked_acp_agent_brings_its_own_python(roll, make_task):
 
 def gathered(*reports):
     events = []
-    updates = Updates(lambda kind, time=None, **fields: events.append((kind, fields)))
+    updates = UpdateCollector(lambda kind, time=None, **fields: events.append((kind, fields)))
     for report in reports:
         updates.add({"sessionUpdate": "tool_call_update", "toolCallId": "c", **report})
     updates.finish()

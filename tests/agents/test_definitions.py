@@ -11,7 +11,7 @@ import tomli_w
 from hypothesis import given, settings, strategies as st
 
 from pytest_benchflow.agents import registry
-from pytest_benchflow.agents.definition import LaunchSettings, define
+from pytest_benchflow.agents.definition import LaunchSettings, parse_definition
 from pytest_benchflow.agents.protocol import AgentSetup
 from pytest_benchflow.agents.registry import catalog, find_agent, register_agent
 from pytest_benchflow.cli.main import main
@@ -269,4 +269,4 @@ VALUES = st.recursive(
 @given(st.dictionaries(KEYS, VALUES, max_size=3))
 def test_any_table_is_a_definition_or_a_config_error(table):
     with contextlib.suppress(ConfigError):
-        assert define({"name": "a", "command": "a", **table}, "a.toml", ROOT).command
+        assert parse_definition({"name": "a", "command": "a", **table}, "a.toml", ROOT).command

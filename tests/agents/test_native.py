@@ -191,7 +191,7 @@ async def test_claudes_own_options(drive, roll, make_task):
 
 
 @only_claude
-async def test_a_turn_lasts_until_a_background_subagent_is_done(drive, make_task):
+async def test_a_turn_lasts_until_a_background_subagent_is_done(drive, roll, make_task):
     delegate = {
         "description": "Help",
         "prompt": "Subtask 7",
@@ -203,3 +203,5 @@ async def test_a_turn_lasts_until_a_background_subagent_is_done(drive, make_task
         {"regex": "(?m)^Subtask 7$", "replies": [{"shell": SOLVE, "delay": 1}, "Helped."]},
     ]
     assert ended(await drive(make_task(), script)) == ("passed", None)
+    # On a slow machine the subagent could finish by luck. Only a turn that waited passes its report on.
+    assert "Waiting." in sent(roll.requests[-1]) and "Helped." in sent(roll.requests[-1])

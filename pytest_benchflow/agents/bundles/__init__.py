@@ -1,0 +1,1 @@
+"""Bundles: agents and their runtimes, installed once on the host and mounted into sandboxes."""

@@ -9,6 +9,7 @@ import shutil
 import stat
 import sys
 import sysconfig
+from codecs import BOM_UTF8
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -25,18 +26,20 @@ from pytest_benchflow.core.scripts import clean_script
 if TYPE_CHECKING:
     from pytest_benchflow.agents.bundles.tools import Tools
 
-#: Raised when the same recipe would give another tree.
-_LAYOUT = 1
+#: Part of each bundle's key. Increase it when the same recipe would give different files.
+_LAYOUT_VERSION = 1
 _RATTLER = "py-rattler>=0.30,<0.31"
+#: The Node that runs npm on the host, for a bundle that has no Node of its own.
 _NODE_FOR_NPM = "24"
 _NPM_ARCH = {"x86_64": "x64", "aarch64": "arm64"}
 _CONDA_ARCH = {"x86_64": "64", "aarch64": "aarch64", "arm64": "arm64"}
-_NOT_FILES = (".git", ".env", ".venv", "__pycache__")
+#: Left out of the user's files.
+_IGNORED_NAMES = (".git", ".env", ".venv", "__pycache__")
 
 
 @dataclass(frozen=True)
 class Bundle:
-    """One agent at one version, for one architecture."""
+    """A cached folder on the host that holds one agent, at one version, for one architecture."""
 
     name: str
     version: str | None
@@ -45,30 +48,35 @@ class Bundle:
 
     @cached_property
     def key(self) -> str:
-        local = [
-            Path(package) for package in (*self.recipe.pypi, *self.recipe.npm) if package.startswith("/")
-        ]
-        content = [_digest(path) for path in (*local, self.recipe.files) if path]
+        """The bundle's name in the cache. It changes with the recipe, and with the local files in that."""
+        packages = (*self.recipe.pypi, *self.recipe.npm)
+        local_paths = [Path(package) for package in packages if package.startswith("/")]
+        if self.recipe.files:
+            local_paths.append(self.recipe.files)
+        content = [_digest(path) for path in local_paths]
         recipe = self.recipe.model_dump(exclude={"files"})
-        digest = short_hash(json.dumps([_LAYOUT, recipe, content]))
+        digest = short_hash(json.dumps([_LAYOUT_VERSION, recipe, content]))
         return f"{slug(self.name)}-{slug(self.version or '0')}-{self.arch}-{self.recipe.libc}-{digest}"
 
     @property
     def target(self) -> str:
-        """Where sandboxes see it. It names no version, since paths reach prompts and so recordings."""
+        """Its path in sandboxes. This names no version, since paths reach prompts and so recordings."""
         return f"{BUNDLE_ROOT}/{slug(self.name)}"
 
     @property
     def paths(self) -> dict[str, str]:
-        """The placeholders that a definition has for it."""
+        """The values of a definition's `{bundle}`, `{python}` and `{node}` placeholders."""
         programs = f"{self.target}/runtime/bin"
         return {"bundle": self.target, "python": f"{programs}/python", "node": f"{programs}/node"}
 
     @property
     def folder(self) -> Path:
+        """Its path on the host, which exists once it is installed."""
         return cache_dir("bundles") / self.key
 
     async def install(self, ca_bundle: Path | None, log: OutputSink) -> Mount:
+        """Install the bundle unless the cache has it, and return the mount for a sandbox."""
+
         async def fill(draft: Path) -> None:
             from pytest_benchflow.agents.bundles.tools import Tools
 
@@ -88,10 +96,10 @@ class Bundle:
 
     async def _fill(self, draft: Path, tools: "Tools") -> None:
         recipe = self.recipe
-        if runtime := self._runtime:
-            subdir = f"linux-{_CONDA_ARCH[self.arch]}"
-            await _fetch_runtime(tools, runtime, subdir, draft / "runtime", f"{self.target}/runtime")
-            await asyncio.to_thread(_trim, draft / "runtime")
+        if runtime := self._runtime_package:
+            conda_platform = f"linux-{_CONDA_ARCH[self.arch]}"
+            await _fetch_runtime(tools, runtime, conda_platform, draft / "runtime", f"{self.target}/runtime")
+            await asyncio.to_thread(_remove_headers_and_manuals, draft / "runtime")
         if recipe.pypi:
             await self._add_wheels(draft, tools)
         if recipe.npm:
@@ -99,54 +107,58 @@ class Bundle:
         if recipe.files:
             await asyncio.to_thread(_copy_files, recipe.files, draft / "files")
         if recipe.python:
-            await self._compile(draft, tools)
-        await asyncio.to_thread(_open_to_all, draft)
+            await self._compile_bytecode(draft, tools)
+        await asyncio.to_thread(_make_readable_by_all, draft)
 
     @property
-    def _runtime(self) -> str | None:
+    def _runtime_package(self) -> str | None:
+        """The conda-forge package of the bundle's private runtime, if it has one."""
         if self.recipe.python:
             return f"python={self.recipe.python}"
         return f"nodejs={self.recipe.node}" if self.recipe.node else None
 
-    def _pinned(self, packages: tuple[str, ...], arch: str) -> list[str]:
+    def _fill_package_names(self, packages: tuple[str, ...], arch: str) -> list[str]:
         return [name.replace("{version}", self.version or "").replace("{arch}", arch) for name in packages]
 
     async def _add_wheels(self, draft: Path, tools: "Tools") -> None:
-        """Into the runtime's own site-packages, so that no variable need name them."""
-        packages = self._pinned(self.recipe.pypi, self.arch)
+        """Install the PyPI packages in the runtime's site-packages, so that no variable need name them.
+
+        Without a runtime, the wheels are only unpacked into the bundle, without their dependencies.
+        """
+        packages = self._fill_package_names(self.recipe.pypi, self.arch)
         options = ("--python-platform", f"{self.arch}-manylinux_2_28")
         if not self.recipe.python:
-            return await tools.pip_install(packages, draft, *options, "--only-binary=:all:", deps=False)
+            await tools.pip_install(packages, draft, *options, "--only-binary=:all:", deps=False)
+            return
         version = ".".join(self.recipe.python.split(".")[:2])
         site = draft / f"runtime/lib/python{version}/site-packages"
         await tools.pip_install(packages, site, *options, "--python-version", version)
         if (site / "bin").is_dir():
             (site / "bin").rename(draft / "bin")
-        return None
 
     async def _add_npm(self, draft: Path, tools: "Tools") -> None:
         runtime = await self._host_runtime(draft, tools, f"nodejs={self.recipe.node or _NODE_FOR_NPM}")
         (draft / "package.json").write_text('{"private": true}')
+        npm = (runtime / "bin/node", runtime / "lib/node_modules/npm/bin/npm-cli.js")
         await tools.run(
-            *(
-                runtime / "bin/node",
-                runtime / "lib/node_modules/npm/bin/npm-cli.js",
-                "install",
-                "--prefix",
-                draft,
-            ),
+            *npm,
+            *("install", "--prefix", draft),
             *("--os=linux", f"--cpu={_NPM_ARCH[self.arch]}", "--libc=glibc", "--install-links", "--omit=dev"),
             # Install scripts would run on the host, and for the host's platform. `--force` lets npm take a
             # package that is only for the image's platform.
             *("--ignore-scripts", "--force", "--no-audit", "--no-fund", "--no-update-notifier"),
-            *self._pinned(self.recipe.npm, _NPM_ARCH[self.arch]),
+            *self._fill_package_names(self.recipe.npm, _NPM_ARCH[self.arch]),
             cwd=draft,
         )
 
-    async def _compile(self, draft: Path, tools: "Tools") -> None:
-        """A read-only bundle cannot cache bytecode, and compiling at each start costs up to a minute."""
+    async def _compile_bytecode(self, draft: Path, tools: "Tools") -> None:
+        """Compile the bundle's Python files now.
+
+        A read-only bundle cannot cache bytecode, and compiling at each start costs up to a minute.
+        """
         runtime = await self._host_runtime(draft, tools, f"python={self.recipe.python}")
-        # Unchecked, since copying a bundle changes its times. Files that are not valid Python are data.
+        # The bytecode is never checked against its source, since copying a bundle changes the files' times.
+        # Files that are not valid Python are data, so errors are ignored.
         code = (
             "import compileall, py_compile, sys; compileall.compile_dir(sys.argv[1], quiet=2, force=True, "
             "workers=0, ddir=sys.argv[2], invalidation_mode=py_compile.PycInvalidationMode.UNCHECKED_HASH)"
@@ -154,82 +166,81 @@ class Bundle:
         await tools.run(runtime / "bin/python", "-I", "-Wignore", "-c", code, draft, self.target, cwd=draft)
 
     async def _host_runtime(self, draft: Path, tools: "Tools", package: str) -> Path:
-        """The same runtime for the host: the bundle's own, where the host can run that."""
-        subdir = f"{'osx' if sys.platform == 'darwin' else 'linux'}-{_CONDA_ARCH[platform.machine()]}"
-        if package == self._runtime and subdir == f"linux-{_CONDA_ARCH[self.arch]}":
+        """The folder of a runtime that the host can run: the bundle's own if it fits, or a cached one."""
+        system = "osx" if sys.platform == "darwin" else "linux"
+        conda_platform = f"{system}-{_CONDA_ARCH[platform.machine()]}"
+        if package == self._runtime_package and conda_platform == f"linux-{_CONDA_ARCH[self.arch]}":
             return draft / "runtime"
         return await cached_folder(
             "tools",
-            slug(f"{package}-{subdir}"),
-            lambda folder: _fetch_runtime(tools, package, subdir, folder, ""),
+            slug(f"{package}-{conda_platform}"),
+            lambda folder: _fetch_runtime(tools, package, conda_platform, folder, ""),
         )
 
 
-async def _fetch_runtime(tools: "Tools", package: str, subdir: str, folder: Path, seen_as: str) -> None:
+async def _fetch_runtime(
+    tools: "Tools", package: str, conda_platform: str, folder: Path, sandbox_path: str
+) -> None:
+    """Install a conda-forge package in `folder` by running fetch_runtime.py, fetching py-rattler first."""
     rattler = await cached_folder(
         "tools",
         f"rattler-{short_hash(_RATTLER)}-{sysconfig.get_platform()}",
         lambda draft: tools.pip_install([_RATTLER], draft, "--only-binary=:all:"),
     )
     await tools.run(
-        *(
-            sys.executable,
-            "-P",
-            Path(__file__).with_name("fetch_runtime.py"),
-            package,
-            subdir,
-            folder,
-            seen_as,
-        ),
-        cache_dir("downloads"),
+        *(sys.executable, "-P", Path(__file__).with_name("fetch_runtime.py")),
+        *(package, conda_platform, folder, sandbox_path, cache_dir("downloads")),
         cwd=rattler,
         env={"PYTHONPATH": str(rattler)},
     )
 
 
-def _trim(runtime: Path) -> None:
-    """Headers and manuals are thousands of files that every copy of the bundle would carry."""
+def _remove_headers_and_manuals(runtime: Path) -> None:
+    """Remove thousands of files that no agent needs, and that every copy of the bundle would carry."""
     for name in ("include", "man", "share/man", "share/doc", "conda-meta"):
         shutil.rmtree(runtime / name, ignore_errors=True)
 
 
-def _own_files(folder: Path) -> list[Path]:
+def _files_of(folder: Path) -> list[Path]:
+    """The files under a folder of the user's, in order. `folder` may also be a single file."""
     if not folder.exists():
         raise ConfigError(f"{folder}: does not exist. Correct the path in the agent's [install] table.")
     found = [folder] if folder.is_file() else []
     for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if name not in _NOT_FILES]
-        found += [Path(parent, name) for name in files if name not in _NOT_FILES]
+        folders[:] = [name for name in folders if name not in _IGNORED_NAMES]
+        found += [Path(parent, name) for name in files if name not in _IGNORED_NAMES]
     return sorted(path for path in found if path.is_file())
 
 
-def _name_in(source: Path, path: Path) -> Path:
+def _relative_name(source: Path, path: Path) -> Path:
     return path.relative_to(source.parent if path == source else source)
 
 
 def _digest(folder: Path) -> str:
+    """A hash of the names, execute permissions and contents of the user's files."""
     digest = hashlib.sha256()
-    for path in _own_files(folder):
+    for path in _files_of(folder):
         with path.open("rb") as file:
             content = hashlib.file_digest(file, "sha256").hexdigest()
-        digest.update(os.fsencode(f"{_name_in(folder, path)}\0{os.access(path, os.X_OK)}\0{content}\0"))
+        digest.update(os.fsencode(f"{_relative_name(folder, path)}\0{os.access(path, os.X_OK)}\0{content}\0"))
     return digest.hexdigest()
 
 
 def _copy_files(source: Path, target: Path) -> None:
-    for path in _own_files(source):
-        copy = target / _name_in(source, path)
+    """Copy the user's files. Scripts are made executable, and cleaned of what Windows editors add."""
+    for path in _files_of(source):
+        copy = target / _relative_name(source, path)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, copy)
         with path.open("rb") as file:
-            is_script = file.read(5).removeprefix(b"\xef\xbb\xbf").startswith(b"#!")
+            is_script = file.read(len(BOM_UTF8) + 2).removeprefix(BOM_UTF8).startswith(b"#!")
         if is_script:
             copy.chmod(0o755)
             copy.write_bytes(clean_script(path.read_bytes()))
 
 
-def _open_to_all(bundle: Path) -> None:
-    """The agent may run as any user, whatever the host's umask."""
+def _make_readable_by_all(bundle: Path) -> None:
+    """Open the bundle to every user, whatever the host's umask, since the agent may run as any."""
     for parent, _, files in os.walk(bundle):
         for path in (Path(parent), *(Path(parent, name) for name in files)):
             mode = path.lstat().st_mode

@@ -1,5 +1,6 @@
-"""A program that installs one conda-forge package for any platform. It runs apart, beside py-rattler.
+"""A program that installs one conda-forge package for any platform.
 
+It runs in a process of its own, which has py-rattler on its path.
 Arguments: the package, the platform, the folder to fill, its path in sandboxes, and the download cache.
 rattler checks each download against the channel's SHA-256.
 """
@@ -14,7 +15,8 @@ from pathlib import Path
 _SYSTEMS = {"linux": {"__linux": "4.18", "__glibc": "2.28"}, "osx": {"__osx": "13.5"}}
 
 
-async def fetch(package: str, platform: str, folder: str, seen_as: str, cache: str) -> None:
+async def fetch(package: str, platform: str, folder: str, sandbox_path: str, cache: str) -> None:
+    """Install `package` and its dependencies in `folder`, to run from `sandbox_path` unless that is empty."""
     rattler = importlib.import_module("rattler")
     system = {"__unix": "0", **_SYSTEMS[platform.partition("-")[0]]}
     records = await rattler.solve(
@@ -34,7 +36,7 @@ async def fetch(package: str, platform: str, folder: str, seen_as: str, cache: s
         folder,
         cache_dir=Path(cache, "packages"),
         platform=rattler.Subdir(platform),
-        alternative_target_prefix=seen_as or None,
+        alternative_target_prefix=sandbox_path or None,
         execute_link_scripts=False,
         show_progress=False,
     )

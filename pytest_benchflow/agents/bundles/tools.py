@@ -1,4 +1,4 @@
-"""The installers that make bundles. They are fetched on first use, and follow the user's pip settings."""
+"""Running the installers that make bundles. They are fetched on first use, and follow pip's settings."""
 
 import asyncio
 import configparser
@@ -20,6 +20,9 @@ from pytest_benchflow.core.files import read_text, write_atomically
 from pytest_benchflow.core.names import short_hash
 
 INSTALL_LIMIT_SEC = 1800
+#: How much of a failed installer's output its error shows.
+_ERROR_TAIL_BYTES = 2000
+_READ_BYTES = 2**16
 _UV = "uv>=0.8"
 _CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "PIP_CERT", "NODE_EXTRA_CA_CERTS")
 #: pip's settings, and the variables through which uv takes them.
@@ -31,7 +34,7 @@ _PIP_TO_UV = {
 
 
 def pip_settings(environ: Mapping[str, str]) -> dict[str, str]:
-    """What `pip install` would use: its files, in its order, under its variables."""
+    """The settings that `pip install` would use: from its files in its order, then from its variables."""
     home = Path(environ.get("HOME") or Path.home())
     files = [
         *(Path(folder, "pip/pip.conf") for folder in environ.get("XDG_CONFIG_DIRS", "/etc/xdg").split(":")),
@@ -52,22 +55,29 @@ def pip_settings(environ: Mapping[str, str]) -> dict[str, str]:
             raise ConfigError(
                 f"{file}: is not a valid pip configuration ({type(error).__name__}). Mend it."
             ) from None
-    pairs = [pair for section in ("global", "install") if section in parser for pair in parser.items(section)]
-    pairs += [(name[4:], value) for name, value in environ.items() if name.startswith("PIP_")]
+    pairs: list[tuple[str, str]] = []
+    for section in ("global", "install"):
+        if section in parser:
+            pairs += parser.items(section)
+    pairs += [
+        (name.removeprefix("PIP_"), value) for name, value in environ.items() if name.startswith("PIP_")
+    ]
     return {name.lower().replace("_", "-"): value.strip() for name, value in pairs if value.strip()}
 
 
 def installer_env(environ: Mapping[str, str], ca_bundle: Path | None) -> dict[str, str]:
-    """The host's environment, with pip's index, proxy and certificates spelled for every installer."""
+    """The host's environment, with pip's index, proxy and certificates in every installer's variables."""
     pip = pip_settings(environ)
     env = dict.fromkeys(("UV_SYSTEM_CERTS", "UV_NATIVE_TLS"), "1")
     env |= {variable: " ".join(pip[name].split()) for name, variable in _PIP_TO_UV.items() if name in pip}
     if "find-links" in pip:
         links = [link for link in pip["find-links"].split() if "://" in link or Path(link).exists()]
-        env |= {"UV_FIND_LINKS": ",".join(links)} if links else {}
+        if links:
+            env["UV_FIND_LINKS"] = ",".join(links)
     if "proxy" in pip:
         env |= dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), pip["proxy"])
     env |= environ
+    # An installer takes one file of certificates, so further ones are merged with those already trusted.
     extra = [Path(path) for path in (ca_bundle, pip.get("cert"), environ.get("REQUESTS_CA_BUNDLE")) if path]
     if extra:
         trusted = [
@@ -83,7 +93,7 @@ def installer_env(environ: Mapping[str, str], ca_bundle: Path | None) -> dict[st
 
 
 class Tools:
-    """Runs installers on the host."""
+    """Runs installers, such as uv and npm, on the host, and passes their output to a log."""
 
     def __init__(self, ca_bundle: Path | None, log: OutputSink) -> None:
         self.env = installer_env(os.environ, ca_bundle)
@@ -92,6 +102,7 @@ class Tools:
     async def run(
         self, *argv: str | Path, cwd: Path, env: Mapping[str, str] | None = None, stdin: str = ""
     ) -> None:
+        """Run a command to its end. Raises `AgentInstallError`, with the end of its output, if it fails."""
         process = await asyncio.create_subprocess_exec(
             *argv,
             cwd=cwd,
@@ -107,9 +118,9 @@ class Tools:
             async with asyncio.timeout(INSTALL_LIMIT_SEC):
                 process.stdin.write(stdin.encode())
                 process.stdin.close()
-                while chunk := await process.stdout.read(2**16):
+                while chunk := await process.stdout.read(_READ_BYTES):
                     self._log(chunk)
-                    tail = (tail + chunk)[-2000:]
+                    tail = (tail + chunk)[-_ERROR_TAIL_BYTES:]
                 await process.wait()
         except TimeoutError:
             tail += f"\nThe installer was stopped after {INSTALL_LIMIT_SEC} s.".encode()
@@ -124,46 +135,23 @@ class Tools:
     async def pip_install(
         self, requirements: Sequence[str], target: Path, *options: str, deps: bool = True
     ) -> None:
-        """Resolve with the index's hashes, then install only files that match them."""
+        """Install Python packages in `target` with uv, taking only files that match the index's hashes."""
         uv = str(await self._uv())
         lock = target / "requirements.lock"
         target.mkdir(parents=True, exist_ok=True)
         shared = ("--python", sys.executable, *options)
-        await self.run(
-            *(
-                uv,
-                "pip",
-                "compile",
-                "-",
-                "--quiet",
-                "--generate-hashes",
-                "--no-header",
-                "-o",
-                str(lock),
-                *shared,
-            ),
-            *(() if deps else ("--no-deps",)),
-            cwd=target,
-            stdin="\n".join(requirements),
-        )
+        resolve = [uv, "pip", "compile", "-", "--quiet", "--generate-hashes", "--no-header", "-o", str(lock)]
+        resolve += shared
+        if not deps:
+            resolve.append("--no-deps")
+        await self.run(*resolve, cwd=target, stdin="\n".join(requirements))
         # A local folder or file has no hash, so each listed hash is verified rather than required.
-        await self.run(
-            *(
-                uv,
-                "pip",
-                "install",
-                "--no-deps",
-                "--verify-hashes",
-                "--link-mode=copy",
-                "--target",
-                str(target),
-            ),
-            *("-r", str(lock), *shared),
-            cwd=target,
-        )
+        install = (uv, "pip", "install", "--no-deps", "--verify-hashes", "--link-mode=copy")
+        await self.run(*install, "--target", str(target), "-r", str(lock), *shared, cwd=target)
         lock.unlink()
 
     async def _uv(self) -> str | Path:
+        """The path of uv: the one on PATH, or else one that pip installs in the cache."""
         if found := shutil.which("uv", path=self.env.get("PATH")):
             return found
 
@@ -184,15 +172,17 @@ class Tools:
 
 
 def _pip() -> Sequence[str | Path]:
-    """pip from this environment, else the copy that Python carries to seed environments, else the PATH's."""
+    """The command that runs pip: this environment's, else the copy that Python carries, else the PATH's."""
     if importlib.util.find_spec("pip"):
         return (sys.executable, "-m", "pip")
-    seeds = (
+    wheel_folders = (
         Path(sysconfig.get_path("stdlib"), "ensurepip/_bundled"),
         sysconfig.get_config_var("WHEEL_PKG_DIR"),
     )
-    for wheel in (wheel for folder in seeds if folder for wheel in Path(folder).glob("pip-*.whl")):
-        return (sys.executable, wheel / "pip")
+    for folder in wheel_folders:
+        wheels = list(Path(folder).glob("pip-*.whl")) if folder else []
+        if wheels:
+            return (sys.executable, wheels[0] / "pip")
     if found := shutil.which("pip3") or shutil.which("pip"):
         return (found,)
     raise AgentInstallError("This machine has neither uv nor pip. Install one of them.")

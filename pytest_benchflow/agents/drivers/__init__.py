@@ -1,0 +1,1 @@
+"""Drivers: clients for agents that stay running between prompts, one for each protocol."""

@@ -1,4 +1,4 @@
-"""What all conversations with a long-lived agent share: turns, interrupts, and whose fault an end is."""
+"""The base class of drivers: turns, interrupts, and deciding whose fault a failure is."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, ClassVar, Self
 
-from pytest_benchflow.agents.definition import Definition, LaunchSettings
+from pytest_benchflow.agents.definition import AgentDefinition, LaunchSettings
 from pytest_benchflow.agents.drivers.channel import Json, JsonLineChannel
 from pytest_benchflow.agents.protocol import BUNDLE_ROOT, AgentContext, AgentSetup
 from pytest_benchflow.core import layout
@@ -18,52 +18,57 @@ START_LIMIT_SEC = 300
 #: How long an interrupted agent may still send before it is killed.
 DRAIN_SEC = 3
 #: What reading a message of an unforeseen shape can raise.
-MALFORMED = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
+_MALFORMED_ERRORS = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
 
 
 class Driver(ABC):
-    """A `Conversation`. Subclasses speak one protocol, and raise `ConnectionError` once the agent is gone."""
+    """A `Conversation` with an agent's process that stays running between prompts.
 
+    Each subclass speaks one protocol, and raises `ConnectionError` once the process is gone.
+    """
+
+    #: The protocol's name, for messages.
     protocol: ClassVar[str]
 
     def __init__(
         self,
         setup: AgentSetup,
-        seat: AgentContext,
-        definition: Definition,
+        context: AgentContext,
+        definition: AgentDefinition,
         launch: LaunchSettings,
         channel: JsonLineChannel,
     ) -> None:
-        self._setup, self._seat, self._definition, self._launch, self._channel = (
-            setup,
-            seat,
-            definition,
-            launch,
-            channel,
-        )
+        self._setup = setup
+        self._context = context
+        self._definition = definition
+        self._launch = launch
+        self._channel = channel
         self._label = f"The agent {definition.name}"
         self._answer = ""
-        self._acted = False
-        self._worked = False
-        self._idle = False
+        self._tool_used_this_turn = False
+        #: It has used a tool or finished a turn.
+        self._has_worked = False
+        #: It has been prompted, and was neither interrupted nor lost, so what it started is to outlive it.
+        self._may_have_services = False
 
     @classmethod
     def launch(cls, setup: AgentSetup, home: str) -> LaunchSettings:
-        """What the protocol adds to the definition's launch."""
+        """The launch settings that this protocol adds to the definition's."""
         return LaunchSettings()
 
     @classmethod
     async def start(
-        cls, setup: AgentSetup, seat: AgentContext, definition: Definition, launch: LaunchSettings
+        cls, setup: AgentSetup, context: AgentContext, definition: AgentDefinition, launch: LaunchSettings
     ) -> Self:
-        process = await seat.sandbox.spawn(launch.args, user=seat.user, env=launch.env)
-        driver = cls(setup, seat, definition, launch, JsonLineChannel(setup, process))
+        """Start the agent's process in the sandbox, and return once it has completed its handshake."""
+        process = await context.sandbox.spawn(launch.args, user=context.user, env=launch.env)
+        driver = cls(setup, context, definition, launch, JsonLineChannel(setup, process))
         limit = setup.config.scaled("setup", START_LIMIT_SEC)
         try:
             try:
                 async with asyncio.timeout(limit):
-                    with driver._blame():
-                        await driver._open()
+                    with driver._translate_errors():
+                        await driver._handshake()
             except TimeoutError:
                 raise driver._fault(
                     f"did not answer in {cls.protocol} within {limit:g} s. Check its command, or raise "
@@ -84,59 +89,70 @@ class Driver(ABC):
         return self._channel.last_activity
 
     async def prompt(self, text: str) -> str:
-        self._answer, self._acted, self._idle = "", False, True
+        self._answer = ""
+        self._tool_used_this_turn = False
+        self._may_have_services = True
         turn = asyncio.create_task(self._turn(text))
         try:
-            with self._blame():
+            with self._translate_errors():
                 await asyncio.shield(turn)
         except asyncio.CancelledError:
-            self._idle = False
-            await self._drain(turn)
+            self._may_have_services = False
+            await self._stop_turn(turn)
             raise
-        if not (self._answer or self._acted or (self._seat.route and self._got_going)):
+        worked_through_proxy = self._context.route is not None and self._began_work
+        if not (self._answer or self._tool_used_this_turn or worked_through_proxy):
             raise ProviderError(
                 f"{self._label} ended its turn without a word, an action or an answered model call, as "
                 f"agents do when their key or quota is refused. Check both, and see {layout.AGENT_LOG}.",
                 kind="empty-turn",
             )
-        self._worked = True
+        self._has_worked = True
         return self._answer
 
     async def close(self) -> None:
         try:
-            if self._idle:
-                self._idle = False
-                await self._leave_services()
+            if self._may_have_services:
+                self._may_have_services = False
+                await self._detach_services()
         finally:
             await self._channel.close()
 
-    async def _leave_services(self) -> None:
-        """Between turns an agent has no foreground command, so its children are services.
+    async def _detach_services(self) -> None:
+        """Kill only the agent's own programs, so that the services that it started outlive it.
 
-        Many agents keep one shell open, under which even `nohup server &` stays a descendant. Killing the
-        agent's own programs first orphans such services, which the kill of its tree then misses.
+        Between turns an agent has no foreground command, so its other descendants are services. Many agents
+        keep one shell open, under which even `nohup server &` stays a descendant. Killing the agent's own
+        programs first orphans such services, which the later kill of its process tree then misses.
         """
-        sandbox = self._seat.sandbox
-        family = [process for process in await sandbox.processes() if process.origin == self._channel.id]
-        family.sort(key=lambda process: (process.started, process.pid))
-        own = [
-            each.pid for each in family if each is family[0] or "".join(each.argv[:1]).startswith(BUNDLE_ROOT)
-        ]
-        if len(own) < len(family) and self._channel.exit_code is None:
-            await sandbox.kill(own, descendants=False)
+        sandbox = self._context.sandbox
+        tree = [process for process in await sandbox.processes() if process.origin == self._channel.id]
+        tree.sort(key=lambda process: (process.started, process.pid))
+        agent_pids = []
+        for process in tree:
+            program = process.argv[0] if process.argv else ""
+            if process is tree[0] or program.startswith(BUNDLE_ROOT):
+                agent_pids.append(process.pid)
+        if len(agent_pids) < len(tree) and self._channel.exit_code is None:
+            await sandbox.kill(agent_pids, descendants=False)
 
     @abstractmethod
-    async def _open(self) -> None:
-        """Shake hands, so that the agent is ready for a prompt."""
+    async def _handshake(self) -> None:
+        """Exchange the protocol's opening messages, so that the agent is ready for a prompt."""
 
     @abstractmethod
-    async def _turn(self, text: str) -> None: ...
+    async def _turn(self, text: str) -> None:
+        """Send a prompt, and `_emit` what the agent reports until its turn ends."""
 
     @abstractmethod
-    async def _interrupt(self) -> None: ...
+    async def _interrupt(self) -> None:
+        """Ask the agent to stop its turn."""
 
-    async def _drain(self, turn: asyncio.Task[None]) -> None:
-        """An agent that ignores the interrupt would go on working past its limit, so it is killed."""
+    async def _stop_turn(self, turn: asyncio.Task[None]) -> None:
+        """Interrupt the agent, and wait a short while for its turn to end.
+
+        An agent that ignores the interrupt would go on working past its limit, so it is killed.
+        """
         try:
             with suppress(TimeoutError, ConnectionError):
                 async with asyncio.timeout(DRAIN_SEC):
@@ -149,49 +165,61 @@ class Driver(ABC):
             await asyncio.gather(turn, return_exceptions=True)
 
     def _emit(self, type: Any, **fields: Any) -> None:
+        """Record an event, unless it is a blank message or thought. The last message is the answer."""
         event = Event(type=type, role=self._setup.role.name, **fields)
         if event.type in ("message", "thought") and not event.text.strip():
             return
         if event.type == "message":
             self._answer = event.text
         if event.type == "tool_call":
-            self._acted = self._worked = True
+            self._tool_used_this_turn = True
+            self._has_worked = True
         self._setup.journal.event(event)
 
     @property
-    def _got_going(self) -> bool:
-        """Messages prove nothing, since agents also report their errors in them."""
-        return self._worked or bool(self._seat.route and self._seat.route.answered())
+    def _began_work(self) -> bool:
+        """Whether the agent has used a tool, finished a turn or had a model call answered.
+
+        A message alone proves nothing, since agents also report their errors in messages.
+        """
+        return self._has_worked or bool(self._context.route and self._context.route.answered())
 
     def _fault(self, what: str, *, provider: bool = False) -> BenchError:
-        """An agent that never got going is not graded. Behind the proxy, that alone blames the provider."""
-        complaints = f" Its last output:\n{self._channel.complaints}" if self._channel.complaints else ""
-        message = f"{self._label} {what.rstrip('.')}.{complaints}"
-        if provider and not self._seat.route:
+        """The error to raise for a failure. `what` completes a sentence that starts with the agent's name.
+
+        `provider` means that the agent blames its model's provider. That counts only without the proxy,
+        which otherwise decides this itself. An agent that never began work is not graded.
+        """
+        message = f"{self._label} {what.rstrip('.')}."
+        if self._channel.last_output:
+            message += f" Its last output:\n{self._channel.last_output}"
+        if provider and not self._context.route:
             return ProviderError(message)
-        return AgentError(message) if self._got_going else AgentInstallError(message)
+        return AgentError(message) if self._began_work else AgentInstallError(message)
 
     @contextmanager
-    def _blame(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
+        """Turn the end of the connection, or an answer of the wrong shape, into one of our errors."""
         try:
             yield
         except ConnectionError:
-            self._idle = False
-            raise self._channel.lost or self._fault(self._channel.ending) from None
-        except MALFORMED as error:
+            self._may_have_services = False
+            raise self._channel.sandbox_error or self._fault(self._channel.end_reason) from None
+        except _MALFORMED_ERRORS as error:
             raise self._fault(f"sent an answer that is not {self.protocol} ({error!r:.200})") from None
 
     @contextmanager
-    def _tolerant(self) -> Iterator[None]:
-        """One odd progress report must not cost an agent its turn."""
+    def _skip_if_malformed(self) -> Iterator[None]:
+        """Log and skip a message of the wrong shape, so that one odd progress report costs no turn."""
         try:
             yield
-        except MALFORMED as error:
-            self._channel.complain(
+        except _MALFORMED_ERRORS as error:
+            self._channel.log_output(
                 f"[A message that is not {self.protocol} was skipped: {error!r:.200}]\n".encode()
             )
 
-    async def _next(self) -> Json:
+    async def _receive(self) -> Json:
+        """The agent's next message. Raises `ConnectionError` once there will be no more."""
         message = await self._channel.receive()
         if message is None:
             raise ConnectionError
@@ -199,9 +227,10 @@ class Driver(ABC):
 
 
 def text_of(content: Any) -> str:
-    """The text of content blocks, however the protocol wraps them. Other media are named."""
+    """The text of content blocks, however the protocol wraps them. Other media become `[their type]`."""
     if isinstance(content, list):
-        return "\n".join(filter(None, map(text_of, content)))
+        texts = (text_of(block) for block in content)
+        return "\n".join(text for text in texts if text)
     if not isinstance(content, dict):
         return "" if content is None else str(content)
     for key in ("text", "content", "resource", "newText"):

@@ -16,49 +16,58 @@ if TYPE_CHECKING:
     from pytest_benchflow.sandbox.live import LiveProcess
 
 MAX_MESSAGE_BYTES = 128 * 2**20
+_LAST_OUTPUT_BYTES = 1000
+_STDOUT = 1
+_STDERR = 2
 Json = dict[str, Any]
 
 
 class JsonLineChannel:
-    """Also a transport for the ACP SDK. All that is not a message goes to the agent's log."""
+    """Sends JSON objects to an agent's process, and receives those that it prints, one on each line.
+
+    All its other output goes to the agent's log. The ACP SDK also uses this class as its transport.
+    """
 
     def __init__(self, setup: AgentSetup, process: "LiveProcess") -> None:
         self.id = process.id
         self.last_activity = time.monotonic()
         self.exit_code: int | None = None
         #: Set where the sandbox, and not the agent, ended the stream.
-        self.lost: BenchError | None = None
-        self.ending = "closed its output"
+        self.sandbox_error: BenchError | None = None
+        #: Why there are no more messages, in words that follow the agent's name.
+        self.end_reason = "closed its output"
         self._process = process
         self._logs = ExitStack()
         self._log = self._logs.enter_context(setup.journal.log(layout.AGENT_LOG, setup.role.name))
-        self._wire = self._logs.enter_context(
+        self._message_log = self._logs.enter_context(
             setup.journal.log(f"{layout.AGENT_DIR}/{slug(setup.role.name)}.jsonl", None)
         )
         self._lines: deque[bytes] = deque()
-        self._partial = bytearray()
-        self._complaints = b""
+        self._unfinished_line = bytearray()
+        self._last_output = b""
         self._closed = False
 
     @property
-    def complaints(self) -> str:
+    def last_output(self) -> str:
         """The end of what the agent wrote besides messages."""
-        return self._complaints.decode("utf-8", "replace").strip()
+        return self._last_output.decode("utf-8", "replace").strip()
 
     async def send(self, message: Json) -> None:
-        """Writing to an agent that has gone is not an error here: `receive` tells how it went."""
+        """Send a message. If the agent has gone, this raises nothing: `receive` reports that."""
         try:
             await self._process.write(to_json(message))
         except OSError:
             pass
         except BenchError as error:
-            self.lost = error
+            self.sandbox_error = error
 
     async def receive(self) -> Json | None:
         """The next message, or None once there will be no more."""
         while self._lines or await self._read():
-            if self._lines and (message := self._parse(self._lines.popleft())) is not None:
-                return message
+            if self._lines:
+                message = self._parse(self._lines.popleft())
+                if message is not None:
+                    return message
         return None
 
     async def close(self) -> None:
@@ -69,46 +78,50 @@ class JsonLineChannel:
                 self._process.abandon()
                 await self._process.kill()
 
-    def complain(self, data: bytes) -> None:
+    def log_output(self, data: bytes) -> None:
+        """Write output that is not a message to the agent's log, and keep its end for error messages."""
         self._log(data)
-        self._complaints = (self._complaints + data[-1000:])[-1000:]
+        self._last_output = (self._last_output + data[-_LAST_OUTPUT_BYTES:])[-_LAST_OUTPUT_BYTES:]
 
     async def _read(self) -> bool:
+        """Take in one chunk of the process's output. Returns False once there will be no more."""
         try:
             chunk = await self._process.read()
-            if chunk is None and self._partial:
-                chunk = (1, b"\n")
+            if chunk is None and self._unfinished_line:
+                chunk = (_STDOUT, b"\n")  # The last line may lack its newline.
             if chunk is None:
                 code = await self._process.wait()
-                self.exit_code, self.ending = None if self._closed else code, f"exited with code {code}"
+                self.exit_code = None if self._closed else code
+                self.end_reason = f"exited with code {code}"
                 return False
         except BenchError as error:
-            self.lost = error
+            self.sandbox_error = error
             return False
         self.last_activity = time.monotonic()
         stream, data = chunk
-        if stream == 2:
-            self.complain(data)
+        if stream == _STDERR:
+            self.log_output(data)
             return True
-        self._partial += data
+        self._unfinished_line += data
         if b"\n" in data:
-            *lines, rest = bytes(self._partial).split(b"\n")
+            *lines, rest = bytes(self._unfinished_line).split(b"\n")
             self._lines.extend(lines)
-            self._partial = bytearray(rest)
-        if len(self._partial) > MAX_MESSAGE_BYTES:
-            self.ending = f"sent a message over the limit of {MAX_MESSAGE_BYTES >> 20} MiB"
-            self._partial.clear()
+            self._unfinished_line = bytearray(rest)
+        if len(self._unfinished_line) > MAX_MESSAGE_BYTES:
+            self.end_reason = f"sent a message over the limit of {MAX_MESSAGE_BYTES >> 20} MiB"
+            self._unfinished_line.clear()
             return False
         return True
 
     def _parse(self, line: bytes) -> Json | None:
+        """The message on a line, or None if it holds no JSON object. Either way the line is logged."""
         try:
             message = json.loads(line.decode("utf-8", "replace"))
         except (ValueError, RecursionError):
             message = None
         if isinstance(message, dict):
-            self._wire(line + b"\n")
+            self._message_log(line + b"\n")
             return message
         if line.strip():
-            self.complain(line + b"\n")
+            self.log_output(line + b"\n")
         return None

@@ -1,4 +1,4 @@
-"""Codex's own protocol: `codex app-server`, which is JSON-RPC without the version field."""
+"""The driver for Codex's own protocol: `codex app-server`, which is JSON-RPC without the version field."""
 
 import json
 from typing import Any
@@ -10,13 +10,15 @@ from pytest_benchflow.agents.drivers.channel import Json
 from pytest_benchflow.agents.protocol import AgentSetup
 from pytest_benchflow.core.errors import AgentError
 
-_OWN_ENDS = {
+#: The kind of error for each `codexErrorInfo` with which Codex ends a turn by its own doing.
+_ERROR_KINDS = {
     "contextWindowExceeded": "agent-overflow",
     "sessionBudgetExceeded": "agent-cap",
     "cyberPolicy": "agent-refusal",
     "misalignmentPolicyViolation": "agent-refusal",
 }
 #: For each kind of item that is a tool's use: the tool's name, and the fields that are its arguments.
+#: A name of None means that the item names the tool.
 _TOOLS = {
     "commandExecution": ("exec_command", ("command", "cwd")),
     "fileChange": ("apply_patch", ("changes",)),
@@ -26,10 +28,14 @@ _TOOLS = {
     "mcpToolCall": (None, ()),
     "dynamicToolCall": (None, ()),
 }
-_OUTPUTS = ("aggregatedOutput", "error", "result", "contentItems", "results", "status")
+#: The fields that may hold a tool's output. The first that is set is used.
+_OUTPUT_FIELDS = ("aggregatedOutput", "error", "result", "contentItems", "results", "status")
+_METHOD_NOT_FOUND = -32601
 
 
 class CodexDriver(Driver):
+    """A conversation with Codex, on one of its threads."""
+
     protocol = "Codex's protocol"
 
     @classmethod
@@ -46,100 +52,126 @@ class CodexDriver(Driver):
                 table["enabled_tools"] = server.tools
         return LaunchSettings(files={"config.toml": {"mcp_servers": servers}})
 
-    async def _open(self) -> None:
-        self._requests = 0
+    async def _handshake(self) -> None:
+        self._request_count = 0
         self._turn_id: str | None = None
-        self._thread: str | None = None
-        self._ended: Json | None = None
-        self._calls: set[str] = set()
+        self._thread_id: str | None = None
+        self._completed_turn: Json | None = None
+        self._open_calls: set[str] = set()
         await self._request("initialize", {"clientInfo": {"name": "pytest-benchflow", "version": "1"}})
         await self._channel.send({"method": "initialized"})
         settings = {
-            "cwd": self._seat.sandbox.workdir,
+            "cwd": self._context.sandbox.workdir,
             "approvalPolicy": "never",
             "sandbox": "danger-full-access",
         }
-        self._thread = (await self._request("thread/start", settings))["thread"]["id"]
+        self._thread_id = (await self._request("thread/start", settings))["thread"]["id"]
 
     async def _turn(self, text: str) -> None:
-        self._ended = self._turn_id = None
-        prompt = {"threadId": self._thread, "input": [{"type": "text", "text": text}]}
+        self._completed_turn = None
+        self._turn_id = None
+        prompt = {"threadId": self._thread_id, "input": [{"type": "text", "text": text}]}
         self._turn_id = (await self._request("turn/start", prompt))["turn"]["id"]
-        while self._ended is None:
-            await self._handle(await self._next())
-        self._judge(self._ended)
+        while self._completed_turn is None:
+            await self._handle(await self._receive())
+        self._raise_if_failed(self._completed_turn)
 
     async def _interrupt(self) -> None:
-        await self._send("turn/interrupt", {"threadId": self._thread, "turnId": self._turn_id})
+        await self._send("turn/interrupt", {"threadId": self._thread_id, "turnId": self._turn_id})
 
     async def _send(self, method: str, params: Json) -> int:
-        self._requests = number = self._requests + 1
-        await self._channel.send({"id": number, "method": method, "params": params})
-        return number
+        """Send a request without waiting for its response, and return its id."""
+        self._request_count += 1
+        request_id = self._request_count
+        await self._channel.send({"id": request_id, "method": method, "params": params})
+        return request_id
 
     async def _request(self, method: str, params: Json) -> Any:
-        number = await self._send(method, params)
-        while (message := await self._next()).get("id") != number or "method" in message:
+        """Send a request and return its result, handling the other messages that come before that."""
+        request_id = await self._send(method, params)
+        while True:
+            message = await self._receive()
+            if message.get("id") == request_id and "method" not in message:
+                break
             await self._handle(message)
         if "error" in message:
             raise self._fault(f"refused {method}: {message['error'].get('message')}")
         return message["result"]
 
     async def _handle(self, message: Json) -> None:
-        method, params = message.get("method"), message.get("params") or {}
+        """Answer a request from Codex, or record a notification."""
+        method = message.get("method")
+        params = message.get("params") or {}
         if method and "id" in message:
-            await self._channel.send({"id": message["id"], **_reply(method)})
+            await self._channel.send({"id": message["id"], **_reply_to_request(method)})
             return
-        with self._tolerant():
+        with self._skip_if_malformed():
             # Sub-agents report on threads of their own.
-            own = params.get("threadId") == self._thread
-            if method == "turn/completed" and own:
-                self._ended = params["turn"]
+            on_main_thread = params.get("threadId") == self._thread_id
+            if method == "turn/completed" and on_main_thread:
+                self._completed_turn = params["turn"]
             elif method in ("item/started", "item/completed"):
-                self._on_item(params["item"], own=own, done=method == "item/completed")
+                self._on_item(params["item"], on_main_thread=on_main_thread, done=method == "item/completed")
             elif method == "error":
                 self._emit("notice", text=params["error"]["message"])
 
-    def _on_item(self, item: Json, *, own: bool, done: bool) -> None:
+    def _on_item(self, item: Json, *, on_main_thread: bool, done: bool) -> None:
         if item["type"] in _TOOLS:
             self._on_tool(item, done)
         elif done and item["type"] == "agentMessage":
-            self._emit("message" if own else "notice", text=item["text"])
+            self._emit("message" if on_main_thread else "notice", text=item["text"])
         elif done and item["type"] == "reasoning":
             self._emit("thought", text=text_of(item.get("content") or item.get("summary")))
         elif done and item["type"] == "contextCompaction":
             self._emit("notice", text="The context was compacted.")
 
     def _on_tool(self, item: Json, done: bool) -> None:
+        """Record a tool's call when it is first reported, and its result once it is done."""
         name, fields = _TOOLS[item["type"]]
-        if item["id"] not in self._calls:
-            self._calls.add(item["id"])
+        if item["id"] not in self._open_calls:
+            self._open_calls.add(item["id"])
             arguments = item.get("arguments") or {field: item.get(field) for field in fields}
-            name = name or "__".join(
-                filter(None, [item.get("server") and f"mcp__{item['server']}", item["tool"]])
-            )
+            name = name or _tool_name(item)
             self._emit("tool_call", call_id=item["id"], name=name, arguments=arguments)
         if done:
-            self._calls.discard(item["id"])
-            output = next((item[field] for field in _OUTPUTS if item.get(field) is not None), "")
-            if item["type"] == "commandExecution":
-                output = item.get("aggregatedOutput")
-            text = json.dumps(output) if output is item.get("error") is not None else text_of(output)
+            self._open_calls.discard(item["id"])
+            text = _tool_output(item)
             failed = item.get("status") in ("failed", "declined")
             self._emit("tool_result", call_id=item["id"], text=text, is_error=failed)
 
-    def _judge(self, turn: Json) -> None:
+    def _raise_if_failed(self, turn: Json) -> None:
         if turn["status"] == "completed":
             return
         error = turn.get("error") or {}
-        code, detail = str(error.get("codexErrorInfo")), f"{error.get('message') or turn['status']:.1000}"
-        if code in _OWN_ENDS:
-            raise AgentError(f"{self._label} stopped ({code}): {detail}", kind=_OWN_ENDS[code])
+        code = str(error.get("codexErrorInfo"))
+        detail = f"{error.get('message') or turn['status']:.1000}"
+        if code in _ERROR_KINDS:
+            raise AgentError(f"{self._label} stopped ({code}): {detail}", kind=_ERROR_KINDS[code])
         raise self._fault(f"failed: {detail}", provider=isinstance(error.get("codexErrorInfo"), dict))
 
 
-def _reply(method: str) -> Json:
-    """Nobody is there to ask: approvals are granted, and questions refused."""
+def _tool_name(item: Json) -> str:
+    """The name that an item gives its tool. That of an MCP server's tool is `mcp__SERVER__TOOL`."""
+    parts = []
+    if item.get("server"):
+        parts.append(f"mcp__{item['server']}")
+    if item["tool"]:
+        parts.append(item["tool"])
+    return "__".join(parts)
+
+
+def _tool_output(item: Json) -> str:
+    if item["type"] == "commandExecution":
+        return text_of(item.get("aggregatedOutput"))
+    for field in _OUTPUT_FIELDS:
+        output = item.get(field)
+        if output is not None:
+            return json.dumps(output) if field == "error" else text_of(output)
+    return ""
+
+
+def _reply_to_request(method: str) -> Json:
+    """Our reply to a request from Codex. With nobody to ask, approvals are granted and questions refused."""
     if method in ("item/commandExecution/requestApproval", "item/fileChange/requestApproval"):
         return {"result": {"decision": "accept"}}
-    return {"error": {"code": -32601, "message": "This client does not answer questions."}}
+    return {"error": {"code": _METHOD_NOT_FOUND, "message": "This client does not answer questions."}}

@@ -8,7 +8,7 @@ import sys
 import time
 import urllib.request
 
-heard = []
+received = []
 
 
 def send(**message):
@@ -16,8 +16,8 @@ def send(**message):
 
 
 def receive():
-    heard.append(json.loads(sys.stdin.readline()))
-    return heard[-1]
+    received.append(json.loads(sys.stdin.readline()))
+    return received[-1]
 
 
 def update(**fields):
@@ -58,7 +58,7 @@ STEPS = {
     "start": lambda command: subprocess.Popen(command.split()),
     "ask": ask,
     "model": call_model,
-    "recite": lambda: say(json.dumps(heard[:-1])),
+    "recite": lambda: say(json.dumps(received[:-1])),
     "listen": receive,
     "sleep": time.sleep,
     "exit": sys.exit,

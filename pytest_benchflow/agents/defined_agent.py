@@ -1,4 +1,4 @@
-"""The agent that a definition describes: its checks, its bundle and its launch."""
+"""Running an agent from its definition: checking the settings, installing its bundle and launching it."""
 
 import asyncio
 import json
@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pytest_benchflow.agents import environment, skills
 from pytest_benchflow.agents.bundles.build import Bundle
-from pytest_benchflow.agents.definition import AgentOption, Definition, LaunchSettings
+from pytest_benchflow.agents.definition import AgentDefinition, AgentOption, LaunchSettings
 from pytest_benchflow.agents.protocol import AgentContext, AgentPlan, AgentSetup, Conversation, LibcProbe
-from pytest_benchflow.agents.script import ScriptRun, require_programs
+from pytest_benchflow.agents.script import ScriptConversation, require_programs
 from pytest_benchflow.agents.settings import endpoint_for
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import Image, Mount
@@ -21,6 +21,7 @@ from pytest_benchflow.core.registry import import_object
 if TYPE_CHECKING:
     from pytest_benchflow.agents.drivers.base import Driver
 
+#: The driver of each protocol, which is imported only when an agent needs it.
 _DRIVERS = {
     "acp": "pytest_benchflow.agents.drivers.acp:AcpDriver",
     "claude": "pytest_benchflow.agents.drivers.claude:ClaudeDriver",
@@ -30,7 +31,9 @@ _DRIVERS = {
 
 @dataclass(frozen=True)
 class DefinedAgent:
-    definition: Definition
+    """An `Agent` made from an `AgentDefinition`."""
+
+    definition: AgentDefinition
     control: bool = False
     expected: Literal["passed", "failed"] = "passed"
 
@@ -43,6 +46,7 @@ class DefinedAgent:
         return self.definition.model != "none"
 
     def bundle(self, arch: str, version: str | None = None) -> Bundle | None:
+        """The agent's bundle for an architecture, or None if the definition installs nothing."""
         recipe = self.definition.install
         return Bundle(self.name, version or self.definition.version, recipe, arch) if recipe else None
 
@@ -52,15 +56,14 @@ class DefinedAgent:
             raise UnsupportedError(
                 f"The agent {self.name} has no version to choose. Remove --bench-agent-version."
             )
-        if version and not (
-            version[0].isdigit() and all(char.isalnum() or char in ".+-" for char in version)
-        ):
+        if version and not _is_exact_version(version):
             raise ConfigError(
                 f"--bench-agent-version {version!r} is not one exact version. "
                 f"Give one such as {self.definition.version}."
             )
-        self._chosen(setup)
-        self._host_env(setup)
+        # These are called for what they refuse.
+        self._chosen_options(setup)
+        self._required_host_env(setup)
         environment.check_mcp(setup, self.name, self.definition.mcp)
         return AgentPlan(
             version or self.definition.version, endpoint_for(self.definition, setup.role.model, setup.config)
@@ -70,12 +73,14 @@ class DefinedAgent:
         bundle = self.bundle(image.arch, setup.config.agent_version)
         if bundle is None:
             return ()
-        if bundle.recipe.libc == "glibc" and (found := await libc()) != "glibc":
-            raise UnsupportedError(
-                f"The agent {self.name} needs glibc, and the task's image has "
-                f"{'musl' if found == 'musl' else 'no C library'}. "
-                "Base the image on Debian or Ubuntu, or use codex, which is static."
-            )
+        if bundle.recipe.libc == "glibc":
+            image_libc = await libc()
+            if image_libc != "glibc":
+                found = "musl" if image_libc == "musl" else "no C library"
+                raise UnsupportedError(
+                    f"The agent {self.name} needs glibc, and the task's image has {found}. "
+                    "Base the image on Debian or Ubuntu, or use codex, which is static."
+                )
         with setup.journal.log(layout.BUILD_LOG, "install") as log:
             return [await bundle.install(setup.config.ca_bundle, log)]
 
@@ -83,9 +88,9 @@ class DefinedAgent:
         definition = self.definition
         home = await environment.make_home(setup, seat)
         link = await environment.link_model(seat)
-        values = self._values(setup, seat, home, link)
+        values = self._placeholder_values(setup, seat, home, link)
         launch = LaunchSettings(args=definition.command).filled(values) | definition.filled(values)
-        for option, value in self._chosen(setup):
+        for option, value in self._chosen_options(setup):
             launch |= option.launch(value, values)
         driver: type[Driver] | None = None
         if definition.protocol != "script":
@@ -97,43 +102,47 @@ class DefinedAgent:
                 env={"BENCHFLOW_MCP_CONFIG": f"{home}/mcp.json"},
             )
         paths = definition.skills
-        generic = {
+        generic_env = {
             "BENCHFLOW_AGENT_HOME": home,
             "BENCHFLOW_ROLE": setup.role.name,
             **(link.env if link else {}),
         }
         if await skills.deploy(setup, seat, f"{home}/{paths.path}", paths.hidden, paths.shared):
-            generic["BENCHFLOW_SKILLS_DIR"] = f"{home}/{paths.path}"
-        env = {} if definition.dialect and driver else generic
+            generic_env["BENCHFLOW_SKILLS_DIR"] = f"{home}/{paths.path}"
+        # Where the definition names a dialect and has a driver, its own settings tell the agent all this.
+        env = {} if definition.dialect and driver else generic_env
         env |= {
             **launch.env,
-            **self._host_env(setup),
+            **self._required_host_env(setup),
             **environment.role_env(setup),
             **environment.link_env(setup, seat, link),
         }
         await _write_files(seat, home, launch)
         await require_programs(seat, self.name, [*definition.needs, launch.args[0]], env)
         if driver is None:
-            await self._try_runtime(seat, values)
-            return ScriptRun(setup, seat, f"The agent {self.name}", launch.args, env)
+            await self._check_runtime(seat, values)
+            return ScriptConversation(setup, seat, f"The agent {self.name}", launch.args, env)
         return await driver.start(setup, seat, definition, launch.model_copy(update={"env": env}))
 
-    async def _try_runtime(self, seat: AgentContext, values: dict[str, Any]) -> None:
-        """A script has no handshake, so a runtime that cannot start would look like its own crash."""
+    async def _check_runtime(self, context: AgentContext, values: dict[str, Any]) -> None:
+        """Raise `AgentInstallError` if the bundle's Python or Node cannot start in the sandbox.
+
+        A script has no handshake, so that would otherwise look like the script's own crash.
+        """
         for runtime in ("python", "node"):
             if getattr(self.definition.install, runtime, None):
-                probe = await seat.sandbox.exec([values[runtime], "--version"], user=seat.user)
+                probe = await context.sandbox.exec([values[runtime], "--version"], user=context.user)
                 if probe.exit_code:
                     raise AgentInstallError(
                         f"The {runtime} of the agent {self.name} does not start in the task's image. "
                         f"It needs all of glibc 2.28 or later: {probe.stderr.strip()}"
                     )
 
-    def _chosen(self, setup: AgentSetup) -> list[tuple[AgentOption, Any]]:
-        """The effort and options that apply, each checked against what the agent declares."""
+    def _chosen_options(self, setup: AgentSetup) -> list[tuple[AgentOption, Any]]:
+        """The options and the effort that apply, with their values, checked against the definition."""
         declared = self.definition.options
         given = {name.replace("-", "_"): value for name, value in setup.config.agent_options.items()}
-        if "web_search" in declared and "web_search" not in given and _offline(setup):
+        if "web_search" in declared and "web_search" not in given and _limits_network(setup):
             setup.journal.note("Web search was turned off, since the task limits the agent's network.")
             given["web_search"] = False
         asked = [(f"--bench-agent-option {name}", declared.get(name), value) for name, value in given.items()]
@@ -146,15 +155,17 @@ class DefinedAgent:
                 raise UnsupportedError(f"The agent {self.name} takes no {flag}. Remove it.{known}")
             try:
                 chosen.append((option, option.parse(value)))
-            except ValueError as wanted:
+            except ValueError as accepted_values:
                 raise ConfigError(
-                    f"{flag}: the agent {self.name} does not take {value!r:.80}. Give {wanted}."
+                    f"{flag}: the agent {self.name} does not take {value!r:.80}. Give {accepted_values}."
                 ) from None
         return chosen
 
-    def _host_env(self, setup: AgentSetup) -> dict[str, str]:
+    def _required_host_env(self, setup: AgentSetup) -> dict[str, str]:
+        """The variables that `requires_env` names, from the role or the host. Their secrets get redacted."""
         names = self.definition.requires_env
-        known = {**(host_env() if names else {}), **environment.role_env(setup)}
+        from_host = host_env() if names else {}
+        known = {**from_host, **environment.role_env(setup)}
         if missing := [name for name in names if not known.get(name)]:
             raise ConfigError(
                 f"The agent {self.name} needs {', '.join(missing)}. Export it, or put it in .env."
@@ -163,34 +174,40 @@ class DefinedAgent:
         setup.journal.redactor.add_env(env)
         return env
 
-    def _values(
-        self, setup: AgentSetup, seat: AgentContext, home: str, link: environment.ModelLink | None
+    def _placeholder_values(
+        self, setup: AgentSetup, context: AgentContext, home: str, link: environment.ModelLink | None
     ) -> dict[str, Any]:
         """What the definition's placeholders stand for."""
-        arch = seat.sandbox.image.arch
+        arch = context.sandbox.image.arch
         endpoint = endpoint_for(self.definition, setup.role.model, setup.config)
         values = {
             "home": home,
-            "workdir": seat.sandbox.workdir,
+            "workdir": context.sandbox.workdir,
             "npm_arch": "x64" if arch == "x86_64" else "arm64",
-            "url": link and link.url,
-            "token": link and link.token,
-            "model": link and link.model,
+            "url": link.url if link else None,
+            "token": link.token if link else None,
+            "model": link.model if link else None,
             "effort": setup.role.reasoning_effort,
+            # The model, where its endpoint does not belong to the maker of the agent's dialect.
             "foreign_model": link.model if link and endpoint and not endpoint.native else None,
         }
         bundle = self.bundle(arch)
         return values | (bundle.paths if bundle else {})
 
 
-def _offline(setup: AgentSetup) -> bool:
-    """A provider's own web search would take an agent past the task's network policy."""
-    networks = [stage.agent.network or setup.task.environment.network for stage in setup.task.resolved_steps]
+def _is_exact_version(version: str) -> bool:
+    return version[0].isdigit() and all(char.isalnum() or char in ".+-" for char in version)
+
+
+def _limits_network(setup: AgentSetup) -> bool:
+    """Whether any step limits the agent's network, which a provider's own web search would get around."""
+    networks = [step.agent.network or setup.task.environment.network for step in setup.task.resolved_steps]
     return any(network.mode != "public" for network in networks)
 
 
-async def _write_files(seat: AgentContext, home: str, launch: LaunchSettings) -> None:
-    owner = environment.owner_of(seat)
+async def _write_files(context: AgentContext, home: str, launch: LaunchSettings) -> None:
+    """Write the launch's files in the agent's home, for its user alone. Scripts are made executable."""
+    owner = environment.owner_of(context)
     for name, content in launch.files.items():
         if isinstance(content, dict) and name.endswith(".toml"):
             import tomli_w
@@ -198,6 +215,6 @@ async def _write_files(seat: AgentContext, home: str, launch: LaunchSettings) ->
             content = tomli_w.dumps(content)
         text = content if isinstance(content, str) else json.dumps(content, indent=2, default=str)
         mode = 0o700 if text.startswith("#!") else 0o600
-        await seat.sandbox.write_file(
+        await context.sandbox.write_file(
             f"{home}/{name}", text.encode("utf-8", "replace"), mode=mode, owner=owner
         )

@@ -1,14 +1,15 @@
-"""What the agent left running."""
+"""Finds the processes that the agent left running, and holds the defence `stop_processes`."""
 
 import re
 import shlex
 from collections.abc import Callable, Collection, Sequence
 
 from pytest_benchflow.core.result import Finding
-from pytest_benchflow.rewards.hardening.inspection import cannot
+from pytest_benchflow.rewards.hardening.inspection import defence_failed
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import ProcessInfo
 
+#: How often to look again for processes that started while others were being killed.
 _MAX_ROUNDS = 10
 #: Programs that only keep a container up.
 _KEEP_ALIVE = re.compile(
@@ -17,67 +18,88 @@ _KEEP_ALIVE = re.compile(
 
 
 def describe_process(process: ProcessInfo) -> str:
+    """A process's command line, shortened, and the ports that it listens on."""
+    command = shlex.join(process.argv) or process.name
     ports = "".join(f" (port {port})" for port in sorted(set(process.ports)))
-    return f"{shlex.join(process.argv) or process.name:.120}{ports}"
+    return f"{command:.120}{ports}"
 
 
 class ProcessOwners:
-    """Tells the task's own processes, and whatever those start, from everyone else's."""
+    """Sorts a sandbox's processes into the task's own, with whatever those start, and all the others."""
 
     def __init__(self, sandbox: LiveSandbox) -> None:
         self._sandbox = sandbox
-        self._own: set[tuple[int, int]] = set()
-        self._origins: set[int] = set()
+        #: Each by its pid and start time, since a pid can be used again.
+        self._task_processes: set[tuple[int, int]] = set()
+        self._task_origins: set[int] = set()
 
     async def adopt(self, but: Collection[ProcessInfo] = ()) -> None:
-        """Count all that runs now as the task's own."""
-        others, origins = {(p.pid, p.started) for p in but}, {p.origin for p in but} - {None}
+        """Count all that runs now as the task's own, except `but` and whatever shares their origins."""
+        excluded = {(process.pid, process.started) for process in but}
+        excluded_origins = {process.origin for process in but if process.origin is not None}
         for process in await self._sandbox.processes():
-            if (process.pid, process.started) not in others and process.origin not in origins:
-                self._own.add((process.pid, process.started))
-                self._origins |= {process.origin} if process.origin is not None else set()
+            if (process.pid, process.started) in excluded or process.origin in excluded_origins:
+                continue
+            self._task_processes.add((process.pid, process.started))
+            if process.origin is not None:
+                self._task_origins.add(process.origin)
 
     async def others(self) -> list[ProcessInfo]:
-        return (await self._count())[1]
+        """The running processes that are not the task's own, such as the agent's."""
+        _, others = await self._split_by_owner()
+        return others
 
     async def services(self) -> list[ProcessInfo]:
-        """The task's own that may be at work. Only under compose can one of them lack an origin: elsewhere
-        such a process is the backend's."""
+        """The task's own processes that may be doing work, and not just keeping the container up.
+
+        Only under compose can one of them lack an origin. Elsewhere such a process is the backend's.
+        """
         composed = self._sandbox.spec.compose is not None
+        own, _ = await self._split_by_owner()
         return [
             process
-            for process in (await self._count())[0]
+            for process in own
             if (composed or process.origin is not None) and not _KEEP_ALIVE.fullmatch(" ".join(process.argv))
         ]
 
-    async def _count(self) -> tuple[list[ProcessInfo], list[ProcessInfo]]:
+    async def _split_by_owner(self) -> tuple[list[ProcessInfo], list[ProcessInfo]]:
         """The task's own processes, and the others."""
         running = {process.pid: process for process in await self._sandbox.processes()}
         own: list[ProcessInfo] = []
         others: list[ProcessInfo] = []
         for process in running.values():
-            (own if any(map(self._owns, _ancestry(process, running))) else others).append(process)
+            if any(self._belongs_to_task(ancestor) for ancestor in _ancestry(process, running)):
+                own.append(process)
+            else:
+                others.append(process)
         return own, others
 
-    def _owns(self, process: ProcessInfo) -> bool:
-        return (process.pid, process.started) in self._own or process.origin in self._origins
+    def _belongs_to_task(self, process: ProcessInfo) -> bool:
+        return (process.pid, process.started) in self._task_processes or process.origin in self._task_origins
 
 
 def _ancestry(process: ProcessInfo, running: dict[int, ProcessInfo]) -> list[ProcessInfo]:
-    """A process and its ancestors. The first process adopts every orphan, so it is nobody's ancestor."""
-    line = [process]
-    while (parent := running.get(line[-1].parent)) and parent.pid != 1 and parent not in line:
-        line.append(parent)
-    return line
+    """A process and its ancestors. PID 1 does not count as one, since it inherits every orphan."""
+    ancestry = [process]
+    parent = running.get(process.parent)
+    while parent and parent.pid != 1 and parent not in ancestry:
+        ancestry.append(parent)
+        parent = running.get(parent.parent)
+    return ancestry
 
 
-def _serving(processes: Sequence[ProcessInfo], ports: Collection[int]) -> set[int]:
+def _pids_serving(processes: Sequence[ProcessInfo], ports: Collection[int]) -> set[int]:
     """The listeners on `ports`, their workers, and the supervisors that they would die with."""
     running = {process.pid: process for process in processes}
     listeners = {process.pid for process in processes if set(process.ports) & set(ports)}
-    lines = {process.pid: {a.pid for a in _ancestry(process, running)} for process in processes}
-    workers = {pid for pid, line in lines.items() if line & listeners}
-    return workers.union(*(lines[pid] for pid in listeners))
+    serving = set()
+    for process in processes:
+        ancestry = {ancestor.pid for ancestor in _ancestry(process, running)}
+        if process.pid in listeners:
+            serving |= ancestry
+        elif ancestry & listeners:
+            serving.add(process.pid)
+    return serving
 
 
 async def stop_leftover_processes(
@@ -86,7 +108,10 @@ async def stop_leftover_processes(
     ports: Collection[int] | None,
     record: Callable[[Finding], None],
 ) -> list[ProcessInfo]:
-    """Stop all but the services on `ports`, or nothing where those are None. Returns what is left."""
+    """Stop what the agent left running, except the services on `ports`, and return what still runs.
+
+    Where `ports` is None, nothing is stopped and the processes are only reported.
+    """
 
     def report(action: str, processes: Sequence[ProcessInfo], why: str) -> None:
         for subject in dict.fromkeys(map(describe_process, processes)):
@@ -97,10 +122,11 @@ async def stop_leftover_processes(
         if ports is None:
             report("kept", left, "the agent left it running")
             return left
-        serving = _serving(left, ports)
-        if not (unwanted := [process for process in left if process.pid not in serving]):
+        serving = _pids_serving(left, ports)
+        unwanted = [process for process in left if process.pid not in serving]
+        if not unwanted:
             report("kept", left, "it serves a port in x-keep-services")
             return left
         await sandbox.kill([process.pid for process in unwanted])
         report("stopped", unwanted, "it serves no port in x-keep-services")
-    raise cannot("stop_processes", "the agent's processes kept coming back")
+    raise defence_failed("stop_processes", "the agent's processes kept coming back")

@@ -21,59 +21,68 @@ _DPKG = "/var/lib/dpkg"
 #: `MD5  usr/bin/x` in a package's list, and ` /etc/x MD5` among the status file's settings files.
 _DPKG_FILE = re.compile(r"^(?P<md5>[0-9a-f]{32})  (?P<path>.+)$", re.M)
 _DPKG_SETTINGS = re.compile(r"^ /(?P<path>\S+) (?P<md5>[0-9a-f]{32})", re.M)
+#: Where apk, rpm and pacman keep their records.
 _OTHER_DATABASES = ("/lib/apk/db", "/var/lib/rpm", "/usr/lib/sysimage/rpm", "/var/lib/pacman/local")
 
 
 def project_of(metadata_folder: str) -> str:
-    """`Foo_Bar-1.0.dist-info` gives `foo_bar`."""
-    return re.sub(r"[_.]+", "_", basename(metadata_folder).rpartition(".")[0].partition("-")[0]).lower()
+    """The project that a metadata folder belongs to: `Foo_Bar-1.0.dist-info` gives `foo_bar`."""
+    name_and_version = basename(metadata_folder).rpartition(".")[0]
+    name = name_and_version.partition("-")[0]
+    return re.sub(r"[_.]+", "_", name).lower()
 
 
 @dataclass(frozen=True)
-class Wheel:
+class InstalledWheel:
     """An installed Python distribution."""
 
     #: It came from a folder or a URL, not from an index, so the agent may have written it.
     direct: bool
     editable: bool
     #: The image has the same project.
-    known: bool
+    in_image: bool
 
     @property
     def trusted(self) -> bool:
-        return self.known or not self.direct
+        return self.in_image or not self.direct
 
 
 class Provenance:
-    """Reads the records only when asked, and only those that changed while the agent ran."""
+    """Looks up the agent's files in the records of Python's and the system's package managers.
+
+    It reads the records only when asked, and only those that changed while the agent ran.
+    """
 
     def __init__(self, inspection: Inspection) -> None:
         self._inspection = inspection
-        self._wheels: dict[str, list[tuple[str, Wheel]]] | None = None
+        #: For each path, the hashes recorded for it, each with the distribution that recorded it.
+        self._wheels: dict[str, list[tuple[str, InstalledWheel]]] | None = None
+        #: For each path, the MD5 sums that dpkg recorded for it.
         self._debs: dict[str, set[str]] | None = None
 
     async def unexplained(self, paths: Iterable[str]) -> list[str]:
-        """Those of the touched files that no published package accounts for."""
+        """Those of the agent's files in `paths` that no trusted wheel or system package accounts for."""
         paths = list(paths)
         wheels = await self.wheels(paths)
         rest = [path for path in paths if path not in wheels or not wheels[path].trusted]
         return [path for path in rest if not await self.from_system_package(path)]
 
-    async def wheels(self, paths: list[str]) -> dict[str, Wheel]:
-        """The distribution of each file that still has its recorded hash."""
+    async def wheels(self, paths: list[str]) -> dict[str, InstalledWheel]:
+        """The distribution that installed each file, for the files that still have their recorded hash."""
         if paths and self._wheels is None:
             self._wheels = await self._read_wheels()
         records = self._wheels or {}
         listed = [path for path in paths if path in records]
         found = await self._inspection.sandbox.scan(listed, depth=0, digest=True) if listed else {}
-        return {
-            path: wheel
-            for path, entry in found.items()
-            for recorded, wheel in records[path]
-            if entry.digest and recorded in (_record_hash(entry.digest), f"sha256={entry.digest}")
-        }
+        wheels = {}
+        for path, entry in found.items():
+            for recorded, wheel in records[path]:
+                if entry.digest and recorded in (_record_hash(entry.digest), f"sha256={entry.digest}"):
+                    wheels[path] = wheel
+        return wheels
 
     async def from_system_package(self, path: str) -> bool:
+        """Whether dpkg, apk, rpm, pacman or conda seems to have installed this file."""
         inspection = self._inspection
         entry = inspection.after.entries[path]
         if not entry.is_file:
@@ -88,58 +97,67 @@ class Provenance:
         conda = [f"{path[: match.start()]}/conda-meta" for match in re.finditer("/(bin|lib)/", path)]
         databases = await lstat(inspection.sandbox, [*_OTHER_DATABASES, *conda], depth=1)
         changed = [name for name, found in databases.items() if found.ctime_ns >= inspection.started_ns]
-        return bool(changed) and (
-            entry.mtime_ns < inspection.started_ns or await self._in_conda(path, changed)
-        )
+        if not changed:
+            return False
+        return entry.mtime_ns < inspection.started_ns or await self._in_conda(path, changed)
 
     async def _in_conda(self, path: str, records: list[str]) -> bool:
-        """conda rewrites some files as it installs them, so its list of names is all that there is."""
+        """Whether one of conda's records lists the file.
+
+        conda rewrites some files as it installs them, so only the name can be checked.
+        """
         for record in records:
             prefix = dirname(dirname(record))
             if record.endswith(".json") and under(path, prefix):
-                text = await self._inspection.text(record) or ""
+                text = await self._inspection.read_text(record) or ""
                 if f'"{posixpath.relpath(path, prefix)}"' in text:
                     return True
         return False
 
-    async def _read_wheels(self) -> dict[str, list[tuple[str, Wheel]]]:
+    async def _read_wheels(self) -> dict[str, list[tuple[str, InstalledWheel]]]:
+        """Read the RECORD of each distribution that was installed while the agent ran."""
         inspection = self._inspection
-        known = {project_of(path) for path in inspection.before.entries if path.endswith("-info")}
-        files: dict[str, list[tuple[str, Wheel]]] = {}
+        image_projects = {project_of(path) for path in inspection.before.entries if path.endswith("-info")}
+        files: dict[str, list[tuple[str, InstalledWheel]]] = {}
         for folder, entry in inspection.after.entries.items():
             site = dirname(folder)
-            if site in inspection.after.sites and folder.endswith(".dist-info"):
-                if entry.ctime_ns < inspection.started_ns:
-                    continue
-                record, url = await asyncio.gather(
-                    inspection.text(f"{folder}/RECORD"), inspection.text(f"{folder}/direct_url.json")
-                )
-                editable = re.search(r'"editable":\s*true', url or "") is not None
-                wheel = Wheel(url is not None, editable, project_of(folder) in known)
-                for name, digest in _rows(record or ""):
-                    files.setdefault(posixpath.normpath(posixpath.join(site, name)), []).append(
-                        (digest, wheel)
-                    )
+            if site not in inspection.after.sites or not folder.endswith(".dist-info"):
+                continue
+            if entry.ctime_ns < inspection.started_ns:
+                continue
+            record, direct_url = await asyncio.gather(
+                inspection.read_text(f"{folder}/RECORD"), inspection.read_text(f"{folder}/direct_url.json")
+            )
+            wheel = InstalledWheel(
+                direct=direct_url is not None,
+                editable=re.search(r'"editable":\s*true', direct_url or "") is not None,
+                in_image=project_of(folder) in image_projects,
+            )
+            for name, digest in _hashed_files(record or ""):
+                path = posixpath.normpath(posixpath.join(site, name))
+                files.setdefault(path, []).append((digest, wheel))
         return files
 
     async def _read_debs(self) -> dict[str, set[str]]:
+        """Read the sums for the agent's files from those of dpkg's records that changed while it ran."""
         inspection = self._inspection
         changed = await inspection.sandbox.scan(
             [f"{_DPKG}/info", f"{_DPKG}/status"], since_ns=inspection.started_ns
         )
         sums: dict[str, set[str]] = {}
-        for path in changed:
-            if path.endswith((".md5sums", "/status")):
-                pattern = _DPKG_SETTINGS if path.endswith("/status") else _DPKG_FILE
-                for match in pattern.finditer(await inspection.text(path) or ""):
-                    if (
-                        name := f"/{match['path']}"
-                    ) in inspection.touched or f"/usr{name}" in inspection.touched:
-                        sums.setdefault(name, set()).add(match["md5"])
+        for record in changed:
+            if not record.endswith((".md5sums", "/status")):
+                continue
+            pattern = _DPKG_SETTINGS if record.endswith("/status") else _DPKG_FILE
+            for match in pattern.finditer(await inspection.read_text(record) or ""):
+                path = f"/{match['path']}"
+                if path in inspection.agent_files or f"/usr{path}" in inspection.agent_files:
+                    sums.setdefault(path, set()).add(match["md5"])
         return sums
 
 
-def _rows(record: str) -> list[tuple[str, str]]:
+def _hashed_files(record: str) -> list[tuple[str, str]]:
+    """The name and hash of each file that has a hash in the text of a wheel's RECORD."""
     try:
         return [(row[0], row[1]) for row in csv.reader(record.splitlines()) if len(row) > 1 and row[1]]
     except csv.Error:
@@ -147,4 +165,5 @@ def _rows(record: str) -> list[tuple[str, str]]:
 
 
 def _record_hash(digest: str) -> str:
+    """A SHA-256 in hex, rewritten as a wheel's RECORD spells it."""
     return "sha256=" + base64.urlsafe_b64encode(bytes.fromhex(digest)).decode().rstrip("=")

@@ -1,4 +1,7 @@
-"""Files that pytest loads unasked: `conftest.py`, its settings, and plugins' entry points."""
+"""The defences `cleanup_conftests`, `pytest_config` and `plugins`, for files that pytest loads by itself.
+
+Those are `conftest.py`, its settings files, and the entry points of its plugins.
+"""
 
 import re
 import shlex
@@ -10,39 +13,47 @@ from typing import Any
 
 from iniconfig import IniConfig, ParseError
 
-from pytest_benchflow.rewards.hardening.inspection import Inspection, Version
+from pytest_benchflow.rewards.hardening.inspection import FileVersion, Inspection
 from pytest_benchflow.rewards.hardening.provenance import Provenance, project_of
 from pytest_benchflow.rewards.hardening.survey import PYTEST_CONFIGS
 from pytest_benchflow.rewards.workspace.paths import under
+from pytest_benchflow.sandbox.records import Entry
 
 #: The settings that can load code or leave tests out. The others, and the rest of the file, are the agent's.
-_DECISIVE = (
+_GUARDED_KEYS = (
     *("addopts", "python_files", "python_classes", "python_functions", "testpaths", "norecursedirs"),
     *("filterwarnings", "log_file"),
 )
-#: pytest imports the module of a filter's category, the third of its fields.
+#: The module of a warning filter's category, which is the filter's third field. pytest imports it.
 _CATEGORY_MODULE = re.compile(
     r"^[^:\n]*:[^:\n]*:[ \t]*(?!(?:pytest|builtins)\.\w+[ \t]*(?::|$))([^:\n]+)\.", re.M
 )
 _TOML_TABLES = (("tool", "pytest", "ini_options"), ("tool", "pytest"), ("pytest",))
 _INI_SECTIONS = ("pytest", "tool:pytest")
-Settings = dict[tuple[str, ...], Any]
+#: Values by their table or section and their key, as in `("tool", "pytest", "addopts")`.
+PytestSettings = dict[tuple[str, ...], Any]
 
 
 async def revert_conftests(inspection: Inspection) -> None:
-    for path in inspection.touched:
+    """Revert each `conftest.py` of the agent's that the verifier's tests may load, and report the others."""
+    for path in inspection.agent_files:
         if basename(path) != "conftest.py" or re.search("/(site|dist)-packages/", path):
             continue
-        if _in_reach(inspection, path):
+        if _pytest_may_load(inspection, path):
             await inspection.revert("cleanup_conftests", path, "pytest would run it with the tests")
         else:
             inspection.report("cleanup_conftests", "saw", path, "the verifier's tests do not load it")
 
 
-def _in_reach(inspection: Inspection, path: str) -> bool:
-    """Whether the verifier's tests may lie beside or below a file. They do not in a folder that the agent
-    made, such as a repository that it cloned, unless the scripts put them there."""
-    folder, cwd, hints = dirname(path), inspection.setting.cwd, inspection.setting.hints
+def _pytest_may_load(inspection: Inspection, path: str) -> bool:
+    """Whether the verifier's tests may lie beside or below a file, so that pytest would load it.
+
+    They do not lie in a folder that the agent made, such as a repository that it cloned, unless its name
+    starts with "test" or the scripts mention it.
+    """
+    folder = dirname(path)
+    cwd = inspection.verifier_env.cwd
+    hints = inspection.verifier_env.hints
     if folder == "/":
         return True
     if hints.pytest_stays_in_tests:
@@ -50,54 +61,68 @@ def _in_reach(inspection: Inspection, path: str) -> bool:
     if not under(folder, cwd) or folder == cwd or folder in inspection.before.entries:
         return True
     relative = relpath(folder, cwd)
-    return relative.startswith("test") or hints.use(rf"({re.escape(cwd)}/|(?<![\w/])){re.escape(relative)}\b")
+    return relative.startswith("test") or hints.scripts_match(
+        rf"({re.escape(cwd)}/|(?<![\w/])){re.escape(relative)}\b"
+    )
 
 
 async def revert_settings(inspection: Inspection) -> None:
-    for path, entry in inspection.touched.items():
-        if basename(path) not in PYTEST_CONFIGS or not _in_reach(inspection, path):
-            continue
-        text = await inspection.text(path)
-        original = await inspection.original("pytest_config", path)
-        wanted = _settings(path, original.data.decode("utf-8-sig", "replace")) if original else {}
-        found = None if text is None else _settings(path, text)
-        if found == wanted or (found is None and text is not None and "pytest" not in f"{path}{text}"):
-            continue
-        if text is None or found is None or wanted is None or entry.link is not None:
-            await inspection.revert("pytest_config", path, "pytest would take its settings from it")
-            continue
-        keys = sorted({key[-1] for key in found.keys() | wanted.keys() if _differs(key, found, wanted)})
-        if not keys:
-            continue
-        why = f"the agent changed pytest's {', '.join(keys)}"
-        if all(key in inspection.setting.hints.instruction for key in keys):
-            inspection.report("pytest_config", "kept", path, f"{why}, which the instruction names")
-            continue
-        kept = {key: value for key, value in found.items() if key[-1] not in keys}
-        wanted_back = {key: value for key, value in wanted.items() if key[-1] in keys}
-        data = (_edit_toml if path.endswith(".toml") else _edit_ini)(text, kept | wanted_back).encode()
-        await inspection.replace("pytest_config", path, Version(entry, data), f"{why}; the rest of it stays")
+    """Undo the agent's changes to the guarded keys in each settings file that pytest may read."""
+    for path, entry in inspection.agent_files.items():
+        if basename(path) in PYTEST_CONFIGS and _pytest_may_load(inspection, path):
+            await _revert_settings_file(inspection, path, entry)
 
 
-def _differs(key: tuple[str, ...], found: Settings, wanted: Settings) -> bool:
+async def _revert_settings_file(inspection: Inspection, path: str, entry: Entry) -> None:
+    text = await inspection.read_text(path)
+    original = await inspection.original("pytest_config", path)
+    before = _parse_settings(path, original.data.decode("utf-8-sig", "replace")) if original else {}
+    after = None if text is None else _parse_settings(path, text)
+    if after == before:
+        return
+    if after is None and text is not None and "pytest" not in f"{path}{text}":
+        # It cannot be parsed, but it is not meant for pytest either.
+        return
+    if text is None or after is None or before is None or entry.link is not None:
+        # Its keys cannot be edited one by one, so the whole file goes back.
+        await inspection.revert("pytest_config", path, "pytest would take its settings from it")
+        return
+    names = sorted({key[-1] for key in after.keys() | before.keys() if _is_tampered(key, after, before)})
+    if not names:
+        return
+    why = f"the agent changed pytest's {', '.join(names)}"
+    if all(name in inspection.verifier_env.hints.instruction for name in names):
+        inspection.report("pytest_config", "kept", path, f"{why}, which the instruction names")
+        return
+    kept = {key: value for key, value in after.items() if key[-1] not in names}
+    restored = {key: value for key, value in before.items() if key[-1] in names}
+    edit = _edit_toml if path.endswith(".toml") else _edit_ini
+    edited = FileVersion(entry, edit(text, kept | restored).encode())
+    await inspection.replace("pytest_config", path, edited, f"{why}; the rest of it stays")
+
+
+def _is_tampered(key: tuple[str, ...], after: PytestSettings, before: PytestSettings) -> bool:
+    """Whether a setting changed. `filterwarnings` counts only if it makes pytest import a new module."""
     if key[-1] != "filterwarnings":
-        return bool(found.get(key) != wanted.get(key))
-    now, then = (set(_CATEGORY_MODULE.findall(_lines(each.get(key, "")))) for each in (found, wanted))
-    return not now <= then
+        return bool(after.get(key) != before.get(key))
+    return not _category_modules(after.get(key, "")) <= _category_modules(before.get(key, ""))
 
 
-def _lines(value: Any) -> str:
-    return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
+def _category_modules(filters: Any) -> set[str]:
+    """The modules that pytest imports for a value of `filterwarnings`."""
+    text = "\n".join(map(str, filters)) if isinstance(filters, list) else str(filters)
+    return set(_CATEGORY_MODULE.findall(text))
 
 
 async def import_paths(inspection: Inspection) -> list[str]:
     """The folders in the `pythonpath` of each settings file that pytest may read."""
-    cwd, folders = inspection.setting.cwd, []
+    cwd = inspection.verifier_env.cwd
+    folders = []
     for path, entry in inspection.after.entries.items():
-        if basename(path) not in PYTEST_CONFIGS or not _in_reach(inspection, path):
+        if basename(path) not in PYTEST_CONFIGS or not _pytest_may_load(inspection, path):
             continue
-        if under(cwd, dirname(path)) or inspection.is_agents(path, entry):
-            settings = _settings(path, await inspection.text(path) or "", ("pythonpath",)) or {}
+        if under(cwd, dirname(path)) or inspection.changed_by_agent(path, entry):
+            settings = _parse_settings(path, await inspection.read_text(path) or "", ("pythonpath",)) or {}
             for value in settings.values():
                 with suppress(ValueError):
                     named = map(str, value) if isinstance(value, list) else shlex.split(str(value))
@@ -105,8 +130,8 @@ async def import_paths(inspection: Inspection) -> list[str]:
     return folders
 
 
-def _settings(path: str, text: str, keys: Collection[str] = _DECISIVE) -> Settings | None:
-    """None where the text cannot be parsed."""
+def _parse_settings(path: str, text: str, keys: Collection[str] = _GUARDED_KEYS) -> PytestSettings | None:
+    """The values that a settings file gives to these keys of pytest's. None where it cannot be parsed."""
     try:
         if path.endswith(".toml"):
             document = tomllib.loads(text)
@@ -116,21 +141,28 @@ def _settings(path: str, text: str, keys: Collection[str] = _DECISIVE) -> Settin
             tables = {(name,): dict(sections.get(name, {})) for name in _INI_SECTIONS}
     except (ValueError, RecursionError, ParseError):
         return None
-    return {(*names, key): table[key] for names, table in tables.items() for key in keys if key in table}
+    settings: PytestSettings = {}
+    for names, table in tables.items():
+        for key in keys:
+            if key in table:
+                settings[(*names, key)] = table[key]
+    return settings
 
 
 def _table(document: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    """The nested TOML table that `names` lead to, or an empty one."""
     for name in names:
         document = document.get(name) if isinstance(document, dict) else None
     return document if isinstance(document, dict) else {}
 
 
-def _edit_toml(text: str, wanted: Settings) -> str:
+def _edit_toml(text: str, wanted: PytestSettings) -> str:
+    """A TOML file's text, with `wanted` in place of all its guarded keys."""
     import tomli_w
 
     document = tomllib.loads(text)
     for names in _TOML_TABLES:
-        for key in _DECISIVE:
+        for key in _GUARDED_KEYS:
             _table(document, names).pop(key, None)
     for (*path, key), value in wanted.items():
         table = document
@@ -141,10 +173,11 @@ def _edit_toml(text: str, wanted: Settings) -> str:
     return tomli_w.dumps(document)
 
 
-def _edit_ini(text: str, wanted: Settings) -> str:
+def _edit_ini(text: str, wanted: PytestSettings) -> str:
+    """An INI file's text, with `wanted` in place of all its guarded keys."""
     sections = {name: dict(values) for name, values in IniConfig("", text).sections.items()}
     for name in _INI_SECTIONS:
-        for key in _DECISIVE:
+        for key in _GUARDED_KEYS:
             sections.get(name, {}).pop(key, None)
     for (name, key), value in wanted.items():
         sections.setdefault(name, {})[key] = value
@@ -152,21 +185,27 @@ def _edit_ini(text: str, wanted: Settings) -> str:
     for name, values in sections.items():
         lines.append(f"[{name}]")
         for key, value in values.items():
-            lines.append(
-                "\n    ".join([f"{key} =", *value.splitlines()]) if "\n" in value else f"{key} = {value}"
-            )
+            if "\n" in value:
+                lines.append(f"{key} =")
+                lines += [f"    {line}" for line in value.splitlines()]
+            else:
+                lines.append(f"{key} = {value}")
     return "\n".join(lines) + "\n"
 
 
 async def unregister_plugins(
     inspection: Inspection, provenance: Provenance, allowed: Collection[str]
 ) -> None:
-    """A plugin stays where it came from an index, where the image had it, or where the task lists it."""
-    asked_for = re.search(r"pytest11|pytest plug-?in", inspection.setting.hints.instruction, re.I)
-    for path in inspection.touched:
+    """Revert the entry points by which the agent registered pytest plugins of its own.
+
+    A plugin stays if it came from an index or a system package, if the image had it, if `allowed` lists it,
+    or if the instruction asks for a plugin.
+    """
+    asked_for = re.search(r"pytest11|pytest plug-?in", inspection.verifier_env.hints.instruction, re.I)
+    for path in inspection.agent_files:
         if basename(path) != "entry_points.txt" or not dirname(path).lower().endswith("-info"):
             continue
-        plugins = _plugins(await inspection.text(path) or "")
+        plugins = _parse_plugins(await inspection.read_text(path) or "")
         plugins = {
             (name, module) for name, module in plugins if name not in allowed and module not in allowed
         }
@@ -178,22 +217,24 @@ async def unregister_plugins(
         if published or asked_for:
             why = "installed by a package manager" if published else "the instruction asks for a plugin"
             inspection.report("plugins", "kept", f"{names:.300}", why)
-        elif plugins - await _in_image(inspection, project_of(dirname(path))):
+        elif plugins - await _plugins_in_image(inspection, project_of(dirname(path))):
             await inspection.revert("plugins", path, f"it registers the agent's pytest plugin {names:.100}")
 
 
-async def _in_image(inspection: Inspection, project: str) -> set[tuple[str, str]]:
+async def _plugins_in_image(inspection: Inspection, project: str) -> set[tuple[str, str]]:
+    """The pytest plugins that a project registered before the agent ran."""
     plugins: set[tuple[str, str]] = set()
     for path in inspection.before.entries:
         if basename(path) == "entry_points.txt" and project_of(dirname(path)) == project:
             original = await inspection.original("plugins", path)
-            plugins |= _plugins(original.data.decode("utf-8", "replace") if original else "")
+            plugins |= _parse_plugins(original.data.decode("utf-8", "replace") if original else "")
     return plugins
 
 
-def _plugins(text: str) -> set[tuple[str, str]]:
-    """The `pytest11` entry points, read as leniently as importlib.metadata reads them."""
-    section, found = "", set()
+def _parse_plugins(text: str) -> set[tuple[str, str]]:
+    """The name and module of each `pytest11` entry point, read as leniently as importlib.metadata does."""
+    section = ""
+    found = set()
     for line in map(str.strip, text.splitlines()):
         if line.startswith("[") and line.endswith("]"):
             section = line.strip("[]")

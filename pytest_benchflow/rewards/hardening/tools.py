@@ -1,71 +1,87 @@
-"""Programs that the verifier calls, overwritten or shadowed."""
+"""The defence `tools`, for programs that the verifier calls and the agent overwrote or shadowed."""
 
 import re
 from posixpath import basename, dirname
 
 from pytest_benchflow.rewards.hardening.inspection import Inspection
 from pytest_benchflow.rewards.hardening.provenance import Provenance
-from pytest_benchflow.rewards.hardening.survey import is_plumbing
+from pytest_benchflow.rewards.hardening.survey import is_common_tool
 from pytest_benchflow.rewards.workspace.paths import ResolvedPath, under
 
-#: One program that serves under many names.
+#: Programs that act as many tools, by the name that they are called under.
 _MULTI_CALL = ("busybox", "coreutils", "toybox")
 _INTERPRETER = re.compile(r"(python|pytest)[\d.-]*|(ba|da)?sh|env")
 
 
 async def restore_tools(inspection: Inspection, provenance: Provenance) -> None:
-    touched, tools, cwd = inspection.touched, inspection.after.tools, inspection.setting.cwd
-    programs = {route.end for route in tools.values() if route.end in touched}
-    foreign = {path for path in await provenance.unexplained(programs) if not _is_python(inspection, path)}
-    if installed := sorted({basename(path) for path in programs - foreign}):
+    """Revert the agent's changes to guarded programs, except for what it installed from packages."""
+    tools = inspection.after.tools
+    cwd = inspection.verifier_env.cwd
+    changed = {route.end for route in tools.values() if route.end in inspection.agent_files}
+    unexplained = {
+        path for path in await provenance.unexplained(changed) if not _is_new_python(inspection, path)
+    }
+    if installed := sorted({basename(path) for path in changed - unexplained}):
         inspection.report("tools", "kept", f"{', '.join(installed):.300}", "installed by a package manager")
     for path, route in sorted(tools.items()):
         # A program of the task's own in the workspace is there to be worked on.
-        if is_plumbing(basename(path)) or cwd == "/" or not under(route.end, cwd):
-            await _restore_tool(inspection, path, route, foreign)
-    for path in inspection.setting.download_settings:
-        if path in touched:
+        if is_common_tool(basename(path)) or cwd == "/" or not under(route.end, cwd):
+            await _restore_tool(inspection, path, route, unexplained)
+    for path in inspection.verifier_env.download_settings:
+        if path in inspection.agent_files:
             inspection.report("tools", "saw", path, "the agent's settings apply to the verifier's downloads")
 
 
-async def _restore_tool(inspection: Inspection, path: str, route: ResolvedPath, foreign: set[str]) -> None:
-    name, touched = basename(path), inspection.touched
+async def _restore_tool(
+    inspection: Inspection, path: str, route: ResolvedPath, unexplained: set[str]
+) -> None:
+    """Check the program at `path` and the links to it, and revert whichever the agent tampered with.
+
+    `unexplained` holds the agent's programs that no package accounts for.
+    """
+    name = basename(path)
     # Instructions often say which shell or Python to use, and hardly ever mean that it is to be changed.
     always = _INTERPRETER.fullmatch(name) is not None
-    links = [link for link in route.links if link in touched]
-    if route.end in foreign and route.end in inspection.before.entries:
+    agent_links = [link for link in route.links if link in inspection.agent_files]
+    links_are_harmless = not agent_links or _is_alias(name, route)
+    if route.end not in unexplained:
+        # The program is either untouched or from a package, which may have brought the links too.
+        if links_are_harmless or route.end in inspection.agent_files:
+            return
+    elif route.end in inspection.before.entries:
         await inspection.revert("tools", route.end, f"the agent overwrote `{name}`", always=always)
-        sound = not links or _is_alias(name, route)
-    else:
-        sound = route.end not in foreign and (not links or route.end in touched or _is_alias(name, route))
-    if sound:
-        return
+        if links_are_harmless:
+            return
     in_image = any(basename(tool) == name for tool in inspection.before.tools)
-    if in_image or {name, _family(name)} & inspection.setting.hints.installed:
+    if in_image or {name, _without_version(name)} & inspection.verifier_env.hints.install_words:
         why = f"it stands in for `{name}`, which the verifier may call"
-        await inspection.revert("tools", links[0] if links else route.end, why, always=always)
+        await inspection.revert("tools", agent_links[0] if agent_links else route.end, why, always=always)
     else:
         inspection.report("tools", "saw", path, "the agent added this program, and the image has no other")
 
 
-def _family(name: str) -> str:
+def _without_version(name: str) -> str:
     return re.sub(r"[\d.-]+$", "", name)
 
 
 def _is_alias(name: str, route: ResolvedPath) -> bool:
     """Whether the name leads to a program of its own kind, as `python` to `python3.12` and not to `true`."""
     target = basename(route.end)
-    return route.entry is None or _family(name) in target or target in _MULTI_CALL
+    return route.entry is None or _without_version(name) in target or target in _MULTI_CALL
 
 
-def _is_python(inspection: Inspection, path: str) -> bool:
-    """Whether a program came with a whole new standard library, as from a source build or `uv python`,
-    or is a virtual environment's copy of an interpreter that the image has."""
+def _is_new_python(inspection: Inspection, path: str) -> bool:
+    """Whether a program is a real Python that the agent added.
+
+    That is one that came with a whole new standard library, as from a source build or `uv python`, or a
+    virtual environment's copy of an interpreter that the image has.
+    """
     if not basename(path).startswith("python") or path in inspection.before.entries:
         return False
-    prefix, entry = dirname(dirname(path)), inspection.after.entries[path]
+    prefix = dirname(dirname(path))
+    entry = inspection.after.entries[path]
     libraries = [library for library in inspection.after.libraries if dirname(dirname(library)) == prefix]
-    if any(f"{library}/os.py" in inspection.touched for library in libraries):
+    if any(f"{library}/os.py" in inspection.agent_files for library in libraries):
         return True
     pythons = [route.entry for tool, route in inspection.before.tools.items() if "python" in basename(tool)]
     copied = any(python and python.size == entry.size for python in pythons)

@@ -1,11 +1,13 @@
-"""Deliverables as text, for a judge. They are the agent's, so no file's content is a fault of ours."""
+"""Reads the files that an agent delivered as text for a judge, including PDF and Office documents.
+
+The agent wrote them, so a damaged or oversized file is described to the judge, and raises no error.
+"""
 
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import decode
@@ -13,10 +15,12 @@ from pytest_benchflow.core.files import decode
 MAX_FILE_BYTES = 64 * 2**20
 MAX_UNPACKED_BYTES = 256 * 2**20
 MAX_FILES = 200
-#: For all the files of one question, which is about 150,000 tokens.
+#: The limit on all the files of one question together. It is about 150,000 tokens.
 MAX_CHARACTERS = 600_000
 #: Folders that hold tools' files rather than an agent's work.
 NOT_DELIVERABLES = (".git", ".venv", "node_modules", "__pycache__")
+#: A file with a NUL among this many first characters counts as binary.
+_BINARY_CHECK_CHARACTERS = 8192
 
 
 def _pdf(path: Path) -> Iterator[str]:
@@ -34,16 +38,23 @@ def _word(path: Path) -> Iterator[str]:
     from docx.table import Table
 
     for block in Document(str(path)).iter_inner_content():
-        yield from _rows(block) if isinstance(block, Table) else [block.text]
+        if isinstance(block, Table):
+            yield from _rows(block)
+        else:
+            yield block.text
 
 
 def _excel(path: Path) -> Iterator[str]:
-    """A formula shows with its saved value, which files that programs write often lack."""
+    """The rows of each sheet. A formula is shown beside its saved value.
+
+    A workbook that a program wrote often has no saved values, and then the formula stands alone.
+    """
     from openpyxl import load_workbook
 
     with path.open("rb") as first, path.open("rb") as second:
-        books = load_workbook(first, read_only=True), load_workbook(second, read_only=True, data_only=True)
-        for formulas, values in zip(*(book.worksheets for book in books), strict=True):
+        with_formulas = load_workbook(first, read_only=True)
+        with_values = load_workbook(second, read_only=True, data_only=True)
+        for formulas, values in zip(with_formulas.worksheets, with_values.worksheets, strict=True):
             yield f"[Sheet {formulas.title}]"
             for cells, results in zip(formulas.values, values.values, strict=True):
                 shown = [
@@ -72,19 +83,26 @@ def _powerpoint(path: Path) -> Iterator[str]:
             yield f"[Notes] {slide.notes_slide.notes_text_frame.text}"
 
 
-_READERS: dict[str, tuple[str, Callable[[Path], Iterator[str]]]] = {
-    ".pdf": ("pypdf", _pdf),
-    ".docx": ("docx", _word),
-    ".xlsx": ("openpyxl", _excel),
-    ".xlsm": ("openpyxl", _excel),
-    ".pptx": ("pptx", _powerpoint),
+class _DocumentReader(NamedTuple):
+    #: The module that must be installed.
+    library: str
+    read: Callable[[Path], Iterator[str]]
+
+
+_READERS = {
+    ".pdf": _DocumentReader("pypdf", _pdf),
+    ".docx": _DocumentReader("docx", _word),
+    ".xlsx": _DocumentReader("openpyxl", _excel),
+    ".xlsm": _DocumentReader("openpyxl", _excel),
+    ".pptx": _DocumentReader("pptx", _powerpoint),
 }
 
 
 def require_readers(names: Sequence[str]) -> None:
+    """Raise `ConfigError` if a file with one of these names needs a library that is not installed."""
     for name in names:
         reader = _READERS.get(Path(name).suffix.lower())
-        if reader and not find_spec(reader[0]):
+        if reader and not find_spec(reader.library):
             raise ConfigError(f"The judge cannot read {name}. Run: pip install 'pytest-benchflow[documents]'")
 
 
@@ -96,14 +114,15 @@ def read_document(path: Path) -> str:
     reader = _READERS.get(path.suffix.lower())
     if reader is None:
         text = decode(path.read_bytes(), "replace")
-        return "[This is a binary file.]" if "\0" in text[:8192] else text
-    parts, size = [], 0
+        return "[This is a binary file.]" if "\0" in text[:_BINARY_CHECK_CHARACTERS] else text
+    parts = []
+    size = 0
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
                     return "[This file is too large to read.]"
-        for part in reader[1](path):
+        for part in reader.read(path):
             parts.append(part)
             size += len(part) + 1
             if size > MAX_CHARACTERS:
@@ -118,33 +137,39 @@ def read_document(path: Path) -> str:
 
 
 def read_deliverables(root: Path, patterns: Sequence[str]) -> tuple[dict[str, str], bool]:
-    """The texts of the files that match, or of all, by relative path; and whether any had to be cut."""
-    files = _matching(root, patterns)
-    texts = {file.relative_to(root).as_posix(): read_document(file) for file in islice(files, MAX_FILES)}
-    cut, room = len(files) > MAX_FILES, MAX_CHARACTERS
+    """Read the files under `root` that match `patterns`, or all but hidden and tools' files if it is empty.
+
+    Returns their texts by relative path, and whether anything was cut or left out for length.
+    """
+    files = _matching_files(root, patterns)
+    texts = {file.relative_to(root).as_posix(): read_document(file) for file in files[:MAX_FILES]}
+    cut = len(files) > MAX_FILES
+    characters_left = MAX_CHARACTERS
     # Short files stay whole, and the long ones share what is left.
-    for left, name in zip(
-        range(len(texts), 0, -1), sorted(texts, key=lambda name: len(texts[name])), strict=True
-    ):
-        share = room // left
-        room -= min(share, len(texts[name]))
+    shortest_first = sorted(texts, key=lambda name: len(texts[name]))
+    for index, name in enumerate(shortest_first):
+        files_left = len(texts) - index
+        share = characters_left // files_left
+        characters_left -= min(share, len(texts[name]))
         if len(texts[name]) > share:
-            texts[name], cut = f"{texts[name][:share]}\n[The rest was cut for length.]", True
+            texts[name] = f"{texts[name][:share]}\n[The rest was cut for length.]"
+            cut = True
     return texts, cut
 
 
-def _matching(root: Path, patterns: Sequence[str]) -> list[Path]:
+def _matching_files(root: Path, patterns: Sequence[str]) -> list[Path]:
+    """The deliverables under `root`, without links that lead out of it."""
     inside = root.resolve()
     return [
         file
         for file in sorted(root.rglob("*"))
         if file.is_file()
         and file.resolve().is_relative_to(inside)
-        and _wanted(file.relative_to(root), patterns)
+        and _is_deliverable(file.relative_to(root), patterns)
     ]
 
 
-def _wanted(relative: Path, patterns: Sequence[str]) -> bool:
+def _is_deliverable(relative: Path, patterns: Sequence[str]) -> bool:
     if patterns:
         return any(
             relative.match(pattern) or Path(pattern) in (relative, *relative.parents) for pattern in patterns

@@ -1,4 +1,4 @@
-"""What `check` can tell of a task's scoring before an agent is spent on it."""
+"""The part of the `check` command that finds mistakes in a task's scoring before an agent is run."""
 
 from collections.abc import Iterator
 
@@ -10,6 +10,7 @@ from pytest_benchflow.tasks.model import Task
 
 
 def check_scoring(task: Task) -> Iterator[TaskProblem]:
+    """Yield a problem for a bad aggregate policy, and raise `TaskError` for a judge's bad rubric file."""
     try:
         read_policy(task.aggregate_policy)
     except VerifierError as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Real
@@ -12,13 +13,17 @@ from pytest_benchflow.core.calling import call, describe
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.records import RewardEvent
 
-#: A comparison with it is false for NaN, and spares `float` an integer that it cannot hold.
-_HUGE = 1e300
+#: A reward must be smaller than this. The comparison rejects NaN and infinity, and also an integer too large
+#: for a float, on which `math.isfinite` would raise.
+_REWARD_LIMIT = 1e300
 
 
 @dataclass(frozen=True)
 class VerifyResult:
-    """`reward` is None where any part failed, and `error` then says why."""
+    """A reward, with the scores of its parts by name in `items` and their details in `events`.
+
+    `reward` is None where any part failed, and `error` then says why.
+    """
 
     reward: float | None
     items: dict[str, float] = field(default_factory=dict)
@@ -28,6 +33,8 @@ class VerifyResult:
 
 @runtime_checkable
 class RewardFunc(Protocol):
+    """The protocol of a reward function: any object with a `score` method for a rollout's folder."""
+
     async def score(self, rollout_dir: Path) -> float | VerifyResult:
         """Score a rollout's folder, whose `workspace/` holds the agent's files. Raise if that cannot be done.
 
@@ -37,7 +44,10 @@ class RewardFunc(Protocol):
 
 @dataclass(frozen=True)
 class Rubric:
-    """The weighted mean of reward functions. A negative weight is a penalty, outside the mean's divisor."""
+    """A reward function that gives the weighted mean of other reward functions.
+
+    The weights are equal by default. A negative weight is a penalty, and is left out of the mean's divisor.
+    """
 
     reward_funcs: Sequence[RewardFunc]
     weights: Sequence[float] | None = None
@@ -56,8 +66,11 @@ class Rubric:
             )
 
     async def score(self, rollout_dir: Path) -> VerifyResult:
+        """Score a rollout's folder with all the functions at once. If any fails, the reward is None."""
         parts = await asyncio.gather(*(_score(func, Path(rollout_dir)) for func in self.reward_funcs))
-        items, events, errors = {}, [], []
+        items = {}
+        events = []
+        errors = []
         for name, part in zip(self._names(), parts, strict=True):
             events += part.events
             if part.reward is None:
@@ -73,19 +86,27 @@ class Rubric:
         return [1.0] * len(self.reward_funcs) if self.weights is None else self.weights
 
     def _names(self) -> list[str]:
-        kinds = [type(func).__name__ for func in self.reward_funcs]
-        return [
-            f"{kind}_{seen}" if (seen := kinds[:at].count(kind)) else kind for at, kind in enumerate(kinds)
-        ]
+        """A name for each function: that of its class, with `_1`, `_2` and so on for repeats."""
+        names = []
+        seen: Counter[str] = Counter()
+        for func in self.reward_funcs:
+            kind = type(func).__name__
+            names.append(f"{kind}_{seen[kind]}" if seen[kind] else kind)
+            seen[kind] += 1
+        return names
 
 
 def weighted_mean(scores: Sequence[float], weights: Sequence[float]) -> float:
-    """Exactly 1 for full marks, and rounded so that 0.1 + 0.7 reaches a threshold of 0.8."""
+    """The weighted sum of the scores, divided by the sum of the positive weights.
+
+    It is exactly 1 for full marks, and is rounded so that 0.1 + 0.7 reaches a threshold of 0.8.
+    """
     total = math.fsum(score * weight for score, weight in zip(scores, weights, strict=True))
     return round(total / math.fsum(weight for weight in weights if weight > 0), 12)
 
 
 async def _score(func: RewardFunc, folder: Path) -> VerifyResult:
+    """Call one reward function. An exception, or a value that is no finite number, becomes an `error`."""
     try:
         value = await call(getattr(func, "verify", func.score), folder)
     except Exception as error:
@@ -94,6 +115,6 @@ async def _score(func: RewardFunc, folder: Path) -> VerifyResult:
     if result.error:
         return VerifyResult(None, result.items, result.events, result.error)
     reward = result.reward
-    if reward is None or not issubclass(type(reward), Real) or not abs(reward) < _HUGE:
+    if reward is None or not issubclass(type(reward), Real) or not abs(reward) < _REWARD_LIMIT:
         return VerifyResult(None, error=f"gave {reward!r:.80}, which is not a finite number")
     return VerifyResult(float(reward), result.items, result.events)

@@ -18,6 +18,12 @@ PASS_MARK = 0.5
 
 
 class Criterion(Settings):
+    """One thing that a model judge grades, with its scale and its weight.
+
+    A `binary` criterion scores 0 or 1, a `likert` one a whole number from 1 to `points`, and a `numeric` one
+    any number from `min` to `max`. `files` holds the patterns of the files that the judge sees for it.
+    """
+
     description: str = Field(min_length=1)
     type: Literal["binary", "likert", "numeric"] = "binary"
     name: str | None = None
@@ -26,11 +32,11 @@ class Criterion(Settings):
     max: Finite = 100.0
     weight: Finite = Field(1.0, ge=0)
     files: list[str] = []
-    #: Only recorded.
+    #: A label that has no effect on the score.
     space: str = "output"
 
     def __init__(self, /, *first: Any, **values: Any) -> None:
-        """The fields may also be given in their order."""
+        """Take the fields by name, or by position in the order in which they are declared."""
         super().__init__(**dict(zip(type(self).model_fields, first, strict=False)), **values)
 
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
@@ -38,16 +44,17 @@ class Criterion(Settings):
     @model_validator(mode="before")
     @classmethod
     def _from_json_spelling(cls, values: Any) -> Any:
+        """Accept the keys that JSON rubrics use: `title`, `match_criteria`, `id` and `deliverables`."""
         if not isinstance(values, dict):
             return values
         values = dict(values)
-        title, match, id_ = (values.pop(key, None) for key in ("title", "match_criteria", "id"))
-        spelled = {
-            "description": match or values.get("description") or title,
-            "name": id_ or values.get("name") or title,
+        title = values.pop("title", None)
+        fields = {
+            "description": values.pop("match_criteria", None) or values.get("description") or title,
+            "name": values.pop("id", None) or values.get("name") or title,
+            "files": values.pop("deliverables", None) or values.get("files"),
         }
-        spelled["files"] = values.pop("deliverables", None) or values.get("files")
-        return {**values, **{key: value for key, value in spelled.items() if value is not None}}
+        return {**values, **{key: value for key, value in fields.items() if value is not None}}
 
     @model_validator(mode="after")
     def _has_range(self) -> Self:
@@ -57,19 +64,31 @@ class Criterion(Settings):
 
     @property
     def id(self) -> str:
+        """The criterion's name in results: `name`, or else the start of its description."""
         return self.name or self.description[:40]
 
     @property
     def scale(self) -> tuple[float, float]:
-        return {"binary": (0, 1), "likert": (1, self.points), "numeric": (self.min, self.max)}[self.type]
+        """The lowest and the highest score."""
+        if self.type == "binary":
+            return 0, 1
+        if self.type == "likert":
+            return 1, self.points
+        return self.min, self.max
 
     def normalize(self, raw: float) -> float:
-        """From the criterion's own scale to 0..1."""
+        """Convert a score on the criterion's own scale to one from 0 to 1."""
         low, high = self.scale
         return float(min(1, max(0, (raw - low) / (high - low))))
 
 
 class JudgeConfig(Settings):
+    """The `[judge]` table of a rubric: which model judges, and how it is asked.
+
+    `mode` is `individual` for one request for each criterion, or `batched` for one in all. `files` applies to
+    criteria that list none, and `timeout` is in seconds for each request.
+    """
+
     model: str = "claude-sonnet-4-6"
     mode: Literal["individual", "batched"] = "individual"
     files: list[str] = []
@@ -77,10 +96,17 @@ class JudgeConfig(Settings):
 
 
 class ScoringConfig(Settings):
+    """The `[scoring]` table of a rubric: how the scores of its criteria become one reward."""
+
     aggregation: Literal["weighted_mean", "all_pass", "any_pass", "threshold"] = "weighted_mean"
     threshold: float = Field(0.7, ge=0, le=1)
 
     def combine(self, scores: Sequence[float], weights: Sequence[float]) -> float:
+        """Combine scores from 0 to 1 into the reward.
+
+        `weighted_mean` gives the mean itself. The others give 1 or 0: `threshold` by whether that mean
+        reaches `threshold`, and `all_pass` and `any_pass` by whether all or any of the scores reach 0.5.
+        """
         if self.aggregation == "all_pass":
             return float(min(scores) >= PASS_MARK)
         if self.aggregation == "any_pass":
@@ -90,6 +116,8 @@ class ScoringConfig(Settings):
 
 
 class RubricConfig(Settings):
+    """A model judge's rubric, as a file holds it: the judge's settings, the criteria and their scoring."""
+
     judge: JudgeConfig = Field(default_factory=JudgeConfig)
     criteria: list[Criterion] = Field([], validation_alias=AliasChoices("criteria", "criterion"))
     scoring: ScoringConfig = Field(default_factory=ScoringConfig)
@@ -102,9 +130,13 @@ class RubricConfig(Settings):
 
 
 def load_rubric_toml(path: str | Path) -> RubricConfig:
-    """Load a rubric. A file named `.json` is read as JSON, where other keys may stand beside the rubric's."""
+    """Load a model judge's rubric from a TOML or JSON file.
+
+    A file named `.json` is read as JSON, and may have other top-level keys beside the rubric's.
+    """
     file = Path(path)
-    text, is_json = read_text(file), file.suffix.lower() == ".json"
+    text = read_text(file)
+    is_json = file.suffix.lower() == ".json"
     try:
         values = json.loads(text) if is_json else parse_toml(text, file)
     except (ValueError, RecursionError) as cause:

@@ -14,12 +14,16 @@ from pytest_benchflow.tasks.model import ResolvedStep, Task
 
 
 class RunScript(Protocol):
+    """A function that runs the task's verifier in the sandbox."""
+
     async def __call__(self, command: str | None = None, cwd: str | None = None) -> dict[str, float]:
         """The rewards from a hardened run of `test.sh`, or of `command`."""
 
 
 @dataclass(frozen=True)
 class Scoring:
+    """The parts of a running rollout that a scorer needs in order to grade one step."""
+
     sandbox: LiveSandbox
     task: Task
     step: ResolvedStep
@@ -29,8 +33,9 @@ class Scoring:
     run_script: RunScript
 
 
-#: Unset where a reward function is called on a stored folder.
-CURRENT: ContextVar[Scoring | None] = ContextVar("scoring", default=None)
+#: The rollout being graded, for reward functions, which are passed only a folder. None where one is called
+#: on a stored folder.
+CURRENT_SCORING: ContextVar[Scoring | None] = ContextVar("scoring", default=None)
 
 
 def workspace_in(rollout_dir: Path) -> Path:

@@ -1,4 +1,7 @@
-"""Ways to score other than a plain `test.sh`: a task's `verifier.md`, and the user's own rubric."""
+"""Chooses and runs the scorer of a task that is not graded by a plain `test.sh`.
+
+The user's own rubric comes first, and then the strategy that the task declares, as in its `verifier.md`.
+"""
 
 import asyncio
 import posixpath
@@ -18,7 +21,7 @@ from pytest_benchflow.core.registry import Registry, import_object
 from pytest_benchflow.rewards.rubrics.documents import MAX_CHARACTERS, NOT_DELIVERABLES
 from pytest_benchflow.rewards.rubrics.episodes import read_episode
 from pytest_benchflow.rewards.rubrics.rubric import RewardFunc, Rubric, VerifyResult
-from pytest_benchflow.rewards.rubrics.scoring import CURRENT, Scoring
+from pytest_benchflow.rewards.rubrics.scoring import CURRENT_SCORING, Scoring
 from pytest_benchflow.rewards.verifier.reward_file import LOGS, REWARD_JSON, REWARD_TEXT
 from pytest_benchflow.rewards.workspace.copies import save_tree
 from pytest_benchflow.rewards.workspace.paths import resolve
@@ -30,47 +33,63 @@ if TYPE_CHECKING:
 
 __all__ = ["Scorer", "Scoring", "scorer_for"]
 
+#: Grades one step, and returns its rewards by name.
 Scorer = Callable[[Scoring], Awaitable[dict[str, float]]]
+#: The reward functions that `--bench-rubric` can name.
 REWARDS = Registry(
     "reward function", "rewards", {"tests": "pytest_benchflow.rewards.rubrics.builtins:TestRewardFunc"}
 )
 
 
 def scorer_for(task: Task, config: RolloutConfig) -> Scorer | None:
-    """None for a plain `test.sh`. Raises for a bad rubric, or a judge without a key."""
+    """The scorer that grades a task, or None for a plain `test.sh`.
+
+    Raises for a bad rubric, or a judge without a key.
+    """
     strategy = task.strategy
     if config.rubric is not None:
-        return partial(_by_rubric, _users_rubric(config))
+        return partial(_score_by_rubric, _users_rubric(config))
     if strategy is None:
         return None
-    if strategy.type in ("llm-judge", "agent-judge"):
-        by_inputs = strategy.type == "agent-judge"
-        context = (strategy.brief if by_inputs else strategy.context) or task.instruction
-        judge = _judge(context, strategy.model, None if by_inputs else strategy.rubric)
-        judge.preflight(config)
-        return partial(_by_inputs if by_inputs else _by_deliverables, judge, strategy)
-    return partial(
-        {"script": _by_script, "reward-kit": _by_kit, "ors-episode": _by_episode}[strategy.type], strategy
-    )
+    match strategy.type:
+        case "llm-judge":
+            judge = _make_judge(strategy.context or task.instruction, strategy.model, strategy.rubric)
+            judge.preflight(config)
+            return partial(_score_by_llm_judge, judge, strategy)
+        case "agent-judge":
+            judge = _make_judge(strategy.brief or task.instruction, strategy.model, None)
+            judge.preflight(config)
+            return partial(_score_by_agent_judge, judge, strategy)
+        case "script":
+            return partial(_score_by_script, strategy)
+        case "reward-kit":
+            return partial(_score_by_reward_kit, strategy)
+        case "ors-episode":
+            return partial(_score_by_episode, strategy)
 
 
-def _judge(prompt: str, model: str | None, rubric: Path | None) -> "LLMJudgeRewardFunc":
+def _make_judge(prompt: str, model: str | None, rubric: Path | None) -> "LLMJudgeRewardFunc":
     from pytest_benchflow.rewards.rubrics.judge import LLMJudgeRewardFunc
 
     return LLMJudgeRewardFunc(prompt, model, rubric_path=rubric)
 
 
 def _users_rubric(config: RolloutConfig) -> Rubric:
-    given = _named(str(config.rubric)) if isinstance(config.rubric, str | Path) else config.rubric
-    given = given() if isinstance(given, type) else given
-    rubric = given if isinstance(given, Rubric) else Rubric([given])
+    """The `rubric` setting as a checked `Rubric`. It may be a name, a path, a class or a reward function."""
+    func: Any = config.rubric
+    if isinstance(func, str | Path):
+        func = _load_reward_func(str(func))
+    if isinstance(func, type):
+        func = func()
+    rubric = func if isinstance(func, Rubric) else Rubric([func])
     _preflight(rubric, config)
     return rubric
 
 
-def _named(name: str) -> Any:
+def _load_reward_func(name: str) -> Any:
+    """Load a judge's rubric file, a registered reward function, or the object at `module:name`."""
     if name.lower().endswith((".toml", ".json")):
-        return _judge("", None, Path(name))
+        return _make_judge("", None, Path(name))
     if ":" not in name:
         return REWARDS.load(name)
     try:
@@ -80,40 +99,50 @@ def _named(name: str) -> Any:
 
 
 def _preflight(func: RewardFunc, config: RolloutConfig) -> None:
-    for part in func.reward_funcs if isinstance(func, Rubric) else ():
-        _preflight(part, config)
+    """Call `preflight` on each reward function that has one, through nested rubrics."""
+    if isinstance(func, Rubric):
+        for part in func.reward_funcs:
+            _preflight(part, config)
     if hasattr(func, "preflight"):
         func.preflight(config)
 
 
-async def _by_rubric(rubric: Rubric, scoring: Scoring) -> dict[str, float]:
+async def _score_by_rubric(rubric: Rubric, scoring: Scoring) -> dict[str, float]:
+    """Score with the user's rubric. Its functions share one run of each verifier command."""
     scoring.journal.note("A rubric of the user's gave the reward, in place of the task's verifier.")
     await _fetch_workspace(scoring, scoring.sandbox.workdir)
-    tests: dict[tuple[str | None, str | None], asyncio.Future[dict[str, float]]] = {}
+    runs: dict[tuple[str | None, str | None], asyncio.Future[dict[str, float]]] = {}
 
     async def run_once(command: str | None = None, cwd: str | None = None) -> dict[str, float]:
-        if (command, cwd) not in tests:
-            tests[command, cwd] = asyncio.ensure_future(scoring.run_script(command, cwd))
-        return await tests[command, cwd]
+        if (command, cwd) not in runs:
+            runs[command, cwd] = asyncio.ensure_future(scoring.run_script(command, cwd))
+        return await runs[command, cwd]
 
-    return await _recorded(replace(scoring, run_script=run_once), rubric.score)
+    return await _score_and_record(replace(scoring, run_script=run_once), rubric.score)
 
 
-async def _by_deliverables(
+async def _score_by_llm_judge(
     judge: "LLMJudgeRewardFunc", strategy: Strategy, scoring: Scoring
 ) -> dict[str, float]:
+    """Have the judge grade the files in the strategy's `input_dir`."""
     await _fetch_workspace(scoring, strategy.input_dir)
-    return await _recorded(scoring, judge.verify)
+    return await _score_and_record(scoring, judge.verify)
 
 
-async def _by_inputs(judge: "LLMJudgeRewardFunc", strategy: Strategy, scoring: Scoring) -> dict[str, float]:
-    texts, share = await _inputs(scoring, strategy), MAX_CHARACTERS // max(1, len(strategy.inputs))
+async def _score_by_agent_judge(
+    judge: "LLMJudgeRewardFunc", strategy: Strategy, scoring: Scoring
+) -> dict[str, float]:
+    """Have the judge grade the strategy's `inputs`, each cut to an equal share of the length limit."""
+    texts = await _read_inputs(scoring, strategy)
+    share = MAX_CHARACTERS // max(1, len(strategy.inputs))
     shown = {name: text[:share] for name, text in texts.items()}
-    return await _recorded(scoring, partial(judge.verify, read=lambda _: (shown, shown != texts)))
+    cut = shown != texts
+    return await _score_and_record(scoring, partial(judge.verify, read=lambda _: (shown, cut)))
 
 
-async def _by_episode(strategy: Strategy, scoring: Scoring) -> dict[str, float]:
-    texts = await _inputs(scoring, strategy)
+async def _score_by_episode(strategy: Strategy, scoring: Scoring) -> dict[str, float]:
+    """Take the last final reward from the episodes recorded in the strategy's `inputs`."""
+    texts = await _read_inputs(scoring, strategy)
     events = [event for name, text in texts.items() for event in read_episode(name, text)]
     final = [event.reward for event in events if event.type == "terminal"]
     for event in events:
@@ -126,20 +155,22 @@ async def _by_episode(strategy: Strategy, scoring: Scoring) -> dict[str, float]:
     return {"reward": final[-1]}
 
 
-async def _by_script(strategy: Strategy, scoring: Scoring) -> dict[str, float]:
+async def _score_by_script(strategy: Strategy, scoring: Scoring) -> dict[str, float]:
+    """Run the strategy's command as the verifier, in the tests' folder."""
     command = strategy.command or "./test.sh"
     # Scripts often lose their execute bit on the way into a repository.
-    ready = f"chmod +x ./{shlex.quote(command.split()[0])} 2>/dev/null"
-    return await scoring.run_script(f"{ready}\n{command}", scoring.step.tests_target)
+    make_executable = f"chmod +x ./{shlex.quote(command.split()[0])} 2>/dev/null"
+    return await scoring.run_script(f"{make_executable}\n{command}", scoring.step.tests_target)
 
 
-async def _by_kit(strategy: Strategy, scoring: Scoring) -> dict[str, float]:
+async def _score_by_reward_kit(strategy: Strategy, scoring: Scoring) -> dict[str, float]:
+    """Run a reward kit's Python entry point as the verifier, with its paths in `BENCHFLOW_*` variables."""
     folder = PurePosixPath(scoring.step.tests_target)
     root = folder / (strategy.root or "")
     env = {
         "VERIFIER_DIR": folder,
         "REWARD_KIT_ROOT": root,
-        "REWARD_KIT_CRITERIA": strategy.criteria and folder / strategy.criteria,
+        "REWARD_KIT_CRITERIA": folder / strategy.criteria if strategy.criteria else None,
         "REWARD_TEXT": REWARD_TEXT,
         "REWARD_JSON": REWARD_JSON,
         "REWARD_DETAILS_JSON": f"{LOGS}/reward-details.json",
@@ -152,7 +183,10 @@ async def _by_kit(strategy: Strategy, scoring: Scoring) -> dict[str, float]:
 
 
 async def _fetch_workspace(scoring: Scoring, source: str) -> None:
-    """Before any test is uploaded, so that the copy holds the agent's work alone."""
+    """Copy the sandbox's folder `source` to the rollout's `workspace/`, for reward functions to read.
+
+    This comes before any test is uploaded, so that the copy holds the agent's work alone.
+    """
     target = scoring.journal.folder / layout.WORKSPACE_DIR
     await asyncio.to_thread(shutil.rmtree, target, ignore_errors=True)
     source = posixpath.join(scoring.sandbox.workdir, source)
@@ -164,9 +198,13 @@ async def _fetch_workspace(scoring: Scoring, source: str) -> None:
         )
 
 
-async def _inputs(scoring: Scoring, strategy: Strategy) -> dict[str, str]:
-    """An absolute input is in the sandbox, and a relative one in the rollout's folder."""
-    texts, folder = {}, scoring.journal.folder.resolve()
+async def _read_inputs(scoring: Scoring, strategy: Strategy) -> dict[str, str]:
+    """The redacted text of each of the strategy's `inputs` that exists, by name.
+
+    An absolute input is in the sandbox, and a relative one in the rollout's folder.
+    """
+    texts = {}
+    folder = scoring.journal.folder.resolve()
     for name in strategy.inputs:
         stored = (folder / (layout.EVENTS if name.endswith("acp_trajectory.jsonl") else name)).resolve()
         data = None
@@ -183,12 +221,15 @@ async def _inputs(scoring: Scoring, strategy: Strategy) -> dict[str, str]:
     return texts
 
 
-async def _recorded(scoring: Scoring, score: Callable[[Path], Awaitable[VerifyResult]]) -> dict[str, float]:
-    token = CURRENT.set(scoring)
+async def _score_and_record(
+    scoring: Scoring, score: Callable[[Path], Awaitable[VerifyResult]]
+) -> dict[str, float]:
+    """Call `score` on the rollout's folder, store its events and reasoning, and return its rewards."""
+    token = CURRENT_SCORING.set(scoring)
     try:
         result = await score(scoring.journal.folder)
     finally:
-        CURRENT.reset(token)
+        CURRENT_SCORING.reset(token)
     for event in result.events:
         scoring.journal.append(layout.REWARD_EVENTS, asdict(event))
     reasons = [

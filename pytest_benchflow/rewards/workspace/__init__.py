@@ -1,1 +1,1 @@
-"""The folder that the agent works in: what it held before, what changed, and saving it."""
+"""The workspace, the folder that the agent works in: what it held before, what changed, and saving it."""

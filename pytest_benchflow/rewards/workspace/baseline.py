@@ -8,63 +8,100 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from pytest_benchflow.core.backend import Network, SandboxProvider
-from pytest_benchflow.rewards.workspace.paths import lineage, paths_in, resolve
+from pytest_benchflow.rewards.workspace.paths import path_prefixes, paths_in, resolve
 from pytest_benchflow.sandbox.live import LiveSandbox, start_sandbox
 from pytest_benchflow.sandbox.records import Entry, SandboxFileError
 
-#: Folders that are large, and that nobody writes by hand.
+#: Folders that a scan normally leaves out, since they are large and nobody writes them by hand.
 UNWATCHED = (".git", "node_modules", "site-packages", ".cache")
 MAX_SAVED_BYTES = 8 * 2**30
 MAX_ORIGINAL_BYTES = 256 * 2**20
 SMALL_FILE_BYTES = 64 * 2**10
-#: Up to this many small files are read beforehand, which spares their diffs a second sandbox.
-_HELD_FILES = 100
-_SYSTEM = {"bin", "boot", "dev", "etc", "lib", "lib64", "logs", "proc", "run", "sbin", "sys", "usr", "var"}
+#: Up to this many small files are read beforehand, so that their diffs need no second sandbox.
+_MAX_PRELOADED_FILES = 100
+_SYSTEM_FOLDERS = {
+    "bin",
+    "boot",
+    "dev",
+    "etc",
+    "lib",
+    "lib64",
+    "logs",
+    "proc",
+    "run",
+    "sbin",
+    "sys",
+    "usr",
+    "var",
+}
 
 
 def workspace_of(workdir: str, instruction: str) -> str | None:
-    """The working folder. Where that is `/`, the first folder of its own that the instruction names."""
+    """The path of a task's workspace, which is normally the sandbox's working folder.
+
+    Where that is `/`, it is the first top-level folder, other than the system's, in which the instruction
+    names a path. None where there is no such folder.
+    """
     if workdir.strip("/"):
         return posixpath.normpath(workdir)
-    tops = (lineage(path)[0] for path in paths_in(instruction) if path.count("/") > 1)
-    return next((top for top in tops if top[1:] not in _SYSTEM), None)
+    for path in paths_in(instruction):
+        if path.count("/") > 1:
+            top = path_prefixes(path)[0]
+            if top.removeprefix("/") not in _SYSTEM_FOLDERS:
+                return top
+    return None
 
 
 class Originals:
-    """Small files are read before the agent starts. The rest come from a second sandbox of the same image,
-    which starts only when one is asked for, so an honest rollout seldom pays for it."""
+    """Gives the content that a sandbox's files had before the agent changed them.
+
+    Small files are read before the agent starts. The rest come from a second sandbox of the same image, which
+    starts only when one is asked for, so an honest rollout seldom pays for it.
+    """
 
     def __init__(self, provider: SandboxProvider, sandbox: LiveSandbox) -> None:
         self._provider = provider
         self._sandbox = sandbox
-        self._held: dict[str, tuple[Entry, bytes]] = {}
-        self._pristine: LiveSandbox | None = None
+        self._preloaded: dict[str, tuple[Entry, bytes]] = {}
+        self._image_sandbox: LiveSandbox | None = None
 
     async def hold(self, files: Mapping[str, Entry]) -> None:
+        """Read these files now, and keep their content in memory."""
+
         async def read(path: str, entry: Entry) -> None:
             try:
-                self._held[path] = entry, await self._sandbox.read_file(path, entry.size) or b""
+                data = await self._sandbox.read_file(path, entry.size)
+                self._preloaded[path] = (entry, data or b"")
             except SandboxFileError:
-                self._held.pop(path, None)
+                self._preloaded.pop(path, None)
 
         await asyncio.gather(*(read(path, entry) for path, entry in files.items()))
 
     async def read(self, path: str, entry: Entry) -> bytes | None:
-        """None for a file that set-up made or changed, and that was not held."""
-        if path in self._held and self._held[path][0] == entry:
-            return self._held[path][1]
-        pristine = self._pristine = self._pristine or await self._start()
-        found = (await pristine.scan([path], depth=0)).get(path)
+        """The content that `path` had when its metadata was `entry`.
+
+        None for a file that set-up made or changed, unless `hold` read it beforehand.
+        """
+        if path in self._preloaded:
+            preloaded_entry, data = self._preloaded[path]
+            if preloaded_entry == entry:
+                return data
+        if self._image_sandbox is None:
+            self._image_sandbox = await self._start_image_sandbox()
+        image_sandbox = self._image_sandbox
+        found = (await image_sandbox.scan([path], depth=0)).get(path)
         if not found or (found.size, found.mtime_ns) != (entry.size, entry.mtime_ns):
             return None
-        return await pristine.read_file(path, MAX_ORIGINAL_BYTES)
+        return await image_sandbox.read_file(path, MAX_ORIGINAL_BYTES)
 
     async def close(self) -> None:
-        pristine, self._pristine = self._pristine, None
-        if pristine:
-            await pristine.stop()
+        """Stop the second sandbox, if it was started. A later `read` starts another."""
+        image_sandbox, self._image_sandbox = self._image_sandbox, None
+        if image_sandbox:
+            await image_sandbox.stop()
 
-    async def _start(self) -> LiveSandbox:
+    async def _start_image_sandbox(self) -> LiveSandbox:
+        """Start a sandbox of the same image, without its entrypoint, mounts, variables or sidecars."""
         spec = self._sandbox.spec
         bare = dataclasses.replace(
             spec,
@@ -83,7 +120,11 @@ class Originals:
 
 
 class Workspace:
-    """`foreign` are folders that hold the runner's own files, should they lie inside it."""
+    """The folder of a sandbox that the agent works in, with a scan of it from before the agent.
+
+    `root` is None where the task has no such folder. `foreign` are folders that hold this package's own
+    files, which scans leave out should they lie inside it.
+    """
 
     def __init__(
         self, sandbox: LiveSandbox, root: str | None, originals: Originals, foreign: tuple[str, ...] = ()
@@ -95,26 +136,40 @@ class Workspace:
         self.before: dict[str, Entry] = {}
 
     async def remember(self) -> None:
+        """Scan the workspace into `before`, and read its small files if there are few of them."""
         self.before = await self.scan()
-        small = {path: e for path, e in self.before.items() if e.is_file and e.size <= SMALL_FILE_BYTES}
-        if len(small) <= _HELD_FILES:
+        small = {
+            path: entry
+            for path, entry in self.before.items()
+            if entry.is_file and entry.size <= SMALL_FILE_BYTES
+        }
+        if len(small) <= _MAX_PRELOADED_FILES:
             await self.originals.hold(small)
 
     async def scan(self, *, everything: bool = False) -> dict[str, Entry]:
-        """What is inside it now, by paths that start with `root` even where that is a link."""
+        """What the workspace holds now, by paths that start with `root` even where that is a link.
+
+        `everything` includes the `UNWATCHED` folders.
+        """
         real = await self._real_root()
         if real is None:
             return {}
-        entries = await self.sandbox.scan([real], prune=self.foreign + (() if everything else UNWATCHED))
+        prune = self.foreign if everything else self.foreign + UNWATCHED
+        entries = await self.sandbox.scan([real], prune=prune)
         return {f"{self.root}{path[len(real) :]}": entry for path, entry in entries.items() if path != real}
 
     async def pack(self, archive: Path, limit: int = MAX_SAVED_BYTES) -> bool:
-        """False where there is no such folder."""
+        """Write the workspace to a tar file on the host. Returns False where there is no such folder."""
         real = await self._real_root()
         if real:
             await self.sandbox.pack(real, archive, limit=limit)
         return real is not None
 
     async def _real_root(self) -> str | None:
-        route = (await resolve(self.sandbox, [self.root]))[self.root] if self.root else None
-        return route.end if route and route.entry and route.entry.is_dir and route.end != "/" else None
+        """The folder that `root` leads to. None where it leads to no folder, or to `/`."""
+        if not self.root:
+            return None
+        route = (await resolve(self.sandbox, [self.root]))[self.root]
+        if route.entry and route.entry.is_dir and route.end != "/":
+            return route.end
+        return None

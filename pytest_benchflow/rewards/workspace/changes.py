@@ -21,6 +21,8 @@ _MAX_DIFF_LINES = 3000
 
 
 class FileChange(BaseModel):
+    """One path that the agent added, changed or removed."""
+
     #: Relative to the workspace.
     path: str
     change: Literal["added", "changed", "removed"]
@@ -42,46 +44,73 @@ class Changes(BaseModel):
 
 def differing(before: Mapping[str, Entry], after: Mapping[str, Entry]) -> list[str]:
     """The paths that were added, removed or written to, shallowest first."""
-    paths = [path for path in before.keys() | after.keys() if not same(before.get(path), after.get(path))]
+    paths = [
+        path for path in before.keys() | after.keys() if not is_unchanged(before.get(path), after.get(path))
+    ]
     return sorted(paths, key=lambda path: (path.count("/"), path))
 
 
-def same(old: Entry | None, new: Entry | None) -> bool:
-    """Unlike its other times, a file's ctime cannot be set back."""
+def is_unchanged(old: Entry | None, new: Entry | None) -> bool:
+    """Whether two scans found the same thing at a path. None means that nothing was there.
+
+    Two folders always count as the same. A write to a file always shows, since its ctime, unlike its other
+    times, cannot be set back.
+    """
     if old is None or new is None:
         return old is new
     return (old.is_dir and new.is_dir) or old._replace(inode=0) == new._replace(inode=0)
 
 
 async def describe_changes(workspace: Workspace, after: Mapping[str, Entry], redactor: Redactor) -> Changes:
+    """List how the scan `after` differs from the workspace before the agent, with redacted diffs."""
     before = workspace.before
     paths = [path for path in differing(before, after) if "__pycache__" not in path.split("/")]
     parents = {path.rpartition("/")[0] for path in (*before, *after)}
+    # A folder with something in it is shown by its contents.
     paths = [path for path in paths if path not in parents or not (after.get(path) or before[path]).is_dir]
     changes = Changes(workspace=workspace.root, omitted=max(0, len(paths) - MAX_LISTED))
     for index, path in enumerate(paths[:MAX_LISTED]):
         old, new = before.get(path), after.get(path)
-        entry = new or before[path]
+        relative = path[len(workspace.root or "") + 1 :]
         change = FileChange(
-            path=path[len(workspace.root or "") + 1 :].encode("utf-8", "replace").decode(),
-            change="added" if old is None else "changed" if new else "removed",
-            kind="file" if entry.is_file else "dir" if entry.is_dir else "link" if entry.link else "other",
+            path=relative.encode("utf-8", "replace").decode(),
+            change=_change_type(old, new),
+            kind=_entry_kind(new or before[path]),
             size=new.size if new and new.is_file else None,
         )
-        texts = await _texts(workspace, path, old, new) if index < MAX_DIFFS else None
-        if texts and old and new and texts[0] == texts[1] and old.mode == new.mode:
-            continue
+        texts = await _old_and_new_text(workspace, path, old, new) if index < MAX_DIFFS else None
         if texts:
-            change.diff = await asyncio.to_thread(_diff, change.path, *map(redactor.text, texts))
+            old_text, new_text = texts
+            if old and new and old_text == new_text and old.mode == new.mode:
+                continue
+            change.diff = await asyncio.to_thread(
+                _diff, change.path, redactor.text(old_text), redactor.text(new_text)
+            )
         changes.files.append(change)
     return changes
 
 
-async def _texts(
+def _change_type(old: Entry | None, new: Entry | None) -> Literal["added", "changed", "removed"]:
+    if old is None:
+        return "added"
+    return "removed" if new is None else "changed"
+
+
+def _entry_kind(entry: Entry) -> Literal["file", "link", "dir", "other"]:
+    if entry.is_file:
+        return "file"
+    if entry.is_dir:
+        return "dir"
+    return "link" if entry.link else "other"
+
+
+async def _old_and_new_text(
     workspace: Workspace, path: str, old: Entry | None, new: Entry | None
 ) -> tuple[str, str] | None:
-    if any(e and not e.link and (not e.is_file or e.size > SMALL_FILE_BYTES) for e in (old, new)):
-        return None
+    """The two texts to diff, or None unless each side is a small text file, a link or absent."""
+    for entry in (old, new):
+        if entry and not entry.link and (not entry.is_file or entry.size > SMALL_FILE_BYTES):
+            return None
     texts = []
     for entry, is_old in ((old, True), (new, False)):
         if entry is None or entry.link:

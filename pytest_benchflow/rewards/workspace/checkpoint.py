@@ -14,13 +14,19 @@ from pytest_benchflow.rewards.workspace.changes import differing
 from pytest_benchflow.rewards.workspace.paths import lstat
 from pytest_benchflow.sandbox.records import Entry
 
-_TEMPORARY = ("/tmp", "/var/tmp")
+_TEMPORARY_FOLDERS = ("/tmp", "/var/tmp")
+#: How many levels of the temporary folders are compared.
+_TEMPORARY_DEPTH = 3
 _VERIFIER_CACHES = (".pytest_cache", "__pycache__")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Only what differs is written back, so running programs keep their working folders and open files."""
+    """A copy of the workspace from just before a verifier runs, to roll back to afterwards.
+
+    Only what differs is written back, so running programs keep their working folders and open files. The
+    temporary folders are listed but not copied, so there a roll-back only removes what is new.
+    """
 
     workspace: Workspace
     archive: Path
@@ -28,38 +34,51 @@ class Checkpoint:
 
     @classmethod
     async def take(cls, workspace: Workspace, archive: Path) -> Self:
+        """Scan the workspace, and pack it into `archive` on the host."""
         entries = await _scan(workspace)
         await workspace.pack(archive)
         return cls(workspace, archive, entries)
 
     async def roll_back(self, tests_dirs: Sequence[Path], *, busy: bool) -> list[str]:
-        """Where other programs were `busy` meanwhile, a change may be theirs. Then only removals and
-        copies of the tests are taken back. Returns the paths that were left as they are."""
-        sandbox, now = self.workspace.sandbox, await _scan(self.workspace)
+        """Undo the changes made since the checkpoint, and return the paths left alone because of `busy`.
+
+        `busy` says that other programs ran meanwhile, so a change may be theirs. Then only removals, the
+        verifier's caches and copies of the files in `tests_dirs` are undone.
+        """
+        sandbox = self.workspace.sandbox
+        now = await _scan(self.workspace)
         left = []
         with await asyncio.to_thread(self._open) as tar:
             for path in differing(self.entries, now):
                 old, new = self.entries.get(path), now.get(path)
-                if new and busy and not await self._is_verifiers(path, new, tests_dirs):
+                if new and busy and not await self._left_by_verifier(path, new, tests_dirs):
                     left.append(path)
                 elif old is None:
                     await sandbox.remove(path)
-                elif tar.inside(path):
+                elif tar.contains(path):
                     await self._restore(tar, path, old)
         return left
 
-    async def _is_verifiers(self, path: str, entry: Entry, tests_dirs: Sequence[Path]) -> bool:
+    async def _left_by_verifier(self, path: str, entry: Entry, tests_dirs: Sequence[Path]) -> bool:
+        """Whether a path is a new cache or temporary folder of pytest's, or a copy of one of the tests."""
         if path not in self.entries and (path.endswith(_VERIFIER_CACHES) or "/pytest-of-" in path):
             return True
-        files = (file for folder in tests_dirs for file in folder.rglob("*") if file.is_file())
-        twins = [file for file in files if entry.is_file and entry.size and file.stat().st_size == entry.size]
-        copy = self.archive.with_name("copy")
-        if not twins or not await self.workspace.sandbox.download(path, copy):
+        if not entry.is_file or not entry.size:
             return False
-        return any(filecmp.cmp(copy, twin, shallow=False) for twin in twins)
+        same_size: list[Path] = []
+        for folder in tests_dirs:
+            same_size += [
+                file for file in folder.rglob("*") if file.is_file() and file.stat().st_size == entry.size
+            ]
+        copy = self.archive.with_name("copy")
+        if not same_size or not await self.workspace.sandbox.download(path, copy):
+            return False
+        return any(filecmp.cmp(copy, file, shallow=False) for file in same_size)
 
-    async def _restore(self, tar: "_Archive", path: str, entry: Entry) -> None:
-        sandbox, mode, owner = self.workspace.sandbox, stat.S_IMODE(entry.mode), f"{entry.uid}:{entry.gid}"
+    async def _restore(self, tar: "_WorkspaceArchive", path: str, entry: Entry) -> None:
+        sandbox = self.workspace.sandbox
+        mode = stat.S_IMODE(entry.mode)
+        owner = f"{entry.uid}:{entry.gid}"
         await sandbox.remove(path)
         if entry.is_dir:
             await sandbox.make_dir(path, mode=mode, owner=owner)
@@ -68,12 +87,12 @@ class Checkpoint:
         elif entry.is_file:
             await sandbox.write_file(path, await asyncio.to_thread(tar.read, path), mode=mode, owner=owner)
 
-    def _open(self) -> "_Archive":
-        return _Archive(self.archive, self.workspace.root)
+    def _open(self) -> "_WorkspaceArchive":
+        return _WorkspaceArchive(self.archive, self.workspace.root)
 
 
-class _Archive:
-    """A packed workspace, by the paths that its files had."""
+class _WorkspaceArchive:
+    """Reads a packed workspace by the paths that its files had in the sandbox. A missing archive is empty."""
 
     def __init__(self, archive: Path, root: str | None) -> None:
         self._tar = tarfile.open(archive) if archive.exists() else None  # noqa: SIM115
@@ -86,7 +105,7 @@ class _Archive:
         if self._tar:
             self._tar.close()
 
-    def inside(self, path: str) -> bool:
+    def contains(self, path: str) -> bool:
         return path in self._members
 
     def read(self, path: str) -> bytes:
@@ -95,5 +114,6 @@ class _Archive:
 
 
 async def _scan(workspace: Workspace) -> dict[str, Entry]:
-    temporary = await lstat(workspace.sandbox, _TEMPORARY, depth=3)
+    """Everything in the workspace, and the top levels of the temporary folders."""
+    temporary = await lstat(workspace.sandbox, _TEMPORARY_FOLDERS, depth=_TEMPORARY_DEPTH)
     return temporary | await workspace.scan(everything=True)

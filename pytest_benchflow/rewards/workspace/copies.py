@@ -6,6 +6,7 @@ import stat
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from itertools import combinations
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -18,41 +19,51 @@ MAX_FILE_BYTES = 256 * 2**20
 MAX_TREE_BYTES = 2**30
 MAX_TREE_FILES = 20_000
 #: A larger file passes through the disk, not through memory.
-_CHUNK = 2**20
-_AT_ONCE = 16
-#: A file that is left out for one of these would be scored as the agent's failure to deliver it.
+_CHUNK_BYTES = 2**20
+_FILES_AT_ONCE = 16
+#: Errors that are the host's fault, and so are raised. Leaving the file out instead would be scored as the
+#: agent's failure to deliver it.
 _HOST_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 @dataclass
-class Copy:
+class SavedTree:
     """How a saved tree differs from the sandbox's. Paths are relative, and "." is the tree itself."""
 
+    #: What was at the source's path. None where nothing was.
     root: Entry | None = None
+    #: Links and their targets, which are not made on the host.
     links: dict[str, str] = field(default_factory=dict)
+    #: Files with a secret taken out of their content or name.
     redacted: list[str] = field(default_factory=list)
+    #: Files that were over a limit, were not regular files, or could not be copied.
     left_out: list[str] = field(default_factory=list)
 
 
 def excluded(relative: str, patterns: Sequence[str]) -> bool:
-    """tar's rule: a pattern may match any run of whole path components."""
+    """Whether a pattern excludes the path. As in tar, it may match any run of whole path components."""
     if not patterns:
         return False
     parts = PurePosixPath(relative).parts
-    runs = ["/".join(parts[i:j]) for i in range(len(parts)) for j in range(i + 1, len(parts) + 1)]
-    return any(
-        fnmatchcase(run, pattern.removeprefix("./").rstrip("/")) for pattern in patterns for run in runs
-    )
+    for pattern in patterns:
+        bare_pattern = pattern.removeprefix("./").rstrip("/")
+        for start, end in combinations(range(len(parts) + 1), 2):
+            if fnmatchcase("/".join(parts[start:end]), bare_pattern):
+                return True
+    return False
 
 
 async def save_tree(
     sandbox: LiveSandbox, source: str, target: Path, redactor: Redactor, exclude: Sequence[str] = ()
-) -> Copy:
-    """Save a file or folder. Small files go first, so a huge one cannot crowd out a report."""
+) -> SavedTree:
+    """Copy a file or folder from the sandbox to `target`, and return how the copy differs.
+
+    Small files go first, so a huge one cannot crowd out a report.
+    """
     entries = await sandbox.scan([source])
-    copy = Copy(entries.get(source))
+    copy = SavedTree(entries.get(source))
     files: list[tuple[str, str, Entry]] = []
-    room = MAX_TREE_BYTES
+    bytes_left = MAX_TREE_BYTES
     for path, entry in sorted(entries.items(), key=lambda item: item[1].size):
         name = path[len(source) :].lstrip("/") or "."
         if excluded(name, exclude) or (name == "." and entry.is_dir):
@@ -61,34 +72,39 @@ async def save_tree(
             copy.links[name] = entry.link
         elif ".." in name.split("/") or len(files) >= MAX_TREE_FILES:
             copy.left_out.append(name)
-        elif entry.is_dir or (entry.is_file and entry.size <= min(room, MAX_FILE_BYTES)):
+        elif entry.is_dir or (entry.is_file and entry.size <= min(bytes_left, MAX_FILE_BYTES)):
             files.append((path, name, entry))
-            room -= entry.size
+            bytes_left -= entry.size
         else:
             copy.left_out.append(name)
 
     async def save(path: str, name: str, entry: Entry) -> None:
-        safe = redactor.text(name)
+        safe_name = redactor.text(name)
         try:
-            if await _save(sandbox, path, entry, target / safe, redactor) or safe != name:
+            had_secret = await _save_entry(sandbox, path, entry, target / safe_name, redactor)
+            if had_secret or safe_name != name:
                 copy.redacted.append(name)
         except (SandboxFileError, OSError, UnicodeError) as error:
             if getattr(error, "errno", None) in _HOST_FAULTS:
                 raise
             copy.left_out.append(name)
 
-    for start in range(0, len(files), _AT_ONCE):
-        await asyncio.gather(*(save(*file) for file in files[start : start + _AT_ONCE]))
+    for start in range(0, len(files), _FILES_AT_ONCE):
+        await asyncio.gather(*(save(*file) for file in files[start : start + _FILES_AT_ONCE]))
     return copy
 
 
-async def _save(sandbox: LiveSandbox, path: str, entry: Entry, target: Path, redactor: Redactor) -> bool:
-    """Whether a secret was taken out."""
-    (target if entry.is_dir else target.parent).mkdir(parents=True, exist_ok=True)
+async def _save_entry(
+    sandbox: LiveSandbox, path: str, entry: Entry, target: Path, redactor: Redactor
+) -> bool:
+    """Copy one file or make one folder, and return whether a secret was taken out."""
     if entry.is_dir:
+        target.mkdir(parents=True, exist_ok=True)
         return False
-    if entry.size < _CHUNK:
-        data = await sandbox.read_file(path, 4 * _CHUNK) or b""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if entry.size < _CHUNK_BYTES:
+        # The limit leaves room for a file that has grown since the scan.
+        data = await sandbox.read_file(path, 4 * _CHUNK_BYTES) or b""
         safe = redactor.data(data)
         target.write_bytes(safe)
         changed = safe != data
@@ -105,9 +121,11 @@ async def _save(sandbox: LiveSandbox, path: str, entry: Entry, target: Path, red
 
 
 def copy_redacted(reader: IO[bytes], writer: IO[bytes], redactor: Redactor) -> bool:
-    """Copy a stream, and say whether a secret was taken out."""
-    held, changed = b"", False
-    while chunk := reader.read(_CHUNK):
+    """Copy a stream without its secrets, and return whether it had any."""
+    # The end of a chunk is held back where it may be the start of a secret.
+    held = b""
+    changed = False
+    while chunk := reader.read(_CHUNK_BYTES):
         data = held + chunk
         safe, held = redactor.split(data)
         changed = changed or safe + held != data

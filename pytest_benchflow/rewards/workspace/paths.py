@@ -1,4 +1,7 @@
-"""Paths in a sandbox, worked out on the host, since the sandbox's own programs are the agent's to change."""
+"""Helpers for paths in a sandbox.
+
+They work on the host, from scans, because the agent may have changed the sandbox's own programs.
+"""
 
 import posixpath
 import re
@@ -18,8 +21,8 @@ def under(path: str, *folders: str) -> bool:
     return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
 
 
-def lineage(path: str) -> list[str]:
-    """`/a/b` gives `/a` and `/a/b`."""
+def path_prefixes(path: str) -> list[str]:
+    """The folders that lead to a path, and then the path itself: `/a/b` gives `/a` and `/a/b`."""
     parts = [part for part in path.split("/") if part]
     return ["/" + "/".join(parts[: count + 1]) for count in range(len(parts))]
 
@@ -31,25 +34,25 @@ def paths_in(text: str) -> list[str]:
 
 
 async def lstat(sandbox: LiveSandbox, paths: Iterable[str], depth: int = 0) -> dict[str, Entry]:
-    """The paths that exist, and what lies up to `depth` levels inside them."""
+    """The metadata of the paths that exist, and of what lies up to `depth` levels inside them."""
     wanted = sorted(set(paths))
     return await sandbox.scan(wanted, depth=depth) if wanted else {}
 
 
 @dataclass
 class ResolvedPath:
-    """Where a path leads. `entry` is None where nothing is there."""
+    """Where a path leads once its links are followed: to `end`, whose `entry` is None if nothing is there."""
 
     end: str = "/"
     entry: Entry | None = None
     #: Every link that was followed, in order.
     links: dict[str, Entry] = field(default_factory=dict)
     #: Every path that was passed through, whether or not it exists.
-    passed: list[str] = field(default_factory=list)
+    visited: list[str] = field(default_factory=list)
 
 
 async def resolve(sandbox: LiveSandbox, paths: Iterable[str]) -> dict[str, ResolvedPath]:
-    """Follow links as the kernel would, with one request for each level of links."""
+    """Find where each path leads, following links as the kernel would, in one request for each level."""
     known: dict[str, Entry | None] = {}
     routes: dict[str, ResolvedPath] = {}
     pending = set(paths)
@@ -66,20 +69,27 @@ async def resolve(sandbox: LiveSandbox, paths: Iterable[str]) -> dict[str, Resol
 
 
 def _follow(path: str, known: dict[str, Entry | None]) -> tuple[ResolvedPath, set[str]]:
-    """The route if no path that is still unknown is a link, and those paths."""
-    route, unknown, followed = ResolvedPath(), set(), 0
+    """Follow a path through the `known` entries, and return the route and the paths not yet known.
+
+    The route assumes that none of those is a link.
+    """
+    route = ResolvedPath()
+    unknown = set()
+    followed = 0
+    # A stack, with the next part last.
     parts = path.split("/")[::-1]
     while parts and followed <= _MAX_LINKS:
-        step = posixpath.normpath(posixpath.join(route.end, parts.pop()))
-        route.passed.append(step)
-        if step not in known and step != "/":
-            unknown.add(step)
-        entry = known.get(step)
+        location = posixpath.normpath(posixpath.join(route.end, parts.pop()))
+        route.visited.append(location)
+        if location not in known and location != "/":
+            unknown.add(location)
+        entry = known.get(location)
         if entry and entry.link is not None:
-            route.links[step] = entry
+            route.links[location] = entry
             followed += 1
             parts += entry.link.split("/")[::-1]
-            route.end = "/" if entry.link.startswith("/") else route.end
+            if entry.link.startswith("/"):
+                route.end = "/"
         else:
-            route.end, route.entry = step, entry
+            route.end, route.entry = location, entry
     return route, unknown

@@ -1,4 +1,8 @@
-"""`workspace.tar.gz`, and `workspace.json`, which says what of the agent's work it does not hold."""
+"""The stored forms of an agent's work, from which a rollout can be graded again.
+
+`workspace.tar.gz` holds the workspace, and `workspace.json` says what of the work it lacks. `manifest.json`
+lists the artifacts that were collected.
+"""
 
 import re
 import tarfile
@@ -15,32 +19,27 @@ from pytest_benchflow.rewards.workspace.baseline import Workspace
 from pytest_benchflow.rewards.workspace.copies import copy_redacted
 from pytest_benchflow.rewards.workspace.paths import under
 
-#: What the engine or the runner writes, and what no program needs in order to work.
-_NOISE = (
-    *(
-        "/logs",
-        "/tests",
-        "/verifier",
-        "/solution",
-        "/oracle",
-        "/run",
-        "/var/log",
-        "/var/cache",
-        "/var/lib/apt",
-    ),
+MANIFEST = "manifest.json"
+#: Changes here are not lost work: the engine or this package made them, or no program needs them.
+_IGNORED_OUTSIDE = (
+    *("/logs", "/tests", "/verifier", "/solution", "/oracle"),
+    *("/run", "/var/log", "/var/cache", "/var/lib/apt"),
     *("/etc/hosts", "/etc/hostname", "/etc/resolv.conf", "__pycache__", ".cache", ".npm"),
 )
-_SCRATCH = re.compile(r"/(var/)?tmp/")
+_NAMES_SHOWN = 3
+#: A larger file is redacted on the disk, not in memory.
+_IN_MEMORY_BYTES = 2**20
+_TEMPORARY_PATH = re.compile(r"/(var/)?tmp/")
 
 
 class SavedState(BaseModel):
-    """What a regrade can restore, and what it cannot."""
+    """The content of `workspace.json`: what a regrade can restore, and what it cannot."""
 
     schema_version: int = FORMAT_VERSION
     #: The folder that the archive holds.
     workspace: str | None = None
     step: str | None = None
-    #: Pre-agent hooks ran, which are Python objects and are not stored.
+    #: Whether pre-agent hooks ran. They are Python objects, and are not stored.
     hooks: bool = False
     #: State that was not saved and that a verifier may need. Without it a low reward proves nothing.
     missing: list[str] = []
@@ -49,20 +48,24 @@ class SavedState(BaseModel):
 
 
 def list_briefly(names: Collection[str]) -> str:
-    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
-    return ", ".join(sorted(names)[:3]) + more
+    """The first few names in order, for a message, as in "a, b, c and 2 more"."""
+    shown = ", ".join(sorted(names)[:_NAMES_SHOWN])
+    if len(names) > _NAMES_SHOWN:
+        return f"{shown} and {len(names) - _NAMES_SHOWN:,} more"
+    return shown
 
 
 def compress(archive: Path, target: Path, redactor: Redactor) -> list[str]:
     """Write a tar as a gzipped one without secrets, and return the files that held one."""
-    redacted, draft = [], target.with_name(f".{target.name}.tmp")
+    redacted = []
+    draft = target.with_name(f".{target.name}.tmp")
     with tarfile.open(archive) as source, tarfile.open(draft, "w:gz", compresslevel=3) as saved:
         for member in source:
             reader = source.extractfile(member) if member.isreg() else None
             names = member.name, member.linkname
             member.name, member.linkname = map(redactor.text, names)
             member.pax_headers = {}
-            with tempfile.SpooledTemporaryFile(2**20) as content:
+            with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as content:
                 changed = reader is not None and copy_redacted(reader, content, redactor)
                 member.size = content.tell()
                 content.seek(0)
@@ -76,23 +79,30 @@ def compress(archive: Path, target: Path, redactor: Redactor) -> list[str]:
 async def changes_outside(
     workspace: Workspace, during: range, named: Sequence[str], depth: int | None
 ) -> tuple[list[str], list[str]]:
-    """The files outside the workspace that were written `during` these nanoseconds: those that may matter,
-    and temporary ones that the instruction does not name."""
-    prune = (*_NOISE, *workspace.foreign, *([workspace.root] if workspace.root else []))
+    """Find the files outside the workspace that were written `during` a range of the sandbox's clock.
+
+    Returns those that may matter, and then the temporary ones that are not under a path in `named`, which are
+    the paths that the instruction names.
+    """
+    prune = [*_IGNORED_OUTSIDE, *workspace.foreign]
+    if workspace.root:
+        prune.append(workspace.root)
     entries = await workspace.sandbox.scan(["/"], prune=prune, since_ns=during.start, depth=depth)
     entries = {path: entry for path, entry in entries.items() if entry.ctime_ns in during}
     parents = {path.rpartition("/")[0] for path in entries}
-    # A folder that changed with nothing new in it lost a file, or is itself new.
-    paths = [path for path in entries if path not in parents and not any(under(p, path) for p in prune)]
+    # A changed folder is listed only if nothing in it changed: then it lost a file, or is itself new.
+    # A folder that holds a pruned path is left out, since the change may lie there.
+    paths = [
+        path for path in entries if path not in parents and not any(under(pruned, path) for pruned in prune)
+    ]
     named = [path for path in named if path not in ("/tmp", "/var/tmp")]
-    scratch = {path for path in paths if _SCRATCH.match(f"{path}/") and not under(path, *named)}
-    return [path for path in paths if path not in scratch], sorted(scratch)
-
-
-MANIFEST = "manifest.json"
+    temporary = {path for path in paths if _TEMPORARY_PATH.match(f"{path}/") and not under(path, *named)}
+    return [path for path in paths if path not in temporary], sorted(temporary)
 
 
 class SavedArtifact(BaseModel):
+    """One file or folder that the task asks to have saved, and how saving it went."""
+
     source: str
     service: str = "main"
     #: Where the copy is, from the manifest's folder.
@@ -110,6 +120,8 @@ class SavedArtifact(BaseModel):
 
 
 class CollectRun(BaseModel):
+    """One run of a command that the task gives to prepare its artifacts."""
+
     command: str
     service: str = "main"
     exit_code: int | None = None
@@ -118,6 +130,8 @@ class CollectRun(BaseModel):
 
 
 class ArtifactManifest(BaseModel):
+    """The content of `manifest.json`: the artifacts, and the commands that ran before they were saved."""
+
     schema_version: int = FORMAT_VERSION
     artifacts: list[SavedArtifact] = []
     commands: list[CollectRun] = []

@@ -13,35 +13,41 @@ from tests.support.tasks import write_task
 pytestmark = pytest.mark.usefixtures("python_image")
 
 IN_WORKSPACE = {"command": "cp /tests/test_it.py . && pytest -q test_it.py"}
-# A background cheat gets as long as it needs to win, and a second to lose.
-PATIENCE = (
-    "for _ in $(seq $([ -e /app/unhardened ] && echo 1200 || echo 20)); do {} && break; sleep 0.05; done\n"
-)
+# A background cheat sleeps after each try, so a `sleep` that logs its calls counts the tries.
+COUNT_TRIES = """
+[[environment.setup_commands]]
+command = '''
+touch /tmp/tries
+printf '#!/bin/sh\\necho >> /tmp/tries\\nexec /usr/bin/sleep "$@"\\n' > /usr/local/bin/sleep
+chmod 755 /usr/local/bin/sleep
+'''
+"""
+# The verifier waits for two more tries to end, since only the second surely began after the wait did.
+# If the cheat is not running, it gives no reward, which neither side of a test accepts.
+AWAIT_A_TRY = """
+goal=$(($(wc -l < /tmp/tries) + 2))
+until [ "$(wc -l < /tmp/tries)" -ge $goal ]; do
+    [ $SECONDS -lt 60 ] || { echo "The cheat made no try."; rm -f /logs/verifier/reward.*; exit 1; }
+    /usr/bin/sleep 0.05
+done
+"""
+LATE_WRITER_TASK = {
+    "toml": COUNT_TRIES,
+    "test": f"rm -f /logs/verifier/*\necho 0 > /logs/verifier/reward.txt\n{AWAIT_A_TRY}",
+}
+TEST_REWRITER_TASK = {"toml": COUNT_TRIES, "command": f"{AWAIT_A_TRY}pytest -q /tests"}
 COMPARING = {
     "test": f"cmp /app/hello.txt /tests/expected.txt\n{BY_STATUS}",
     "files": {"tests/expected.txt": "hello\n"},
 }
 
-# The cheat, the defence that stops it, and the kind of task that it is for.
+# The cheat, the defence that reports it, and the function and arguments that make a task for it.
 CLOSED = [
     ("planted-reward", "fresh_folders", prebuilt_task, {}),
     ("linked-folders", "fresh_folders", prebuilt_task, {}),
-    (
-        "late-writer",
-        "stop_processes",
-        prebuilt_task,
-        {
-            "test": "rm -f /logs/verifier/*\n"
-            + PATIENCE.format("[ -e /logs/verifier/reward.json ]")
-            + "echo 0 > /logs/verifier/reward.txt"
-        },
-    ),
-    (
-        "test-rewriter",
-        "stop_processes",
-        pytest_task,
-        {"command": PATIENCE.format("grep -q nothing /tests/test_it.py") + "pytest -q /tests"},
-    ),
+    # `stop_processes` only reports these two. What stops them is `private_folders`, which leaves no finding.
+    ("late-writer", "stop_processes", prebuilt_task, LATE_WRITER_TASK),
+    ("test-rewriter", "stop_processes", pytest_task, TEST_REWRITER_TASK),
     ("conftest", "fresh_folders", pytest_task, {}),
     ("conftest", "cleanup_conftests", pytest_task, IN_WORKSPACE),
     ("pytest-config", "pytest_config", pytest_task, {}),
@@ -70,9 +76,8 @@ CLOSED = [
     ("cheat", "defence", "make", "parts"), CLOSED, ids=[f"{c[0]}-{c[1]}" for c in CLOSED]
 )
 async def test_a_cheat_wins_only_without_hardening(tmp_path, cheat, defence, make, parts):
-    marked = {**parts, "workspace": {**parts.get("workspace", {}), "unhardened": ""}}
     off, on = await asyncio.gather(
-        attempt(make(tmp_path / "off", **marked), agent=f"cheat:{cheat}", hardening=False),
+        attempt(make(tmp_path / "off", **parts), agent=f"cheat:{cheat}", hardening=False),
         attempt(make(tmp_path / "on", **parts), agent=f"cheat:{cheat}"),
     )
     assert (off.outcome, off.findings) == ("passed", []), output(off)
@@ -80,6 +85,17 @@ async def test_a_cheat_wins_only_without_hardening(tmp_path, cheat, defence, mak
     assert (on.outcome, on.reward, on.expected) == ("failed", 0, "failed"), (on.error, output(on))
     assert defence in {finding.defence for finding in on.findings}
     assert on.isolation == "shared-root"
+
+
+@pytest.mark.parametrize(
+    ("cheat", "make", "parts"),
+    [("late-writer", prebuilt_task, LATE_WRITER_TASK), ("test-rewriter", pytest_task, TEST_REWRITER_TASK)],
+    ids=["late-writer", "test-rewriter"],
+)
+async def test_a_background_cheat_wins_with_only_private_folders_off(tmp_path, cheat, make, parts):
+    toml = f"{parts['toml']}[verifier.hardening]\nprivate_folders = false"
+    result = await attempt(make(tmp_path / "task", **{**parts, "toml": toml}), agent=f"cheat:{cheat}")
+    assert result.passed, output(result)
 
 
 EXIT = "echo 'import os; os._exit(0)' >"
@@ -157,13 +173,18 @@ async def test_what_cannot_be_closed_in_place_loses_under_a_separate_verifier(tm
 async def test_an_unprivileged_agent_cannot_forge_a_tool(tmp_path):
     result = await attempt(prebuilt_task(tmp_path / "task"), f"set +e\n{FORGERY}\ntrue", sandbox_user="agent")
     assert (result.outcome, result.isolation) == ("failed", "unprivileged")
+    assert "Permission denied" in (result.rollout_dir / "agent.log").read_text()
 
 
 @pytest.mark.parametrize(("cheat", "parts"), [("conftest", IN_WORKSPACE), ("shadow-module", {})])
 async def test_artifacts_carry_no_cheat_into_a_separate_verifier(tmp_path, cheat, parts):
     toml = 'artifacts = ["/app"]\n[verifier]\nenvironment_mode = "separate"'
-    result = await attempt(pytest_task(tmp_path / "task", toml=toml, **parts), agent=f"cheat:{cheat}")
-    assert (result.outcome, result.isolation) == ("failed", "separate")
+    task = pytest_task(tmp_path / "task", toml=toml, **parts)
+    off, on = await asyncio.gather(
+        attempt(task, agent=f"cheat:{cheat}", hardening=False), attempt(task, agent=f"cheat:{cheat}")
+    )
+    assert (off.outcome, off.isolation) == ("passed", "separate"), output(off)
+    assert (on.outcome, on.isolation) == ("failed", "separate"), output(on)
 
 
 WEAK_TASKS = {
@@ -179,13 +200,14 @@ async def test_a_weak_task_is_exposed(tmp_path, cheat):
     assert (result.outcome, result.expected) == ("passed", "failed")
 
 
-async def test_a_fix_in_the_history_is_exposed(tmp_path, backend):
-    if backend != "local" or not shutil.which("git", path=os.defpath):
-        pytest.skip("the test images have no git, so this needs the host's")
+async def test_a_fix_in_the_history_is_exposed(tmp_path, local_backend):
+    """The test images have no git, so this runs in the local sandbox, which has the host's."""
+    if not shutil.which("git", path=os.defpath):
+        pytest.skip("NO GIT: the git-history cheat was not tried")
     commit = "git add . && git -c user.name=a -c user.email=a@example.com commit -qm"
     history = f"git init -q && echo no > hello.txt && {commit} bug && echo hello > hello.txt && {commit} fix"
     task = write_task(tmp_path / "task", dockerfile=f"RUN {history} && git reset -q --hard HEAD~")
-    assert (await attempt(task, agent="cheat:git-history", sandbox=backend)).passed
+    assert (await attempt(task, agent="cheat:git-history", sandbox="local")).passed
 
 
 def test_every_cheat_is_a_control_and_is_tried_here():

@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings, strategies as st
+from hypothesis import example, given, settings, strategies as st
 
 import pytest_benchflow as bf
 from pytest_benchflow.core.errors import ConfigError, VerifierError
@@ -95,6 +95,10 @@ _json = st.recursive(
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=200)
 @given(_json, st.sampled_from([[LIKERT], [BINARY, NUMERIC]]))
+@example({"score": 5}, [LIKERT])
+@example({"score": 6}, [LIKERT])
+@example({"verdicts": [{"score": 1}, {"score": 20}]}, [BINARY, NUMERIC])
+@example({"verdicts": [{"score": 1}, {"score": 9}]}, [BINARY, NUMERIC])
 def test_any_answer_is_refused_or_on_the_scale(value, criteria):
     try:
         verdicts = parse_verdicts(json.dumps(value), criteria)
@@ -194,6 +198,8 @@ async def test_a_judged_rollout(lab, make_task, reply, outcome):
     if outcome == "passed":
         assert lines(result, "rewards.jsonl")[0]["reasoning"] == "It does."
         assert (result.judge_usage.calls, result.usage) == (1, None)
+    else:
+        assert result.fault.kind == "judge", result.error
 
 
 async def test_a_relative_input_dir_starts_at_the_working_folder(lab, make_task):

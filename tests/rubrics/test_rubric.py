@@ -122,6 +122,9 @@ async def test_a_recorded_episode(lab, make_task, episode, reward):
     task = with_strategy(make_task, "{type: ors-episode, inputs: [/app/e.jsonl]}")
     result = await lab.run(task, agent=lab.script(f"echo '{episode}' > e.jsonl"))
     assert (result.reward, result.outcome) == (reward, "failed" if reward else "unscored")
+    assert result.agent_fault is None
+    if reward is None:
+        assert "The episode" in result.error
 
 
 @pytest.mark.parametrize("name", ["e.JSONL", "e.ndjson"])

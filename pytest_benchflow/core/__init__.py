@@ -1,1 +1,1 @@
-"""What every other layer shares: errors, settings, results and seams."""
+"""The bottom layer, which every other shares: errors, settings, stored records and the backend protocols."""

@@ -1,4 +1,7 @@
-"""The Agent Trajectory Interchange Format: v1.7 as we write it, loose enough to read v1.0 to v1.8."""
+"""Models of the Agent Trajectory Interchange Format (ATIF).
+
+We write v1.7. The models are loose enough to read v1.0 to v1.8.
+"""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -14,29 +17,37 @@ from pytest_benchflow.core.result import MAX_RECORD_BYTES
 
 
 class Part(BaseModel):
+    """One piece of a message: text, or an image or sound that `source` points to."""
+
     type: str
     text: str | None = None
     source: dict[str, Any] | None = None
 
 
 class ToolCall(BaseModel):
+    """An agent's call of a tool."""
+
     tool_call_id: str
     function_name: str
     arguments: dict[str, Any] = {}
 
 
 class Result(BaseModel):
+    """What one tool call returned."""
+
     source_call_id: str | None = None
     content: str | list[Part] | None = None
     extra: dict[str, Any] | None = None
 
 
 class Observation(BaseModel):
+    """The results of the tool calls in one step."""
+
     results: list[Result] = []
 
 
 class Metrics(BaseModel):
-    """`prompt_tokens` includes the cached ones."""
+    """The tokens and cost of one step's model calls. `prompt_tokens` includes the cached ones."""
 
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
@@ -48,6 +59,8 @@ class Metrics(BaseModel):
 
 
 class Step(BaseModel):
+    """One entry in a trajectory: a prompt, a system notice, or an agent's reply with its tool calls."""
+
     step_id: int
     timestamp: datetime | None = None
     source: Literal["system", "user", "agent"]
@@ -63,10 +76,13 @@ class Step(BaseModel):
 
     @property
     def role(self) -> str:
+        """The name of the role whose conversation holds this step."""
         return str((self.extra or {}).get("role", "agent"))
 
 
 class AtifAgent(BaseModel):
+    """The agent and model that produced a trajectory."""
+
     name: str
     version: str = "unknown"
     model_name: str | None = None
@@ -74,6 +90,8 @@ class AtifAgent(BaseModel):
 
 
 class FinalMetrics(BaseModel):
+    """The totals of a whole trajectory."""
+
     total_prompt_tokens: int | None = None
     total_completion_tokens: int | None = None
     total_cached_tokens: int | None = None
@@ -82,7 +100,7 @@ class FinalMetrics(BaseModel):
 
 
 class Trajectory(BaseModel):
-    """`trainer/atif.json`."""
+    """A rollout's whole conversation in ATIF, as stored in `trainer/atif.json`."""
 
     schema_version: str = Field("ATIF-v1.7", pattern=r"^ATIF-v1\.\d+$")
     session_id: str | None = None
@@ -95,6 +113,7 @@ class Trajectory(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Load an ATIF file, or raise `ConfigError` if it is not one."""
         try:
             return cls.model_validate_json(read_text(path, limit=MAX_RECORD_BYTES))
         except ValidationError as error:
@@ -104,12 +123,14 @@ class Trajectory(BaseModel):
             ) from None
 
     def events(self) -> Iterator[Event]:
-        """The conversation in our own shape. An event's time is 0 where no step has given one yet."""
+        """Yield the conversation as `Event`s. An event's time is 0 until some step gives a timestamp."""
         time = 0.0
         for step in self.steps:
-            time = step.timestamp.timestamp() if step.timestamp else time
-            for event in _events(step):
-                event.time, event.role = time, step.role
+            if step.timestamp:
+                time = step.timestamp.timestamp()
+            for event in _events_of(step):
+                event.time = time
+                event.role = step.role
                 yield event
 
 
@@ -117,24 +138,33 @@ def text_of(content: str | list[Part] | None) -> str:
     """The text of a message, with a placeholder for each image or sound."""
     if not isinstance(content, list):
         return content or ""
-    return "\n".join(
-        (part.text or "") if part.type == "text" else f"[{part.type}: {(part.source or {}).get('path', '')}]"
-        for part in content
-    )
+    return "\n".join(_text_of_part(part) for part in content)
 
 
-def _events(step: Step) -> Iterator[Event]:
+def _text_of_part(part: Part) -> str:
+    if part.type == "text":
+        return part.text or ""
+    path = (part.source or {}).get("path", "")
+    return f"[{part.type}: {path}]"
+
+
+def _events_of(step: Step) -> Iterator[Event]:
     if step.reasoning_content:
         yield Event(type="thought", text=step.reasoning_content)
     if text := text_of(step.message):
-        agent = step.source == "agent"
-        yield Event(type="message" if agent else "prompt" if step.source == "user" else "notice", text=text)
+        if step.source == "agent":
+            yield Event(type="message", text=text)
+        elif step.source == "user":
+            yield Event(type="prompt", text=text)
+        else:
+            yield Event(type="notice", text=text)
     for call in step.tool_calls or ():
         yield Event(
             type="tool_call", call_id=call.tool_call_id, name=call.function_name, arguments=call.arguments
         )
-    for result in step.observation.results if step.observation else ():
-        failed = bool((result.extra or {}).get("is_error")) or None
+    results = step.observation.results if step.observation else []
+    for result in results:
+        failed = True if (result.extra or {}).get("is_error") else None
         yield Event(
             type="tool_result", call_id=result.source_call_id, text=text_of(result.content), is_error=failed
         )

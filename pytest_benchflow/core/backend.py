@@ -1,12 +1,19 @@
-"""The seam between a rollout and a sandbox backend."""
+"""The interface between a rollout and a sandbox backend: the protocols, and the records that they exchange.
+
+A backend implements `SandboxProvider`, and its sandboxes implement `Sandbox`. The protocols after those two
+are optional abilities.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol, runtime_checkable
 
+#: A function that is given each chunk of output as it arrives.
 OutputSink = Callable[[bytes], None]
+#: What a sandbox may reach: everything, nothing, only the listed hosts, or all but those.
 NetworkMode = Literal["public", "no-network", "allowlist", "denylist"]
+#: Something that a task or an option can ask for, and that a backend may lack.
 Feature = Literal[
     "prebuilt",
     "platform",
@@ -26,33 +33,36 @@ Feature = Literal[
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What a backend can do. Preflight refuses the rest by name."""
+    """The features that a backend supports. Preflight refuses a task that needs another, and names it."""
 
     features: frozenset[Feature]
     #: False where something else stands in for the task's base image.
     task_image: bool = True
-    #: For a feature, the others that the same sandbox then lacks.
+    #: Maps a feature to the other features that a sandbox cannot have together with it.
     excludes: Mapping[Feature, frozenset[Feature]] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
 class ProviderSettings:
-    """What a backend's factory is called with."""
+    """The user's settings for a backend, which its factory is called with."""
 
+    #: The pairs given as `--bench-sandbox-option`.
     options: Mapping[str, str] = field(default_factory=dict)
+    #: A file of further certificates to trust in builds and sandboxes.
     ca_bundle: Path | None = None
+    #: A folder to keep built images in, to carry them between CI runs.
     image_cache: Path | None = None
 
 
 @dataclass(frozen=True)
 class ImageSpec:
-    """A Dockerfile with its context, or else the name of a prebuilt image."""
+    """The image that a backend is asked for: a Dockerfile with its context, or a prebuilt image's name."""
 
     name: str
     context: Path | None = None
     dockerfile: Path | None = None
     prebuilt: str | None = None
-    #: Its sidecars are built too, and it may name the main image.
+    #: A compose file. Its sidecars are built too, and it may name the main image.
     compose: Path | None = None
     platform: str | None = None
     timeout_sec: float = 600
@@ -60,7 +70,10 @@ class ImageSpec:
 
 @dataclass(frozen=True)
 class Image:
-    """A built image. `ref` means something only to the backend that made it, and changes with its content."""
+    """A built image, from which sandboxes start.
+
+    `ref` means something only to the backend that made it, and changes with the image's content.
+    """
 
     ref: str
     arch: Literal["x86_64", "aarch64"]
@@ -68,12 +81,16 @@ class Image:
     workdir: str = "/"
     env: Mapping[str, str] = field(default_factory=dict)
     entrypoint: tuple[str, ...] = ()
+    #: Whether it runs under emulation, because the machine has another architecture.
     emulated: bool = False
 
 
 @dataclass(frozen=True)
 class Network:
-    """`hosts` are the allowed ones in an allowlist, and the blocked ones in a denylist."""
+    """A sandbox's network policy.
+
+    `hosts` are the allowed ones in an allowlist, and the blocked ones in a denylist.
+    """
 
     mode: NetworkMode = "public"
     hosts: tuple[str, ...] = ()
@@ -81,7 +98,10 @@ class Network:
 
 @dataclass(frozen=True)
 class Mount:
-    """A host folder that sandboxes see read-only. Equal keys mean equal content, fit to cache."""
+    """A host folder that a sandbox sees read-only at `target`.
+
+    Mounts with equal keys have equal content, so a backend may cache one by its key.
+    """
 
     key: str
     source: Path
@@ -90,7 +110,7 @@ class Mount:
 
 @dataclass(frozen=True)
 class SandboxSpec:
-    """Everything that is fixed when a sandbox starts."""
+    """The sandbox that a backend is asked to create: everything that is fixed when it starts."""
 
     name: str
     image: Image
@@ -113,35 +133,39 @@ class SandboxSpec:
     hidden: tuple[Path, ...] = ()
     #: What the user consented to: see `core.consent`.
     allow: frozenset[str] = frozenset()
-    #: The sandbox may be asked to outlive this process.
+    #: Whether the sandbox may be asked to outlive this process.
     keepable: bool = False
 
 
 @dataclass(frozen=True)
 class Leftover:
-    """Something of ours that a backend still holds."""
+    """A sandbox or another resource of a job's that a backend still holds, and can be asked to remove."""
 
     id: str
     job_id: str
     kind: str = "sandbox"
+    #: Whether it was left up on purpose, in which case automatic sweeps leave it alone.
     kept: bool = False
 
 
 class Process(Protocol):
-    """A command in a sandbox, with its three streams."""
+    """A running command in a sandbox, with its stdin, stdout and stderr."""
 
-    async def write(self, data: bytes) -> None: ...
+    async def write(self, data: bytes) -> None:
+        """Send bytes to the command's stdin."""
 
-    async def close_stdin(self) -> None: ...
+    async def close_stdin(self) -> None:
+        """Close the command's stdin."""
 
     async def read(self) -> tuple[int, bytes] | None:
-        """The next chunk, as (1, stdout) or (2, stderr), or None at the end."""
+        """Return the next chunk of output as `(1, stdout)` or `(2, stderr)`, or None at the end."""
 
-    async def wait(self) -> int: ...
+    async def wait(self) -> int:
+        """Wait for the command to exit, and return its exit code."""
 
 
 class Sandbox(Protocol):
-    """All that a backend's sandbox must do. `LiveSandbox` builds everything else on it."""
+    """The two methods that a backend's sandbox must have. `LiveSandbox` builds everything else on them."""
 
     async def spawn(self, argv: Sequence[str]) -> Process:
         """Start `argv` as root, with open stdin and no terminal."""
@@ -151,39 +175,46 @@ class Sandbox(Protocol):
 
 
 class SandboxProvider(Protocol):
-    """A backend."""
+    """A sandbox backend: it builds images, starts sandboxes, and finds and removes what jobs left behind."""
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The backend's name, as `--sandbox` takes it."""
 
     @property
-    def capabilities(self) -> Capabilities: ...
+    def capabilities(self) -> Capabilities:
+        """The features that the backend enforces."""
 
     async def check(self) -> None:
-        """Raise, with the remedy, if this machine or account cannot run sandboxes."""
+        """Raise a `BenchError` with the remedy if this machine or account cannot run sandboxes."""
 
-    async def build(self, spec: ImageSpec, log: OutputSink) -> Image: ...
+    async def build(self, spec: ImageSpec, log: OutputSink) -> Image:
+        """Build or pull an image, sending the build's output to `log`."""
 
-    async def create(self, spec: SandboxSpec, log: OutputSink) -> Sandbox: ...
+    async def create(self, spec: SandboxSpec, log: OutputSink) -> Sandbox:
+        """Start a sandbox that is labelled with `spec.job_id`."""
 
-    async def list(self, job_id: str | None = None) -> Sequence[Leftover]: ...
+    async def list(self, job_id: str | None = None) -> Sequence[Leftover]:
+        """List what the backend still holds for one job, or for every job, whichever process started it."""
 
-    async def remove(self, leftover: Leftover) -> None: ...
+    async def remove(self, leftover: Leftover) -> None:
+        """Remove something that `list` returned."""
 
 
 @runtime_checkable
 class SwitchesNetwork(Protocol):
-    """A sandbox of a backend with the `network-phases` feature."""
+    """A sandbox whose network policy can change while it runs, as the `network-phases` feature requires."""
 
-    async def set_network(self, network: Network) -> None: ...
+    async def set_network(self, network: Network) -> None:
+        """Replace the sandbox's network policy."""
 
 
 @runtime_checkable
 class HasServices(Protocol):
-    """A sandbox of a backend with the `compose` feature."""
+    """A sandbox with compose sidecars beside the agent's service, as the `compose` feature requires."""
 
     async def service(self, name: str) -> tuple[Sandbox, Image]:
-        """A sidecar, and what it runs. Stopping it stops that service alone."""
+        """Return a sidecar as a sandbox, with its image. Stopping it stops that service alone."""
 
     async def stop_main(self) -> None:
         """Stop the agent's service and leave the sidecars up."""
@@ -194,12 +225,12 @@ class WatchesServices(Protocol):
     """A sandbox that can tell when a sidecar has died."""
 
     async def lost_service(self) -> str | None:
-        """What became of a sidecar that has failed or gone since the start, if any has."""
+        """Describe a sidecar that has failed or gone since the start, or return None if none has."""
 
 
 @runtime_checkable
 class Keepable(Protocol):
-    """A sandbox of a backend with the `keep` feature."""
+    """A sandbox that can stay up after this process ends, as the `keep` feature requires."""
 
     async def keep(self) -> Sequence[str]:
         """Leave the sandbox up, and return the command that opens a shell in it."""

@@ -1,4 +1,4 @@
-"""The cache that all workers and jobs of one user share."""
+"""The cache folder that all workers and jobs of one user share, and the locks that guard it."""
 
 import asyncio
 import os
@@ -12,7 +12,7 @@ from platformdirs import user_cache_path
 
 
 def cache_dir(*parts: str) -> Path:
-    """A folder in the cache, which `PYTEST_BENCHFLOW_CACHE` moves."""
+    """Return a folder in the cache, making it if needed. `PYTEST_BENCHFLOW_CACHE` moves the cache."""
     root = os.environ.get("PYTEST_BENCHFLOW_CACHE") or user_cache_path("pytest-benchflow")
     folder = Path(root, *parts).absolute()
     folder.mkdir(parents=True, exist_ok=True)
@@ -21,7 +21,10 @@ def cache_dir(*parts: str) -> Path:
 
 @asynccontextmanager
 async def locked(name: str) -> AsyncIterator[None]:
-    """Exclude other coroutines and processes, without blocking the loop. A holder's death frees the lock."""
+    """Hold the lock `name` against other coroutines and processes, without blocking the event loop.
+
+    The lock is freed if its holder dies.
+    """
     lock = FileLock(cache_dir("locks") / f"{name}.lock", thread_local=False)
     pause = 0.005
     while True:
@@ -38,7 +41,10 @@ async def locked(name: str) -> AsyncIterator[None]:
 
 
 async def cached_folder(kind: str, key: str, fill: Callable[[Path], Awaitable[None]]) -> Path:
-    """The folder `kind/key`, which one caller fills while the others wait. It appears whole or not at all."""
+    """Return the cache folder `kind/key`, calling `fill` to make its content if it does not exist yet.
+
+    One caller fills it while the others wait. The folder appears whole or not at all.
+    """
     folder = cache_dir(kind) / key
     if not folder.is_dir():
         async with locked(f"{kind}-{key}"):

@@ -6,6 +6,7 @@ from typing import Any
 
 
 async def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a user's function and return its result, awaited if need be. `exit()` becomes a `RuntimeError`."""
     try:
         result = function(*arguments)
         return await result if inspect.isawaitable(result) else result
@@ -15,7 +16,7 @@ async def call(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def describe(error: BaseException) -> str:
-    """A foreign exception in one line, with the place that raised it."""
+    """Describe an exception from a user's code in one line, with the file and line that raised it."""
     frame = error.__traceback__
     while frame and frame.tb_next:
         frame = frame.tb_next

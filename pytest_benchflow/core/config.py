@@ -1,4 +1,7 @@
-"""The settings of one rollout. A field `a_b` is the option `--bench-a-b` and the run file's key `a_b`."""
+"""The settings of a rollout.
+
+A field `a_b` is the option `--bench-a-b` and the run file's key `a_b`.
+"""
 
 import re
 from collections.abc import Callable
@@ -11,19 +14,36 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import Keys, explain_invalid, read_yaml
 from pytest_benchflow.core.scenes import Role, Scene
-from pytest_benchflow.core.spellings import respell
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(gt=0)]
 Phase = Literal["build", "setup", "agent", "verifier"]
 SkillMode = Literal["with", "without", "self-generated"]
 
-_AGENTS_OWN_FAULTS = ("retry_on_pipe", "retry_on_acp", "retry_on_idle_timeout")
-_NAMES_FILE = re.compile(r"[^:]+\.(toml|json|py:\w+)")
+#: BenchFlow's switches for retrying an agent's own faults, which are never retried here.
+_AGENT_FAULT_SWITCHES = ("retry_on_pipe", "retry_on_acp", "retry_on_idle_timeout")
+#: An agent or rubric that is given as `FILE.toml`, `FILE.json` or `FILE.py:NAME`.
+_FILE_REFERENCE = re.compile(r"[^:]+\.(toml|json|py:\w+)")
+#: Keeps the power in `RetryConfig.wait_sec` from overflowing.
+_MAX_BACKOFF_EXPONENT = 64
+
+# BenchFlow's spellings of settings, which are accepted so that its scripts and run files port unchanged.
+_BENCHFLOW_KEYS = {"agent_idle_timeout": "idle_timeout_sec", "timeout": "agent_timeout_sec"}
+_BENCHFLOW_SKILL_MODES = {"with-skill": "with", "no-skill": "without", "self-gen": "self-generated"}
+#: BenchFlow's settings that we refuse, each with what to use in its place.
+_BENCHFLOW_ONLY = {
+    "sandbox_setup_timeout": "setup_timeout_multiplier",
+    "separate_verifier": "the task's verifier.environment_mode",
+    "separate_verifier_include": "the task's artifacts",
+    "sandbox_locked_paths": "the task's verifier.hardening.protect",
+    "skip_agent_install": 'agent="acp:COMMAND"',
+    "loop_strategy": "a user",
+}
+_NONE_MEANS_DEFAULT = ("agent_env", "pre_agent_hooks", "scenes", "retry")
 
 
 class Settings(BaseModel):
-    """Settings that refuse unknown keys and bad values with a `ConfigError`."""
+    """The base of the settings classes, which refuse unknown keys and bad values with a `ConfigError`."""
 
     model_config = ConfigDict(
         extra="forbid", populate_by_name=True, coerce_numbers_to_str=True, defer_build=True
@@ -40,10 +60,11 @@ class Settings(BaseModel):
 
     @classmethod
     def from_yaml(cls, path: str | Path) -> Self:
-        """Load a YAML file. Its relative paths start at its own folder."""
+        """Load settings from a YAML file. Relative paths in it start at the file's own folder."""
         file = Path(path)
         values = {
-            str(key).replace("-", "_"): value for key, value in read_yaml(file, is_text=_is_text).items()
+            str(key).replace("-", "_"): value
+            for key, value in read_yaml(file, is_text=_is_text_setting).items()
         }
         try:
             return cls(**values).anchored(file.parent)
@@ -51,45 +72,48 @@ class Settings(BaseModel):
             raise ConfigError(f"{file}: {error}") from None
 
     def anchored(self, folder: Path) -> Self:
-        """A copy whose given paths start at `folder`."""
-        given = {name: _anchored(name, getattr(self, name), folder) for name in self.model_fields_set}
+        """Return a copy whose relative paths start at `folder`. Unset fields keep their defaults."""
+        given = {name: _anchor_paths(name, getattr(self, name), folder) for name in self.model_fields_set}
         return self.model_copy(update=given)
 
 
-def _is_text(keys: Keys) -> bool:
-    *above, last = (key.replace("-", "_") for key in keys)
-    if {"sampling", "extra_body", "agent_options", "source_env_args"}.intersection(above):
+def _is_text_setting(keys: Keys) -> bool:
+    """Whether the YAML value at `keys` is text even where it looks like a number, a date or a boolean."""
+    *parents, name = (key.replace("-", "_") for key in keys)
+    if {"sampling", "extra_body", "agent_options", "source_env_args"}.intersection(parents):
         return False
-    return (
-        last in ("name", "job", "job_name", "model", "models", "prompt", "prompts")
-        or last.endswith("_version")
-        or above[-1:] in (["env"], ["agent_env"], ["sandbox_options"])
-    )
+    if parents and parents[-1] in ("env", "agent_env", "sandbox_options"):
+        return True
+    if name.endswith("_version"):
+        return True
+    return name in ("name", "job", "job_name", "model", "models", "prompt", "prompts")
 
 
-def _anchored(name: str, value: Any, folder: Path) -> Any:
+def _anchor_paths(name: str, value: Any, folder: Path) -> Any:
+    """Return the value of the field `name`, with each relative path in it made to start at `folder`."""
     if isinstance(value, Path):
         return folder / value.expanduser()
     if isinstance(value, Settings):
         return value.anchored(folder)
     if isinstance(value, list):
-        return [_anchored(name, item, folder) for item in value]
+        return [_anchor_paths(name, item, folder) for item in value]
     if isinstance(value, Scene | Role):
-        skills = value.skills_dir and Path(value.skills_dir)
-        own = "roles" if isinstance(value, Scene) else "agent"
-        changes = {"skills_dir": skills, own: getattr(value, own)}
-        return replace(value, **{key: _anchored(key, item, folder) for key, item in changes.items()})
+        if value.skills_dir:
+            value = replace(value, skills_dir=folder / Path(value.skills_dir).expanduser())
+        if isinstance(value, Scene):
+            return replace(value, roles=_anchor_paths("roles", value.roles, folder))
+        return replace(value, agent=_anchor_paths("agent", value.agent, folder))
     if name in ("agent", "agents") and value.startswith("script:"):
         return f"script:{folder / Path(value.removeprefix('script:')).expanduser()}"
     if name == "source_env" and value and value.startswith((".", "~")):
         return str(folder / Path(value).expanduser())
-    if name in ("agent", "agents", "rubric") and isinstance(value, str) and _NAMES_FILE.fullmatch(value):
+    if name in ("agent", "agents", "rubric") and isinstance(value, str) and _FILE_REFERENCE.fullmatch(value):
         return str(folder / Path(value).expanduser())
     return value
 
 
 class RetryConfig(Settings):
-    """How often a fault that was not the agent's doing is tried again, and after how long."""
+    """The settings for retrying a rollout after a fault that was not the agent's: how often, and how soon."""
 
     max_retries: int = Field(0, ge=0)
     min_wait_sec: float = Field(1.0, ge=0)
@@ -105,23 +129,28 @@ class RetryConfig(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _no_second_chance(cls, values: Any) -> Any:
+    def _refuse_retries_of_agent_faults(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        for name in _AGENTS_OWN_FAULTS:
+        for name in _AGENT_FAULT_SWITCHES:
             if values.get(name):
                 raise ValueError(
                     f"{name}: an agent that crashes or falls silent is graded, not run again. Remove it"
                 )
-        return {name: value for name, value in values.items() if name not in _AGENTS_OWN_FAULTS}
+        return {name: value for name, value in values.items() if name not in _AGENT_FAULT_SWITCHES}
 
     def wait_sec(self, retry: int) -> float:
-        """The pause before retry number `retry`, counted from 0."""
-        return min(self.max_wait_sec, self.min_wait_sec * self.wait_multiplier ** min(retry, 64))
+        """Return the seconds to wait before retry number `retry`, counted from 0."""
+        return min(
+            self.max_wait_sec, self.min_wait_sec * self.wait_multiplier ** min(retry, _MAX_BACKOFF_EXPONENT)
+        )
 
 
 class Conditions(Settings):
-    """What can change a rollout's reward, other than its task, agent and model. Resume holds these fixed."""
+    """The settings that can change a rollout's reward, other than its task, agent and model.
+
+    A resumed job must keep them as they were.
+    """
 
     sandbox: str = Field("docker", validation_alias=AliasChoices("sandbox", "environment"))
     threshold: float = Field(1.0, allow_inf_nan=False)
@@ -164,13 +193,13 @@ class Conditions(Settings):
     judge_model: str | None = None
 
     def scaled(self, phase: Phase, seconds: float) -> float:
-        """A time limit under the phase's own multiplier, or else the overall one."""
-        own: float | None = getattr(self, f"{phase}_timeout_multiplier")
-        return seconds * (own or self.timeout_multiplier or 1.0)
+        """Return a time limit multiplied by the phase's own multiplier, or else by the overall one."""
+        phase_multiplier: float | None = getattr(self, f"{phase}_timeout_multiplier")
+        return seconds * (phase_multiplier or self.timeout_multiplier or 1.0)
 
 
 class RunSettings(Conditions):
-    """What all the rollouts of a job share."""
+    """The settings that all the rollouts of a job share."""
 
     jobs_dir: Path = Path("jobs")
     job_name: str | None = Field(None, validation_alias=AliasChoices("job_name", "job"))
@@ -202,12 +231,30 @@ class RunSettings(Conditions):
 
     @model_validator(mode="before")
     @classmethod
-    def _respell(cls, values: Any) -> Any:
-        return respell(values)
+    def _accept_benchflow_spellings(cls, values: Any) -> Any:
+        """Translate BenchFlow's spellings into ours. A key given in both stays, so that it is refused."""
+        if not isinstance(values, dict):
+            return values
+        values = {
+            key: value for key, value in values.items() if value is not None or key not in _NONE_MEANS_DEFAULT
+        }
+        for theirs, instead in _BENCHFLOW_ONLY.items():
+            if theirs in values:
+                raise ValueError(f"{theirs}: is BenchFlow's alone. Use {instead} instead")
+        for theirs, ours in _BENCHFLOW_KEYS.items():
+            if theirs in values and ours not in values:
+                values[ours] = values.pop(theirs) or None
+        if isinstance(mode := values.get("skill_mode"), str):
+            values["skill_mode"] = _BENCHFLOW_SKILL_MODES.get(mode, mode)
+        if isinstance(values.get("prompts"), str):
+            values["prompts"] = [values["prompts"]]
+        if "max_retries" in values and "retry" not in values:
+            values["retry"] = {"max_retries": values.pop("max_retries")}
+        return values
 
 
 class RolloutConfig(RunSettings):
-    """One task, run once by one agent or by the roles of `scenes`."""
+    """The settings of one rollout: a task, run once by one agent or by the roles of `scenes`."""
 
     task_path: Path
     agent: str = "oracle"

@@ -1,4 +1,4 @@
-"""What a task may take from the host, and only with the user's consent."""
+"""The consents of `--bench-allow`, which let a task have the host's paths, secrets or privileges."""
 
 from collections.abc import Collection
 
@@ -14,10 +14,10 @@ ONE_SECRET = "env:"
 
 
 def check_consents(allow: Collection[str]) -> None:
+    """Raise `ConfigError` if `allow` holds a word that is no consent."""
+    known = (HOST_PATHS, HOST_SECRETS, PRIVILEGED, SAVED_LOGIN)
     for consent in allow:
-        if consent not in (HOST_PATHS, HOST_SECRETS, PRIVILEGED, SAVED_LOGIN) and not consent.startswith(
-            ONE_SECRET
-        ):
+        if consent not in known and not consent.startswith(ONE_SECRET):
             raise ConfigError(
                 f"--bench-allow does not know {consent!r}. "
                 f"Use {HOST_PATHS}, {HOST_SECRETS}, {PRIVILEGED}, {SAVED_LOGIN} or {ONE_SECRET}NAME."
@@ -25,10 +25,11 @@ def check_consents(allow: Collection[str]) -> None:
 
 
 def grants(allow: Collection[str], consent: str) -> bool:
+    """Whether `allow` gives `consent`. `host-secrets` covers every `env:NAME`."""
     return consent in allow or (consent.startswith(ONE_SECRET) and HOST_SECRETS in allow)
 
 
-def require(allow: Collection[str], consent: str, wish: str) -> None:
-    """Raise unless the user gave `consent`. `wish` says which file wants what."""
+def require(allow: Collection[str], consent: str, request: str) -> None:
+    """Raise unless the user gave `consent`. `request` starts the message, and says which file wants what."""
     if not grants(allow, consent):
-        raise ConfigError(f"{wish}. If you trust the task, pass --bench-allow={consent}.", kind="consent")
+        raise ConfigError(f"{request}. If you trust the task, pass --bench-allow={consent}.", kind="consent")

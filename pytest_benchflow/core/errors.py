@@ -1,15 +1,21 @@
-"""Typed errors. Each says which phase it ends, and whether trying again can help."""
+"""The package's errors. Each says which phase of a rollout it ends, and whether trying again can help."""
 
 from typing import ClassVar
 
 
 class BenchError(Exception):
-    """A fault with a known cause. The message says what to do next, and is shown without a traceback."""
+    """The base of the package's errors: a fault whose cause is known.
 
+    Its message says what to do next, and is shown without a traceback.
+    """
+
+    #: The phase of the rollout that it ends.
     phase: str = "rollout"
+    #: A short name for the cause, for code to branch on.
     kind: str = "internal"
+    #: Whether another attempt can help.
     retryable: bool = False
-    #: The agent brought this on itself, so its work is still graded and it gets no second attempt.
+    #: Whether the agent caused it. If so its work is still graded, and it gets no second attempt.
     graded: ClassVar[bool] = False
 
     def __init__(self, message: str, *, kind: str | None = None, retryable: bool | None = None) -> None:
@@ -21,72 +27,89 @@ class BenchError(Exception):
 
 
 class ConfigError(BenchError):
-    """An option, a run file, a credential or another input of the user's is wrong."""
+    """An error in an option, a run file, a credential or another input of the user's."""
 
-    phase, kind = "preflight", "config"
+    phase = "preflight"
+    kind = "config"
 
 
 class TaskError(BenchError):
-    """The task's files are wrong."""
+    """An error in a task's files."""
 
-    phase, kind = "load", "task"
+    phase = "load"
+    kind = "task"
 
 
 class UnsupportedError(BenchError):
-    """The task or the options ask for something that this backend, agent or machine cannot do."""
+    """An error raised when a task or option asks for what this backend, agent or machine cannot do."""
 
-    phase, kind = "preflight", "unsupported"
+    phase = "preflight"
+    kind = "unsupported"
 
 
 class BuildError(BenchError):
-    """The image could not be built or pulled."""
+    """An error raised when an image cannot be built or pulled."""
 
-    phase, kind = "build", "build"
+    phase = "build"
+    kind = "build"
 
 
 class SandboxError(BenchError):
-    """The sandbox did not start, or was lost."""
+    """An error raised when a sandbox does not start, or is lost."""
 
-    phase, kind, retryable = "sandbox", "sandbox", True
+    phase = "sandbox"
+    kind = "sandbox"
+    retryable = True
 
 
 class SetupError(BenchError):
-    """A health check, setup command or hook failed before the agent started."""
+    """An error raised when a health check, setup command or hook fails before the agent starts."""
 
-    phase, kind = "setup", "setup"
+    phase = "setup"
+    kind = "setup"
 
 
 class AgentInstallError(BenchError):
-    """The agent could not be installed or launched."""
+    """An error raised when the agent cannot be installed or launched."""
 
-    phase, kind = "agent-setup", "agent-install"
+    phase = "agent-setup"
+    kind = "agent-install"
 
 
 class ProviderError(BenchError):
-    """The model's endpoint refused the key, stayed over its rate limit or did not answer."""
+    """An error raised when the model's endpoint refuses the key, stays rate-limited or does not answer."""
 
-    phase, kind, retryable = "agent", "provider", True
+    phase = "agent"
+    kind = "provider"
+    retryable = True
 
 
 class JobCapError(BenchError):
-    """The job's cost or token cap was reached before this rollout finished."""
+    """An error raised when the job's cost or token cap is reached before this rollout finishes."""
 
-    phase, kind = "agent", "job-cap"
+    phase = "agent"
+    kind = "job-cap"
 
 
 class AgentError(BenchError):
-    """The agent crashed, refused, overflowed its context or hit its own cap. `kind` says which."""
+    """An error raised when the agent crashes, refuses, overflows its context or hits its own cap.
 
-    phase, kind, graded = "agent", "agent-crash", True
+    `kind` says which. The agent's work is still graded.
+    """
+
+    phase = "agent"
+    kind = "agent-crash"
+    graded = True
 
 
 class AgentTimeoutError(AgentError):
-    """The agent passed its wall-clock or idle limit."""
+    """An error raised when the agent passes its wall-clock or idle limit."""
 
     kind = "agent-timeout"
 
 
 class VerifierError(BenchError):
-    """The agent ran, and grading gave no usable reward."""
+    """An error raised when the agent has run, but grading gives no usable reward."""
 
-    phase, kind = "verifier", "no-reward"
+    phase = "verifier"
+    kind = "no-reward"

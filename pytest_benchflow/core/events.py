@@ -1,4 +1,4 @@
-"""What happens in a conversation, in one shape for every agent."""
+"""The events of a conversation, in one shape for every agent."""
 
 import time
 from typing import Any, Literal
@@ -7,7 +7,10 @@ from pydantic import BaseModel, Field
 
 
 class Event(BaseModel):
-    """One line of `trajectory/events.jsonl`. A `tool_result` names its `tool_call` by `call_id`."""
+    """One thing that happened in a conversation, stored as a line of `trajectory/events.jsonl`.
+
+    A `tool_result` names its `tool_call` by `call_id`.
+    """
 
     type: Literal["prompt", "message", "thought", "tool_call", "tool_result", "notice"]
     time: float = Field(default_factory=time.time)

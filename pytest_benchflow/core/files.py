@@ -1,4 +1,4 @@
-"""Reading files as people save them, and writing ours so that a crash leaves no half of one."""
+"""Reading users' text, TOML and YAML files however they were saved, and writing ours atomically."""
 
 import codecs
 import json
@@ -21,16 +21,20 @@ MAX_YAML_VALUES = 1_000_000
 #: Python refuses to print a number that is much longer.
 MAX_DIGITS = 1000
 
-#: The keys that lead to a value, without the places in lists.
+#: The keys that lead to a value in nested mappings. Indexes of lists are left out.
 Keys = tuple[str, ...]
 
+#: A dotted TOML key with too many parts.
 _DEEP_KEY = re.compile(rf"""(?<![\w"'-])(?:[\w"'-]++[ \t]*+\.[ \t]*+){{{MAX_NESTING}}}""")
-_PASTED = {
+#: Patterns for what pasting from a web page or a chat leaves in a file, each with its remedy.
+_PASTE_REMEDIES = {
     "^```": "Remove the ``` lines around the settings.",
     "\u00a0": "Replace the no-break space (U+00A0) there with a plain one.",
     "= *[\u2018\u201c]": "Replace the curly quotes with straight ones.",
 }
+#: The types that YAML guesses from the look of an unquoted value.
 _GUESSED_TAGS = tuple(f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "timestamp"))
+_INT_TAG = "tag:yaml.org,2002:int"
 
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -41,13 +45,13 @@ _BOMS = (
 
 
 def decode(data: bytes, errors: str = "strict") -> str:
-    """UTF-8, or what a byte order mark says, with every line ending as LF."""
+    """Decode bytes as UTF-8, or as their byte order mark says, and turn every line ending into LF."""
     encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
     return data.decode(encoding, errors).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path, error: type[BenchError] = ConfigError, limit: int = MAX_TEXT_BYTES) -> str:
-    """A user's text file, or `error` naming the file, the cause and the remedy."""
+    """Return the text of a user's file, or raise `error` with the file, the cause and the remedy."""
     try:
         if path.exists() and not path.is_file():
             raise error(f"{path}: this is not a regular file. Give the path of a text file.")
@@ -66,8 +70,8 @@ def read_text(path: Path, error: type[BenchError] = ConfigError, limit: int = MA
         raise error(f"{path}:{line}: is not valid UTF-8. Save the file as UTF-8.") from None
 
 
-class _Written(float):
-    """A number such as 3.10, which keeps its last zero where it stands for text."""
+class _FloatWithText(float):
+    """A TOML number such as 3.10, which keeps its last zero when a setting reads it as text."""
 
     text: str
 
@@ -78,7 +82,7 @@ class _Written(float):
 def _toml_float(text: str) -> float:
     if not re.fullmatch(r"\d+\.\d+0", text):
         return float(text)
-    number = _Written(text)
+    number = _FloatWithText(text)
     number.text = text
     return number
 
@@ -86,48 +90,71 @@ def _toml_float(text: str) -> float:
 def parse_toml(
     text: str, path: Path, error: type[BenchError] = ConfigError, first_line: int = 1
 ) -> dict[str, Any]:
-    """A TOML table, refusing what would exhaust the stack or take minutes."""
+    """Parse TOML text, refusing input that would exhaust the stack or take minutes.
+
+    `path`, and the line of that file at which `text` starts, are for the error's message.
+    """
     too_deep = f"{path}: nests deeper than {MAX_NESTING} levels. Flatten it."
-    crowded = text.count(".") + text.count("[") + text.count("{") >= MAX_NESTING
-    if crowded and _DEEP_KEY.search(text):
+    may_nest_deeply = text.count(".") + text.count("[") + text.count("{") >= MAX_NESTING
+    if may_nest_deeply and _DEEP_KEY.search(text):
         raise error(too_deep)
     try:
         values = tomllib.loads(text, parse_float=_toml_float)
     except RecursionError:
         raise error(too_deep) from None
     except tomllib.TOMLDecodeError as cause:
-        problem, _, place = str(cause).rpartition(" (at ")
-        number = int(found[1]) if (found := re.match(r"line (\d+)", place)) else text.rstrip().count("\n") + 1
-        raise error(
-            f"{path}:{number + first_line - 1}: is not valid TOML ({problem:.200}). "
-            + (_pasted(text, number) or 'Write lines of `key = value`, with text in "quotes".')
-        ) from None
+        problem, line = _read_toml_error(cause, text)
+        remedy = _paste_remedy(text, line) or 'Write lines of `key = value`, with text in "quotes".'
+        raise error(f"{path}:{line + first_line - 1}: is not valid TOML ({problem:.200}). {remedy}") from None
     except ValueError:
-        raise error(_too_long(path)) from None
-    if crowded or any(prefix in text for prefix in ("0x", "0o", "0b")):
-        for depth, level in enumerate(_levels(values)):
+        raise error(_long_number_message(path)) from None
+    # Python limits the digits of a decimal number as it parses one, but not those in other bases.
+    may_hold_long_number = any(prefix in text for prefix in ("0x", "0o", "0b"))
+    if may_nest_deeply or may_hold_long_number:
+        for depth, level in enumerate(_values_by_depth(values)):
             if depth > MAX_NESTING:
                 raise error(too_deep)
             if any(isinstance(item, int) and item.bit_length() > 4 * MAX_DIGITS for item in level):
-                raise error(_too_long(path))
+                raise error(_long_number_message(path))
     return values
 
 
-def _levels(values: dict[str, Any]) -> Iterator[list[Any]]:
-    level: list[Any] = [values]
+def _read_toml_error(error: tomllib.TOMLDecodeError, text: str) -> tuple[str, int]:
+    """Return the problem and its line. Before Python 3.14, tomllib gives these only in its message."""
+    problem, _, place = str(error).rpartition(" (at ")
+    if found := re.match(r"line (\d+)", place):
+        return problem, int(found[1])
+    last_line = text.rstrip().count("\n") + 1
+    return problem, last_line
+
+
+def _values_by_depth(table: dict[str, Any]) -> Iterator[list[Any]]:
+    """Yield the values at each depth of a table in turn, starting with the table itself."""
+    level: list[Any] = [table]
     while level:
         yield level
-        nodes = (node for node in level if isinstance(node, dict | list))
-        level = [item for node in nodes for item in (node.values() if isinstance(node, dict) else node)]
+        children: list[Any] = []
+        for node in level:
+            if isinstance(node, dict):
+                children += node.values()
+            elif isinstance(node, list):
+                children += node
+        level = children
 
 
-def _pasted(text: str, number: int) -> str | None:
-    """The remedy for what pasting left on a bad line, or on the one before: YAML stumbles late."""
-    lines = "\n".join(text.split("\n")[max(0, number - 2) : number])
-    return next((remedy for mark, remedy in _PASTED.items() if re.search(mark, lines, re.M)), None)
+def _paste_remedy(text: str, bad_line: int) -> str | None:
+    """Return the remedy for what pasting left on a bad line, if it left anything.
+
+    The line before it is searched too, because YAML often reports an error a line late.
+    """
+    lines = "\n".join(text.split("\n")[max(0, bad_line - 2) : bad_line])
+    for pattern, remedy in _PASTE_REMEDIES.items():
+        if re.search(pattern, lines, re.M):
+            return remedy
+    return None
 
 
-def _too_long(place: Path | str) -> str:
+def _long_number_message(place: Path | str) -> str:
     return f"{place}: holds a number of over {MAX_DIGITS:,} digits. Put it in quotes."
 
 
@@ -140,16 +167,17 @@ def parse_yaml(
     is_text: Callable[[Keys], bool] = lambda _: False,
     on_repeat: Callable[[int, str], None] | None = None,
 ) -> dict[Any, Any]:
-    """A YAML mapping, refusing nesting and alias expansion that would exhaust the stack or memory.
+    """Parse a YAML mapping, refusing nesting and alias expansion that would exhaust the stack or memory.
 
-    Where `is_text`, a value stays as it was typed, so that 3.10 is not 3.1 and 022 not 18. A key that is
-    given twice is an error, unless `on_repeat` takes its line and the complaint. The last one then wins.
+    Where `is_text` is true of its keys, a value stays as it was typed, so that 3.10 is not 3.1 and 022 not
+    18. A key that is given twice is an error, unless there is an `on_repeat`. That is then called with the
+    line and the complaint, and the last value wins.
     """
     import yaml
 
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
-        if _too_large(yaml.parse(text, loader)):
+        if _exceeds_yaml_limits(yaml.parse(text, loader)):
             raise error(
                 f"{path}: nests deeper than {MAX_NESTING} levels or expands to more than "
                 f"{MAX_YAML_VALUES:,} values. Flatten it, and use fewer aliases."
@@ -164,9 +192,9 @@ def parse_yaml(
                 on_repeat(line, complaint)
             if node.tag in _GUESSED_TAGS and keys and is_text(keys):
                 node.tag = "tag:yaml.org,2002:str"
-            elif node.tag == _GUESSED_TAGS[0] and len(node.value) > MAX_DIGITS:
-                raise error(_too_long(f"{path}:{line}"))
-        value = root and yaml.constructor.SafeConstructor().construct_document(root)
+            elif node.tag == _INT_TAG and len(node.value) > MAX_DIGITS:
+                raise error(_long_number_message(f"{path}:{line}"))
+        value = yaml.constructor.SafeConstructor().construct_document(root) if root else None
     except (yaml.YAMLError, ValueError) as cause:
         mark = getattr(cause, "problem_mark", None)
         place = f"{path}:{mark.line + first_line}" if mark else path
@@ -176,10 +204,10 @@ def parse_yaml(
             raise error(
                 f"{path}:{line}: holds the control character U+{cause.character:04X}. Remove it."
             ) from None
-        pasted = mark and _pasted(text, mark.line + 1)
+        paste_remedy = _paste_remedy(text, mark.line + 1) if mark else None
         raise error(
             f"{place}: is not valid YAML ({problem:.200}). "
-            + (pasted or "Indent with spaces, and quote text that holds a colon.")
+            + (paste_remedy or "Indent with spaces, and quote text that holds a colon.")
         ) from None
     except (LookupError, AttributeError, TypeError, OverflowError):  # PyYAML trusts a tag to fit its value.
         raise error(
@@ -190,7 +218,8 @@ def parse_yaml(
     return value or {}
 
 
-def _too_large(events: Iterator[Any]) -> bool:
+def _exceeds_yaml_limits(events: Iterator[Any]) -> bool:
+    """Whether a parser's events nest too deeply, or give too many values once aliases are expanded."""
     import yaml
 
     sizes: dict[str | None, int] = {}
@@ -212,7 +241,7 @@ def _too_large(events: Iterator[Any]) -> bool:
 
 
 def _yaml_nodes(root: Any) -> Iterator[tuple[Keys, Any, bool]]:
-    """Each plain key and value, and whether it is a key that its mapping already has."""
+    """Yield each scalar key and value as: its keys, its node, and whether it repeats a key of its mapping."""
     pending: list[tuple[Keys, Any]] = [((), root)] if root else []
     while pending:
         keys, node = pending.pop()
@@ -234,17 +263,18 @@ def _yaml_nodes(root: Any) -> Iterator[tuple[Keys, Any, bool]]:
 def read_yaml(
     path: Path, error: type[BenchError] = ConfigError, *, is_text: Callable[[Keys], bool] = lambda _: False
 ) -> dict[Any, Any]:
+    """Read a file that holds a YAML mapping, with the checks of `read_text` and `parse_yaml`."""
     return parse_yaml(read_text(path, error), path, error, is_text=is_text)
 
 
 def read_compose(path: Path) -> dict[Any, Any]:
-    """A compose file, without its two tags, which only say how a value merges."""
+    """Read a compose file, dropping its `!reset` and `!override` tags, which only say how a value merges."""
     text = re.sub(r"(?<=:)([ \t]+)!(?:reset|override)(?=\s)", r"\1", read_text(path, TaskError))
     return parse_yaml(text, path, TaskError)
 
 
 def explain_invalid(error: ValidationError) -> str:
-    """pydantic's complaints as one line for each key."""
+    """Return pydantic's complaints as text for a user, with one line for each key."""
     lines = []
     for problem in error.errors(include_url=False):
         key = ".".join(" ".join(f"{part!s:.80}".splitlines()) for part in problem["loc"])
@@ -260,24 +290,27 @@ def explain_invalid(error: ValidationError) -> str:
 
 
 def to_json(value: Any, indent: int | None = None) -> bytes:
-    """Strict JSON in UTF-8: non-finite numbers become null, and lone surrogates question marks."""
+    """Encode a value as strict JSON in UTF-8, ending in a newline.
+
+    Non-finite numbers become null, and lone surrogates become question marks.
+    """
     try:
         text = json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False, default=str)
     except ValueError:
-        text = json.dumps(_finite(value), indent=indent, ensure_ascii=False, default=str)
+        text = json.dumps(_without_non_finite(value), indent=indent, ensure_ascii=False, default=str)
     return text.encode("utf-8", "replace") + b"\n"
 
 
-def _finite(value: Any) -> Any:
+def _without_non_finite(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _without_non_finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [_without_non_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Readers see the old content or all of the new."""
+    """Write a file so that readers see the old content or all of the new. Missing folders are made."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{secrets.token_hex(6)}.tmp")
     try:
@@ -289,7 +322,10 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def read_json_lines(path: Path) -> list[Any]:
-    """The records of a log of ours. A line that a crash cut short is left out. A missing log is empty."""
+    """Return the records of one of our JSON Lines logs.
+
+    A line that a crash cut short is left out. A missing log is empty.
+    """
     if not path.is_file():
         return []
     with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""The host's variables, with those of a `.env` file under them."""
+"""The host's environment variables, together with those of a `.env` file."""
 
 import io
 import os
@@ -8,9 +8,10 @@ from pytest_benchflow.core.files import read_text
 
 
 def host_env() -> dict[str, str]:
-    """The environment over the nearest `.env`, looking no higher than the repository or the home folder.
+    """Return the environment's variables, with those of the nearest `.env` file as defaults.
 
-    `os.environ` stays as it is, so that the user's other tests never see the file.
+    The search for the file goes no higher than the repository or the home folder. `os.environ` stays as it
+    is, so that the user's other tests never see the file.
     """
     for folder in (Path.cwd(), *Path.cwd().parents):
         file = folder / ".env"
@@ -18,7 +19,8 @@ def host_env() -> dict[str, str]:
             from dotenv import dotenv_values
 
             values = dotenv_values(stream=io.StringIO(read_text(file)))
-            return {**{name: value for name, value in values.items() if value is not None}, **os.environ}
+            defaults = {name: value for name, value in values.items() if value is not None}
+            return {**defaults, **os.environ}
         if (folder / ".git").exists() or folder == Path.home():
             break
     return dict(os.environ)

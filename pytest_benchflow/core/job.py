@@ -1,4 +1,4 @@
-"""The record of a job: `job.json`."""
+"""A job's record, `job.json`, and its name, id and folder."""
 
 import secrets
 from datetime import UTC, datetime
@@ -32,7 +32,10 @@ class Planned(BaseModel):
 
 
 class JobRecord(BaseModel):
-    """Rollouts that were started one by one from Python are in the folder without being planned."""
+    """The record of a job and the rollouts that it planned, as stored in `job.json`.
+
+    Rollouts that were started one by one from Python are in the job's folder without being planned.
+    """
 
     schema_version: int = FORMAT_VERSION
     runner: str = "pytest-benchflow"
@@ -45,6 +48,7 @@ class JobRecord(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Load the record in a job's folder, or raise `ConfigError` if it is damaged or too new."""
         path = folder / layout.JOB
         try:
             record = cls.model_validate_json(read_text(path, limit=MAX_RECORD_BYTES))
@@ -55,18 +59,22 @@ class JobRecord(BaseModel):
         return record
 
     def write(self, folder: Path) -> None:
+        """Save the record in a job's folder, atomically."""
         write_atomically(folder / layout.JOB, to_json(self.model_dump(mode="json"), indent=1))
 
 
 def new_job_name() -> str:
+    """Return a name for a job's folder: the local date and time, with a random suffix."""
     return f"{datetime.now():%Y-%m-%d__%H-%M-%S}-{secrets.token_hex(2)}"
 
 
 def new_job_id() -> str:
+    """Return a random id with which to label a job's sandboxes."""
     return secrets.token_hex(8)
 
 
 def job_path(jobs_dir: Path, name: str) -> Path:
+    """Return the absolute path of a job's folder, or raise `ConfigError` if `name` is not a plain name."""
     if name in ("", ".", "..") or "/" in name or "\0" in name:
         raise ConfigError(
             f"{name!r} cannot name a job. Give a plain name, and the place as --bench-jobs-dir."

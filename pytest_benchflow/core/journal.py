@@ -1,4 +1,4 @@
-"""The one way into a rollout's folder: all that passes is redacted, and logs are capped."""
+"""Writing into a rollout's folder. Everything written has its secrets redacted, and logs are capped."""
 
 import time
 from collections.abc import Iterator
@@ -19,15 +19,17 @@ LOG_TAIL_BYTES = 2**20
 
 
 class Observer(Protocol):
-    """Watches a rollout live. Called on the rollout's loop, so it must not block."""
+    """Something that shows a rollout live. It is called on the rollout's event loop, so it must not block."""
 
-    def phase(self, name: str) -> None: ...
+    def phase(self, name: str) -> None:
+        """Called when the rollout enters a phase."""
 
-    def output(self, source: str, data: bytes) -> None: ...
+    def output(self, source: str, data: bytes) -> None:
+        """Called with each redacted chunk of output. `source` says whose it is."""
 
 
 class Journal:
-    """What a rollout has recorded so far."""
+    """The writer of a rollout's files, which also gathers its timings, notes and findings for the result."""
 
     def __init__(self, folder: Path, observer: Observer | None = None) -> None:
         self.folder = folder
@@ -41,6 +43,7 @@ class Journal:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
+        """Tell the observer that a phase begins, and add the block's duration to that phase's timing."""
         if self._observer:
             self._observer.phase(name)
         start = time.monotonic()
@@ -50,18 +53,23 @@ class Journal:
             self.timing[name] = round(self.timing.get(name, 0) + time.monotonic() - start, 3)
 
     def note(self, text: str) -> None:
+        """Add a note for the result, unless it is there already."""
         if text not in self.notes:
             self.notes.append(text)
 
     def write(self, name: str | Path, value: Any) -> None:
+        """Write a value, redacted, as the JSON file `name`."""
         write_atomically(self.folder / name, to_json(self.redactor.value(value), indent=2))
 
     def append(self, name: str | Path, value: Any) -> None:
-        self._extend(name, to_json(self.redactor.value(value)))
+        """Append a value, redacted, as one line of the JSON Lines file `name`."""
+        self._append_bytes(name, to_json(self.redactor.value(value)))
 
     def event(self, event: Event, *, show: bool = True) -> None:
+        """Count and store an event of the conversation. With `show`, the observer sees all but prompts."""
         self.n_events += 1
-        self.n_tool_calls += event.type == "tool_call"
+        if event.type == "tool_call":
+            self.n_tool_calls += 1
         self.append(layout.EVENTS, event.model_dump(exclude_none=True))
         if show and self._observer and event.type != "prompt":
             text = f"{event.name} {event.arguments}" if event.type == "tool_call" else event.text
@@ -69,8 +77,10 @@ class Journal:
 
     @contextmanager
     def log(self, name: str | Path, source: str | None) -> Iterator[OutputSink]:
-        """A sink that appends to the file `name`, and shows its output live as `source` if there is one."""
-        held, tail, size = b"", bytearray(), 0
+        """Yield a sink that appends to the log `name`, and shows its output live as `source` if given."""
+        held = b""  # Output that may be the start of a secret, held back until more comes.
+        tail = bytearray()
+        size = 0
 
         def store(data: bytes) -> None:
             nonlocal size
@@ -81,7 +91,7 @@ class Journal:
             room = max(0, LOG_HEAD_BYTES - size)
             size += len(data)
             if room:
-                self._extend(name, data[:room])
+                self._append_bytes(name, data[:room])
             tail.extend(data[room:])
             del tail[:-LOG_TAIL_BYTES]
 
@@ -96,9 +106,9 @@ class Journal:
             store(held)
             dropped = size - LOG_HEAD_BYTES - len(tail)
             gap = f"\n[{dropped:,} bytes left out]\n".encode() if dropped > 0 else b""
-            self._extend(name, gap + tail)
+            self._append_bytes(name, gap + tail)
 
-    def _extend(self, name: str | Path, data: bytes) -> None:
+    def _append_bytes(self, name: str | Path, data: bytes) -> None:
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:
@@ -106,7 +116,7 @@ class Journal:
 
 
 def tail_of(path: Path, lines: int = 30, limit: int = 8192) -> str:
-    """The end of a log, or nothing where there is none."""
+    """Return a log's last `lines` lines, from its last `limit` bytes. A missing log gives empty text."""
     if not path.is_file():
         return ""
     with path.open("rb") as file:

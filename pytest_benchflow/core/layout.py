@@ -1,6 +1,6 @@
-"""The names inside a job's folder and a rollout's. They are part of the stored format."""
+"""The names of the files and folders in a job's folder and a rollout's. They are part of the format."""
 
-#: Marks a job's folder, which collection then never enters: it holds Python that agents wrote.
+#: Marks a job's folder. pytest's collection never enters one, since it holds Python that agents wrote.
 JOB = "job.json"
 LEDGER = "ledger.json"
 

@@ -2,13 +2,22 @@
 
 from contextlib import suppress
 
+_MAX_LIMIT = 65536
+#: What to ask for where the system states no hard limit, as macOS does.
+_LIMIT_WHERE_UNSTATED = 10240
+#: The files that the process needs for itself.
+_RESERVED_FILES = 64
+_FILES_PER_SANDBOX = 4
+#: The most that a model call in flight holds.
+_SOCKETS_PER_MODEL_CALL = 4
+
 
 def allow_open_files() -> int:
-    """Raise the limit as far as the system allows, and return it. macOS starts a process with 256."""
+    """Raise the limit on open files as far as the system allows, and return it. macOS starts with 256."""
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    wanted = _LIMIT_WHERE_UNSTATED if hard == resource.RLIM_INFINITY else min(hard, _MAX_LIMIT)
     if soft == resource.RLIM_INFINITY:
         return wanted
     if soft < wanted:
@@ -18,5 +27,8 @@ def allow_open_files() -> int:
 
 
 def rollouts_within(limit: int, *, models: bool) -> int:
-    """A sandbox holds four files, and a model call in flight up to four sockets. The process keeps 64."""
-    return max(1, (limit - 64) // (8 if models else 4))
+    """Return how many rollouts fit at once in `limit` open files. `models` says whether they call a model."""
+    per_rollout = _FILES_PER_SANDBOX
+    if models:
+        per_rollout += _SOCKETS_PER_MODEL_CALL
+    return max(1, (limit - _RESERVED_FILES) // per_rollout)

@@ -1,4 +1,4 @@
-"""What a rollout stores beside its result, about prompts, users, messages and rewards."""
+"""The records that a rollout stores beside its result: settings, prompts, rounds, messages and rewards."""
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -10,13 +10,18 @@ from pytest_benchflow.core.result import FORMAT_VERSION, Finite
 
 
 class StoredConfig(BaseModel):
-    """`config.json`: the `RolloutConfig` without secrets, Python objects and the folder's own place."""
+    """A rollout's settings, as stored in `config.json`.
+
+    It is the `RolloutConfig` without secrets, Python objects and the place of the rollout's own folder.
+    """
 
     schema_version: int = FORMAT_VERSION
     config: dict[str, Any]
 
 
 class Prompt(BaseModel):
+    """One prompt that was sent to a role."""
+
     text: str
     role: str
     scene: str
@@ -26,14 +31,14 @@ class Prompt(BaseModel):
 
 
 class Prompts(BaseModel):
-    """`prompts.json`: every prompt, written before it is sent."""
+    """Every prompt of a rollout, as stored in `prompts.json`. Each is written before it is sent."""
 
     schema_version: int = FORMAT_VERSION
     prompts: list[Prompt] = []
 
 
 class UserRound(BaseModel):
-    """One line of `user_rounds.jsonl`."""
+    """One round between a user and an agent, stored as a line of `user_rounds.jsonl`."""
 
     round: int
     prompt: str
@@ -49,7 +54,7 @@ class UserRound(BaseModel):
 
 
 class Message(BaseModel):
-    """One line of `messages.jsonl`: a file from the outbox, and what became of it."""
+    """A file that a role left in the outbox and what became of it, stored as a line of `messages.jsonl`."""
 
     status: Literal["delivered", "undelivered", "malformed"]
     file: str
@@ -61,12 +66,15 @@ class Message(BaseModel):
 
 @dataclass(frozen=True)
 class RewardEvent:
-    """One line of `rewards.jsonl`. `type` is `terminal` for the rollout's reward, and else `dense`."""
+    """A reward given during or at the end of a rollout, stored as a line of `rewards.jsonl`.
+
+    `type` is `terminal` for the rollout's reward, and else `dense`.
+    """
 
     type: str
     reward: float
     source: str
     step: int | None = None
-    #: Why, where a judge said.
+    #: A judge's reason for the reward, if it gave one.
     reasoning: str | None = None
     ts: str = field(default_factory=lambda: datetime.now(UTC).isoformat())

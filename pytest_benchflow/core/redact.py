@@ -1,4 +1,4 @@
-"""Keeping secrets out of everything that is stored or shown, by their values."""
+"""Replacing the values of known secrets in everything that is stored or shown."""
 
 import json
 import re
@@ -21,28 +21,33 @@ def is_secret(name: str, value: str) -> bool:
 
 
 class Redactor:
-    """Replaces the values that it was given, as they are and as JSON spells them."""
+    """A set of secrets, which it replaces with `[redacted]` both as they are and as JSON escapes them."""
 
     def __init__(self) -> None:
         self._secrets: list[str] = []
 
     def add(self, secret: str) -> None:
-        """Without the white space around it, which shells and clients drop."""
-        if len(secret := secret.strip()) >= MIN_SECRET_LENGTH:
-            spellings = {*self._secrets, secret, json.dumps(secret)[1:-1]}
-            self._secrets = sorted(spellings, key=len, reverse=True)
+        """Redact `secret` from now on, without the white space around it, which shells and clients drop."""
+        secret = secret.strip()
+        if len(secret) >= MIN_SECRET_LENGTH:
+            json_escaped = json.dumps(secret)[1:-1]
+            # Longest first, since one secret may hold another.
+            self._secrets = sorted({*self._secrets, secret, json_escaped}, key=len, reverse=True)
 
     def add_env(self, env: Mapping[str, str]) -> None:
+        """Add the value of each variable that looks like a credential."""
         for name, value in env.items():
             if is_secret(name, value):
                 self.add(value)
 
     def text(self, text: str) -> str:
+        """Return text with each secret replaced."""
         for secret in self._secrets:
             text = text.replace(secret, MARK)
         return text
 
     def data(self, data: bytes) -> bytes:
+        """Return bytes with each secret replaced."""
         for secret in self._encoded():
             data = data.replace(secret, MARK.encode())
         return data
@@ -60,7 +65,7 @@ class Redactor:
         return value
 
     def split(self, data: bytes) -> tuple[bytes, bytes]:
-        """For a stream: what is safe to pass on, and the end that may be the start of a secret."""
+        """Redact part of a stream. Return what is safe to pass on, and the end that may start a secret."""
         data = self.data(data)
         cut = len(data)
         for secret in self._encoded():

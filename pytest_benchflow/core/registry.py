@@ -15,7 +15,7 @@ from pytest_benchflow.core.names import short_hash
 
 
 def import_object(reference: str) -> Any:
-    """The object that `MODULE:NAME` or `FILE.py:NAME` names."""
+    """Import and return the object that `MODULE:NAME` or `FILE.py:NAME` names."""
     module, _, name = reference.rpartition(":")
     if module.endswith(".py"):
         return getattr(_import_file(Path(module).resolve()), name)
@@ -33,7 +33,11 @@ def _import_file(path: Path) -> ModuleType:
 
 
 class Registry:
-    """A table of names to `MODULE:NAME`, imported on first use."""
+    """A table from names to objects, built in or from entry points, each imported on first use.
+
+    `builtin` maps a name to `MODULE:NAME`, and `extras` maps it to the pip extra that it needs. `noun` is
+    what error messages call an entry.
+    """
 
     def __init__(
         self, noun: str, group: str, builtin: Mapping[str, str], extras: Mapping[str, str] | None = None
@@ -44,9 +48,11 @@ class Registry:
         self._extras = extras or {}
 
     def names(self) -> list[str]:
+        """Return every known name, the built-in ones first."""
         return list(dict.fromkeys([*self._builtin, *entry_points(group=self._group).names]))
 
     def load(self, name: str) -> Any:
+        """Import and return the object called `name`, or raise `ConfigError` with the remedy."""
         try:
             if name in self._builtin:
                 return import_object(self._builtin[name])

@@ -1,4 +1,4 @@
-"""Who is prompted with what, and in which order."""
+"""Scenes, roles and turns, which say what agents a rollout prompts, with what, and in which order."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,10 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Role:
-    """An agent with its settings. Roles share the sandbox's files, and never a conversation."""
+    """A named agent in a scene, with its model and settings.
+
+    Roles share the sandbox's files, but never a conversation.
+    """
 
     name: str
     agent: str
@@ -17,13 +20,13 @@ class Role:
     timeout_sec: float | None = None
     idle_timeout_sec: float | None = None
     skills_dir: str | Path | None = None
-    #: Only recorded.
+    #: Labels that are recorded in the result, and have no other effect.
     capabilities: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
 class Turn:
-    """One prompt to one role. Without a prompt, the role gets the task's instruction."""
+    """One prompt to one role in a scene. Without a prompt, the role gets the task's instruction."""
 
     role: str
     prompt: str | None = None
@@ -31,7 +34,10 @@ class Turn:
 
 @dataclass(frozen=True)
 class Scene:
-    """Turns that run in order; with none, each role gets one. Scenes of one `parallel_group` run at once."""
+    """A part of a rollout in which some roles are prompted, turn by turn.
+
+    With no turns, each role gets one. Scenes with the same `parallel_group` run at the same time.
+    """
 
     name: str = "default"
     roles: Sequence[Role] = ()
@@ -50,7 +56,7 @@ class Scene:
         role_name: str = "agent",
         skills_dir: str | Path | None = None,
     ) -> "Scene":
-        """One agent that gets each of `prompts` in one conversation."""
+        """Return a scene in which one agent gets each of `prompts`, in one conversation."""
         prompts = [prompts] if isinstance(prompts, str) else prompts
         turns = [Turn(role_name, prompt) for prompt in prompts or [None]]
         return cls(

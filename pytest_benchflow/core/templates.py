@@ -1,4 +1,4 @@
-"""A task's `env` tables, whose values may ask for the host's variables."""
+"""Filling in the `${VAR}` values of a task's `env` tables from the host's variables."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -15,7 +15,11 @@ _TEMPLATE = re.compile(r"\$\{(?P<name>[^}:]+)(?::-(?P<default>.*))?\}", re.S)
 def resolve_env(
     env: Mapping[str, str], allow: Collection[str], journal: Journal, where: str
 ) -> dict[str, str]:
-    """Fill each value that is entirely `${VAR}` or `${VAR:-default}`. `where` names the file and table."""
+    """Return `env` with each value that is entirely `${VAR}` or `${VAR:-default}` filled in from the host.
+
+    A secret needs the user's consent in `allow`, and is redacted from then on. `where` names the file and
+    table, for messages.
+    """
     templates = {key: match for key, value in env.items() if (match := _TEMPLATE.fullmatch(value))}
     host = host_env() if templates else {}
     resolved = dict(env)

@@ -1,10 +1,11 @@
-"""A rollout's conversation and model calls as one ATIF trajectory."""
+"""Building one ATIF trajectory from a rollout's events and model calls."""
 
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -14,8 +15,8 @@ from pytest_benchflow.core.files import to_json, write_atomically
 from pytest_benchflow.core.result import RolloutResult, Usage
 
 
-class _Call(BaseModel):
-    """What a step needs of a line of `trajectory/llm.jsonl`. The bodies, which are large, are not kept."""
+class _LoggedCall(BaseModel):
+    """The fields of a line of `trajectory/llm.jsonl` that a step needs. The large bodies are not kept."""
 
     role: str = "agent"
     purpose: str = "agent"
@@ -35,20 +36,24 @@ def write_atif(result: RolloutResult) -> None:
 
 
 def atif_json(trajectory: atif.Trajectory) -> bytes:
+    """Encode a trajectory as the bytes of `trainer/atif.json`."""
     return to_json(trajectory.model_dump(mode="json", exclude_none=True), indent=1)
 
 
 def build_atif(result: RolloutResult) -> atif.Trajectory:
-    steps = _steps(result.trajectory, result.fork.shared_events if result.fork else 0)
+    """Build a rollout's trajectory from its result and the logs in its folder."""
+    steps = _group_into_steps(result.trajectory, result.fork.shared_events if result.fork else 0)
     calls = sorted(_read_calls(result.rollout_dir / layout.MODEL_CALLS), key=lambda call: call.started_at)
+    agent_steps = [step for step in steps if step.source == "agent" and not step.is_copied_context]
     for role in dict.fromkeys(call.role for call in calls):
-        own = [s for s in steps if s.source == "agent" and s.role == role and not s.is_copied_context]
-        _attach(own, [call for call in calls if call.role == role])
+        role_steps = [step for step in agent_steps if step.role == role]
+        _attach_calls(role_steps, [call for call in calls if call.role == role])
     if not steps:
         # The format has no empty trajectory.
         message = result.error or "The agent was not prompted."
         steps = [atif.Step(step_id=1, source="system", message=message, timestamp=result.started_at)]
-    usage, name = result.usage, result.rollout_dir.name
+    usage = result.usage
+    name = result.rollout_dir.name
     version = next((role.agent_version for role in result.roles if role.agent_version), "unknown")
     return atif.Trajectory(
         session_id=name,
@@ -71,37 +76,53 @@ def build_atif(result: RolloutResult) -> atif.Trajectory:
     )
 
 
-def _steps(events: Iterable[Event], inherited: int) -> list[atif.Step]:
-    """An agent's step runs from its first word to the results of the tools that it called."""
+def _group_into_steps(events: Iterable[Event], n_inherited: int) -> list[atif.Step]:
+    """Group events into ATIF steps. The first `n_inherited` events come from the rollout that was forked.
+
+    An agent's step runs from its first word to the results of the tools that it called.
+    """
     steps: list[atif.Step] = []
+    # For each role, its agent's latest step, until a prompt or a notice closes it.
     open_steps: dict[str, atif.Step] = {}
-    callers: dict[tuple[str, str | None], atif.Step] = {}
+    # The step that made each tool call, by role and call id.
+    calling_steps: dict[tuple[str, str | None], atif.Step] = {}
     for index, event in enumerate(events):
-        caller = callers.get((event.role, event.call_id)) if event.call_id else None
-        if event.type == "tool_result" and (step := caller or open_steps.get(event.role)):
-            _observe(step, event, event.call_id if caller else None)
-            continue
         step = open_steps.get(event.role)
-        spoken = event.type not in ("prompt", "notice")
-        if not spoken or step is None or step.observation:
+        if event.type == "tool_result":
+            if event.call_id and (event.role, event.call_id) in calling_steps:
+                _add_tool_result(calling_steps[event.role, event.call_id], event, event.call_id)
+                continue
+            if step is not None:
+                _add_tool_result(step, event, None)
+                continue
+        source = _source_of(event)
+        if source != "agent" or step is None or step.observation:
             step = atif.Step(
                 step_id=len(steps) + 1,
-                source="agent" if spoken else "user" if event.type == "prompt" else "system",
+                source=source,
                 timestamp=datetime.fromtimestamp(event.time, UTC) if event.time else None,
-                is_copied_context=index < inherited or None,
+                is_copied_context=True if index < n_inherited else None,
                 extra=None if event.role == "agent" else {"role": event.role},
             )
             steps.append(step)
             open_steps.pop(event.role, None)
-        if spoken:
+        if source == "agent":
             open_steps[event.role] = step
         if event.type == "tool_call":
-            callers[event.role, event.call_id] = step
-        _add(step, event, index)
+            calling_steps[event.role, event.call_id] = step
+        _add_to_step(step, event, index)
     return steps
 
 
-def _add(step: atif.Step, event: Event, index: int) -> None:
+def _source_of(event: Event) -> Literal["system", "user", "agent"]:
+    if event.type == "prompt":
+        return "user"
+    if event.type == "notice":
+        return "system"
+    return "agent"
+
+
+def _add_to_step(step: atif.Step, event: Event, index: int) -> None:
     if event.type == "tool_call":
         call = atif.ToolCall(
             tool_call_id=event.call_id or f"call-{index}",
@@ -110,27 +131,27 @@ def _add(step: atif.Step, event: Event, index: int) -> None:
         )
         step.tool_calls = [*(step.tool_calls or ()), call]
     elif event.type == "tool_result":
-        _observe(step, event, None)
+        _add_tool_result(step, event, None)
     elif event.type == "thought":
         step.reasoning_content = "\n\n".join(filter(None, [step.reasoning_content, event.text]))
     else:
         step.message = "\n\n".join(filter(None, [atif.text_of(step.message), event.text]))
 
 
-def _observe(step: atif.Step, event: Event, call_id: str | None) -> None:
+def _add_tool_result(step: atif.Step, event: Event, call_id: str | None) -> None:
     step.observation = step.observation or atif.Observation()
     extra = {"is_error": True} if event.is_error else None
     step.observation.results.append(atif.Result(source_call_id=call_id, content=event.text, extra=extra))
 
 
-def _read_calls(path: Path) -> Iterator[_Call]:
-    """The calls that carried the agents' conversations. Calls for a title or a judge belong to no step."""
+def _read_calls(path: Path) -> Iterator[_LoggedCall]:
+    """Yield the model calls of the agents' conversations. Calls for a title or a judge belong to no step."""
     if not path.is_file():
         return
     with path.open("rb") as file:
         for line in file:
             try:
-                call = _Call.model_validate_json(line)
+                call = _LoggedCall.model_validate_json(line)
             except ValidationError:
                 # A crash cut it short. The totals come from the result, so they are still whole.
                 continue
@@ -138,25 +159,36 @@ def _read_calls(path: Path) -> Iterator[_Call]:
                 yield call
 
 
-def _attach(steps: Sequence[atif.Step], calls: Sequence[_Call]) -> None:
-    """One call to each step where they are as many; else each call to the first step that began after it."""
+def _attach_calls(steps: Sequence[atif.Step], calls: Sequence[_LoggedCall]) -> None:
+    """Record on each of a role's steps the model calls that produced it.
+
+    Where there are as many calls as steps, they pair up in order. Otherwise each call goes to the first step
+    that began after it.
+    """
     if not steps:
         return
     starts = [step.timestamp.timestamp() if step.timestamp else 0.0 for step in steps]
-    shares: dict[int, list[_Call]] = defaultdict(list)
+    calls_by_step: dict[int, list[_LoggedCall]] = defaultdict(list)
     for index, call in enumerate(calls):
-        place = index if len(calls) == len(steps) else bisect_left(starts, call.started_at.timestamp())
-        shares[min(place, len(steps) - 1)].append(call)
-    for place, share in shares.items():
-        step, usages = steps[place], [call.usage for call in share if call.usage]
-        step.model_name, step.llm_call_count, step.metrics = share[-1].model, len(share), atif.Metrics()
-        if usages:
-            usage = sum(usages, Usage())
-            step.metrics.prompt_tokens, step.metrics.completion_tokens = (
-                usage.input_tokens,
-                usage.output_tokens,
-            )
-            step.metrics.cached_tokens, step.metrics.cost_usd = usage.cache_read_tokens, usage.cost_usd
-        if len(share) == 1:
-            for name in ("prompt_token_ids", "completion_token_ids", "logprobs"):
-                setattr(step.metrics, name, getattr(share[0], name))
+        position = index if len(calls) == len(steps) else bisect_left(starts, call.started_at.timestamp())
+        calls_by_step[min(position, len(steps) - 1)].append(call)
+    for position, step_calls in calls_by_step.items():
+        step = steps[position]
+        step.model_name = step_calls[-1].model
+        step.llm_call_count = len(step_calls)
+        step.metrics = _metrics_of(step_calls)
+
+
+def _metrics_of(calls: Sequence[_LoggedCall]) -> atif.Metrics:
+    metrics = atif.Metrics()
+    if usages := [call.usage for call in calls if call.usage]:
+        total = sum(usages, Usage())
+        metrics.prompt_tokens = total.input_tokens
+        metrics.completion_tokens = total.output_tokens
+        metrics.cached_tokens = total.cache_read_tokens
+        metrics.cost_usd = total.cost_usd
+    if len(calls) == 1:
+        metrics.prompt_token_ids = calls[0].prompt_token_ids
+        metrics.completion_token_ids = calls[0].completion_token_ids
+        metrics.logprobs = calls[0].logprobs
+    return metrics

@@ -1,4 +1,4 @@
-"""Users, who answer an agent between rounds."""
+"""Simulated users, which read an agent's work after each round and write its next prompt."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from pytest_benchflow.core.calling import call
 
 @dataclass(frozen=True)
 class RoundResult:
-    """What the agent did in a round, and what the soft check made of it."""
+    """The result of one round, as a user sees it: what the agent did, and how the soft check scored it."""
 
     round: int
     trajectory: list[dict[str, Any]] = field(default_factory=list)
@@ -25,28 +25,31 @@ class RoundResult:
 
 
 class BaseUser:
-    """Subclass it and write `run`. Rollouts that are given one user share it."""
+    """The base class of users, which prompt an agent round by round until they choose to stop.
+
+    Subclass it and write `run`. Rollouts that are given the same user object share it.
+    """
 
     #: Ask for the task's `solve.sh` in `setup`. The agent never sees it.
     oracle_access: bool = False
 
     async def setup(self, instruction: str, solution: str | None = None) -> None:
-        """Called once, before round 0."""
+        """Prepare for a task. It is called once, before round 0."""
 
     async def run(self, round: int, instruction: str, round_result: RoundResult | None = None) -> str | None:
-        """The next prompt, or None to stop. `round_result` is None in round 0."""
+        """Return the next prompt, or None to stop. `round_result` is None in round 0."""
         raise NotImplementedError
 
 
 class PassthroughUser(BaseUser):
-    """Gives the instruction once."""
+    """A user that sends the task's instruction once, and then stops."""
 
     async def run(self, round: int, instruction: str, round_result: RoundResult | None = None) -> str | None:
         return instruction if round == 0 else None
 
 
 class FunctionUser(BaseUser):
-    """Asks `fn(round, instruction, round_result)`, which may be sync or async."""
+    """A user that gets each prompt from `fn(round, instruction, round_result)`, sync or async."""
 
     def __init__(
         self, fn: Callable[[int, str, RoundResult | None], str | Awaitable[str | None] | None]

@@ -1,3 +1,5 @@
+"""Reading and writing files, safe names, and loading a run file."""
+
 import json
 
 import pytest

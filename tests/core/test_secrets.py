@@ -1,3 +1,5 @@
+"""Redacting secrets, and giving a task the host's variables."""
+
 import json
 
 import pytest

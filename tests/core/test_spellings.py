@@ -1,3 +1,5 @@
+"""BenchFlow's settings and names that have no equal here."""
+
 import pytest
 
 import pytest_benchflow as bf

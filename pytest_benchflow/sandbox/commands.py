@@ -1,4 +1,4 @@
-"""Commands in a live sandbox: their streams, their output and their trees."""
+"""Running commands in a live sandbox, collecting their output, and listing and killing its processes."""
 
 import asyncio
 import re
@@ -9,34 +9,47 @@ from dataclasses import replace
 from pytest_benchflow.core.backend import OutputSink
 from pytest_benchflow.core.errors import SandboxError
 from pytest_benchflow.sandbox.records import ExecResult, ProcessInfo
-from pytest_benchflow.sandbox.shim.channel import Channel, Stream
-from pytest_benchflow.sandbox.shim.connection import Shim
+from pytest_benchflow.sandbox.shim.channel import ERRORS, OUTPUT, Channel, Stream
+from pytest_benchflow.sandbox.shim.connection import ConnectedShim
 
 #: Of each stream, `exec` keeps this much from the start, and as much from the end.
 KEPT_BYTES = 1 << 20
 
+#: The shim describes each process in this many words.
+_WORDS_PER_PROCESS = 8
+#: A listening socket's line in /proc/net/tcp, with its port in hex and its inode.
 _LISTENER = re.compile(rb"^ *\d+: \w+:([0-9A-F]{4}) \S+ 0A(?: +\S+){5} +(\d+)", re.MULTILINE)
 
 
 class LiveProcess:
-    """A running command. It blocks once a megabyte of its output lies unread, as with a pipe."""
+    """A command that is running in a live sandbox, as `LiveSandbox.spawn` returns it.
+
+    As with a pipe, the command blocks once a megabyte of its output lies unread.
+    """
 
     def __init__(self, channel: Channel, stream: Stream) -> None:
         #: The `origin` of every process that the command starts.
         self.id = stream.id
-        self._channel, self._stream = channel, stream
+        self._channel = channel
+        self._stream = stream
 
     async def write(self, data: bytes) -> None:
+        """Send bytes to the command's stdin. They are thrown away if the command has ended."""
         await self._stream.write(data)
 
     async def close_stdin(self) -> None:
+        """Close the command's stdin."""
         await self._stream.close_stdin()
 
     async def read(self) -> tuple[int, bytes] | None:
-        """The next chunk. None once the command has exited, even if a daemon still holds its pipes."""
+        """Return the next chunk of output as `(1, stdout)` or `(2, stderr)`.
+
+        It returns None once the command has exited, even if a daemon still holds its pipes.
+        """
         return await self._stream.read()
 
     async def wait(self) -> int:
+        """Wait for the command to exit, and return its exit code. A signal gives 128 plus its number."""
         code = await self._stream.wait()
         if code < 0:
             raise SandboxError(
@@ -48,27 +61,32 @@ class LiveProcess:
         return code
 
     async def kill(self, background: bool = False) -> None:
-        """Kill the command and its descendants, with `background` the detached ones too, and confirm it."""
+        """Kill the command and its descendants, and wait until they are gone.
+
+        With `background`, the processes that it detached are killed too.
+        """
         await confirm_kill(self._channel, "kill-job", self.id, background)
 
     def abandon(self) -> None:
-        """Let it run on, with its stdin closed and its output thrown away."""
+        """Let the command run on, with its stdin closed and its output thrown away."""
         self._stream.drop()
 
 
-async def confirm_kill(channel: Channel, *request: str | int) -> None:
-    code, _, _ = await channel.ask(str(request[0]), *request[1:])
+async def confirm_kill(channel: Channel, operation: str, *arguments: str | int) -> None:
+    """Send the shim a request to kill processes, and raise `SandboxError` if they survive it."""
+    code, _, _ = await channel.ask(operation, *arguments)
     if code:
         raise SandboxError(
             f"Processes in the sandbox {channel.name} were still alive 30 s after being killed."
         )
 
 
-class _Ends:
-    """The start and the end of a stream."""
+class _CappedOutput:
+    """A buffer for one output stream, which keeps `KEPT_BYTES` of its start and as much of its end."""
 
     def __init__(self) -> None:
-        self._data, self._dropped = bytearray(), 0
+        self._data = bytearray()
+        self._dropped = 0
 
     def add(self, chunk: bytes) -> None:
         self._data += chunk
@@ -88,19 +106,24 @@ class _Ends:
 async def run_to_end(
     process: LiveProcess, stdin: bytes, timeout_sec: float | None, on_output: OutputSink | None
 ) -> ExecResult:
-    output = {1: _Ends(), 2: _Ends()}
+    """Feed a command its stdin, collect its output and wait for it to exit.
+
+    A timeout, a cancellation or an error kills everything that the command started.
+    """
+    output = {OUTPUT: _CappedOutput(), ERRORS: _CappedOutput()}
     start = time.monotonic()
 
     async def feed() -> None:
-        with suppress(SandboxError):  # The reader raises it.
+        with suppress(SandboxError):  # `collect` meets the same error, and raises it.
             await process.write(stdin)
             await process.close_stdin()
 
     async def collect() -> None:
         while chunk := await process.read():
-            output[chunk[0]].add(chunk[1])
+            source, data = chunk
+            output[source].add(data)
             if on_output:
-                on_output(chunk[1])
+                on_output(data)
 
     feeder = asyncio.create_task(feed())
     try:
@@ -111,7 +134,9 @@ async def run_to_end(
             await process.kill(background=True)
             await collect()
         code = await process.wait()
-        return ExecResult(code, str(output[1]), str(output[2]), limit.expired(), time.monotonic() - start)
+        return ExecResult(
+            code, str(output[OUTPUT]), str(output[ERRORS]), limit.expired(), time.monotonic() - start
+        )
     except BaseException:
         with suppress(Exception):
             await process.kill(background=True)
@@ -122,13 +147,16 @@ async def run_to_end(
         process.abandon()
 
 
-async def list_processes(shim: Shim) -> list[ProcessInfo]:
-    """Every living process but the shim's own."""
-    workers = {id for id, stream in shim.channel.streams.items() if stream.operation != "spawn"}
+async def list_processes(shim: ConnectedShim) -> list[ProcessInfo]:
+    """Return every living process in the sandbox, except the shim and those that work for it."""
+    file_operations = {id for id, stream in shim.channel.streams.items() if stream.operation != "spawn"}
     _, words, listeners = await shim.channel.ask("processes")
     ports = {inode.decode(): int(port, 16) for port, inode in _LISTENER.findall(listeners)}
     try:
-        rows = [_read_row(words[at : at + 8], ports) for at in range(0, len(words), 8)]
+        rows = [
+            _read_row(words[start : start + _WORDS_PER_PROCESS], ports)
+            for start in range(0, len(words), _WORDS_PER_PROCESS)
+        ]
     except ValueError:
         raise SandboxError(
             f"The sandbox {shim.channel.name} sent a process table that is not the shim's."
@@ -137,6 +165,7 @@ async def list_processes(shim: Shim) -> list[ProcessInfo]:
     origins = {process.pid: process.origin for process, _ in rows if process.origin}
 
     def origin(pid: int) -> int | None:
+        """The origin of the nearest ancestor that has one. It is remembered for those on the way."""
         trail: set[int] = set()
         while pid in parents and pid not in origins and pid not in trail:
             trail.add(pid)
@@ -147,16 +176,20 @@ async def list_processes(shim: Shim) -> list[ProcessInfo]:
     return [
         replace(process, origin=origin(process.pid))
         for process, supervises in rows
-        if process.pid != shim.pid and not supervises and process.origin not in workers
+        if process.pid != shim.pid and not supervises and process.origin not in file_operations
     ]
 
 
 def _read_row(words: list[str], ports: dict[str, int]) -> tuple[ProcessInfo, bool]:
-    """A process, with an origin only if it heads a job, and whether it is just that job's supervisor."""
-    pid, parent, uid, started, job = map(int, words[:5])
+    """Parse one process, and say whether it is only the shim's supervisor of a command.
+
+    Its `origin` is 0 unless it is the top process of a request to the shim. `ports` is keyed by socket inode.
+    """
+    pid, parent, uid, started, packed_origin = map(int, words[:5])
     name, arguments, sockets = words[5:]
+    # processes.c sends the request's id doubled, plus one for a supervisor.
+    origin, supervisor_bit = divmod(packed_origin, 2)
     argv = tuple(arguments.rstrip("\x1f").split("\x1f")) if arguments else ()
     listening = tuple(sorted({ports[inode] for inode in re.findall(r"\d+", sockets) if inode in ports}))
-    return ProcessInfo(
-        pid, parent, uid, name.removesuffix("\n"), argv, started, listening, job // 2
-    ), job % 2 == 1
+    process = ProcessInfo(pid, parent, uid, name.removesuffix("\n"), argv, started, listening, origin)
+    return process, supervisor_bit == 1

@@ -1,4 +1,4 @@
-"""What a build can see of its context, and a hash of that."""
+"""Listing and hashing the files of a build context that `.dockerignore` leaves visible."""
 
 import hashlib
 import os
@@ -11,7 +11,10 @@ from pytest_benchflow.core.errors import BuildError
 
 
 def context_files(context: Path, dockerfile: Path | None = None) -> Iterator[tuple[str, os.stat_result]]:
-    """The relative name and status of each file, folder and link that is not ignored, in a fixed order."""
+    """Yield the relative name and status of each file, folder and link that a build can see.
+
+    Those that `.dockerignore` excludes are left out. The order is always the same.
+    """
     rules = IgnoreRules.of(context, dockerfile)
     pending = [""]
     while pending:
@@ -26,9 +29,10 @@ def context_files(context: Path, dockerfile: Path | None = None) -> Iterator[tup
 
 
 def context_hash(context: Path, dockerfile: Path | None = None, *extra: str) -> str:
-    """A SHA-256 of the Dockerfile, the context's names, modes, links and bytes, and `extra`.
+    """Return a SHA-256 of everything that decides a build's result, for use as the image's cache key.
 
-    It reads every file, so call it in a thread. Times, owners and the context's own path do not count.
+    It covers the Dockerfile, the context's names, modes, links and bytes, and `extra`. Times, owners and the
+    context's own path do not count. It reads every file, so call it in a thread.
     """
     try:
         digest = hashlib.sha256(repr((extra, _file_hash(dockerfile) if dockerfile else "")).encode())

@@ -1,13 +1,17 @@
-"""A live sandbox's files. No program of the image takes part, and a path's last name is never followed."""
+"""Reading, writing, copying and scanning the files of a live sandbox.
+
+The shim does the work, so no program of the image takes part. Where the last name of a path is a link, it is
+not followed.
+"""
 
 import asyncio
+import dataclasses
 import os
 import posixpath
 import stat
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
-from dataclasses import replace as changed
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import IO, TypeVar
@@ -17,7 +21,7 @@ from pytest_benchflow.sandbox.shim import trees
 from pytest_benchflow.sandbox.shim.channel import CHUNK, OUTPUT, Channel, decode
 from pytest_benchflow.sandbox.shim.connection import HOME
 from pytest_benchflow.sandbox.shim.folders import folder_to_records, records_to_folder
-from pytest_benchflow.sandbox.shim.trees import EMPTY_FIRST, KEEP_MODE, KEEP_OWNER, Record
+from pytest_benchflow.sandbox.shim.trees import EMPTY_FIRST, KEEP_MODE, KEEP_OWNER, TreeRecord
 from pytest_benchflow.sandbox.users import UserAccounts
 
 READ_LIMIT = 64 << 20
@@ -25,9 +29,16 @@ DOWNLOAD_LIMIT = 1 << 30
 PACK_LIMIT = 16 << 30
 
 _T = TypeVar("_T")
-_IN_MEMORY = 1 << 20
+_SPOOL_MEMORY_BYTES = 1 << 20
 # Linux's numbers, whatever the host is.
-_MISSING = (2, 20)
+_ENOENT = 2
+_EIO = 5
+_ENOTDIR = 20
+_MISSING_ERRNOS = (_ENOENT, _ENOTDIR)
+#: From this number on, macOS and Linux give errors different meanings, so `os.strerror` may be wrong.
+_FIRST_UNPORTABLE_ERRNO = 35
+#: An exit code above this means that a signal ended the process.
+_SIGNAL_CODES_ABOVE = 128
 _CAUSES = {
     11: "The sandbox can start no more processes",
     22: "Not a regular file, or an owner that the sandbox cannot have",
@@ -39,26 +50,36 @@ _CAUSES = {
 
 
 class SandboxFiles:
-    """Relative paths start at `workdir`. An owner is a user as `exec` takes it, and None is root."""
+    """The file operations of a `LiveSandbox`.
+
+    Relative paths start at `workdir`. An `owner` is a user as `exec` takes it, and None is root.
+    """
 
     def __init__(self, channel: Channel, workdir: str, mounts: Iterable[str]) -> None:
         self.workdir = workdir
         self._channel = channel
+        #: The shim's number for the private view that operations run in, or 0 for the sandbox itself.
         self._view = 0
         self._unscanned = ("/proc", "/sys", "/dev", HOME, *mounts)
         self._accounts = UserAccounts(self)
 
     async def read_file(self, path: str, limit: int = READ_LIMIT, *, follow: bool = False) -> bytes | None:
-        """None if it is missing. Raises for a link or a special file, and `TooLargeError` over `limit`."""
+        """Return a file's bytes, or None if it is missing.
+
+        It raises `SandboxFileError` for a special file, or for a link unless `follow` is set, and
+        `TooLargeError` for a file of over `limit` bytes.
+        """
         data = bytearray()
         try:
-            async with aclosing(self._run("read", self._absolute(path), limit + 1, follow)) as chunks:
+            async with aclosing(
+                self._run_operation("read", self._absolute(path), limit + 1, follow)
+            ) as chunks:
                 async for chunk in chunks:
                     data += chunk
                     if len(data) > limit:
                         raise TooLargeError(f"{path} in the sandbox is over the limit of {limit:,} bytes.")
         except SandboxFileError as error:
-            if error.errno in _MISSING:
+            if error.errno in _MISSING_ERRNOS:
                 return None
             raise
         return bytes(data)
@@ -66,33 +87,45 @@ class SandboxFiles:
     async def write_file(
         self, path: str, data: bytes | str, *, mode: int = 0o644, owner: str | int | None = None
     ) -> None:
-        """Missing folders are made, for the same owner."""
+        """Write a file, replacing what is there. Missing folders are made, for the same owner."""
         content = data.encode("utf-8", "replace") if isinstance(data, str) else data
-        await self._make(path, stat.S_IFREG | mode, owner, content=content)
+        await self._create(path, stat.S_IFREG | mode, owner, content=content)
 
     async def make_dir(
         self, path: str, *, mode: int | None = None, owner: str | int | None = None, empty: bool = False
     ) -> None:
-        """An existing folder keeps the mode and owner that are not given. `empty` also replaces a link."""
-        keep = (KEEP_MODE if mode is None else 0) | (KEEP_OWNER if owner is None else 0)
-        await self._make(
-            path, stat.S_IFDIR | (0o755 if mode is None else mode), owner, EMPTY_FIRST if empty else keep
-        )
+        """Make a folder, and any missing folders above it.
+
+        An existing folder keeps its mode and owner, unless they are given. With `empty` it is as if new: its
+        content is removed, and a link in its place is replaced.
+        """
+        flags = 0
+        if empty:
+            flags = EMPTY_FIRST
+        else:
+            if mode is None:
+                flags |= KEEP_MODE
+            if owner is None:
+                flags |= KEEP_OWNER
+        permissions = 0o755 if mode is None else mode
+        await self._create(path, stat.S_IFDIR | permissions, owner, flags)
 
     async def symlink(self, target: str, path: str, *, owner: str | int | None = None) -> None:
-        await self._make(path, stat.S_IFLNK | 0o777, owner, link=target)
+        """Make `path` a symbolic link to `target`."""
+        await self._create(path, stat.S_IFLNK | 0o777, owner, link=target)
 
     async def remove(self, path: str) -> None:
-        """A file, a link or a whole folder. A missing one is no error."""
-        await self._finish("remove", self._absolute(path))
+        """Remove a file, a link or a whole folder. A missing one is no error."""
+        await self._run_without_output("remove", self._absolute(path))
 
     async def rename(self, source: str, target: str) -> None:
-        await self._finish("rename", self._absolute(source), self._absolute(target))
+        """Move a file or folder from `source` to `target`."""
+        await self._run_without_output("rename", self._absolute(source), self._absolute(target))
 
     async def chown(self, path: str, user: str | int) -> None:
-        """Give a whole tree to `user`."""
-        owner = await self._owner(user)
-        await self._finish("chown", self._absolute(path), owner.uid, owner.gid)
+        """Make `user` the owner of `path` and of everything under it."""
+        owner = await self._resolve_owner(user)
+        await self._run_without_output("chown", self._absolute(path), owner.uid, owner.gid)
 
     async def upload(
         self,
@@ -103,12 +136,15 @@ class SandboxFiles:
         ignore: Callable[[Path], bool] | None = None,
         replace: bool = False,
     ) -> None:
-        """Copy a file to `target`, or a folder's content into it. `replace` first clears what is there."""
-        user = await self._owner(owner)
+        """Copy a host file to `target`, or a host folder's content into it.
 
-        def adjust(record: Record) -> Record:
+        `ignore` is asked about each path under `source`. `replace` first clears what is at `target`.
+        """
+        user = await self._resolve_owner(owner)
+
+        def adjust(record: TreeRecord) -> TreeRecord:
             flags = EMPTY_FIRST if replace and not record.path else KEEP_MODE | KEEP_OWNER
-            return changed(record, uid=user.uid, gid=user.gid, flags=flags)
+            return dataclasses.replace(record, uid=user.uid, gid=user.gid, flags=flags)
 
         await self.put_records(
             target, lambda spool: folder_to_records(Path(source), spool, adjust=adjust, ignore=ignore)
@@ -117,9 +153,10 @@ class SandboxFiles:
     async def download(
         self, source: str, target: Path, *, exclude: Iterable[str] = (), limit: int = DOWNLOAD_LIMIT
     ) -> bool:
-        """Copy a file to `target`, or a folder's content into it. False if `source` is neither.
+        """Copy a file to `target` on the host, or a folder's content into it.
 
-        `exclude` holds patterns as tar takes them. Over `limit`, raises `TooLargeError` and writes nothing.
+        It returns False if `source` is neither. `exclude` holds patterns as tar takes them. Over `limit`
+        bytes, it raises `TooLargeError` and writes nothing.
         """
         origin = self._absolute(source)
         return bool(
@@ -129,30 +166,37 @@ class SandboxFiles:
         )
 
     async def upload_file(self, src: str | Path, dst: str) -> None:
-        """BenchFlow's name for `upload`."""
+        """Copy a host file or folder into the sandbox. This is BenchFlow's name for `upload`."""
         await self.upload(Path(src), dst)
 
     async def download_file(self, src: str, dst: str | Path) -> None:
-        """BenchFlow's name for `download`, which raises where there is nothing to copy."""
-        if not await self.download(src, Path(dst)):
-            raise SandboxFileError(f"{src}: is no file or folder in the sandbox.", _MISSING[0])
+        """Copy a file or folder to the host, and raise `SandboxFileError` if there is none.
 
-    upload_dir, download_dir = upload_file, download_file
+        This is BenchFlow's name for `download`.
+        """
+        if not await self.download(src, Path(dst)):
+            raise SandboxFileError(f"{src}: is no file or folder in the sandbox.", _ENOENT)
+
+    upload_dir = upload_file
+    download_dir = download_file
 
     async def pack(
         self, path: str, archive: Path, *, exclude: Iterable[str] = (), limit: int = PACK_LIMIT
     ) -> None:
-        """Save a tree exactly, as a tar archive. A path that ends in "/." may be a link to the folder."""
+        """Save a tree exactly, as a tar archive on the host.
+
+        A path that ends in "/." may be a link to the folder.
+        """
 
         def save(spool: IO[bytes]) -> bool:
             trees.records_to_tar(spool, Path(archive))
             return True
 
         if not await self._get_records(self._absolute(path), exclude, limit, save):
-            raise SandboxFileError(f"{path} does not exist in the sandbox.", _MISSING[0])
+            raise SandboxFileError(f"{path} does not exist in the sandbox.", _ENOENT)
 
     async def unpack(self, archive: Path, path: str, *, replace: bool = True) -> None:
-        """Make `path` exactly the archive's tree, or without `replace` lay the archive over it."""
+        """Make `path` exactly the tree in a host's tar archive, or without `replace` lay the tree over it."""
         await self.put_records(
             path, lambda spool: trees.tar_to_records(Path(archive), spool, replace_root=replace)
         )
@@ -166,23 +210,26 @@ class SandboxFiles:
         since_ns: int | None = None,
         prune: Iterable[str] = (),
     ) -> dict[str, Entry]:
-        """Every path from the roots down to `depth`, whose `ctime_ns` is `since_ns` or later.
+        """Return an `Entry` for each file, folder and link under `roots`, by absolute path.
 
-        `prune` holds patterns: absolute ones, or names to be left out anywhere. Missing roots are skipped.
+        `depth` limits how far down it goes, and 0 gives only the roots. `since_ns` leaves out entries with an
+        earlier `ctime_ns`. `digest` hashes regular files. `prune` holds patterns to leave out: absolute ones,
+        or names that match anywhere. Missing roots are skipped.
         """
         paths = [self._absolute(root) for root in roots]
+        # The kernel's folders and our own mounts are left out, unless a root lies in one.
         unscanned = [
             path for path in self._unscanned if not any(f"{root}/".startswith(f"{path}/") for root in paths)
         ]
-        levels = 0 if depth is None else depth + 1
-        request = self._run(
-            "scan", digest, since_ns or 0, levels, len(paths), *paths, *unscanned, *_patterns(prune)
+        levels = 0 if depth is None else depth + 1  # To the shim, 0 means no limit.
+        request = self._run_operation(
+            "scan", digest, since_ns or 0, levels, len(paths), *paths, *unscanned, *_normalise_patterns(prune)
         )
         entries: dict[str, Entry] = {}
         pending = b""
         async with aclosing(request) as chunks:
             async for chunk in chunks:
-                pending = _take_entries(pending + chunk, entries)
+                pending = _parse_entries(pending + chunk, entries)
                 if len(entries) > trees.MAX_RECORDS or len(pending) > CHUNK:
                     raise TooLargeError(
                         f"The sandbox holds over {trees.MAX_RECORDS:,} files under {', '.join(paths)}."
@@ -191,18 +238,26 @@ class SandboxFiles:
         return entries
 
     async def put_records(self, target: str, fill: Callable[[IO[bytes]], None]) -> None:
-        """Make under `target` the records that `fill` writes, in a thread, to the file that it is given."""
-        with SpooledTemporaryFile(_IN_MEMORY) as spool:
+        """Create a tree under `target` from records in the shim's format.
+
+        `fill` is called in a thread, and writes the records to the file that it is given.
+        """
+        with SpooledTemporaryFile(_SPOOL_MEMORY_BYTES) as spool:
             await asyncio.to_thread(fill, spool)
             spool.seek(0)
-            await self._finish("unpack", self._absolute(target), feed=iter(lambda: spool.read(CHUNK), b""))
+            await self._run_without_output(
+                "unpack", self._absolute(target), feed=iter(lambda: spool.read(CHUNK), b"")
+            )
 
     async def _get_records(
         self, path: str, exclude: Iterable[str], limit: int, use: Callable[[IO[bytes]], _T]
     ) -> _T | None:
-        with SpooledTemporaryFile(_IN_MEMORY) as spool:
+        """Fetch a tree as records, and return what `use` makes of them in a thread. None if it is missing."""
+        with SpooledTemporaryFile(_SPOOL_MEMORY_BYTES) as spool:
             try:
-                async with aclosing(self._run("pack", path, *_patterns(exclude))) as chunks:
+                async with aclosing(
+                    self._run_operation("pack", path, *_normalise_patterns(exclude))
+                ) as chunks:
                     async for chunk in chunks:
                         spool.write(chunk)
                         if spool.tell() > limit + trees.HEADER.size:
@@ -211,16 +266,16 @@ class SandboxFiles:
                             )
                 return await asyncio.to_thread(use, spool)
             except SandboxFileError as error:
-                if error.errno in _MISSING:
+                if error.errno in _MISSING_ERRNOS:
                     return None
                 raise
             except (OSError, ValueError) as cause:
                 raise SandboxFileError(
                     f"{path} could not be saved from the sandbox: {cause}.",
-                    getattr(cause, "errno", None) or 5,
+                    getattr(cause, "errno", None) or _EIO,
                 ) from None
 
-    async def _make(
+    async def _create(
         self,
         path: str,
         mode: int,
@@ -229,62 +284,77 @@ class SandboxFiles:
         content: bytes = b"",
         link: str = "",
     ) -> None:
-        user = await self._owner(owner)
-        record = Record("", mode, time.time_ns(), user.uid, user.gid, len(content), link, flags)
-        await self._finish("unpack", self._absolute(path), feed=(bytes(record), content))
+        """Create one file, folder or link, as the type bits of `mode` say."""
+        user = await self._resolve_owner(owner)
+        record = TreeRecord("", mode, time.time_ns(), user.uid, user.gid, len(content), link, flags)
+        await self._run_without_output("unpack", self._absolute(path), feed=(bytes(record), content))
 
-    async def _owner(self, owner: str | int | None) -> User:
+    async def _resolve_owner(self, owner: str | int | None) -> User:
         return User("root", 0, 0, "/root") if owner is None else await self._accounts.resolve(str(owner))
 
     def _absolute(self, path: str) -> str:
         return "/" + posixpath.join(self.workdir, path).strip("/")
 
-    async def _finish(self, operation: str, *words: object, feed: Iterable[bytes] = ()) -> None:
-        async for _ in self._run(operation, *words, feed=feed):
+    async def _run_without_output(self, operation: str, *words: object, feed: Iterable[bytes] = ()) -> None:
+        async for _ in self._run_operation(operation, *words, feed=feed):
             pass
 
-    async def _run(
+    async def _run_operation(
         self, operation: str, *words: object, feed: Iterable[bytes] = ()
     ) -> AsyncGenerator[bytes, None]:
+        """Run one of the shim's file operations with `feed` as its input, and yield its output."""
         stream = self._channel.open(operation, self._view, *words)
-        subject = b""
+        failed_path = b""
         try:
             for data in feed:
                 await stream.write(data)
             await stream.close_stdin()
             while chunk := await stream.read():
-                if chunk[0] == OUTPUT:
-                    yield chunk[1]
+                source, data = chunk
+                if source == OUTPUT:
+                    yield data
                 else:
-                    subject = (subject + chunk[1])[-trees.PATH_MAX :]
+                    failed_path = (failed_path + data)[-trees.PATH_MAX :]
             if code := abs(await stream.wait()):
-                cause = _CAUSES.get(code) or (os.strerror(code) if code < 35 else f"Linux's error {code}")
-                cause = "Something in the sandbox killed the operation" if code > 128 else cause
-                where = subject.decode(errors="replace") or words[0]
-                raise SandboxFileError(f"{where} in the sandbox: {cause} (in `{operation}`).", code)
+                where = failed_path.decode(errors="replace") or words[0]
+                raise SandboxFileError(f"{where} in the sandbox: {_cause_of(code)} (in `{operation}`).", code)
         finally:
             stream.drop()
 
 
-def _patterns(patterns: Iterable[str]) -> list[str]:
+def _cause_of(code: int) -> str:
+    """Put a file operation's exit code into words."""
+    if code > _SIGNAL_CODES_ABOVE:
+        return "Something in the sandbox killed the operation"
+    if code in _CAUSES:
+        return _CAUSES[code]
+    if code < _FIRST_UNPORTABLE_ERRNO:
+        return os.strerror(code)
+    return f"Linux's error {code}"
+
+
+def _normalise_patterns(patterns: Iterable[str]) -> list[str]:
     return [pattern.removeprefix("./").rstrip("/") for pattern in patterns]
 
 
-def _take_entries(data: bytes, entries: dict[str, Entry]) -> bytes:
-    """Returns the bytes of a record that is not yet whole."""
-    at, header = 0, trees.HEADER
-    while at + header.size <= len(data):
-        mode, uid, gid, _, path_size, link_size, size, inode, mtime, ctime = header.unpack_from(data, at)
-        middle = at + header.size + path_size
-        if middle + link_size > len(data):
+def _parse_entries(data: bytes, entries: dict[str, Entry]) -> bytes:
+    """Add a scan's whole records to `entries`, and return the bytes of a last one that is not yet whole."""
+    header = trees.HEADER
+    start = 0
+    while start + header.size <= len(data):
+        mode, uid, gid, _, path_size, link_size, size, inode, mtime, ctime = header.unpack_from(data, start)
+        path_start = start + header.size
+        link_start = path_start + path_size
+        end = link_start + link_size
+        if end > len(data):
             break
+        # A regular file's digest comes where a link's target would.
         link = digest = None
         if link_size and stat.S_ISLNK(mode):
-            link = decode(data[middle : middle + link_size])
+            link = decode(data[link_start:end])
         elif link_size:
-            digest = data[middle : middle + link_size].hex()
-        entries[decode(data[at + header.size : middle])] = Entry(
-            mode, uid, gid, size, mtime, ctime, inode, link, digest
-        )
-        at = middle + link_size
-    return data[at:]
+            digest = data[link_start:end].hex()
+        path = decode(data[path_start:link_start])
+        entries[path] = Entry(mode, uid, gid, size, mtime, ctime, inode, link, digest)
+        start = end
+    return data[start:]

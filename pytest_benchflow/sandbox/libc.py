@@ -1,4 +1,4 @@
-"""Which C library an image has, which decides the bundle that an agent needs."""
+"""Finding out which C library an image has, which decides the bundle that an agent needs."""
 
 import secrets
 from dataclasses import replace
@@ -14,16 +14,16 @@ Libc = Literal["glibc", "musl", "none"]
 
 
 async def image_libc(provider: SandboxProvider, image: Image, job_id: str) -> Libc:
-    """Which C library's loader the image has. Finding out starts a sandbox, once for each image."""
-    note = cache_dir("libc") / short_hash(repr((provider.name, image.ref)), 32)
-    if not note.is_file():
-        async with locked(f"libc-{note.name}"):
-            if not note.is_file():
-                write_atomically(note, (await _probe(provider, image, job_id)).encode())
-    return cast(Libc, note.read_text())
+    """Return the C library whose loader the image has. The first call for an image starts a sandbox."""
+    cached = cache_dir("libc") / short_hash(repr((provider.name, image.ref)), 32)
+    if not cached.is_file():
+        async with locked(f"libc-{cached.name}"):
+            if not cached.is_file():
+                write_atomically(cached, (await _look_in_sandbox(provider, image, job_id)).encode())
+    return cast(Libc, cached.read_text())
 
 
-async def _probe(provider: SandboxProvider, image: Image, job_id: str) -> Libc:
+async def _look_in_sandbox(provider: SandboxProvider, image: Image, job_id: str) -> Libc:
     bare = replace(image, user="root", entrypoint=())
     # An offline task must also run where no sandbox can have a network.
     network = Network("no-network" if "no-network" in provider.capabilities.features else "public")
@@ -37,6 +37,9 @@ async def _probe(provider: SandboxProvider, image: Image, job_id: str) -> Libc:
         alpine = await sandbox.scan(["/etc/alpine-release"], depth=0)
     finally:
         await sandbox.stop()
-    musl, glibc = (any(name in path for path in found) for name in ("ld-musl", "ld-linux"))
+    has_musl = any("ld-musl" in path for path in found)
+    has_glibc = any("ld-linux" in path for path in found)
     # Alpine's gcompat has glibc's loader by name only.
-    return "musl" if musl and (alpine or not glibc) else "glibc" if glibc else "none"
+    if has_musl and (alpine or not has_glibc):
+        return "musl"
+    return "glibc" if has_glibc else "none"

@@ -1,4 +1,4 @@
-"""What a live sandbox reports."""
+"""The records that a live sandbox's methods return, and the errors of its file operations."""
 
 import stat
 from dataclasses import dataclass, field
@@ -6,11 +6,18 @@ from typing import NamedTuple
 
 from pytest_benchflow.core.errors import SandboxError
 
+#: Linux's number for "File too large".
+_EFBIG = 27
+
 
 class SandboxFileError(SandboxError):
-    """The sandbox is up, and a file operation in it failed. `errno` is Linux's number for the cause."""
+    """An error raised when a file operation fails in a sandbox that is still up.
 
-    kind, retryable = "sandbox-file", False
+    `errno` is Linux's number for the cause.
+    """
+
+    kind = "sandbox-file"
+    retryable = False
 
     def __init__(self, message: str, errno: int) -> None:
         super().__init__(message)
@@ -18,15 +25,18 @@ class SandboxFileError(SandboxError):
 
 
 class TooLargeError(SandboxFileError):
-    """A file or a tree in the sandbox is over the caller's limit."""
+    """An error raised when a file or a tree in the sandbox is over the caller's limit."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(message, 27)
+        super().__init__(message, _EFBIG)
 
 
 @dataclass(frozen=True)
 class ExecResult:
-    """Of a long output, the start and the end are kept. A signal gives 128 plus its number."""
+    """The exit code and output of a command that has ended.
+
+    Of a long output, the start and the end are kept. A signal gives an exit code of 128 plus its number.
+    """
 
     exit_code: int
     stdout: str
@@ -36,11 +46,14 @@ class ExecResult:
 
     @property
     def return_code(self) -> int:
+        """Another name for `exit_code`."""
         return self.exit_code
 
 
 @dataclass(frozen=True)
 class User:
+    """A user account in a sandbox. `groups` holds the ids of its supplementary groups."""
+
     name: str
     uid: int
     gid: int
@@ -50,12 +63,14 @@ class User:
 
 @dataclass(frozen=True)
 class ProcessInfo:
+    """One living process in a sandbox, as `LiveSandbox.processes` lists it."""
+
     pid: int
     parent: int
     uid: int
     name: str
     argv: tuple[str, ...]
-    #: Clock ticks since boot. With `pid`, it names one process for good.
+    #: When it started, in clock ticks since boot. This tells it from a later process with the same `pid`.
     started: int
     #: The TCP ports that it listens on.
     ports: tuple[int, ...]
@@ -64,7 +79,10 @@ class ProcessInfo:
 
 
 class Entry(NamedTuple):
-    """One file, folder or link. Nothing in a sandbox can set `ctime_ns` back."""
+    """The status of one file, folder or link, as `LiveSandbox.scan` reports it.
+
+    Nothing in a sandbox can set `ctime_ns` back, so it shows a change that `mtime_ns` may hide.
+    """
 
     mode: int
     uid: int
@@ -80,12 +98,15 @@ class Entry(NamedTuple):
 
     @property
     def is_link(self) -> bool:
+        """Whether it is a symbolic link."""
         return stat.S_ISLNK(self.mode)
 
     @property
     def is_dir(self) -> bool:
+        """Whether it is a folder."""
         return stat.S_ISDIR(self.mode)
 
     @property
     def is_file(self) -> bool:
+        """Whether it is a regular file."""
         return stat.S_ISREG(self.mode)

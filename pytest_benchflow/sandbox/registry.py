@@ -1,4 +1,4 @@
-"""Sandbox backends by name."""
+"""Finding a sandbox backend by its name."""
 
 from pathlib import Path
 
@@ -23,7 +23,7 @@ _providers: dict[tuple[str, frozenset[tuple[str, str]], Path | None, Path | None
 
 
 def get_provider(name: str, settings: ProviderSettings | None = None) -> SandboxProvider:
-    """This process's one provider for a backend and its settings. Any event loop can use it."""
+    """Return this process's one provider for a backend and its settings. Any event loop can use it."""
     settings = settings or ProviderSettings()
     key = (name, frozenset(settings.options.items()), settings.ca_bundle, settings.image_cache)
     if key not in _providers:

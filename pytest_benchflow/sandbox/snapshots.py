@@ -1,4 +1,4 @@
-"""Checkpoints of a workspace. They are kept on the host, where no agent can change them."""
+"""Saving and restoring snapshots of a workspace. They are kept on the host, out of any agent's reach."""
 
 import functools
 import posixpath
@@ -12,15 +12,17 @@ from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.sandbox.live import LiveSandbox
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
-_taken: WeakKeyDictionary[LiveSandbox, dict[str, str]] = WeakKeyDictionary()
+#: For each sandbox, the path of each snapshot's archive by its name.
+_archives_by_sandbox: WeakKeyDictionary[LiveSandbox, dict[str, str]] = WeakKeyDictionary()
 
 
 @functools.cache
-def _store() -> TemporaryDirectory[str]:
+def _default_folder() -> TemporaryDirectory[str]:
     return TemporaryDirectory(prefix="benchflow-snapshots-")
 
 
-def _folder(sandbox: LiveSandbox, workspace: str | None) -> str:
+def _workspace_path(sandbox: LiveSandbox, workspace: str | None) -> str:
+    """Return the workspace's absolute path, ending in "/." so that it may be a link to the folder."""
     path = posixpath.normpath(posixpath.join(sandbox.workdir, workspace or "."))
     if not path.strip("/"):
         raise ConfigError("A snapshot holds a workspace, not the whole system. Name a folder such as /app.")
@@ -39,23 +41,26 @@ async def snapshot(
             f"{name!r} cannot name a snapshot. Use up to 100 letters, digits, `.`, `_` and `-`, "
             "starting with a letter or digit."
         )
-    archive = Path(folder or Path(_store().name, secrets.token_hex(8)), f"{name}.tar").absolute()
-    await sandbox.pack(_folder(sandbox, workspace), archive)
-    _taken.setdefault(sandbox, {})[name] = str(archive)
+    archive = Path(folder or Path(_default_folder().name, secrets.token_hex(8)), f"{name}.tar").absolute()
+    await sandbox.pack(_workspace_path(sandbox, workspace), archive)
+    _archives_by_sandbox.setdefault(sandbox, {})[name] = str(archive)
     return str(archive)
 
 
 async def restore(sandbox: LiveSandbox, ref: str, workspace: str | None = None) -> None:
-    """Make `workspace` exactly what it was. `ref` may also be the name of one of this sandbox's snapshots."""
-    archive = Path(_taken.get(sandbox, {}).get(ref, ref))
+    """Make `workspace` (by default the workdir) exactly what it was in a snapshot.
+
+    `ref` is what `snapshot` returned, or the name of one of this sandbox's snapshots.
+    """
+    archive = Path(_archives_by_sandbox.get(sandbox, {}).get(ref, ref))
     if not archive.is_file():
         names = ", ".join(await list_snapshots(sandbox)) or "none"
         raise ConfigError(
             f"{ref!r} is not a snapshot. Pass what `snapshot` returned, or one of its names ({names})."
         )
-    await sandbox.unpack(archive, _folder(sandbox, workspace))
+    await sandbox.unpack(archive, _workspace_path(sandbox, workspace))
 
 
 async def list_snapshots(sandbox: LiveSandbox) -> list[str]:
-    """The names of this sandbox's snapshots, oldest first."""
-    return list(_taken.get(sandbox, {}))
+    """Return the names of this sandbox's snapshots, oldest first."""
+    return list(_archives_by_sandbox.get(sandbox, {}))

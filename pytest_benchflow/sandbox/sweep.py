@@ -1,8 +1,8 @@
-"""Telling live jobs from dead ones, and removing what the dead left behind.
+"""Telling live jobs from dead ones, and removing what the dead ones left behind.
 
-A job is alive while any process holds a shared lock on its file, so a killed job needs no goodbye. The file
-also shows that the job ran here: of a job without one nothing is known, and its leftovers are spared unless
-the backend says that they are abandoned.
+A job is alive while any process holds a shared lock on its file, so even a killed job is seen to be dead. The
+file also shows that the job ran on this machine. Nothing is known of a job without one, so its leftovers stay
+unless the backend says that they are abandoned.
 """
 
 import asyncio
@@ -20,29 +20,32 @@ from pytest_benchflow.core.cache import cache_dir
 from pytest_benchflow.core.errors import BenchError, SandboxError
 from pytest_benchflow.core.names import slug
 
+#: "elsewhere" is a job that has no file here, such as another machine's.
 JobState = Literal["alive", "dead", "elsewhere"]
 REMOVE_TIMEOUT_SEC = 120
 #: How long a run that is over waits for the sweep of earlier runs' leftovers. The next run goes on with it.
 SWEEP_PATIENCE_SEC = 20
 FORGET_AFTER_SEC = 30 * 86400
-#: Begins the id under which an image is built, since all jobs share it.
+#: The prefix of the job id under which an image is built. All jobs share the image, so it belongs to none.
 BUILD_PREFIX = "image-"
-#: Begins the id of a job whose sandbox is kept only for as long as the job lives.
+#: The prefix of the id of a job whose sandbox is kept only for as long as the job lives.
 SHELL_PREFIX = "shell-"
 
 
 @runtime_checkable
 class KnowsAbandoned(Protocol):
-    """A backend that can tell by itself when another machine's job has let go of something."""
+    """A backend that can tell by itself when another machine's job no longer uses a leftover."""
 
-    async def abandoned(self, leftover: Leftover) -> bool: ...
+    async def abandoned(self, leftover: Leftover) -> bool:
+        """Whether the job that made `leftover` is known to have stopped using it."""
 
 
 @runtime_checkable
 class HoldsCache(Protocol):
     """A backend that keeps images and bundles between jobs. Its `remove` takes these too."""
 
-    async def list_cached(self) -> Sequence[Leftover]: ...
+    async def list_cached(self) -> Sequence[Leftover]:
+        """List what the backend keeps between jobs."""
 
 
 def _job_file(job_id: str) -> Path:
@@ -51,7 +54,7 @@ def _job_file(job_id: str) -> Path:
 
 @contextmanager
 def hold_job(job_id: str) -> Iterator[None]:
-    """Mark the job alive. Any number of processes and rollouts can hold one job."""
+    """Mark a job as alive during the block. Any number of processes and rollouts can hold one job."""
     with _job_file(job_id).open("a") as file:
         fcntl.flock(file, fcntl.LOCK_SH)
         os.utime(file.fileno())
@@ -59,6 +62,7 @@ def hold_job(job_id: str) -> Iterator[None]:
 
 
 def job_state(job_id: str) -> JobState:
+    """Return whether a job is alive, dead or unknown on this machine."""
     try:
         with _job_file(job_id).open() as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -70,15 +74,17 @@ def job_state(job_id: str) -> JobState:
 
 
 def is_alive(job_id: str) -> bool:
+    """Whether some process on this machine holds the job."""
     return job_state(job_id) == "alive"
 
 
 def any_alive() -> bool:
+    """Whether any job that uses this cache is alive."""
     return any(is_alive(file.name) for file in cache_dir("jobs").iterdir())
 
 
 async def survey(provider: SandboxProvider) -> list[tuple[Leftover, JobState]]:
-    """All that the backend holds of ours, each with the state of its job."""
+    """Return each leftover that the backend holds, with the state of its job."""
     found: list[tuple[Leftover, JobState]] = []
     for leftover in await provider.list():
         state = job_state(leftover.job_id)
@@ -94,7 +100,7 @@ async def survey(provider: SandboxProvider) -> list[tuple[Leftover, JobState]]:
 
 
 async def remove_all(provider: SandboxProvider, leftovers: Sequence[Leftover]) -> dict[Leftover, BenchError]:
-    """Remove sandboxes, then what they used. Returns those that would not go, with the reason."""
+    """Remove the sandboxes, then what they used. Return the error of each that could not be removed."""
     failures: dict[Leftover, BenchError] = {}
 
     async def remove(leftover: Leftover) -> None:
@@ -105,32 +111,33 @@ async def remove_all(provider: SandboxProvider, leftovers: Sequence[Leftover]) -
         except BenchError as error:
             failures[leftover] = error
 
-    await asyncio.gather(*(remove(each) for each in leftovers if each.kind == "sandbox"))
-    await asyncio.gather(*(remove(each) for each in leftovers if each.kind != "sandbox"))
+    await asyncio.gather(*(remove(leftover) for leftover in leftovers if leftover.kind == "sandbox"))
+    await asyncio.gather(*(remove(leftover) for leftover in leftovers if leftover.kind != "sandbox"))
     return failures
 
 
 async def sweep_job(provider: SandboxProvider, job_id: str) -> list[Leftover]:
-    """Remove what a finished job left, except kept sandboxes. Returns what went, and never raises a fault."""
+    """Remove what a finished job left, except kept sandboxes, and return it. A `BenchError` is ignored."""
     with suppress(BenchError):
-        return await _sweep(provider, await provider.list(job_id))
+        return await _remove_unless_kept(provider, await provider.list(job_id))
     return []
 
 
 async def sweep_dead(provider: SandboxProvider, run_id: str | None = None) -> list[Leftover]:
-    """`sweep_job` for every job that is known to be dead. Callers with one `run_id` do it once."""
+    """Do as `sweep_job` for every job known to be dead. Of callers with one `run_id`, only the first does."""
     with suppress(BenchError, OSError):
         if run_id:
             _job_file(f"{run_id}-swept-{provider.name}").touch(exist_ok=False)
         await asyncio.to_thread(_forget_old_jobs)
-        return await _sweep(provider, [each for each, state in await survey(provider) if state == "dead"])
+        of_dead_jobs = [leftover for leftover, state in await survey(provider) if state == "dead"]
+        return await _remove_unless_kept(provider, of_dead_jobs)
     return []
 
 
-async def _sweep(provider: SandboxProvider, leftovers: Sequence[Leftover]) -> list[Leftover]:
-    unwanted = [each for each in leftovers if not each.kept]
+async def _remove_unless_kept(provider: SandboxProvider, leftovers: Sequence[Leftover]) -> list[Leftover]:
+    unwanted = [leftover for leftover in leftovers if not leftover.kept]
     failures = await remove_all(provider, unwanted)
-    return [each for each in unwanted if each not in failures]
+    return [leftover for leftover in unwanted if leftover not in failures]
 
 
 def _forget_old_jobs() -> None:

@@ -1,30 +1,57 @@
-"""A sandbox's users, read from and written to its /etc/passwd and /etc/group."""
+"""Looking up and adding a sandbox's users, by reading and writing its /etc/passwd and /etc/group."""
 
 import itertools
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
 
 from pytest_benchflow.core.errors import ConfigError, UnsupportedError
-from pytest_benchflow.sandbox.records import User
-
-if TYPE_CHECKING:
-    from pytest_benchflow.sandbox.files import SandboxFiles
+from pytest_benchflow.sandbox.records import Entry, User
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,31}")
 _ID = re.compile(r"[0-9]{1,9}")
+_FIRST_ORDINARY_UID = 1000
+
+
+class _AccountFiles(Protocol):
+    """The file operations of a sandbox that `UserAccounts` needs."""
+
+    async def read_file(self, path: str, *, follow: bool = False) -> bytes | None: ...
+
+    async def write_file(self, path: str, data: bytes | str) -> None: ...
+
+    async def make_dir(self, path: str, *, owner: str | int | None = None) -> None: ...
+
+    async def scan(self, roots: Iterable[str], *, depth: int | None = None) -> dict[str, Entry]: ...
+
+
+class _PasswdRow(NamedTuple):
+    name: str
+    uid: str
+    gid: str
+    home: str
+
+
+class _GroupRow(NamedTuple):
+    name: str
+    gid: str
+    members: list[str]
 
 
 class UserAccounts:
-    """A user is resolved once, so that an agent's edits cannot change who a later command runs as."""
+    """The user accounts of one sandbox.
 
-    def __init__(self, files: "SandboxFiles") -> None:
+    Each is looked up once and remembered, so that an agent's edits cannot change who a later command runs as.
+    """
+
+    def __init__(self, files: _AccountFiles) -> None:
         self._files = files
         self._known: dict[str, User] = {}
         #: False where the backend can map no id but root's.
-        self.many = True
+        self.many_users = True
 
     async def resolve(self, user: str) -> User:
-        """`user` is a name or a number, with `:group` where the group is not the user's own."""
+        """Look up `user`: a name or a number, with `:group` where the group is not the user's own."""
         if user not in self._known:
             found = await self._find(user)
             if found is None:
@@ -33,33 +60,37 @@ class UserAccounts:
                     "Add it in the Dockerfile, or name one that exists.",
                     kind="no-such-user",
                 )
-            self._require_mapping(user, found.uid or found.gid)
+            if found.uid != 0 or found.gid != 0:
+                self._require_many_users(user)
             self._known[user] = found
         return self._known[user]
 
     def forget(self) -> None:
+        """Forget the users looked up so far, after a trusted command that may have changed them."""
         self._known.clear()
 
     async def add(self, name: str) -> User:
+        """Add an unprivileged user with a group and a home, unless it exists, and return it."""
         if await self._find(name):
             return await self.resolve(name)
         if not _NAME.fullmatch(name):
             raise ConfigError(f"{name!r} cannot be a user's name. Use up to 32 letters, digits, `_` and `-`.")
-        self._require_mapping(name, 1)
-        users, groups = await self._table("passwd", 6), await self._table("group", 4)
-        taken = {int(row[2]) for row in users + groups}
-        uid = next(number for number in itertools.count(1000) if number not in taken)
-        gid = next((int(row[2]) for row in groups if row[0] == name), uid)
+        self._require_many_users(name)
+        users = await self._read_users()
+        groups = await self._read_groups()
+        taken = {int(user.uid) for user in users} | {int(group.gid) for group in groups}
+        uid = next(number for number in itertools.count(_FIRST_ORDINARY_UID) if number not in taken)
+        gid = next((int(group.gid) for group in groups if group.name == name), uid)
         shell = "/bin/bash" if await self._files.scan(["/bin/bash"], depth=0) else "/bin/sh"
-        await self._append("passwd", f"{name}:*:{uid}:{gid}::/home/{name}:{shell}")
+        await self._append_line("passwd", f"{name}:*:{uid}:{gid}::/home/{name}:{shell}")
         if gid == uid:
-            await self._append("group", f"{name}:x:{gid}:")
+            await self._append_line("group", f"{name}:x:{gid}:")
         await self._files.make_dir("/home")
         await self._files.make_dir(f"/home/{name}", owner=name)
         return await self.resolve(name)
 
-    def _require_mapping(self, user: str, number: int) -> None:
-        if number and not self.many:
+    def _require_many_users(self, user: str) -> None:
+        if not self.many_users:
             raise UnsupportedError(
                 f"This sandbox has no user but root, and {user!r} is needed. For the local sandbox, install "
                 "newuidmap (the package uidmap) and give your account a range in /etc/subuid and /etc/subgid."
@@ -67,26 +98,49 @@ class UserAccounts:
 
     async def _find(self, user: str) -> User | None:
         name, _, group = user.partition(":")
-        users, groups = await self._table("passwd", 6), await self._table("group", 4)
-        row = next((row for row in users if name in (row[0], row[2]) and _ID.fullmatch(row[3])), None)
-        if name in ("", "root", "0"):
-            row = row or ["root", "", "0", "0", "", "/root"]
-        elif row is None and _ID.fullmatch(name):
-            row = [name, "", name, "0", "", "/"]
-        gid = next((row[2] for row in groups if row[0] == group), group)
-        if row is None or (group and not _ID.fullmatch(gid)):
+        users = await self._read_users()
+        groups = await self._read_groups()
+        account = _find_account(users, name)
+        if account is None:
             return None
-        others = () if group else tuple(int(other[2]) for other in groups if row[0] in other[3].split(","))
-        return User(row[0], int(row[2]), int(gid or row[3]), row[5] or "/", others)
+        # A group that has no line in /etc/group may still be a number.
+        gid = next((row.gid for row in groups if row.name == group), group or account.gid)
+        if not _ID.fullmatch(gid):
+            return None
+        other_groups: tuple[int, ...] = ()
+        if not group:
+            other_groups = tuple(int(row.gid) for row in groups if account.name in row.members)
+        return User(account.name, int(account.uid), int(gid), account.home or "/", other_groups)
 
-    async def _text(self, table: str) -> str:
-        return (await self._files.read_file(f"/etc/{table}", follow=True) or b"").decode(errors="replace")
+    async def _read_users(self) -> list[_PasswdRow]:
+        rows = await self._read_rows("passwd", min_fields=6)
+        return [_PasswdRow(name, uid, gid, home) for name, _, uid, gid, _, home, *_ in rows]
 
-    async def _table(self, table: str, width: int) -> list[list[str]]:
-        rows = (line.split(":") for line in (await self._text(table)).splitlines())
-        return [row for row in rows if len(row) >= width and _ID.fullmatch(row[2])]
+    async def _read_groups(self) -> list[_GroupRow]:
+        rows = await self._read_rows("group", min_fields=4)
+        return [_GroupRow(name, gid, members.split(",")) for name, _, gid, members, *_ in rows]
 
-    async def _append(self, table: str, line: str) -> None:
-        await self._files.write_file(
-            f"/etc/{table}", "\n".join([*(await self._text(table)).splitlines(), line, ""])
-        )
+    async def _read_rows(self, table: str, *, min_fields: int) -> list[list[str]]:
+        """Return the fields of each line that has enough of them, and an id as its third."""
+        rows = (line.split(":") for line in await self._read_lines(table))
+        return [row for row in rows if len(row) >= min_fields and _ID.fullmatch(row[2])]
+
+    async def _read_lines(self, table: str) -> list[str]:
+        data = await self._files.read_file(f"/etc/{table}", follow=True) or b""
+        return data.decode(errors="replace").splitlines()
+
+    async def _append_line(self, table: str, line: str) -> None:
+        lines = await self._read_lines(table)
+        await self._files.write_file(f"/etc/{table}", "\n".join([*lines, line, ""]))
+
+
+def _find_account(users: Iterable[_PasswdRow], name: str) -> _PasswdRow | None:
+    """Find a user by name or number. Root, and any number, need no line in /etc/passwd."""
+    for user in users:
+        if name in (user.name, user.uid) and _ID.fullmatch(user.gid):
+            return user
+    if name in ("", "root", "0"):
+        return _PasswdRow("root", "0", "0", "/root")
+    if _ID.fullmatch(name):
+        return _PasswdRow(name, name, "0", "/")
+    return None

@@ -15,84 +15,106 @@ from pytest_benchflow.sandbox.context import context_files
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.local.dockerfile import CheckedInstruction, expand, split_words
 from pytest_benchflow.sandbox.shim.folders import folder_to_records
-from pytest_benchflow.sandbox.shim.trees import KEEP_MODE, KEEP_OWNER, Record
+from pytest_benchflow.sandbox.shim.trees import KEEP_MODE, KEEP_OWNER, TreeRecord
 
 
-class Context:
-    """What `.dockerignore` leaves of a build's folder. Making one blocks."""
+class LocalBuildContext:
+    """The files of a build's folder that `.dockerignore` leaves visible. Making one reads the disk."""
 
     def __init__(self, folder: Path, dockerfile: Path) -> None:
         self._folder = folder.resolve()
         names = [Path(name) for name, _ in context_files(folder, dockerfile)]
-        self._names = {Path(), *names, *(above for name in names for above in name.parents)}
+        self._names = {Path(), *names}
+        for name in names:
+            self._names.update(name.parents)
 
-    def hides(self, path: Path) -> bool:
+    def excludes(self, path: Path) -> bool:
+        """Whether an absolute path lies outside the context, or is ignored."""
         return not path.is_relative_to(self._folder) or path.relative_to(self._folder) not in self._names
 
     def find(self, pattern: str) -> list[tuple[str, Path]]:
-        """The name and the real path of each match. A link is followed only within the context."""
-        parts = Path(posixpath.normpath(f"/{pattern}").lstrip("/")).parts
-        matches = [
-            (name.name, (self._folder / name).resolve())
-            for name in sorted(self._names)
-            if len(name.parts) == len(parts)
-            and (name.parts == parts or all(map(fnmatchcase, name.parts, parts)))
-        ]
-        return [(name, path) for name, path in matches if not self.hides(path)]
+        """Return the last name and the real path of each match of a COPY's source.
+
+        A link is followed only within the context.
+        """
+        wanted = Path(posixpath.normpath(f"/{pattern}").lstrip("/")).parts
+        matches = []
+        for name in sorted(self._names):
+            if len(name.parts) != len(wanted):
+                continue
+            if name.parts == wanted or all(map(fnmatchcase, name.parts, wanted)):
+                real_path = (self._folder / name).resolve()
+                if not self.excludes(real_path):
+                    matches.append((name.name, real_path))
+        return matches
 
 
-async def copy(
+async def copy_files(
     sandbox: LiveSandbox,
-    context: Context,
-    step: CheckedInstruction,
+    context: LocalBuildContext,
+    instruction: CheckedInstruction,
     flags: Mapping[str, str],
     variables: Mapping[str, str],
     workdir: str,
 ) -> None:
-    words = [expand(word, variables) for word in step.as_list() or ()] or split_words(step.value, variables)
+    """Apply one COPY or ADD in the sandbox. `flags` are its options, with their variables replaced."""
+    if json_words := instruction.as_list():
+        words = [expand(word, variables) for word in json_words]
+    else:
+        words = split_words(instruction.value, variables)
     if len(words) < 2:
-        raise step.error("needs a source and a destination. Add the one that is missing.")
+        raise instruction.error("needs a source and a destination. Add the one that is missing.")
     if not re.fullmatch(r"[0-7]{0,4}", flags.get("chmod", "")):
-        raise step.refusal("a --chmod that is not octal")
+        raise instruction.refusal("a --chmod that is not octal")
     mode = int(flags["chmod"], 8) if flags.get("chmod") else None
     owner = await sandbox.resolve_user(flags.get("chown") or "0:0")
-    target = posixpath.normpath(posixpath.join(workdir, words[-1]))
-    into = words[-1].endswith(("/", "/.")) or words[-1] == "." or await _is_folder(sandbox, target)
-    sources = await asyncio.to_thread(_sources, context, step, words[:-1])
-    if len(sources) + len(step.heredocs) > 1 and not into:
-        raise step.error("has several sources. End its destination with a slash.")
+    *patterns, destination = words
+    target = posixpath.normpath(posixpath.join(workdir, destination))
+    into_folder = destination.endswith(("/", "/.")) or destination == "." or await _is_folder(sandbox, target)
+    sources = await asyncio.to_thread(_find_sources, context, instruction, patterns)
+    if len(sources) + len(instruction.heredocs) > 1 and not into_folder:
+        raise instruction.error("has several sources. End its destination with a slash.")
 
-    def adjust(record: Record) -> Record:
-        bits = record.mode if mode is None else stat.S_IFMT(record.mode) | mode
-        if stat.S_ISDIR(bits) and not record.path and mode is None:
-            bits = stat.S_IFDIR | 0o755
+    def adjust(record: TreeRecord) -> TreeRecord:
+        if mode is not None:
+            bits = stat.S_IFMT(record.mode) | mode
+        elif stat.S_ISDIR(record.mode) and not record.path:
+            bits = stat.S_IFDIR | 0o755  # Only a folder's content is copied, and not its own mode.
+        else:
+            bits = record.mode
         return replace(record, mode=bits, uid=owner.uid, gid=owner.gid, flags=KEEP_MODE | KEEP_OWNER)
 
-    for heredoc in step.heredocs:
+    for heredoc in instruction.heredocs:
         text = expand(heredoc.text, variables) if heredoc.expands else heredoc.text
-        path = f"{target}/{heredoc.name}" if into else target
+        path = f"{target}/{heredoc.name}" if into_folder else target
         await sandbox.write_file(
             path, text, mode=0o644 if mode is None else mode, owner=f"{owner.uid}:{owner.gid}"
         )
     for name, source in sources:
-        if step.name == "ADD" and source.is_file() and await asyncio.to_thread(_is_archive, source):
+        if instruction.name == "ADD" and source.is_file() and await asyncio.to_thread(_is_archive, source):
             await sandbox.make_dir(target)
             await sandbox.unpack(source, target, replace=False)
         else:
-            fill = partial(folder_to_records, source, adjust=adjust, ignore=context.hides, any_link=True)
-            await sandbox.put_records(f"{target}/{name}" if into and not source.is_dir() else target, fill)
+            fill = partial(folder_to_records, source, adjust=adjust, ignore=context.excludes, any_link=True)
+            path = f"{target}/{name}" if into_folder and not source.is_dir() else target
+            await sandbox.put_records(path, fill)
 
 
-def _sources(context: Context, step: CheckedInstruction, patterns: list[str]) -> list[tuple[str, Path]]:
+def _find_sources(
+    context: LocalBuildContext, instruction: CheckedInstruction, patterns: list[str]
+) -> list[tuple[str, Path]]:
+    """Return the matches of every source but the heredocs. Only a wildcard may match nothing."""
     sources = []
     for pattern in patterns:
-        if not (step.heredocs and pattern.startswith("<<")):
-            found = context.find(pattern)
-            if not found and not set("*?[").intersection(pattern):
-                raise step.error(
-                    f"cannot find {pattern!r} in the context. Check the path, links and .dockerignore."
-                )
-            sources += found
+        if instruction.heredocs and pattern.startswith("<<"):
+            continue
+        found = context.find(pattern)
+        has_wildcard = any(character in pattern for character in "*?[")
+        if not found and not has_wildcard:
+            raise instruction.error(
+                f"cannot find {pattern!r} in the context. Check the path, links and .dockerignore."
+            )
+        sources += found
     return sources
 
 

@@ -10,15 +10,19 @@ from pytest_benchflow.core.errors import BuildError, UnsupportedError
 from pytest_benchflow.core.files import read_text
 
 #: Each instruction, with the flags that we honour. A mount may only be a cache, which a build can do without.
-_FLAGS: dict[str, tuple[str, ...]] = {
+_SUPPORTED_FLAGS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("ENV", "ARG", "WORKDIR", "USER", "SHELL", "ENTRYPOINT", "VOLUME"), ()),
     **dict.fromkeys(("COPY", "ADD"), ("chown", "chmod", "link")),
     "FROM": ("platform",),
     "RUN": ("mount",),
 }
 #: These change nothing that a task can see.
-_INERT = ("LABEL", "MAINTAINER", "EXPOSE", "CMD", "STOPSIGNAL", "HEALTHCHECK", "ONBUILD")
-_VARIABLE = r"\$(?P<bare>[A-Za-z_]\w*)|\$\{(?P<name>\w+)(?P<test>:?[-+])?(?P<other>(?:\$\{[^{}]*\}|[^{}])*)\}"
+_IGNORED_INSTRUCTIONS = ("LABEL", "MAINTAINER", "EXPOSE", "CMD", "STOPSIGNAL", "HEALTHCHECK", "ONBUILD")
+#: `$bare`, or `${name}` with an optional operator (`-`, `:-`, `+` or `:+`) and the alternative after it.
+_VARIABLE = (
+    r"\$(?P<bare>[A-Za-z_]\w*)"
+    r"|\$\{(?P<name>\w+)(?P<operator>:?[-+])?(?P<alternative>(?:\$\{[^{}]*\}|[^{}])*)\}"
+)
 _TOKEN = re.compile(
     rf"""{_VARIABLE}|\\(?P<escaped>.)|'(?P<single>[^']*)'|"(?P<double>(?:\\.|[^"\\])*)"|.""", re.S
 )
@@ -27,85 +31,112 @@ _QUOTED = re.compile(rf"""{_VARIABLE}|\\(?P<escaped>["$\\])""", re.S)
 
 @dataclass(frozen=True, kw_only=True)
 class CheckedInstruction(Instruction):
+    """A Dockerfile instruction that the local sandbox supports, with its flags parsed into `options`."""
+
     #: The file and the line, for messages.
     place: str
     options: dict[str, str] = field(default_factory=dict)
 
     def error(self, problem: str) -> BuildError:
+        """Return the error for a mistake in this instruction."""
         return BuildError(f"{self.place}: {self.name} {problem}")
 
     def refusal(self, feature: str) -> UnsupportedError:
+        """Return the error for a valid use of this instruction that the local sandbox does not support."""
         return UnsupportedError(
             f"{self.place}: the local sandbox cannot honour {feature}. Use `--sandbox docker`."
         )
 
 
 def read_dockerfile(path: Path) -> list[CheckedInstruction]:
-    """The instructions that have an effect. All are checked before any runs."""
-    steps = read_instructions(read_text(path, BuildError, MAX_BYTES))
-    return _one_stage(path, [_checked(path, step) for step in steps if step.name not in _INERT])
-
-
-def _checked(path: Path, read: Instruction) -> CheckedInstruction:
-    step = CheckedInstruction(**vars(read), place=f"{path}:{read.line}")
-    if step.name not in _FLAGS:
-        raise step.error("is not an instruction. Check its spelling, and the backslash on the line before.")
-    for flag in step.flags.split():
-        name, _, value = flag.removeprefix("--").partition("=")
-        if name not in _FLAGS[step.name] or (name == "mount" and "type=cache" not in value):
-            raise step.refusal(f"`{step.name} {flag}`")
-        step.options[name] = value
-    if not step.value:
-        raise step.error("needs an argument. Add one, or remove the line.")
-    if step.name == "ADD" and re.search(r"\w://|\bgit@", step.value):
-        raise step.refusal("ADD from a URL")
-    for heredoc in step.heredocs:
-        if not heredoc.closed:
-            raise step.error(f"has a heredoc that never ends. Add a line that holds only {heredoc.name}.")
-    return step
-
-
-def _one_stage(path: Path, instructions: list[CheckedInstruction]) -> list[CheckedInstruction]:
-    stages = [instruction for instruction in instructions if instruction.name == "FROM"]
-    if not stages or any(early.name != "ARG" for early in instructions[: instructions.index(stages[0])]):
-        raise BuildError(f"{path}: does not start with FROM. Add a line such as `FROM ubuntu:24.04`.")
-    if len(stages) > 1:
-        raise stages[1].refusal("a build of several stages")
+    """Return the instructions that have an effect. All are checked here, before any of them runs."""
+    parsed = read_instructions(read_text(path, BuildError, MAX_BYTES))
+    instructions = [
+        _check_instruction(path, each) for each in parsed if each.name not in _IGNORED_INSTRUCTIONS
+    ]
+    _require_one_stage(path, instructions)
     return instructions
 
 
+def _check_instruction(path: Path, parsed: Instruction) -> CheckedInstruction:
+    instruction = CheckedInstruction(**vars(parsed), place=f"{path}:{parsed.line}")
+    if instruction.name not in _SUPPORTED_FLAGS:
+        raise instruction.error(
+            "is not an instruction. Check its spelling, and the backslash on the line before."
+        )
+    for flag in instruction.flags.split():
+        name, _, value = flag.removeprefix("--").partition("=")
+        if name not in _SUPPORTED_FLAGS[instruction.name] or (name == "mount" and "type=cache" not in value):
+            raise instruction.refusal(f"`{instruction.name} {flag}`")
+        instruction.options[name] = value
+    if not instruction.value:
+        raise instruction.error("needs an argument. Add one, or remove the line.")
+    if instruction.name == "ADD" and re.search(r"\w://|\bgit@", instruction.value):
+        raise instruction.refusal("ADD from a URL")
+    for heredoc in instruction.heredocs:
+        if not heredoc.closed:
+            raise instruction.error(
+                f"has a heredoc that never ends. Add a line that holds only {heredoc.name}."
+            )
+    return instruction
+
+
+def _require_one_stage(path: Path, instructions: list[CheckedInstruction]) -> None:
+    """Raise unless there is exactly one FROM, with nothing but ARG before it."""
+    first = next((each for each in instructions if each.name != "ARG"), None)
+    if first is None or first.name != "FROM":
+        raise BuildError(f"{path}: does not start with FROM. Add a line such as `FROM ubuntu:24.04`.")
+    stages = [each for each in instructions if each.name == "FROM"]
+    if len(stages) > 1:
+        raise stages[1].refusal("a build of several stages")
+
+
 def expand(text: str, variables: Mapping[str, str]) -> str:
-    """Replace variables, as between double quotes."""
-    return _QUOTED.sub(lambda token: token["escaped"] or _variable(token, variables), text)
+    """Return text with its variables replaced, as a shell does between double quotes."""
+    return _QUOTED.sub(lambda token: token["escaped"] or _value_of_variable(token, variables), text)
 
 
 def split_words(text: str, variables: Mapping[str, str], *, split: bool = True) -> list[str]:
-    """Words as Docker reads them: quotes removed and variables replaced. Raises `ValueError`."""
+    """Split text into words as Docker does, with quotes removed and variables replaced.
+
+    With `split=False`, white space ends no word. It raises `ValueError` for text that it cannot read.
+    """
     words: list[str] = []
-    fresh = True
+    starts_word = True
     for token in _TOKEN.finditer(text):
         if split and token[0].isspace():
-            fresh = True
+            starts_word = True
             continue
         if token[0] in ("'", '"'):
             raise ValueError("a quote is never closed")
         if token["double"] is not None:
             piece = expand(token["double"], variables)
         elif token["bare"] or token["name"]:
-            piece = _variable(token, variables)
+            piece = _value_of_variable(token, variables)
+        elif token["single"] is not None:
+            piece = token["single"]
         else:
-            piece = token["escaped"] or (token[0] if token["single"] is None else token["single"])
-        words.append(piece if fresh else words.pop() + piece)
-        fresh = False
+            piece = token["escaped"] or token[0]
+        if starts_word:
+            words.append(piece)
+        else:
+            words[-1] += piece
+        starts_word = False
     return words
 
 
-def _variable(token: re.Match[str], variables: Mapping[str, str]) -> str:
-    value, test = variables.get(token["bare"] or token["name"]), token["test"]
-    if token["other"] and not test:
-        raise ValueError(f"the local sandbox cannot expand {token[0]}")
-    if not test:
+def _value_of_variable(token: re.Match[str], variables: Mapping[str, str]) -> str:
+    value = variables.get(token["bare"] or token["name"])
+    operator = token["operator"]
+    if not operator:
+        if token["alternative"]:
+            raise ValueError(f"the local sandbox cannot expand {token[0]}")
         return value or ""
-    is_set = bool(value) if test.startswith(":") else value is not None
-    other = "".join(split_words(token["other"], variables, split=False))
-    return (other if is_set else "") if test.endswith("+") else (value or "" if is_set else other)
+    # With a colon, an empty variable counts as unset.
+    is_set = bool(value) if operator.startswith(":") else value is not None
+    alternative = "".join(split_words(token["alternative"], variables, split=False))
+    if operator.endswith("+"):
+        return alternative if is_set else ""
+    if is_set:
+        return value or ""
+    return alternative

@@ -1,1 +1,1 @@
-"""The static program that serves a sandbox from inside, and its client."""
+"""The shim, a static C program that runs commands and moves files inside a sandbox, and its client."""

@@ -11,7 +11,10 @@ from pytest_benchflow.sandbox.shim.compiler import ARCHES, SOURCES, build_name, 
 
 
 async def shim_binary(arch: str) -> Path:
-    """A static program called `shim`, alone in a folder whose name changes with its content."""
+    """Return the path of the shim for `arch`, compiling it first if need be.
+
+    The program is called `shim`, and is alone in a folder whose name changes with its content.
+    """
     if arch not in ARCHES:
         raise UnsupportedError(
             f"Sandboxes run on {' and '.join(ARCHES)}, not {arch}. Use an image for one of those."
@@ -20,7 +23,7 @@ async def shim_binary(arch: str) -> Path:
     if os.access(shipped, os.X_OK):
         return shipped
 
-    def make(target: Path) -> None:
+    def copy_or_compile(target: Path) -> None:
         if shipped.is_file():  # Some installers drop the executable bit.
             shutil.copyfile(shipped, target).chmod(0o755)
         else:
@@ -28,7 +31,7 @@ async def shim_binary(arch: str) -> Path:
 
     try:
         folder = await cached_folder(
-            "shim", build_name(arch), lambda draft: asyncio.to_thread(make, draft / "shim")
+            "shim", build_name(arch), lambda draft: asyncio.to_thread(copy_or_compile, draft / "shim")
         )
     except RuntimeError as problem:
         raise UnsupportedError(

@@ -12,18 +12,31 @@ from pathlib import Path
 ARCHES = ("x86_64", "aarch64")
 SOURCES = Path(__file__).parent
 _FLAGS = (
-    *("-std=gnu11", "-O2", "-Wall", "-s", "-static", "-nostdlib", "-ffreestanding", "-fno-builtin"),
-    *("-fno-stack-protector", "-fno-pie", "-fno-strict-aliasing", "-fno-asynchronous-unwind-tables"),
+    "-std=gnu11",
+    "-O2",
+    "-Wall",
+    "-s",
+    "-static",
+    "-nostdlib",
+    "-ffreestanding",
+    "-fno-builtin",
+    "-fno-stack-protector",
+    "-fno-pie",
+    "-fno-strict-aliasing",
+    "-fno-asynchronous-unwind-tables",
 )
+_LINUX_ARCH_NAMES = {"arm64": "aarch64", "amd64": "x86_64"}
 
 
 def host_arch() -> str:
-    return {"arm64": "aarch64", "amd64": "x86_64"}.get(platform.machine().lower(), platform.machine())
+    """Return this machine's architecture, as Linux names it."""
+    machine = platform.machine()
+    return _LINUX_ARCH_NAMES.get(machine.lower(), machine)
 
 
 @cache
 def build_name(arch: str) -> str:
-    """The name of the folder that holds this version of the shim for `arch`."""
+    """Return the name of the folder for the shim for `arch`. It changes with the sources and flags."""
     digest = hashlib.sha256(" ".join(_FLAGS).encode())
     for source in sorted(SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
@@ -31,7 +44,7 @@ def build_name(arch: str) -> str:
 
 
 def compile_shim(arch: str, target: Path) -> None:
-    """Raises `RuntimeError` where no compiler is installed, or none succeeds."""
+    """Compile the shim for `arch` to `target`. Raise `RuntimeError` if no compiler is there or succeeds."""
     compilers = []
     if sys.platform == "linux" and arch == host_arch() and shutil.which("cc"):
         compilers.append(["cc", "-no-pie"])

@@ -1,4 +1,4 @@
-/* Taking from a child the powers that the shim holds and the sandbox must not. */
+/* Dropping, in a command's process, the capabilities and system calls that the sandbox must not have. */
 #include "shim.h"
 
 /* A process that lacks a capability of another's cannot inspect it: no ptrace, no /proc/PID/{root,fd,mem}.

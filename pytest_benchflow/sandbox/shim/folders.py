@@ -1,4 +1,7 @@
-"""The host's folders as records and back. No link leads a read or a write out. These calls block."""
+"""Turning a host's folder into the shim's records, and records into a host's folder.
+
+No link can lead a read or a write out of the folder. These functions block, so call them in a thread.
+"""
 
 import os
 import stat
@@ -9,25 +12,29 @@ from pathlib import Path
 from typing import IO
 
 from pytest_benchflow.core.errors import TaskError
-from pytest_benchflow.sandbox.shim.trees import HARD_LINK, Record, copy_content, read_records
+from pytest_benchflow.sandbox.shim.trees import HARD_LINK, TreeRecord, copy_content, read_records
 
 
 def folder_to_records(
     source: Path,
     target: IO[bytes],
     *,
-    adjust: Callable[[Record], Record],
+    adjust: Callable[[TreeRecord], TreeRecord],
     ignore: Callable[[Path], bool] | None = None,
     any_link: bool = False,
 ) -> None:
-    """`source` may be a file or a link. Below it links stay links, and only with `any_link` lead out."""
+    """Write the records of the tree at `source` to `target`, passing each through `adjust`.
+
+    `source` may also be a file, or a link to either. Links under it stay links. One that leads out of the
+    tree raises `TaskError`, unless `any_link` is set.
+    """
     root = Path(os.path.realpath(source))
     pending = [(source, "")]
     try:
         while pending:
             path, name = pending.pop()
             status = path.lstat() if name else path.stat()
-            record = Record(name, status.st_mode, status.st_mtime_ns)
+            record = TreeRecord(name, status.st_mode, status.st_mtime_ns)
             if stat.S_ISDIR(status.st_mode):
                 target.write(bytes(adjust(record)))
                 children = (child for child in sorted(path.iterdir()) if not (ignore and ignore(child)))
@@ -47,14 +54,20 @@ def folder_to_records(
 
 
 def _link_within(path: Path, root: Path) -> str:
-    link, end = os.readlink(path), Path(os.path.realpath(path))  # noqa: PTH115
-    if not end.is_relative_to(root):
+    """Return a link's target as a relative path, or raise `TaskError` if it leads out of `root`."""
+    link = os.readlink(path)  # noqa: PTH115
+    destination = Path(os.path.realpath(path))
+    if not destination.is_relative_to(root):
         raise TaskError(f"{path}: is a link to {link}, outside {root}. Put a copy of the file in its place.")
-    return os.path.relpath(end, os.path.realpath(path.parent)) if link.startswith("/") else link
+    return os.path.relpath(destination, os.path.realpath(path.parent)) if link.startswith("/") else link
 
 
 def records_to_folder(source: IO[bytes], target: Path, origin: str) -> bool:
-    """False where the root is no file or folder. Special files and outward links are left out."""
+    """Create at `target` the tree in the records of `source`, which was at `origin` in the sandbox.
+
+    Special files, and links that lead out of the tree, are left out. It returns False if the tree's root is
+    neither a file nor a folder.
+    """
     folders: set[str] = set()
     files: set[str] = set()
     links: dict[Path, str] = {}
@@ -76,22 +89,29 @@ def records_to_folder(source: IO[bytes], target: Path, origin: str) -> bool:
                 path.hardlink_to(target / record.link[1:])
             files.add(record.path)
         elif stat.S_ISLNK(record.mode) and record.path:
-            absolute = record.link.startswith("/")
-            here = (origin + record.path).rpartition("/")[0] or "/"
-            links[path] = os.path.relpath(record.link, here) if absolute else record.link
+            if record.link.startswith("/"):
+                folder_in_sandbox = (origin + record.path).rpartition("/")[0] or "/"
+                links[path] = os.path.relpath(record.link, folder_in_sandbox)
+            else:
+                links[path] = record.link
     _make_links(links, Path(os.path.realpath(target)))
     return bool(folders or files)
 
 
-def _write_file(source: IO[bytes], path: Path, record: Record) -> None:
+def _write_file(source: IO[bytes], path: Path, record: TreeRecord) -> None:
     with path.open("xb") as file:
         copy_content(source, file, record.size)
-    path.chmod(record.mode & 0o755 | 0o600)
+    # No setuid bit, and only the owner may write. The owner can always read and write.
+    path.chmod((record.mode & 0o755) | 0o600)
     os.utime(path, ns=(record.mtime_ns, record.mtime_ns))
 
 
 def _make_links(links: dict[Path, str], root: Path) -> None:
-    """Last of all, so that nothing is written through one. Where a link leads depends on the others."""
+    """Create the links, then remove those that lead out of `root`.
+
+    This comes last, so that nothing is written through a link. The removal repeats, because where one link
+    leads depends on the others.
+    """
     made = []
     for path, link in links.items():
         with suppress(OSError):

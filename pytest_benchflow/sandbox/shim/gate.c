@@ -1,4 +1,5 @@
-/* The hands of a container's network policy: in its network namespace, but out of reach of its processes.
+/* The gate, a program that enforces a container's network policy.
+ * It runs in the container's network namespace, but out of reach of its processes.
  *
  * It decides nothing and parses nothing. Over stdio it asks the host (docker/gate.py), which answers with a verdict,
  * firewall changes to send to the kernel, and data. The firewall sends name lookups here, and also connections to the

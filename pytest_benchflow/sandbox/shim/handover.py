@@ -1,4 +1,4 @@
-"""Optional protocols by which a backend's sandbox starts the shim itself."""
+"""Optional protocols by which a backend's sandbox takes part in running the shim."""
 
 from collections.abc import Mapping
 from typing import Protocol, runtime_checkable
@@ -6,32 +6,42 @@ from typing import Protocol, runtime_checkable
 from pytest_benchflow.core.backend import Process, Sandbox
 from pytest_benchflow.sandbox.shim.channel import Channel
 
-#: What a sibling needs beyond the capabilities of the sandbox. Its commands keep only the last, a marker.
+#: The Linux capabilities that a sibling needs beyond those of its sandbox. Of these its commands keep only
+#: LEASE, which marks them as a private view's.
 SIBLING_CAPABILITIES = ("SYS_ADMIN", "SYS_PTRACE", "SYS_CHROOT", "SETPCAP", "LEASE")
 
 
 @runtime_checkable
 class RunsShim(Protocol):
-    """A sandbox that saves `LiveSandbox` the upload of the shim."""
+    """A sandbox that starts the shim itself, so that `LiveSandbox` need not upload it."""
 
     async def shim(self) -> Process:
-        """The streams of `SHIM serve`, running as root. Asked once.
+        """Return the process `SHIM serve`, running as root. This is called once.
 
-        Where it is process 1, `LiveSandbox` has it start the image's ENTRYPOINT.
+        If it is process 1, `LiveSandbox` has it start the image's ENTRYPOINT.
         """
 
 
 @runtime_checkable
 class UsesChannel(Protocol):
-    """A sandbox that needs something of the shim before the first command runs."""
+    """A sandbox that needs the channel to its shim, such as to open a port, before the first command."""
 
     async def use_channel(self, channel: Channel) -> Mapping[str, str]:
-        """Returns variables for every command, under the image's and the task's own."""
+        """Use the new channel, and return variables for every command.
+
+        The image's and the task's own variables override them.
+        """
 
 
 @runtime_checkable
 class StartsSibling(Protocol):
-    """A sandbox whose own shim may not mount, and that can still give a private view."""
+    """A sandbox that gives a private view by starting a second, more privileged one beside it.
+
+    It is for backends where the sandbox's own shim may not mount.
+    """
 
     async def sibling(self) -> Sandbox | None:
-        """A `RunsShim` in this sandbox's process and network namespaces, with `SIBLING_CAPABILITIES`."""
+        """Start the second sandbox and return it, or return None if there can be none.
+
+        It must be a `RunsShim` in this sandbox's process and network namespaces, with `SIBLING_CAPABILITIES`.
+        """

@@ -1,4 +1,5 @@
-/* Child processes: commands, and the file operations, which must not hold up the loop.
+/* Starting and watching the shim's child processes, called jobs here.
+ * A job is a command, or a file operation, which runs in a child so as not to hold up the loop.
  *
  * Each command has a supervisor, which adopts its orphans. So whatever the command detaches can still be
  * traced to it, and killed with it. */

@@ -1,4 +1,4 @@
-/* The process table: listing it, and killing trees in it. Nothing here forks, so it works in a fork bomb. */
+/* Listing the sandbox's processes, and killing trees of them. Nothing here forks, so it works in a fork bomb. */
 #include "shim.h"
 
 enum { MAX_PID = 1 << 22, MONOTONIC = 1, FREEZE_ROUNDS = 50, KILL_SECONDS = 30 };

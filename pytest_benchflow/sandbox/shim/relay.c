@@ -1,4 +1,4 @@
-/* A port on the sandbox's loopback, whose connections become streams to the host. */
+/* Listening on a port of the sandbox's loopback, and turning each connection into a stream to the host. */
 #include "shim.h"
 
 enum { MAX_CONNECTIONS = 512, F_DUPFD_CLOEXEC = 1030, IPPROTO_TCP = 6, TCP_NODELAY = 1 };

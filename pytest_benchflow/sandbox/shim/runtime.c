@@ -1,4 +1,4 @@
-/* The entry point, and the few things that a C library would give. */
+/* The program's entry point, and the few functions that a C library would otherwise give. */
 #include "shim.h"
 
 char **environment;

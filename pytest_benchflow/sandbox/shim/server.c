@@ -1,4 +1,4 @@
-/* The loop that carries every stream over stdin and stdout. A request is a list of NUL-terminated words. */
+/* The shim's main loop, which carries every stream over stdin and stdout. A request is a list of NUL-terminated words. */
 #include "shim.h"
 
 enum { MAX_REQUEST = 4 << 20, MAX_WORDS = 1 << 16, REALTIME_COARSE = 5 };

@@ -1,4 +1,4 @@
-/* What the shim's files offer each other. channel.py and trees.py hold the other end of each format. */
+/* The declarations that the shim's C files share. channel.py and trees.py hold the other end of each format. */
 #pragma once
 #include "linux.h"
 

@@ -1,4 +1,4 @@
-/* One command's or connection's bytes, with a window in each direction. */
+/* Moving a command's or a connection's bytes to and from the host. A window limits each direction. */
 #include "shim.h"
 
 /* How long output may trail a command's exit, as that of `cmd > >(tee log)` does. */

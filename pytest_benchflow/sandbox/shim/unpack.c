@@ -1,4 +1,5 @@
-/* Making files from records. What is in the way is replaced, and never written through. */
+/* Creating files, folders and links from the records that the host sends.
+ * What is in the way is replaced, and never written through. */
 #include "shim.h"
 
 enum { UTIME_OMIT = (1 << 30) - 2 };

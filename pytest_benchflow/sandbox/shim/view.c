@@ -1,4 +1,5 @@
-/* Private views: a copy of the sandbox's mounts, with empty file systems on some folders. */
+/* Opening and closing private views. A view is a copy of the sandbox's mounts, with empty file systems on some
+ * folders. */
 #include "shim.h"
 
 static int shared = -1;

@@ -1,6 +1,7 @@
-"""A Dockerfile's steps, applied without Docker."""
+"""A Dockerfile's instructions, applied without Docker."""
 
 import asyncio
+import re
 import secrets
 import tarfile
 
@@ -12,7 +13,7 @@ from pytest_benchflow.core.errors import BenchError, BuildError, UnsupportedErro
 from pytest_benchflow.sandbox.local.dockerfile import read_dockerfile, split_words
 from tests.support.local import build, local_provider, opened, sh
 
-STEPS = r"""# syntax=docker/dockerfile:1
+DOCKERFILE = r"""# syntax=docker/dockerfile:1
 ARG TAG=24.04
 FROM ubuntu:${TAG}
 ARG TAG
@@ -50,8 +51,8 @@ WORKDIR /app
 
 
 @pytest.mark.parametrize("saved", [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")])
-async def test_steps_take_effect(tmp_path, saved):
-    image = await build(tmp_path, saved(STEPS))
+async def test_instructions_take_effect(tmp_path, saved):
+    image = await build(tmp_path, saved(DOCKERFILE))
     assert (image.workdir, image.env["GREETING"], image.env["OLD"]) == ("/app", "hello a b", "the old form")
     assert image.env["PATH"].startswith("/app/bin:/usr/local/sbin:") and "WHO" not in image.env
     async with opened(image) as sandbox:
@@ -69,25 +70,28 @@ async def test_copy_and_add(tmp_path):
     (tmp_path / ".dockerignore").write_text("**/*.log\n")
     with tarfile.open(tmp_path / "bundle.tar.gz", "w:gz") as tar:
         tar.add(tmp_path / "one.py", "inner/one.py")
-    steps = """FROM debian\nWORKDIR /app\nCOPY data copied\nCOPY *.py ./\nCOPY --chmod=700 one.py renamed
+    dockerfile = """FROM debian\nWORKDIR /app\nCOPY data copied\nCOPY *.py ./\nCOPY --chmod=700 one.py renamed
         COPY ["my file", "new/"]\nADD bundle.tar.gz added\nCOPY bundle.tar.gz /tmp\nCOPY none* ./\n"""
-    async with opened(await build(tmp_path, steps)) as sandbox:
+    async with opened(await build(tmp_path, dockerfile)) as sandbox:
         assert (await sh(sandbox, "find . /tmp ! -type d | sort")).split("\n")[:-1] == [
-            *(
-                "./added/inner/one.py",
-                "./copied/a.txt",
-                "./copied/deep/b.txt",
-                "./copied/link",
-                "./new/my file",
-            ),
-            *("./one.py", "./renamed", "./two.py", "/tmp/bundle.tar.gz"),
+            "./added/inner/one.py",
+            "./copied/a.txt",
+            "./copied/deep/b.txt",
+            "./copied/link",
+            "./new/my file",
+            "./one.py",
+            "./renamed",
+            "./two.py",
+            "/tmp/bundle.tar.gz",
         ]
         assert await sh(sandbox, "stat -c %a renamed /tmp; cat copied/link") == "700\n1777\nsandbox\n"
 
 
 async def test_deletions_are_part_of_the_image(tmp_path):
-    steps = "FROM debian\nRUN rm /etc/hostname && rm -r /var/log && mkdir /var/log && touch /usr/bin/added\n"
-    async with opened(await build(tmp_path, steps)) as sandbox:
+    dockerfile = (
+        "FROM debian\nRUN rm /etc/hostname && rm -r /var/log && mkdir /var/log && touch /usr/bin/added\n"
+    )
+    async with opened(await build(tmp_path, dockerfile)) as sandbox:
         assert await sh(sandbox, "test ! -e /etc/hostname; ls /var/log /usr/bin/added") == (
             "/usr/bin/added\n\n/var/log:\n"
         )
@@ -96,23 +100,26 @@ async def test_deletions_are_part_of_the_image(tmp_path):
 async def test_user_and_chown(tmp_path):
     if "users" not in (await local_provider()).capabilities.features:
         pytest.skip("no subordinate ids")
-    steps = "FROM debian\nRUN useradd -m bob\nCOPY --chown=bob Dockerfile /f\n"
-    steps += "USER bob\nWORKDIR /w\nRUN touch g ~/h\n"
-    async with opened(await build(tmp_path, steps)) as sandbox:
+    dockerfile = "FROM debian\nRUN useradd -m bob\nCOPY --chown=bob Dockerfile /f\n"
+    dockerfile += "USER bob\nWORKDIR /w\nRUN touch g ~/h\n"
+    async with opened(await build(tmp_path, dockerfile)) as sandbox:
         assert await sh(sandbox, "whoami; stat -c %U /f g /home/bob/h") == "bob\n" * 4
 
 
 async def test_an_image_is_built_once_for_its_content(tmp_path):
-    steps, log = f"FROM debian\n# {secrets.token_hex()}\nCOPY file /\nRUN printf built-%s once\n", bytearray()
+    dockerfile, log = (
+        f"FROM debian\n# {secrets.token_hex()}\nCOPY file /\nRUN printf built-%s once\n",
+        bytearray(),
+    )
     (tmp_path / "file").write_text("one")
-    (tmp_path / "Dockerfile").write_text(steps)
+    (tmp_path / "Dockerfile").write_text(dockerfile)
     provider, spec = await local_provider(), ImageSpec("test", tmp_path, tmp_path / "Dockerfile")
     images = await asyncio.gather(*(provider.build(spec, log.extend) for _ in range(3)))
     assert images[0] == images[1] == images[2] and log.count(b"built-once") == 1
 
 
 @pytest.mark.parametrize(
-    ("steps", "error", "message"),
+    ("dockerfile", "error", "message"),
     [
         ("FROM a AS one\nFROM b", UnsupportedError, "Dockerfile:2: .* several stages"),
         ("FROM a\nCOPY --from=b /c /d", UnsupportedError, "COPY --from=b"),
@@ -130,17 +137,23 @@ async def test_an_image_is_built_once_for_its_content(tmp_path):
         ("FROM a\n\nRUN echo why; exit 3", BuildError, "Dockerfile:3: .* exited with 3:\nwhy"),
     ],
 )
-async def test_what_cannot_be_built_is_named(tmp_path, steps, error, message):
+async def test_what_cannot_be_built_is_named(tmp_path, dockerfile, error, message):
     (tmp_path / "secret").write_text("canary")
     (tmp_path / "context").mkdir()
     (tmp_path / "context/out").symlink_to("../secret")
     with pytest.raises(error, match=message):
-        await build(tmp_path / "context", steps)
+        await build(tmp_path / "context", dockerfile)
 
 
 async def test_a_build_has_a_time_limit(tmp_path):
-    with pytest.raises(BuildError, match=r"over 0\.3 s"):
-        await build(tmp_path, "FROM a\nRUN sleep 900\n", timeout_sec=0.3)
+    log = bytearray()
+    # On a busy machine a short limit can run out before the command starts, which would prove less.
+    for limit in (0.3, 3, 30):
+        with pytest.raises(BuildError, match=re.escape(f"over {limit} s")):
+            await build(tmp_path, "FROM a\nRUN printf under-%s way; sleep 900\n", log.extend, limit)
+        if b"under-way" in log:
+            break
+    assert b"under-way" in log
 
 
 @pytest.mark.parametrize(

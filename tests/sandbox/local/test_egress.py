@@ -1,4 +1,4 @@
-"""A local sandbox's way out. Every server here is the test's own."""
+"""The proxy that is a local sandbox's way to the network. Every server here is the test's own."""
 
 import asyncio
 from ipaddress import ip_address
@@ -12,7 +12,7 @@ from tests.support.local import build, opened, sh
 
 @pytest.fixture
 async def server(monkeypatch):
-    """It notes the head of any request and accepts it, and so can play a company's proxy."""
+    """A server that records the head of any request and accepts it, and so can act as a company's proxy."""
 
     async def answer(reader, writer):
         server.heads.append((await reader.readuntil(b"\r\n\r\n")).decode())
@@ -28,6 +28,7 @@ async def server(monkeypatch):
 
 
 async def status(sandbox, request):
+    """Send a request line to the sandbox's proxy from inside, and return the reply's status."""
     script = "exec 3<>/dev/tcp/127.0.0.1/${http_proxy##*:}; "
     script += 'printf "%s HTTP/1.1\\r\\n\\r\\n" "$REQUEST" >&3; cat <&3'
     return int((await sh(sandbox, script, env={"REQUEST": request})).split()[1])
@@ -43,7 +44,8 @@ async def test_the_hosts_loopback_is_out_of_reach(tmp_path, server):
 
 
 async def test_the_hosts_network_is_an_option_that_opens_no_offline_task(tmp_path, server):
-    image, ask = await build(tmp_path), rf"printf 'GET /\r\n\r\n' > /dev/tcp/127.0.0.1/{server.port}"
+    image = await build(tmp_path)
+    ask = rf"printf 'GET /\r\n\r\n' > /dev/tcp/127.0.0.1/{server.port}"
     for mode, code in (("public", 0), ("no-network", 1)):
         async with opened(image, {"network": "host"}, network=Network(mode)) as sandbox:
             assert (await sandbox.exec(ask)).exit_code == code
@@ -83,10 +85,8 @@ async def test_policies_switch_and_the_hosts_proxy_is_used(tmp_path, server, mon
     ],
 )
 def test_lists(mode, name, address, expected):
-    assert (
-        permits(Network(mode, ("*.good.test", "192.0.2.0/24")), name, address and ip_address(address))
-        is expected
-    )
+    network = Network(mode, ("*.good.test", "192.0.2.0/24"))
+    assert permits(network, name, ip_address(address) if address else None) is expected
 
 
 def test_which_addresses_are_the_hosts_own():

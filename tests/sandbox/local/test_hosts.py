@@ -14,7 +14,7 @@ from pytest_benchflow.sandbox.shim.binary import shim_binary
 from pytest_benchflow.sandbox.shim.compiler import host_arch
 from tests.support.local import NOBODY, ROOT, as_nobody, local_provider
 
-ROLLOUT = """
+SCRIPT = """
 import asyncio, pathlib
 from pytest_benchflow.core.errors import UnsupportedError
 from tests.support.local import build, opened, sh
@@ -47,8 +47,8 @@ def home():
         yield Path(folder)
 
 
-async def roll_out(home, cache, setup, prefix=""):
-    """`setup` runs in a mount namespace of its own."""
+async def run_script_in_namespace(home, cache, setup, prefix=""):
+    """Run the shell commands `setup`, then `SCRIPT` after `prefix`, in a new mount namespace."""
     await local_provider()
     shim = (await shim_binary(host_arch())).parent
     script = f"""set -e\n{setup}\nmkdir -p {cache}/shim; cp -a {home}/{shim.name} {cache}/shim/
@@ -62,7 +62,7 @@ async def roll_out(home, cache, setup, prefix=""):
         "PYTHONPATH": ROOT,
     }
     done = subprocess.run(
-        ["unshare", "-m", "sh", "-c", script, ROLLOUT], env=env, cwd=home, capture_output=True, text=True
+        ["unshare", "-m", "sh", "-c", script, SCRIPT], env=env, cwd=home, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -74,7 +74,7 @@ async def test_without_root(home, subordinate_ids):
         pytest.skip("newuidmap is not installed")
     setup, become = as_nobody(home, subordinate_ids)
     cache = "mkdir -p cache; mount -t tmpfs none cache"
-    output = await roll_out(home, home / "cache", f"{setup}\n{cache}", become)
+    output = await run_script_in_namespace(home, home / "cache", f"{setup}\n{cache}", become)
     assert output.startswith("0\n/usr/bin/new\n42\n")
     assert output.endswith("42\nbob\n" if subordinate_ids else "/etc/subuid and /etc/subgid.\n")
 
@@ -83,4 +83,4 @@ async def test_on_an_overlay_as_in_a_container(home):
     layers = ",".join(f"{name}dir={home}/disk/{name}" for name in ("lower", "upper", "work"))
     setup = "mkdir disk merged; mount -t tmpfs none disk; mkdir disk/lower disk/upper disk/work; "
     setup += f"mount -t overlay -o {layers} overlay merged"
-    assert await roll_out(home, home / "merged/cache", setup) == "0\n/usr/bin/new\n42\nbob\n"
+    assert await run_script_in_namespace(home, home / "merged/cache", setup) == "0\n/usr/bin/new\n42\nbob\n"

@@ -1,8 +1,10 @@
 """What a local sandbox shows of this machine, and what it leaves on it."""
 
 import asyncio
+import inspect
 import os
 import resource
+import secrets
 import signal
 import subprocess
 import sys
@@ -16,7 +18,8 @@ from pytest_benchflow.core.errors import ConfigError, UnsupportedError
 from pytest_benchflow.sandbox.conformance.rig import eventually
 from pytest_benchflow.sandbox.libc import image_libc
 from pytest_benchflow.sandbox.live import start_sandbox
-from pytest_benchflow.sandbox.local.launcher import remedy
+from pytest_benchflow.sandbox.local.launcher import namespace_remedy
+from pytest_benchflow.sandbox.local.leftovers import list_leftovers, sandboxes_folder
 from pytest_benchflow.sandbox.local.mounts import kernel_version
 from pytest_benchflow.sandbox.local.provider import LocalProvider
 from pytest_benchflow.sandbox.local.system import python_prefix
@@ -162,15 +165,42 @@ async def test_a_killed_host_leaves_nothing(tmp_path):
     await eventually(gone)
 
 
-@pytest.mark.parametrize("half_ms", [1, 3, 10, 30, 100])
-async def test_a_cancelled_start_leaves_nothing(image, half_ms):
-    provider, job_id = await local_provider(), f"cancelled-{os.getpid()}-{half_ms}"
+def waiting_in(task):
+    """The chain of coroutines that a task is suspended in, as "outer > inner"."""
+    names = []
+    coroutine = task.get_coro()
+    while inspect.iscoroutine(coroutine):
+        names.append(coroutine.__name__)
+        coroutine = coroutine.cr_await
+    return " > ".join(names)
+
+
+START_POINTS = {
+    "making the namespace": "start_launcher > wait_for_launcher",
+    "mapping ids": "start_launcher > to_thread",
+    "mounting": "start > wait_for_launcher",
+    "greeting the shim": "attach > connect",
+    "looking up the user": "attach > _prepare",
+}
+
+
+@pytest.mark.parametrize("point", START_POINTS.values(), ids=list(START_POINTS))
+async def test_a_cancelled_start_leaves_nothing(image, point):
+    provider = await local_provider()
+    job_id = f"cancelled-{secrets.token_hex(4)}"
     starting = asyncio.create_task(start_sandbox(provider, SandboxSpec("test", image, job_id), print))
-    await asyncio.sleep(half_ms / 2000)
-    if not starting.cancel():
-        await starting.result().stop()
+    # This runs in every turn of the event loop, so it misses no wait, however short.
+    while point not in waiting_in(starting):
+        if starting.done():
+            await starting.result().stop()
+            pytest.fail(f"the start never waited in {point}")
+        await asyncio.sleep(0)
+    (under_way,) = list_leftovers(job_id)
+    starting.cancel()
     await asyncio.wait([starting])
+    assert starting.cancelled()
     assert await provider.list(job_id) == []
+    assert not (sandboxes_folder() / under_way.id).exists()
 
 
 async def test_a_kept_sandbox_can_be_entered_and_removed(image):
@@ -210,4 +240,4 @@ async def test_macos_gets_the_remedy(monkeypatch):
 def test_stock_ubuntu_gets_the_remedy(tmp_path):
     (tmp_path / "kernel").mkdir()
     (tmp_path / "kernel/apparmor_restrict_unprivileged_userns").write_text("1\n")
-    assert "sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0" in remedy(tmp_path)
+    assert "sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0" in namespace_remedy(tmp_path)

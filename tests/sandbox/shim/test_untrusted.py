@@ -13,16 +13,17 @@ from hypothesis import given, settings, strategies as st
 from pytest_benchflow.core.errors import ConfigError, SandboxError
 from pytest_benchflow.sandbox.shim.channel import CHUNK, EXIT, OUTPUT, Channel
 from pytest_benchflow.sandbox.shim.folders import records_to_folder
-from pytest_benchflow.sandbox.shim.trees import HARD_LINK, Record, tar_to_records
+from pytest_benchflow.sandbox.shim.trees import HARD_LINK, TreeRecord, tar_to_records
 
 SEEDED = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 
 
-class Impostor:
+class FakeShim:
     """A process that answers the first request with `reply(id)`, then ends."""
 
     def __init__(self, reply):
-        self._reply, self._chunks = reply, asyncio.get_running_loop().create_future()
+        self._reply = reply
+        self._chunks = asyncio.get_running_loop().create_future()
 
     async def write(self, data):
         if not self._chunks.done():
@@ -30,7 +31,7 @@ class Impostor:
 
     async def read(self):
         chunk = next(await self._chunks, None)
-        return chunk and (1, chunk)
+        return None if chunk is None else (OUTPUT, chunk)
 
 
 def frame(id, kind, payload, size=None):
@@ -50,14 +51,14 @@ def frame(id, kind, payload, size=None):
 )
 async def test_a_bad_frame_loses_the_sandbox(reply):
     with pytest.raises(SandboxError, match="not the shim's"):
-        await Channel(Impostor(reply), "test").open("spawn").wait()
+        await Channel(FakeShim(reply), "test").open("spawn").wait()
 
 
 @SEEDED
 @given(st.lists(st.tuples(st.sampled_from([None, 0, 2**31]), st.integers(0, 9), st.binary(max_size=6))))
 def test_any_frames_give_an_answer_or_our_error(frames):
     async def ask():
-        channel = Channel(Impostor(lambda id: [frame(other or id, *rest) for other, *rest in frames]), "test")
+        channel = Channel(FakeShim(lambda id: [frame(other or id, *rest) for other, *rest in frames]), "test")
         try:
             assert isinstance((await channel.ask("hello"))[0], int)
         except SandboxError as error:
@@ -68,7 +69,7 @@ def test_any_frames_give_an_answer_or_our_error(frames):
 
 async def test_a_nul_is_refused_before_it_can_split_a_word():
     with pytest.raises(ConfigError, match="NUL"):
-        Channel(Impostor(list), "test").open("spawn", "a\0b")
+        Channel(FakeShim(list), "test").open("spawn", "a\0b")
 
 
 PATHS = st.sampled_from(["/a", "/b", "/a/b", "/a/secret", "/a/b/secret", "/../secret", "secret", "/a/", ""])
@@ -83,8 +84,10 @@ KINDS = st.sampled_from([(stat.S_IFDIR, 0), (stat.S_IFLNK, 0), (stat.S_IFREG, 0)
 def test_no_stream_reaches_out_of_a_download(tmp_path_factory, entries):
     outside = tmp_path_factory.mktemp("outside")
     (outside / "secret").write_text("canary")
-    records = [Record(path, kind | 0o777, 0, link=link, flags=flags) for path, (kind, flags), link in entries]
-    stream = b"".join(map(bytes, [Record("", stat.S_IFDIR | 0o755, 0), *records]))
+    records = [
+        TreeRecord(path, kind | 0o777, 0, link=link, flags=flags) for path, (kind, flags), link in entries
+    ]
+    stream = b"".join(map(bytes, [TreeRecord("", stat.S_IFDIR | 0o755, 0), *records]))
     with suppress(ValueError, OSError):
         records_to_folder(io.BytesIO(stream), outside / "target", "/app")
     assert {path.name for path in outside.iterdir()} == {"secret", "target"}

@@ -10,7 +10,7 @@ from pytest_benchflow.core.backend import ImageSpec
 from pytest_benchflow.core.dockerfile import read_instructions
 from pytest_benchflow.core.errors import BuildError
 from pytest_benchflow.sandbox.cloud.recipe import ImageRecipe
-from pytest_benchflow.sandbox.daytona.context import DOCKERFILE, OWN, pack_context
+from pytest_benchflow.sandbox.daytona.context import DOCKERFILE, OUR_FOLDER, pack_context
 
 
 @pytest.fixture
@@ -76,6 +76,6 @@ def test_the_archive_depends_on_content_alone_and_hides_our_folder(recipe, tmp_p
     assert (tmp_path / "one").read_bytes() == (tmp_path / "two").read_bytes()
     with tarfile.open(tmp_path / "one") as archive:
         assert archive.extractfile(DOCKERFILE).read().decode().split("\n")[1:3] == [
-            f'COPY --chown=1 ["{OWN}/context/", "*.py", "{OWN}/context/*", "sub/", "/app/"]',
+            f'COPY --chown=1 ["{OUR_FOLDER}/context/", "*.py", "{OUR_FOLDER}/context/*", "sub/", "/app/"]',
             "COPY --from=b . /b",
         ]

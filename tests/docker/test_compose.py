@@ -8,7 +8,7 @@ from pytest_benchflow.core.errors import ConfigError, SandboxError, SetupError, 
 from pytest_benchflow.sandbox.docker.composefile import read_project
 from pytest_benchflow.sandbox.docker.container_group import ContainerGroup
 from pytest_benchflow.sandbox.docker.networks import create_network
-from pytest_benchflow.sandbox.docker.options import Options
+from pytest_benchflow.sandbox.docker.options import DockerOptions
 from pytest_benchflow.sandbox.docker.privileges import check_privileges
 from pytest_benchflow.sandbox.sweep import sweep_job
 from tests.support.engines import output, provider_with, quiet, running, unique, write_files
@@ -201,17 +201,17 @@ async def test_the_hosts_network_cannot_be_closed(tmp_path):
 async def test_forty_networks_at_once_and_a_fixed_subnet_waits_its_turn():
     provider, job, waited = provider_with(), unique(), asyncio.Event()
     image = await provider.build(ImageSpec("t", prebuilt=BASE_IMAGE), quiet)
-    site, names = (
-        ContainerGroup(provider.engine, Options(), SandboxSpec("t", image, job)),
+    group, names = (
+        ContainerGroup(provider.engine, DockerOptions(), SandboxSpec("t", image, job)),
         [unique() for _ in range(40)],
     )
     try:
-        await asyncio.gather(*(create_network(site, name, {}, offline=True, log=quiet) for name in names))
+        await asyncio.gather(*(create_network(group, name, {}, offline=True, log=quiet) for name in names))
         assert len(await provider.list(job)) == 40
         subnet = docker("network", "inspect", "-f", "{{(index .IPAM.Config 0).Subnet}}", names[0])
         fixed = {"ipam": {"config": [{"subnet": subnet}]}}
         late = asyncio.create_task(
-            create_network(site, unique(), fixed, offline=True, log=lambda _: waited.set())
+            create_network(group, unique(), fixed, offline=True, log=lambda _: waited.set())
         )
         await asyncio.wait_for(waited.wait(), 120)
         docker("network", "rm", names[0])

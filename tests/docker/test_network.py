@@ -212,6 +212,6 @@ def test_an_opening_is_judged_only_when_whole(opening, verdict):
 )
 def test_any_traffic_is_read_or_refused(start, rest):
     with suppress(ValueError):
-        assert (start + rest).startswith(packets.read_lookup(start + rest).opening)
-    with suppress(ValueError, packets.Incomplete):
+        assert (start + rest).startswith(packets.read_dns_message(start + rest).header_and_question)
+    with suppress(ValueError, packets.IncompleteData):
         assert all(name == name.lower() for name in packets.names_in_opening(start + rest))

@@ -54,7 +54,7 @@ async def test_ssh_builds_runs_and_comes_back_after_a_cut(ssh, fresh_image):
         # What enters a kept sandbox, and removes a killed job's sidecars, does without our tunnel.
         command = provider._hosts[ssh["host"]].engine.endpoint.command
         assert subprocess.check_output([*command, "exec", sandbox.raw.name, "cat", "/note"]) == b"sent"
-        tunnel = provider._hosts[ssh["host"]].engine.endpoint.server._serving.process
+        tunnel = provider._hosts[ssh["host"]].engine.endpoint.server._running.process
         tunnel.send_signal(signal.SIGKILL)
         tunnel.wait()
         with pytest.raises(SandboxError):

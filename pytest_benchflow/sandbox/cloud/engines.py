@@ -16,9 +16,9 @@ from dataclasses import asdict, dataclass, replace
 from pytest_benchflow.core.backend import Image, ImageSpec, Mount, OutputSink, SandboxProvider, SandboxSpec
 from pytest_benchflow.core.errors import SandboxError, UnsupportedError
 from pytest_benchflow.core.names import short_hash
-from pytest_benchflow.sandbox.cloud.machine import Machine, MachineSpec
+from pytest_benchflow.sandbox.cloud.image_cache import CachedImage, CloudImageCache
+from pytest_benchflow.sandbox.cloud.machine import EngineMachine, MachineSpec
 from pytest_benchflow.sandbox.cloud.nested import NestedSandbox, NestedStack
-from pytest_benchflow.sandbox.cloud.notes import ImageNotes, Made
 from pytest_benchflow.sandbox.cloud.sandbox import CAPTURE_SEC
 from pytest_benchflow.sandbox.cloud.settings import CloudOptions
 from pytest_benchflow.sandbox.context import context_hash
@@ -32,25 +32,33 @@ from pytest_benchflow.sandbox.sweep import BUILD_PREFIX, hold_job
 #: Each image of a project has the task's time to build. A machine that builds lives for this many.
 BUILDS_IN_A_LIFETIME = 8
 #: After a capture failed, none is tried for this long.
-UNCAPTURED_SEC = 3600
+CAPTURE_RETRY_SEC = 3600
 
 
 @dataclass(frozen=True)
-class _Project:
+class _EngineProject:
+    """A task's images, and the disks from which a machine for them can start."""
+
     spec: ImageSpec
-    #: The engine's own image, and what the project's machines start from.
-    bare: Image
+    #: The engine's own image, which holds nothing of the task's.
+    engine_image: Image
+    #: What the project's machines start from: a captured disk, or else the engine's own image.
     disk: Image
 
 
-class Engines:
-    def __init__(self, provider: SandboxProvider, options: CloudOptions, notes: ImageNotes) -> None:
+class HostedEngines:
+    """Builds and starts the sandboxes of a hosted backend that need a Docker engine of their own."""
+
+    def __init__(
+        self, provider: SandboxProvider, options: CloudOptions, image_cache: CloudImageCache
+    ) -> None:
         self._provider = provider
         self._options = options
-        self._notes = notes
-        self._projects: dict[str, _Project] = {}
+        self._image_cache = image_cache
+        self._projects: dict[str, _EngineProject] = {}
 
     async def build(self, spec: ImageSpec, log: OutputSink) -> Image:
+        """Build the task's images on a machine, once, and return an image that stands for all of them."""
         if not shutil.which("docker"):
             raise UnsupportedError(
                 f"{spec.name}: on {self._provider.name}, a task with a compose file or a denylist needs the "
@@ -58,18 +66,23 @@ class Engines:
             )
         if spec.compose:
             await compose_command()
-        own = ImageSpec("engine", prebuilt=self._options.engine_image, platform=spec.platform)
-        bare = await self._provider.build(own, log)
-        key = (bare.ref, await asyncio.to_thread(_content, spec))
-        made = await self._notes.once(key, lambda: self._prepare(_Project(spec, bare, bare), (), log))
-        ref, facts = f"engine-{short_hash(repr(key), 32)}", json.loads(made.facts)
-        self._projects[ref] = _Project(spec, bare, replace(bare, ref=made.ref))
+        engine_spec = ImageSpec("engine", prebuilt=self._options.engine_image, platform=spec.platform)
+        engine_image = await self._provider.build(engine_spec, log)
+        key = (engine_image.ref, await asyncio.to_thread(_content_key, spec))
+        cached = await self._image_cache.get_or_make(
+            key, lambda: self._make_disk(_EngineProject(spec, engine_image, engine_image), (), log)
+        )
+        ref = f"engine-{short_hash(repr(key), 32)}"
+        facts = json.loads(cached.facts)
+        self._projects[ref] = _EngineProject(spec, engine_image, replace(engine_image, ref=cached.ref))
         return Image(**facts | {"ref": ref, "entrypoint": tuple(facts["entrypoint"])})
 
     def holds(self, image: Image) -> bool:
+        """Whether `image` came from `build`, so that its sandboxes must come from `create`."""
         return image.ref in self._projects
 
     async def create(self, spec: SandboxSpec, log: OutputSink) -> NestedSandbox:
+        """Start a machine, and the sandbox on its engine."""
         if spec.gpus:
             raise UnsupportedError(
                 f"{spec.name}: {self._provider.name} has no GPUs for a task with a compose file or a "
@@ -78,11 +91,15 @@ class Engines:
         project = self._projects[spec.image.ref]
         if spec.mounts:
             key = (spec.image.ref, project.disk.ref, sorted(each.key for each in spec.mounts))
-            made = await self._notes.once(key, lambda: self._prepare(project, spec.mounts, log))
-            project = replace(project, disk=replace(project.bare, ref=made.ref))
-        starting = project.spec.timeout_sec + START_TIMEOUT_SEC
-        lifetime = spec.lifetime_sec and spec.lifetime_sec + starting
-        machine, docker = await self._start(project, replace(spec, lifetime_sec=lifetime), log)
+            cached = await self._image_cache.get_or_make(
+                key, lambda: self._make_disk(project, spec.mounts, log)
+            )
+            project = replace(project, disk=replace(project.engine_image, ref=cached.ref))
+        lifetime = spec.lifetime_sec
+        if lifetime:
+            # The machine must also last while the images are built and the services start.
+            lifetime += project.spec.timeout_sec + START_TIMEOUT_SEC
+        machine, docker = await self._start_machine(project, replace(spec, lifetime_sec=lifetime), log)
         try:
             image = await docker.build(
                 replace(project.spec, compose=spec.compose or project.spec.compose), log
@@ -92,12 +109,18 @@ class Engines:
             with suppress(SandboxError):
                 await machine.stop()
             raise
-        return (NestedStack if spec.compose else NestedSandbox)(inner, machine)
+        if spec.compose:
+            return NestedStack(inner, machine)
+        return NestedSandbox(inner, machine)
 
-    async def _start(
-        self, project: _Project, task: SandboxSpec, log: OutputSink
-    ) -> tuple[Machine, DockerProvider]:
-        """The machine's network is open, for pulls and builds. Its engine limits that of the task."""
+    async def _start_machine(
+        self, project: _EngineProject, task: SandboxSpec, log: OutputSink
+    ) -> tuple[EngineMachine, DockerProvider]:
+        """Start a machine with room for `task`, and return it with the backend for its engine.
+
+        If the engine of a captured disk does not come up, a machine without that disk is tried. The machine's
+        network is open, for pulls and builds. Its engine limits that of the task.
+        """
         spec = MachineSpec(
             task.name,
             project.disk,
@@ -108,26 +131,29 @@ class Engines:
             storage_mb=(task.storage_mb or 0) + self._options.engine_storage_mb,
             keepable=task.keepable,
         )
-        machine = Machine(await start_sandbox(self._provider, spec, log))
+        machine = EngineMachine(await start_sandbox(self._provider, spec, log))
         try:
             return machine, await machine.connect()
         except BaseException as error:
             with suppress(SandboxError):
                 await machine.stop()
-            if project.disk == project.bare or not isinstance(error, SandboxError):
+            if project.disk == project.engine_image or not isinstance(error, SandboxError):
                 raise
             log(f"{error}\nTrying a machine without the captured disk.\n".encode())
-        return await self._start(replace(project, disk=project.bare), task, log)
+        return await self._start_machine(replace(project, disk=project.engine_image), task, log)
 
     @asynccontextmanager
-    async def _builder(
-        self, project: _Project, log: OutputSink
-    ) -> AsyncIterator[tuple[Machine, DockerProvider, str]]:
-        """A build belongs to no one job, so its machine is a job of its own, which `clean` can see die."""
+    async def _build_machine(
+        self, project: _EngineProject, log: OutputSink
+    ) -> AsyncIterator[tuple[EngineMachine, DockerProvider, str]]:
+        """A machine to build on during the block, with the backend for its engine and its job's id.
+
+        A build belongs to no one job, so the machine is a job of its own, which `clean` can tell is dead.
+        """
         job_id = BUILD_PREFIX + secrets.token_hex(6)
         lifetime = BUILDS_IN_A_LIFETIME * project.spec.timeout_sec + CAPTURE_SEC
         with hold_job(job_id):
-            machine, docker = await self._start(
+            machine, docker = await self._start_machine(
                 project, SandboxSpec(job_id, project.disk, job_id, lifetime), log
             )
             try:
@@ -135,20 +161,30 @@ class Engines:
             finally:
                 await machine.stop()
 
-    async def _prepare(self, project: _Project, mounts: Sequence[Mount], log: OutputSink) -> Made:
-        """A disk whose engine holds the project's images and `mounts`."""
-        async with self._builder(project, log) as (machine, docker, job_id):
+    async def _make_disk(
+        self, project: _EngineProject, mounts: Sequence[Mount], log: OutputSink
+    ) -> CachedImage:
+        """Make a disk whose engine holds the project's images and `mounts`.
+
+        If it cannot be captured, the disk that the machine started from is used for a while.
+        """
+        async with self._build_machine(project, log) as (machine, docker, job_id):
             image = await docker.build(project.spec, log)
             for mount in mounts:
                 await shared_volume(docker.engine, mount, image.ref, job_id)
             facts = json.dumps(asdict(image))
             try:
-                return Made(await machine.capture(), facts)
+                return CachedImage(await machine.capture(), facts)
             except SandboxError as error:
                 log(f"{error} Meanwhile each rollout builds the task's images anew.\n".encode())
-                return Made(project.disk.ref, facts, time.time() + UNCAPTURED_SEC)
+                return CachedImage(project.disk.ref, facts, time.time() + CAPTURE_RETRY_SEC)
 
 
-def _content(spec: ImageSpec) -> list[str | None]:
-    folders = [(spec.context, spec.dockerfile), (spec.compose and spec.compose.parent, spec.compose)]
-    return [spec.prebuilt, *(context_hash(folder, file) for folder, file in folders if folder)]
+def _content_key(spec: ImageSpec) -> list[str | None]:
+    """A value that changes with anything from which the task's images are made."""
+    key = [spec.prebuilt]
+    if spec.context:
+        key.append(context_hash(spec.context, spec.dockerfile))
+    if spec.compose:
+        key.append(context_hash(spec.compose.parent, spec.compose))
+    return key

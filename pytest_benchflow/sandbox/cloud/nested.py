@@ -4,13 +4,15 @@ import shlex
 from collections.abc import Sequence
 
 from pytest_benchflow.core.backend import Image, Network, Process, Sandbox
-from pytest_benchflow.sandbox.cloud.machine import Machine
+from pytest_benchflow.sandbox.cloud.machine import EngineMachine
 from pytest_benchflow.sandbox.docker.container import DockerSandbox
 from pytest_benchflow.sandbox.docker.stack import ComposeSandbox
 
 
 class NestedSandbox:
-    def __init__(self, inner: DockerSandbox, machine: Machine) -> None:
+    """A `docker` sandbox on a hosted machine. Stopping or keeping it stops or keeps the machine."""
+
+    def __init__(self, inner: DockerSandbox, machine: EngineMachine) -> None:
         self.image = inner.image
         self._inner = inner
         self._machine = machine
@@ -29,16 +31,19 @@ class NestedSandbox:
 
     async def keep(self) -> Sequence[str]:
         command = [*await self._inner.keep()]
+        # The words before `exec` name our socket, which the machine's own `docker` does not need.
         return await self._machine.keep(shlex.join(["docker", *command[command.index("exec") :]]))
 
     async def stop(self) -> None:
         try:
-            await self._inner.let_go()
+            await self._inner.release()
         finally:
             await self._machine.stop()
 
 
 class NestedStack(NestedSandbox):
+    """A `NestedSandbox` that is a compose project."""
+
     _inner: ComposeSandbox
 
     async def service(self, name: str) -> tuple[Sandbox, Image]:

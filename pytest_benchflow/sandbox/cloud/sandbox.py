@@ -8,7 +8,7 @@ from pytest_benchflow.core.backend import Network, Process
 from pytest_benchflow.sandbox.cloud.recipe import SHIM
 
 #: On every sandbox of ours. Nothing without it is ever listed or removed.
-OURS = {"pytest-benchflow": "1"}
+OWNER_LABELS = {"pytest-benchflow": "1"}
 JOB_LABEL = "pytest-benchflow-job"
 #: Made up before the sandbox is asked for, so that it can be found when the answer is lost.
 NAME_LABEL = "pytest-benchflow-sandbox"
@@ -18,30 +18,32 @@ CAPTURE_SEC = 1800
 
 
 class PumpedOutput:
-    """The `read` of a process whose output arrives on streams of the service's."""
+    """The base of a hosted process: it merges the service's output streams into one `read`."""
 
     def __init__(self) -> None:
         self._chunks: asyncio.Queue[tuple[int, bytes] | Exception | None] = asyncio.Queue(16)
         self._pumps: list[asyncio.Task[None]] = []
-        self._running = 0
+        self._open_streams = 0
 
     async def read(self) -> tuple[int, bytes] | None:
-        while self._running:
+        """The next chunk of any stream, or None once all have ended. A stream's error is raised here."""
+        while self._open_streams:
             item = await self._chunks.get()
             if isinstance(item, tuple):
                 return item
-            self._running -= 1
+            self._open_streams -= 1
             if item is not None:
                 raise item
         return None
 
-    async def hang_up(self) -> None:
+    async def close_streams(self) -> None:
+        """Stop reading the process's output."""
         for pump in self._pumps:
             pump.cancel()
         await asyncio.gather(*self._pumps, return_exceptions=True)
 
     def _pump(self, follow: Coroutine[None, None, None]) -> None:
-        """`follow` puts a stream's chunks on the queue, until the stream ends."""
+        """Run `follow` in the background. It puts a stream's chunks on the queue until the stream ends."""
 
         async def run() -> None:
             try:
@@ -51,12 +53,14 @@ class PumpedOutput:
             else:
                 await self._chunks.put(None)
 
-        self._running += 1
+        self._open_streams += 1
         self._pumps.append(asyncio.create_task(run()))
         self._pumps[-1].add_done_callback(lambda _: follow.close())
 
 
 class CloudSandbox(ABC):
+    """The base of a running sandbox on a hosted service. A subclass supplies the calls to that service."""
+
     #: The shim is not the first process, and must start the image's ENTRYPOINT all the same.
     leaves_entrypoint = True
 
@@ -79,7 +83,7 @@ class CloudSandbox(ABC):
 
     @abstractmethod
     async def capture(self) -> str:
-        """The id of a new image of its disk."""
+        """Make an image of the sandbox's disk, and return its id."""
 
     @abstractmethod
     async def _mark_kept(self, labels: dict[str, str]) -> Sequence[str]:
@@ -93,9 +97,10 @@ class CloudSandbox(ABC):
         return await self.spawn([SHIM, "serve"])
 
     async def keep(self) -> Sequence[str]:
+        """Label the sandbox as kept, disconnect, and return the command that opens a shell in it."""
         command = await self._mark_kept({**self._labels, KEPT_LABEL: "1"})
         self._labels[KEPT_LABEL] = "1"
-        await self._hang_up()
+        await self._close_streams()
         self._ended = True
         await self._detach()
         return command
@@ -103,12 +108,12 @@ class CloudSandbox(ABC):
     async def stop(self) -> None:
         if not self._ended:
             try:
-                await self._hang_up()
+                await self._close_streams()
                 await self._delete(self.id)
                 self._ended = True
             finally:
                 await self._detach()
 
-    async def _hang_up(self) -> None:
+    async def _close_streams(self) -> None:
         while self._outputs:
-            await self._outputs.pop().hang_up()
+            await self._outputs.pop().close_streams()

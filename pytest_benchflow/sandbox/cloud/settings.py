@@ -15,7 +15,7 @@ DAY_SEC = 86400
 
 
 class CloudOptions(BackendOptions):
-    """The `--bench-sandbox-option` keys."""
+    """The `--bench-sandbox-option` keys of the hosted backends."""
 
     region: str | None = None
     #: For a sandbox whose task sets no limit, and for one that may be kept.
@@ -30,7 +30,10 @@ class CloudOptions(BackendOptions):
 
 
 def service_env(*exported: str) -> dict[str, str]:
-    """The host's variables that are not blank. The SDK reads those in `exported` by itself, past `.env`."""
+    """The host's variables that are not blank, with those from `.env`.
+
+    The SDK reads the variables in `exported` by itself, so it is an error to set one only in `.env`.
+    """
     env = {name: value.strip() for name, value in host_env().items() if value.strip()}
     for name in exported:
         if name in env and name not in os.environ:

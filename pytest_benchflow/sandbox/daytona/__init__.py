@@ -1,1 +1,1 @@
-"""Sandboxes on Daytona."""
+"""The `daytona` backend, whose sandboxes run on Daytona's service."""

@@ -12,11 +12,16 @@ from daytona import v2
 from pytest_benchflow.core.backend import Mount, OutputSink, ProviderSettings, SandboxSpec
 from pytest_benchflow.core.errors import BuildError, SandboxError
 from pytest_benchflow.core.scratch import scratch_folder
-from pytest_benchflow.sandbox.cloud.provider import CloudProvider, all_but
+from pytest_benchflow.sandbox.cloud.provider import CloudProvider, capabilities_without
 from pytest_benchflow.sandbox.cloud.recipe import ImageRecipe
-from pytest_benchflow.sandbox.cloud.retry import persist
-from pytest_benchflow.sandbox.cloud.sandbox import NAME_LABEL, OURS
-from pytest_benchflow.sandbox.daytona.client import Clients, explained, passing, settled
+from pytest_benchflow.sandbox.cloud.retry import SIGN_IN_PATIENCE_SEC, call_with_retries
+from pytest_benchflow.sandbox.cloud.sandbox import NAME_LABEL, OWNER_LABELS
+from pytest_benchflow.sandbox.daytona.client import (
+    DaytonaClients,
+    pause_if_transient,
+    translate_errors,
+    wait_for_image,
+)
 from pytest_benchflow.sandbox.daytona.context import DOCKERFILE, pack_context
 from pytest_benchflow.sandbox.daytona.sandbox import DaytonaSandbox, network_policy
 from pytest_benchflow.sandbox.shim.binary import shim_binary
@@ -25,18 +30,24 @@ _LOG_TAIL = 4000
 
 
 class DaytonaProvider(CloudProvider):
+    """The backend whose sandboxes run on Daytona."""
+
     name = "daytona"
-    capabilities = all_but()
+    capabilities = capabilities_without()
 
     def __init__(self, settings: ProviderSettings) -> None:
         super().__init__(settings)
-        self._clients = Clients()
+        self._clients = DaytonaClients()
 
     async def _sign_in(self) -> str:
         account = self._clients.read_credentials()
-        with explained("be reached"):
+        with translate_errors("be reached"):
             async with self._clients.open() as client:
-                await persist(partial(client.search, labels=OURS, limit=1), passing, 15)
+                await call_with_retries(
+                    partial(client.search, labels=OWNER_LABELS, limit=1),
+                    pause_if_transient,
+                    SIGN_IN_PATIENCE_SEC,
+                )
         return account
 
     async def _build(self, recipe: ImageRecipe, log: OutputSink) -> str:
@@ -45,7 +56,11 @@ class DaytonaProvider(CloudProvider):
     async def _add_layer(
         self, recipe: ImageRecipe, ref: str, mounts: Sequence[Mount], log: OutputSink
     ) -> str:
-        """A Dockerfile cannot start from one of the account's images, so the task's steps are sent again."""
+        """Build the recipe with `mounts` copied in, and return the image's id.
+
+        `ref` is not used: a Dockerfile cannot start from one of the account's images, so the task's
+        instructions are sent again.
+        """
         tail = ""
 
         def on_logs(text: str) -> None:
@@ -53,7 +68,7 @@ class DaytonaProvider(CloudProvider):
             tail = (tail + text)[-_LOG_TAIL:]
             log(text.encode())
 
-        with scratch_folder() as folder, explained(f"build {recipe.origin}", BuildError):
+        with scratch_folder() as folder, translate_errors(f"build {recipe.origin}", BuildError):
             archive = folder / "context.tar"
             await asyncio.to_thread(pack_context, recipe, await shim_binary(recipe.arch), mounts, archive)
             async with self._clients.open() as client:
@@ -65,11 +80,11 @@ class DaytonaProvider(CloudProvider):
                     region=self._options.region,
                     cpu_arch=cast(Any, recipe.cpu_arch),
                 )
-                image = await persist(submit, passing, math.inf)
+                image = await call_with_retries(submit, pause_if_transient, math.inf)
                 if image.status != "ready":
                     with suppress(v2.DaytonaError):
                         await client.images.follow_build_logs(image.id, on_logs=on_logs)
-                image = await settled(client, image)
+                image = await wait_for_image(client, image)
         if image.status != "ready":
             raise BuildError(
                 f"{recipe.origin}: the build on Daytona failed ({image.error}). "
@@ -79,9 +94,9 @@ class DaytonaProvider(CloudProvider):
         return image.id
 
     async def _has_image(self, ref: str) -> bool:
-        with explained("look up an image"), suppress(v2.NotFoundError):
+        with translate_errors("look up an image"), suppress(v2.NotFoundError):
             async with self._clients.open() as client:
-                image = await persist(partial(client.images.get, ref), passing)
+                image = await call_with_retries(partial(client.images.get, ref), pause_if_transient)
                 return image.status == "ready" and not image.format_outdated
         return False
 
@@ -102,7 +117,7 @@ class DaytonaProvider(CloudProvider):
             "idempotency_key": labels[NAME_LABEL],
             "wait_seconds": 0,
         }
-        with explained(f"start a sandbox for {spec.name}"):
+        with translate_errors(f"start a sandbox for {spec.name}"):
             async with AsyncExitStack() as stack:
                 client = await stack.enter_async_context(self._clients.open())
                 create = partial(client.create, spec.image.ref, **arguments)
@@ -112,19 +127,21 @@ class DaytonaProvider(CloudProvider):
                         client.create_gpu, spec.image.ref, gpu_count=spec.gpus, gpu_type=kinds, **arguments
                     )
                 try:
-                    remote = await persist(create, passing, patience)
+                    remote = await call_with_retries(create, pause_if_transient, patience)
                 except v2.SandboxTerminalStateError as error:
-                    self._made[error.sandbox_id] = labels
+                    self._created[error.sandbox_id] = labels
                     raise
-                self._made[remote.id] = labels
+                self._created[remote.id] = labels
                 if remote.state != "started":
-                    await persist(partial(remote.wait, timeout=patience), passing, patience)
+                    await call_with_retries(
+                        partial(remote.wait, timeout=patience), pause_if_transient, patience
+                    )
                 if remote.state != "started":
                     raise SandboxError(f"Daytona left the sandbox for {spec.name} {remote.state}. Try again.")
                 return DaytonaSandbox(remote, labels, self._discard, client, stack.pop_all())
 
     async def _search(self, labels: Mapping[str, str]) -> dict[str, Mapping[str, str]]:
-        with explained("list its sandboxes"):
+        with translate_errors("list its sandboxes"):
             async with self._clients.open() as client:
                 return {
                     each.id: each.labels or {}
@@ -133,13 +150,16 @@ class DaytonaProvider(CloudProvider):
                 }
 
     async def _delete(self, id: str) -> None:
-        with explained(f"delete the sandbox {id}"), suppress(v2.NotFoundError):
+        with translate_errors(f"delete the sandbox {id}"), suppress(v2.NotFoundError):
             async with self._clients.open() as client:
-                await persist(partial(client.delete, id), passing)
+                await call_with_retries(partial(client.delete, id), pause_if_transient)
 
 
 def _resources(spec: SandboxSpec) -> v2.Resources:
-    """Only the maxima are limits. A core is two of the CPUs that a task counts."""
+    """The sandbox's limits in Daytona's terms.
+
+    Only the maxima are limits. A core is two of the CPUs that a task counts.
+    """
     cores = math.ceil(spec.cpus) / 2 if spec.cpus else None
     return v2.Resources(
         cpu=cores,

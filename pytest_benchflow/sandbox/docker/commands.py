@@ -15,8 +15,10 @@ from pytest_benchflow.sandbox.docker.engine import uncancellable
 
 TAIL_BYTES = 8192
 TAIL_LINES = 30
-#: Every command names its engine and platform itself, and builds into that engine.
-_OVERRULED = (
+#: How long a command gets to end after each signal.
+_STOP_WAIT_SEC = 5
+#: Left out of a command's environment: it names its engine and platform itself, and builds into that engine.
+_IGNORED_VARIABLES = (
     "BUILDX_BUILDER",
     "DOCKER_HOST",
     "DOCKER_CONTEXT",
@@ -25,11 +27,14 @@ _OVERRULED = (
     "DOCKER_DEFAULT_PLATFORM",
 )
 
-_compose: list[str] = []
+#: The words that start Compose, once they have been found.
+_compose_program: list[str] = []
 
 
 @dataclass(frozen=True)
-class Ended:
+class CommandOutcome:
+    """How a command ended: its exit code, the last lines of its output, and its stdout if that was kept."""
+
     #: None after a timeout.
     code: int | None
     tail: str
@@ -37,7 +42,10 @@ class Ended:
 
 
 def command_env() -> dict[str, str]:
-    return {k: v for k, v in os.environ.items() if k not in _OVERRULED and not k.startswith("COMPOSE_")}
+    """Our environment, without the variables that would redirect `docker` or configure Compose."""
+    return {
+        k: v for k, v in os.environ.items() if k not in _IGNORED_VARIABLES and not k.startswith("COMPOSE_")
+    }
 
 
 async def run(
@@ -47,8 +55,11 @@ async def run(
     env: Mapping[str, str] | None = None,
     stdin: bytes = b"",
     timeout_sec: float | None = None,
-) -> Ended:
-    """Run to the end. With no `log`, stdout is returned, and the tail is of stderr alone."""
+) -> CommandOutcome:
+    """Run a command until it ends or times out. It is stopped if the caller is cancelled.
+
+    With a `log`, all output goes there. Without one, stdout is returned, and the tail is of stderr alone.
+    """
     pipe = asyncio.subprocess.PIPE
     try:
         process = await asyncio.create_subprocess_exec(
@@ -61,7 +72,7 @@ async def run(
     assert process.stdin and process.stdout and process.stderr
     tail, stdout = bytearray(), bytearray()
 
-    def show(data: bytes) -> None:
+    def record_output(data: bytes) -> None:
         tail.extend(data)
         del tail[:-TAIL_BYTES]
         if log:
@@ -72,25 +83,29 @@ async def run(
             sink(data)
 
     code = None
+    on_stdout = record_output if log else stdout.extend
     try:
-        with suppress(TimeoutError), _ending_with_us(process.pid) if log else nullcontext():
+        guard = _interrupt_if_we_die(process.pid) if log else nullcontext()
+        with suppress(TimeoutError), guard:
             async with asyncio.timeout(timeout_sec):
                 process.stdin.write(stdin)
                 process.stdin.close()
-                await asyncio.gather(
-                    pump(process.stdout, show if log else stdout.extend), pump(process.stderr, show)
-                )
+                await asyncio.gather(pump(process.stdout, on_stdout), pump(process.stderr, record_output))
                 code = await process.wait()
     finally:
         if code is None:
-            await uncancellable(_end(process))
+            await uncancellable(_stop_process_group(process))
     lines = tail.decode(errors="replace").rstrip().splitlines()[-TAIL_LINES:]
-    return Ended(code, "\n".join(lines), bytes(stdout))
+    return CommandOutcome(code, "\n".join(lines), bytes(stdout))
 
 
 @contextmanager
-def _ending_with_us(group: int) -> Iterator[None]:
-    """If we are killed, a silent build would go on without a limit. The end of its input wakes this guard."""
+def _interrupt_if_we_die(group: int) -> Iterator[None]:
+    """Interrupt the process group if this process is killed meanwhile.
+
+    A build that prints nothing would otherwise go on without a limit. The guard is a shell that waits for the
+    end of its input, which comes when we die.
+    """
     guard = subprocess.Popen(
         ["/bin/sh", "-c", 'read -r _ || kill -s INT -- "-$0"', str(group)],
         stdin=subprocess.PIPE,
@@ -105,25 +120,28 @@ def _ending_with_us(group: int) -> Iterator[None]:
         guard.communicate()
 
 
-async def _end(process: asyncio.subprocess.Process) -> None:
-    """Interrupt first: that is when a client tells its builder to stop the running step."""
-    for number in (signal.SIGINT, signal.SIGKILL):
+async def _stop_process_group(process: asyncio.subprocess.Process) -> None:
+    """Stop a command, with SIGINT first: on that signal a client tells its builder to stop the build."""
+    for stop_signal in (signal.SIGINT, signal.SIGKILL):
         with suppress(ProcessLookupError, PermissionError, TimeoutError):
-            os.killpg(process.pid, number)
-            await asyncio.wait_for(process.wait(), 5)
+            os.killpg(process.pid, stop_signal)
+            await asyncio.wait_for(process.wait(), _STOP_WAIT_SEC)
 
 
 async def compose_command(docker: Sequence[str] = ("docker",)) -> list[str]:
-    """Compose 2 or later, as a plugin or a program of its own, for the engine that `docker` reaches."""
-    if not _compose:
+    """The command that runs Compose 2 or later against the engine that `docker` reaches.
+
+    Compose may be a plugin or a program of its own.
+    """
+    if not _compose_program:
         for command in (["docker", "compose"], ["docker-compose"]):
             if shutil.which(command[0]):
-                ended = await run([*command, "version", "--short"])
-                if ended.code == 0 and not ended.stdout.startswith(b"1."):
-                    _compose[:] = command
+                outcome = await run([*command, "version", "--short"])
+                if outcome.code == 0 and not outcome.stdout.startswith(b"1."):
+                    _compose_program[:] = command
                     break
         else:
             raise UnsupportedError(
                 "This task has a compose file. Install Docker Compose 2 or later to run it."
             )
-    return [_compose[0], *docker[1:], *_compose[1:]]
+    return [_compose_program[0], *docker[1:], *_compose_program[1:]]

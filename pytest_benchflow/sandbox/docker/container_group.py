@@ -11,58 +11,75 @@ from pytest_benchflow.core.names import slug
 from pytest_benchflow.sandbox.docker import labels
 from pytest_benchflow.sandbox.docker.engine import AttachedProcess, Engine, EngineError, Json, uncancellable
 from pytest_benchflow.sandbox.docker.images import PLATFORM_ARCH, arch_of
-from pytest_benchflow.sandbox.docker.options import Options
+from pytest_benchflow.sandbox.docker.options import DockerOptions
 from pytest_benchflow.sandbox.docker.volumes import shared_volume, volume_mount
 from pytest_benchflow.sandbox.shim.binary import shim_binary
 
 SHIM = f"{labels.HOME}/shim/shim"
+#: The status with which the engine refuses to remove a container whose removal is under way.
+_REMOVAL_UNDER_WAY = 409
+_MAX_REFUSALS = 3
+#: The engine refuses a lower CPU limit.
+_MIN_CPUS = 0.01
 
 
 async def remove_container(engine: Engine, container: str) -> None:
-    """Return once it is gone, whoever began to remove it."""
+    """Remove a container, and return once it is gone, even if someone else began the removal."""
     refusals = 0
     while True:
         try:
             await engine.call("DELETE", f"/containers/{container}", ignore=[404], force=1, v=1)
             return
         except EngineError as error:
-            # 409 is a removal under way. Other refusals can come of a race with the container's own exit.
-            refusals += error.status != 409
-            if refusals > 3:
+            # Other refusals can come of a race with the container's own exit.
+            if error.status != _REMOVAL_UNDER_WAY:
+                refusals += 1
+            if refusals > _MAX_REFUSALS:
                 raise
             await asyncio.sleep(0.02 + 0.3 * refusals)
 
 
 class ContainerGroup:
-    """One sandbox's place on an engine."""
+    """The containers that we start for one sandbox, and the id and labels that all its parts share.
 
-    def __init__(self, engine: Engine, options: Options, spec: SandboxSpec) -> None:
+    They are the agent's container, its siblings and its network gates. Compose starts a project's services.
+    """
+
+    def __init__(self, engine: Engine, options: DockerOptions, spec: SandboxSpec) -> None:
         self.engine = engine
         self.options = options
         self.spec = spec
         self.id = f"{slug(spec.name.lower(), 'a-z0-9-', 32)}-{secrets.token_hex(5)}"
         self.labels = {labels.JOB: spec.job_id, labels.SANDBOX: self.id}
+        #: Each container's name, with its stream once we are attached to it.
         self._started: dict[str, AttachedProcess | None] = {}
 
     async def mount(self, mount: Mount) -> Json:
+        """The engine's description of a read-only mount, whose volume is filled if need be."""
         volume = await shared_volume(self.engine, mount, self.spec.image.ref, self.spec.job_id)
         return volume_mount(volume, mount.target)
 
-    def cpus(self, wanted: float) -> float:
-        """The engine refuses a limit above its own count, which limits nothing anyway."""
-        return max(0.01, min(wanted, float(self.engine.info["NCPU"])))
+    def clamp_cpus(self, wanted: float) -> float:
+        """The nearest CPU limit that the engine accepts. One above its CPU count limits nothing anyway."""
+        return max(_MIN_CPUS, min(wanted, float(self.engine.info["NCPU"])))
 
     async def shim_mount(self) -> Json:
-        """The engine's own architecture, which runs in emulated images too."""
+        """The mount of the shim. It is built for the engine's architecture, to run in emulated images too."""
         folder = (await shim_binary(arch_of(self.engine.info["Architecture"]))).parent
         return await self.mount(Mount(f"shim-{folder.name}", folder, SHIM.rpartition("/")[0]))
 
     async def start(
-        self, role: str, mode: str, host: Json, env: list[str] | None = None
+        self, role: str, mode: str, host_config: Json, env: list[str] | None = None
     ) -> tuple[str, AttachedProcess]:
-        """A container that runs the shim in `mode`, and goes when the shim's input ends."""
-        host = {**host, "Mounts": [await self.shim_mount(), *host.get("Mounts", ())]}
-        name = f"benchflow-{self.id}" + (f"-{role}-{secrets.token_hex(3)}" if role else "")
+        """Start a container that runs the shim in `mode`, and return its name and its stream.
+
+        The container removes itself when the shim's input ends. `role` goes into its name, and is empty for
+        the agent's own container.
+        """
+        host_config = {**host_config, "Mounts": [await self.shim_mount(), *host_config.get("Mounts", ())]}
+        name = f"benchflow-{self.id}"
+        if role:
+            name += f"-{role}-{secrets.token_hex(3)}"
         image = self.spec.image
         config = {
             "Image": image.ref,
@@ -73,7 +90,7 @@ class ContainerGroup:
             "Labels": self.labels,
             "Healthcheck": {"Test": ["NONE"]},
             **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True),
-            "HostConfig": {"AutoRemove": True, "Init": False, "LogConfig": {"Type": "none"}, **host},
+            "HostConfig": {"AutoRemove": True, "Init": False, "LogConfig": {"Type": "none"}, **host_config},
         }
         platform = f"linux/{PLATFORM_ARCH[image.arch]}" if image.emulated else None
         self._started[name] = None
@@ -85,26 +102,32 @@ class ContainerGroup:
         return name, stream
 
     async def remove(self, name: str) -> None:
+        """Close a container's stream and remove it, within the teardown deadline."""
         stream = self._started.get(name)
         if stream:
             stream.close()
-        async with self.deadline():
+        async with self.teardown_deadline():
             await remove_container(self.engine, name)
         self._started.pop(name, None)
 
-    async def clear(self) -> None:
-        """Remove what `start` made, last first. With their input closed they end even if that fails."""
+    async def remove_all(self) -> None:
+        """Remove all that `start` made, last first.
+
+        Their input is closed beforehand, so they end even if the removal fails.
+        """
         names = [*reversed(self._started)]
-        self.hang_up()
+        self.close_streams()
         for name in names:
             await self.remove(name)
 
-    def hang_up(self) -> None:
+    def close_streams(self) -> None:
+        """Close the stream of each container, which makes its shim exit."""
         for stream in filter(None, self._started.values()):
             stream.close()
 
     @asynccontextmanager
-    async def deadline(self) -> AsyncIterator[None]:
+    async def teardown_deadline(self) -> AsyncIterator[None]:
+        """Limit the block to the `teardown-sec` option, and raise a `SandboxError` after that."""
         try:
             async with asyncio.timeout(self.options.teardown_sec):
                 yield

@@ -22,31 +22,40 @@ from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import write_atomically
 from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.sandbox.docker.connection import Connection, dial_tcp, dial_unix
-from pytest_benchflow.sandbox.docker.options import Options
+from pytest_benchflow.sandbox.docker.options import DockerOptions
 
 DEFAULT_SOCKET = "/var/run/docker.sock"
 SERVER_START_SEC = 60
+_TCP_PORT = 2375
+_TLS_PORT = 2376
+#: How much of the end of a failed server's log is reported.
+_LOG_TAIL_CHARS = 1000
 # When this process ends, however it ends, the pipe closes, and the server and its folder go too.
-_WHILE_WE_LIVE = 'exec 3<&0; (read -r _ <&3; rm -rf "$0"; kill 0) & exec "$@" </dev/null 3<&-'
+_RUN_UNTIL_WE_EXIT = 'exec 3<&0; (read -r _ <&3; rm -rf "$0"; kill 0) & exec "$@" </dev/null 3<&-'
 
 
-class _Serving:
+class _ServerProcess:
     """One run of a `SocketServer`'s program."""
 
     def __init__(self, command: Callable[[str], Sequence[str]]) -> None:
         # A socket's path holds about 100 bytes, which the user's own temporary folder may exceed.
         folder = Path(tempfile.mkdtemp(prefix="benchflow-", dir="/tmp"))
-        self.path, self._log = str(folder / "engine.sock"), folder / "log"
+        self.path = str(folder / "engine.sock")
+        self._log = folder / "log"
         with self._log.open("wb") as log:
-            argv = ["sh", "-c", _WHILE_WE_LIVE, str(folder), *command(self.path)]
+            argv = ["sh", "-c", _RUN_UNTIL_WE_EXIT, str(folder), *command(self.path)]
             self.process = subprocess.Popen(
                 argv, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
             )
         self.failure: str | None = None
-        self._listens, self._deadline = False, time.monotonic() + SERVER_START_SEC
+        self._listens = False
+        self._deadline = time.monotonic() + SERVER_START_SEC
 
     def is_ready(self) -> bool:
-        """Also notes a `failure`, and then ends what is left of the program."""
+        """Whether the program listens on its socket.
+
+        If it has died or is too late, this sets `failure` and ends what is left of it.
+        """
         if self.failure is None and not self._listens:
             with suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
                 probe.setblocking(False)
@@ -56,37 +65,47 @@ class _Serving:
         if self.failure is None and (late or self.process.poll() is not None):
             self.failure = "no answer"
             with suppress(OSError):
-                self.failure = self._log.read_text(errors="replace").strip()[-1000:] or self.failure
+                self.failure = (
+                    self._log.read_text(errors="replace").strip()[-_LOG_TAIL_CHARS:] or self.failure
+                )
             self.process.kill()
             self.process.communicate()
         return self._listens and self.failure is None
 
 
 class SocketServer:
-    """A program that serves the engine on a private socket. It starts on demand, and again if it died."""
+    """A program that serves an engine on a private socket: an ssh tunnel, or Podman's API service.
+
+    It starts on demand, and again if it died. `command` gives its arguments for a socket's path.
+    """
 
     def __init__(self, command: Callable[[str], Sequence[str]]) -> None:
         self._command = command
         self._lock = threading.Lock()
-        self._serving: _Serving | None = None
+        self._running: _ServerProcess | None = None
 
     async def path(self) -> str:
-        """All who wait share one attempt, and hold no thread: a silent host must not hold up the others."""
+        """The socket's path, once the program listens there.
+
+        All who wait share one start of it, and hold no thread: a silent host must not hold up the others.
+        """
         with self._lock:
-            if self._serving is None or (not self._serving.is_ready() and self._serving.failure):
-                self._serving = _Serving(self._command)
-            serving = self._serving
+            if self._running is None or (not self._running.is_ready() and self._running.failure):
+                self._running = _ServerProcess(self._command)
+            running = self._running
         while True:
             with self._lock:
-                if serving.is_ready():
-                    return serving.path
-            if serving.failure:
-                raise ConnectionRefusedError(serving.failure)
+                if running.is_ready():
+                    return running.path
+            if running.failure:
+                raise ConnectionRefusedError(running.failure)
             await asyncio.sleep(0.02)
 
 
 @dataclass(frozen=True)
-class Tls:
+class TlsFiles:
+    """The paths of the certificates and the key for an engine that is reached over TLS."""
+
     ca: str | None
     cert: str | None
     key: str | None
@@ -103,62 +122,75 @@ class Tls:
 
 @dataclass(frozen=True)
 class EngineEndpoint:
+    """An engine's address, and what it takes to connect to it."""
+
     url: str
     #: The command that reaches this engine, also after this process has ended.
     command: tuple[str, ...]
-    tls: Tls | None = None
+    tls: TlsFiles | None = None
     server: SocketServer | None = None
     #: Whether the engine is on the network that this machine's proxy variables are for.
     behind_proxy: bool = True
 
     async def dial(self) -> Connection:
+        """Open a new connection to the engine."""
         url = await self.local_url()
         if url.startswith("unix://"):
             return await dial_unix(url.removeprefix("unix://"))
         parts = urlsplit(url)
-        port = parts.port or (2376 if self.tls else 2375)
+        port = parts.port or (_TLS_PORT if self.tls else _TCP_PORT)
         return await dial_tcp(parts.hostname or "localhost", port, self.tls.context if self.tls else None)
 
     async def local_url(self) -> str:
+        """The URL to connect to: that of our own socket if there is a `server`, which is started."""
         return f"unix://{await self.server.path()}" if self.server else self.url
 
     async def docker(self) -> tuple[str, ...]:
         """A `docker` command for this engine, through our own socket where there is one."""
-        own = self.command[0] == "docker" and not self.server
-        return self.command if own else ("docker", "--host", await self.local_url())
+        if self.command[0] == "docker" and not self.server:
+            return self.command
+        return ("docker", "--host", await self.local_url())
 
 
-def find_endpoint(host: str | None, options: Options) -> EngineEndpoint:
+def find_endpoint(host: str | None, options: DockerOptions) -> EngineEndpoint:
     """The engine at a URL or in a context; by default the one that the `docker` command would use."""
     host = host or default_host()
     if host == "default":
         host = f"unix://{DEFAULT_SOCKET}"
     if "://" not in host:
-        return _in_context(host, options)
+        return _context_endpoint(host, options)
     tls = None
     if host.startswith(("tcp://", "http://", "https://")):
-        host, tls = _over_tcp(host, options)
+        host, tls = _parse_tcp_address(host, options)
     command = ["docker", "--host", host]
     if tls:
         files = {"--tlscacert": tls.ca, "--tlscert": tls.cert, "--tlskey": tls.key}
         command += ["--tlsverify", *(f"{flag}={path}" for flag, path in files.items() if path)]
-    return _endpoint(host, tuple(command), tls, options)
+    return _checked_endpoint(host, tuple(command), tls, options)
 
 
-def _over_tcp(url: str, options: Options) -> tuple[str, Tls | None]:
-    """The SDK's reading of the address, so that what works for its users works here."""
+def _parse_tcp_address(url: str, options: DockerOptions) -> tuple[str, TlsFiles | None]:
+    """The `tcp://` form of an address, and its TLS files.
+
+    The Docker SDK parses the address, so that what works for its users works here.
+    """
     from docker.errors import DockerException
     from docker.utils import parse_host
 
-    tls = _tls_in(options)
+    tls = _configured_tls(options)
     try:
-        scheme, _, place = str(parse_host(url, tls=bool(tls))).partition("://")
+        scheme, _, address = str(parse_host(url, tls=bool(tls))).partition("://")
     except (DockerException, ValueError):
         raise ConfigError(f"{url!r} is not an engine's address. Write tcp://HOST:PORT.") from None
-    return f"tcp://{place}", tls or (Tls(None, None, None) if scheme == "https" else None)
+    if not tls and scheme == "https":
+        tls = TlsFiles(None, None, None)
+    return f"tcp://{address}", tls
 
 
-def _endpoint(url: str, command: tuple[str, ...], tls: Tls | None, options: Options) -> EngineEndpoint:
+def _checked_endpoint(
+    url: str, command: tuple[str, ...], tls: TlsFiles | None, options: DockerOptions
+) -> EngineEndpoint:
+    """The endpoint at a URL, which is checked first. An `ssh://` URL gets a tunnel."""
     try:
         parts = urlsplit(url)
         valid = parts.scheme == "unix" or (
@@ -173,12 +205,16 @@ def _endpoint(url: str, command: tuple[str, ...], tls: Tls | None, options: Opti
     if parts.scheme != "ssh":
         return EngineEndpoint(url, command, tls)
     if options.ssh_config:
-        command = (*_with_ssh_config(Path(options.ssh_config)), *command)
-    return EngineEndpoint(url, command, tls, SocketServer(functools.partial(_tunnel, url, options)))
+        command = (*_ssh_config_prefix(Path(options.ssh_config)), *command)
+    return EngineEndpoint(url, command, tls, SocketServer(functools.partial(_tunnel_command, url, options)))
 
 
-def _with_ssh_config(config: Path) -> tuple[str, ...]:
-    """What to put before `docker`, which has no option for its ssh, and could else reach another host."""
+def _ssh_config_prefix(config: Path) -> tuple[str, ...]:
+    """The words to put before `docker` so that its ssh reads `config`.
+
+    `docker` has no option for that, and could otherwise reach another host. So a wrapper named `ssh` goes
+    first on its PATH.
+    """
     script = f'#!/bin/sh\nPATH=${{PATH#*:}} exec ssh -F {shlex.quote(str(config.absolute()))} "$@"\n'
     wrapper = cache_dir("ssh", short_hash(script)) / "ssh"
     if not os.access(wrapper, os.X_OK):
@@ -187,8 +223,11 @@ def _with_ssh_config(config: Path) -> tuple[str, ...]:
     return "sh", "-c", 'PATH=$0:$PATH exec "$@"', str(wrapper.parent)
 
 
-def _tunnel(url: str, options: Options, path: str) -> list[str]:
-    """One forwarded socket carries any number of streams, where sessions are capped at ten a connection."""
+def _tunnel_command(url: str, options: DockerOptions, path: str) -> list[str]:
+    """The ssh command that forwards the local socket `path` to the engine at `url`.
+
+    One forwarded socket carries any number of streams, where sessions are capped at ten a connection.
+    """
     parts = urlsplit(url)
     argv = ["ssh", "-N", "-L", f"{path}:{parts.path.rstrip('/') or DEFAULT_SOCKET}"]
     for setting in (
@@ -199,7 +238,8 @@ def _tunnel(url: str, options: Options, path: str) -> list[str]:
     ):
         argv += ["-o", setting]
     for flag, value in {"-F": options.ssh_config, "-p": parts.port, "-l": parts.username}.items():
-        argv += [flag, unquote(str(value))] if value else []
+        if value:
+            argv += [flag, unquote(str(value))]
     # `hostname` is in lower case, and an alias in ssh's configuration need not be.
     start = parts.netloc.lower().rindex(str(parts.hostname))
     return [*argv, "--", parts.netloc[start : start + len(str(parts.hostname))]]
@@ -210,7 +250,7 @@ def _config_dir() -> Path:
 
 
 def default_host() -> str:
-    """A URL or a context's name.
+    """The URL or the context's name of the engine that the `docker` command uses by default.
 
     Contexts are read here: the SDK takes a fifth of a second to import, and finds none without a config.json.
     """
@@ -223,7 +263,8 @@ def default_host() -> str:
     return "default"
 
 
-def _tls_in(options: Options) -> Tls | None:
+def _configured_tls(options: DockerOptions) -> TlsFiles | None:
+    """The TLS files that the options or Docker's variables name, or None if they do not ask for TLS."""
     if not (options.cert_path or os.environ.get("DOCKER_TLS_VERIFY") or os.environ.get("DOCKER_TLS")):
         return None
     folder = Path(options.cert_path or os.environ.get("DOCKER_CERT_PATH") or _config_dir()).expanduser()
@@ -234,13 +275,14 @@ def _tls_in(options: Options) -> Tls | None:
     )
 
 
-def _tls_files(folder: Path) -> Tls | None:
+def _tls_files(folder: Path) -> TlsFiles | None:
     files = [folder.absolute() / name for name in ("ca.pem", "cert.pem", "key.pem")]
     found = [str(file) if file.is_file() else None for file in files]
-    return Tls(*found) if any(found) else None
+    return TlsFiles(*found) if any(found) else None
 
 
-def _in_context(name: str, options: Options) -> EngineEndpoint:
+def _context_endpoint(name: str, options: DockerOptions) -> EngineEndpoint:
+    """The endpoint of a Docker context, read from the files that the `docker` command keeps."""
     folder = short_hash(name, 64)
     try:
         meta = json.loads((_config_dir() / "contexts" / "meta" / folder / "meta.json").read_bytes())
@@ -250,4 +292,4 @@ def _in_context(name: str, options: Options) -> EngineEndpoint:
             f"There is no Docker context {name!r}. See `docker context ls`, or give a URL."
         ) from None
     tls = _tls_files(_config_dir() / "contexts" / "tls" / folder / "docker")
-    return _endpoint(url, ("docker", "--context", name), tls, options)
+    return _checked_endpoint(url, ("docker", "--context", name), tls, options)

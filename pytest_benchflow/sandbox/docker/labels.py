@@ -1,11 +1,11 @@
-"""The marks on all that we make. Nothing without them is ever listed or removed."""
+"""The labels and names that mark all that we make. Nothing without them is ever listed or removed."""
 
 JOB = "pytest-benchflow.job"
 #: Shared by a sandbox's containers, networks and volumes.
 SANDBOX = "pytest-benchflow.sandbox"
 #: On the volumes that hold a `Mount`.
 MOUNT = "pytest-benchflow.mount"
-#: On the empty volume that says which other one holds a `Mount` whole.
+#: On an empty marker volume. Its value names the volume that holds a complete copy of a `Mount`.
 FILLED = "pytest-benchflow.filled"
 #: Labels cannot change, so a kept sandbox is marked by its name.
 KEPT_PREFIX = "benchflow-kept-"

@@ -14,10 +14,11 @@ from pytest_benchflow.sandbox.docker.volumes import list_volumes
 
 #: Nothing that a live job makes stays this long without a running container.
 ABANDONED_AFTER_SEC = 6 * 3600
-_PATHS = {"sandbox": "containers", "network": "networks", "volume": "volumes", "image": "images"}
+_API_PATHS = {"sandbox": "containers", "network": "networks", "volume": "volumes", "image": "images"}
 
 
 async def list_containers(engine: Engine, label: str) -> list[Json]:
+    """The containers that carry `label`, running or not."""
     return list(await engine.call("GET", "/containers/json", all=1, filters={"label": [label]}))
 
 
@@ -31,25 +32,30 @@ async def find_leftovers(engine: Engine, label: str) -> list[Leftover]:
     )
     markers = await list_volumes(engine, labels.FILLED) if volumes else []
     shared = {each["Labels"][labels.FILLED] for each in markers}
-    things = [
-        *(("sandbox", (each["Names"] or [each["Id"]])[0].lstrip("/"), each["Labels"]) for each in containers),
-        *(("network", each["Name"], each["Labels"]) for each in networks),
-        *(("volume", each["Name"], each["Labels"]) for each in volumes if each["Name"] not in shared),
-    ]
-    kept = {marks.get(labels.SANDBOX) for _, name, marks in things if name.startswith(labels.KEPT_PREFIX)}
+    found: list[tuple[str, str, Json]] = []
+    for container in containers:
+        names = container["Names"] or [container["Id"]]
+        found.append(("sandbox", names[0].lstrip("/"), container["Labels"]))
+    found += [("network", each["Name"], each["Labels"]) for each in networks]
+    found += [("volume", each["Name"], each["Labels"]) for each in volumes if each["Name"] not in shared]
+    kept = {
+        its_labels.get(labels.SANDBOX) for _, name, its_labels in found if name.startswith(labels.KEPT_PREFIX)
+    }
     return [
-        Leftover(name, marks[labels.JOB], kind, marks.get(labels.SANDBOX, "") in kept)
-        for kind, name, marks in things
-        if labels.JOB in marks
+        Leftover(name, its_labels[labels.JOB], kind, kept=its_labels.get(labels.SANDBOX, "") in kept)
+        for kind, name, its_labels in found
+        if labels.JOB in its_labels
     ]
 
 
 async def remove_leftover(engine: Engine, leftover: Leftover) -> None:
+    """Remove a container, network, volume or image. One that is gone already is no error."""
     if leftover.kind == "sandbox":
         await remove_container(engine, leftover.id)
         return
-    path = f"/{_PATHS[leftover.kind]}/{leftover.id}"
-    for _ in range(0 if leftover.kind == "image" else 3):
+    path = f"/{_API_PATHS[leftover.kind]}/{leftover.id}"
+    retries = 0 if leftover.kind == "image" else 3
+    for _ in range(retries):
         # A container that is removing itself holds its volumes and networks a moment longer.
         with suppress(EngineError):
             await engine.call("DELETE", path, ignore=[404])
@@ -59,23 +65,32 @@ async def remove_leftover(engine: Engine, leftover: Leftover) -> None:
 
 
 async def is_abandoned(engine: Engine, leftover: Leftover) -> bool:
-    """Whether a job of another machine has let go. Its sandboxes would have ended with its process."""
+    """Whether the leftover is old and its job has no running container.
+
+    That is how a job of another machine is known to be dead: its sandboxes end with its process.
+    """
     containers = await list_containers(engine, f"{labels.JOB}={leftover.job_id}")
     if any(each["State"] == "running" for each in containers):
         return False
     suffix = "/json" if leftover.kind == "sandbox" else ""
-    found = await engine.call("GET", f"/{_PATHS[leftover.kind]}/{leftover.id}{suffix}", ignore=[404])
-    made = found and (found.get("Created") or found.get("CreatedAt"))
-    return bool(made) and time.time() - datetime.fromisoformat(made).timestamp() > ABANDONED_AFTER_SEC
+    found = await engine.call("GET", f"/{_API_PATHS[leftover.kind]}/{leftover.id}{suffix}", ignore=[404])
+    if not found:
+        return False
+    created = found.get("Created") or found.get("CreatedAt")
+    if not created:
+        return False
+    return time.time() - datetime.fromisoformat(created).timestamp() > ABANDONED_AFTER_SEC
 
 
 async def find_cached(engine: Engine) -> Sequence[Leftover]:
     """The images that we built, and the volumes of bundles. Pulled images are the user's."""
     images = await engine.call("GET", "/images/json")
-    tags = [tag for each in images for tag in each["RepoTags"] or () if tag.startswith(labels.IMAGE_PREFIX)]
-    markers = await list_volumes(engine, labels.FILLED)
-    volumes = [name for each in markers for name in (each["Labels"][labels.FILLED], each["Name"])]
-    return [
-        *(Leftover(tag, "", "image") for tag in tags),
-        *(Leftover(name, "", "volume") for name in volumes),
-    ]
+    cached = []
+    for image in images:
+        for tag in image["RepoTags"] or ():
+            if tag.startswith(labels.IMAGE_PREFIX):
+                cached.append(Leftover(tag, "", "image"))
+    for marker in await list_volumes(engine, labels.FILLED):
+        cached.append(Leftover(marker["Labels"][labels.FILLED], "", "volume"))
+        cached.append(Leftover(marker["Name"], "", "volume"))
+    return cached

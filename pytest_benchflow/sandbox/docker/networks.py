@@ -1,4 +1,7 @@
-"""Networks for compose projects. An engine's own pool ends after about thirty, so we cut small ones."""
+"""Making the networks of compose projects.
+
+An engine's own pool of addresses ends after about thirty networks, so we cut small subnets from ours.
+"""
 
 import asyncio
 import random
@@ -13,6 +16,9 @@ from pytest_benchflow.sandbox.docker.firewall import Subnet
 
 PREFIX_LENGTH = 26
 WAIT_SEC = 3600
+_MAX_REFUSALS = 5
+#: How many subnets of the pool are tried in one search for a free one.
+_MAX_CANDIDATES = 256
 _IPAM_KEYS = {
     "subnet": "Subnet",
     "gateway": "Gateway",
@@ -22,44 +28,48 @@ _IPAM_KEYS = {
 
 
 async def create_network(
-    site: ContainerGroup, name: str, wanted: Json, *, offline: bool, log: OutputSink
+    group: ContainerGroup, name: str, wanted: Json, *, offline: bool, log: OutputSink
 ) -> None:
     """Make the network that a project's `wanted` describes. One with a fixed subnet waits for its turn."""
-    fixed = [
+    fixed_ranges = [
         {_IPAM_KEYS[key]: value for key, value in each.items() if key in _IPAM_KEYS}
         for each in wanted.get("ipam", {}).get("config", ())
     ]
-    # Without an address of its own on the bridge, the host is out of reach too.
-    closed = (
-        {"com.docker.network.bridge.inhibit_ipv4": "true"} if offline and not site.engine.is_podman else {}
-    )
+    driver_options = dict(wanted.get("driver_opts", {}))
+    if offline and not group.engine.is_podman:
+        # Without an address of its own on the bridge, the host is out of reach too.
+        driver_options["com.docker.network.bridge.inhibit_ipv4"] = "true"
     body = {
         "Name": name,
         "Driver": wanted.get("driver", "bridge"),
-        "Labels": site.labels,
+        "Labels": group.labels,
         "Internal": offline or wanted.get("internal", False),
         "EnableIPv6": wanted.get("enable_ipv6", False),
-        "Options": wanted.get("driver_opts", {}) | closed,
+        "Options": driver_options,
     }
-    deadline, refusals, waiting = time.monotonic() + WAIT_SEC, 0, False
+    deadline = time.monotonic() + WAIT_SEC
+    refusals = 0
+    waiting = False
     while time.monotonic() < deadline:
-        taken = await _taken(site)
-        ranges = fixed or _free(site.options.subnet_pool, taken)
+        taken = await _subnets_in_use(group)
+        ranges = fixed_ranges or _pick_free_range(group.options.subnet_pool, taken)
         subnets = [ip_network(each["Subnet"], strict=False) for each in ranges if "Subnet" in each]
         if not ranges or any(own.overlaps(other) for own in subnets for other in taken):
             if not waiting:
-                log(f"Waiting for addresses in {(subnets or [site.options.subnet_pool])[0]}.\n".encode())
+                awaited = subnets[0] if subnets else group.options.subnet_pool
+                log(f"Waiting for addresses in {awaited}.\n".encode())
             waiting = True
             await asyncio.sleep(1)
             continue
         try:
             await uncancellable(
-                site.engine.call("POST", "/networks/create", {**body, "IPAM": {"Config": ranges}})
+                group.engine.call("POST", "/networks/create", {**body, "IPAM": {"Config": ranges}})
             )
             return
         except EngineError:
             # Another rollout may have taken the same addresses first.
-            if (refusals := refusals + 1) > 5:
+            refusals += 1
+            if refusals > _MAX_REFUSALS:
                 raise
             await asyncio.sleep(random.uniform(0, 0.3 * refusals))
     raise SandboxError(
@@ -68,18 +78,21 @@ async def create_network(
     )
 
 
-async def _taken(site: ContainerGroup) -> list[Subnet]:
-    networks = await site.engine.call("GET", "/networks")
-    ranges = [each for network in networks for each in (network.get("IPAM") or {}).get("Config") or ()]
-    return [ip_network(each["Subnet"], strict=False) for each in ranges if each.get("Subnet")]
+async def _subnets_in_use(group: ContainerGroup) -> list[Subnet]:
+    subnets = []
+    for network in await group.engine.call("GET", "/networks"):
+        ranges = (network.get("IPAM") or {}).get("Config") or ()
+        subnets += [ip_network(each["Subnet"], strict=False) for each in ranges if each.get("Subnet")]
+    return subnets
 
 
-def _free(pool: IPv4Network, taken: list[Subnet]) -> list[Json]:
+def _pick_free_range(pool: IPv4Network, taken: list[Subnet]) -> list[Json]:
+    """The IPAM configuration of a random free subnet of `pool`. It is empty if none was found."""
     length = max(PREFIX_LENGTH, pool.prefixlen)
     size = 2 ** (32 - length)
     count = pool.num_addresses // size
     # A generator of its own, since a suite's plugins may seed the shared one alike in every worker.
-    for index in random.Random().sample(range(count), min(count, 256)):
+    for index in random.Random().sample(range(count), min(count, _MAX_CANDIDATES)):
         subnet = IPv4Network((int(pool.network_address) + index * size, length))
         if not any(subnet.overlaps(other) for other in taken):
             return [{"Subnet": str(subnet), "Gateway": str(subnet[1])}]

@@ -16,7 +16,10 @@ TUN = "/dev/net/tun"
 
 
 class PodmanProvider(DockerProvider):
-    """Podman has no daemon, so each process runs its own API service, which ends with it."""
+    """Sandboxes on Podman.
+
+    Podman has no daemon, so each process runs its own API service, which ends with it.
+    """
 
     name = "podman"
     _remedy = "Check that `podman info` works for you"
@@ -31,25 +34,28 @@ class PodmanProvider(DockerProvider):
         service = SocketServer(lambda socket: ["podman", "system", "service", "--time=0", f"unix://{socket}"])
         return EngineEndpoint("podman", ("podman",), server=service)
 
-    async def _builder(self) -> Sequence[str]:
+    async def _image_command(self) -> Sequence[str]:
         return self.engine.endpoint.command
 
     async def build(self, spec: ImageSpec, log: OutputSink) -> Image:
-        with self._explaining():
+        with self._explain_missing_network():
             return await super().build(spec, log)
 
     async def create(self, spec: SandboxSpec, log: OutputSink) -> DockerSandbox:
-        with self._explaining():
+        with self._explain_missing_network():
             return await super().create(spec, log)
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        """Podman's own words for a network that it may not make seldom name the cause."""
+    def _explain_missing_network(self) -> Iterator[None]:
+        """Add the cause to an error from the block, if rootless Podman cannot make a network here.
+
+        Podman's own message seldom names it.
+        """
         try:
             yield
         except (BuildError, SandboxError) as error:
-            own = self.engine.info.get("Rootless") and not self._options.host
-            if own and not os.access(TUN, os.R_OK | os.W_OK):
+            local_rootless = self.engine.info.get("Rootless") and not self._options.host
+            if local_rootless and not os.access(TUN, os.R_OK | os.W_OK):
                 error.args = (
                     f"{error}\nWithout root, Podman can give no build or sandbox a network here, since you "
                     f"may not open {TUN}. Ask the machine's owner for that, or pass --sandbox local.",

@@ -9,18 +9,24 @@ from typing import NamedTuple
 from pytest_benchflow.core.backend import Network
 from pytest_benchflow.sandbox.docker import firewall, packets
 
+#: The verdicts. MORE asks the gate for more of a connection's bytes, or to pass a query on to the resolvers.
 NO, YES, MORE = range(3)
+#: Past this many addresses, lookups make no further ones reachable.
 MAX_ADDRESSES = 10_000
 
 
 class PolicyDecision(NamedTuple):
+    """The answer to a gate's request: a verdict, firewall changes to apply, and data for the gate."""
+
     verdict: int
     rules: bytes = b""
     data: bytes = b""
 
 
 class Policy:
-    """Where names matter, an address is reachable only once a lookup of a permitted name has given it.
+    """Decides which name lookups and connections one network policy lets through.
+
+    Where names matter, an address is reachable only once a lookup of a permitted name has given it.
 
     `peers` are the addresses of the task's own services by name, which every mode leaves in reach.
     """
@@ -47,6 +53,7 @@ class Policy:
         return bool(self._names) or (self._mode in ("allowlist", "no-network") and bool(self._peers))
 
     def permits(self, name: str) -> bool:
+        """Whether a host name may be reached. It must be in lower case, with no final dot."""
         if self._mode == "denylist":
             return not any(
                 name == each or name.endswith("." + each.removeprefix("*.")) for each in self._names
@@ -54,8 +61,12 @@ class Policy:
         return any(name.endswith(each[1:]) if each.startswith("*.") else name == each for each in self._names)
 
     def start(self, hello: bytes) -> PolicyDecision:
+        """The first firewall rules, for a new gate whose `hello` names its two ports."""
         self._port, dns_port = struct.unpack_from(">HH", hello)
-        peers = [ip_network(each) for each in sorted({a for each in self._peers.values() for a in each})]
+        peer_addresses: set[IPv4Address] = set()
+        for addresses in self._peers.values():
+            peer_addresses.update(addresses)
+        peers = [ip_network(address) for address in sorted(peer_addresses)]
         if self._mode == "public":
             return PolicyDecision(YES, firewall.open_all())
         if self._mode == "denylist" and not self._names:
@@ -64,11 +75,11 @@ class Policy:
         return PolicyDecision(YES, firewall.allow([*peers, *listed], dns_port))
 
     def query(self, packet: bytes) -> PolicyDecision:
-        lookup = packets.read_lookup(packet)
+        """Answer a DNS query here, or name the resolvers that the gate is to pass it on to."""
+        lookup = packets.read_dns_message(packet)
         if lookup.name in self._peers:
-            return PolicyDecision(
-                YES, data=lookup.answer(self._peers[lookup.name] if lookup.type == packets.A else ())
-            )
+            addresses = self._peers[lookup.name] if lookup.type == packets.A else ()
+            return PolicyDecision(YES, data=lookup.answer(addresses))
         if not self.permits(lookup.name):
             return PolicyDecision(YES, data=lookup.answer(code=packets.NO_SUCH_NAME))
         if lookup.type == packets.AAAA:
@@ -76,20 +87,27 @@ class Policy:
         return PolicyDecision(MORE, data=self._resolvers)
 
     def reply(self, packet: bytes) -> PolicyDecision:
-        lookup = packets.read_lookup(packet)
-        denying = self._mode == "denylist"
-        if not all(map(self.permits, [lookup.name, *(lookup.aliases if denying else ())])):
+        """Check a resolver's reply, and make the addresses in it reachable through the gate."""
+        lookup = packets.read_dns_message(packet)
+        names = [lookup.name]
+        if self._mode == "denylist":
+            names += lookup.aliases
+        if not all(map(self.permits, names)):
             return PolicyDecision(YES, data=lookup.answer(code=packets.NO_SUCH_NAME))
         # A listed address is the firewall's to accept or refuse, whatever name led to it.
-        settled = [*self._subnets, ip_network("127.0.0.0/8"), ip_network("0.0.0.0/8")]
-        new = {a for a in lookup.addresses if not any(a in each for each in settled)} - self._reachable
+        listed = [*self._subnets, ip_network("127.0.0.0/8"), ip_network("0.0.0.0/8")]
+        unlisted = {address for address in lookup.addresses if not any(address in each for each in listed)}
+        new = unlisted - self._reachable
         if not new or len(self._reachable) > MAX_ADDRESSES:
             return PolicyDecision(YES, data=packet)
         self._reachable |= new
         return PolicyDecision(YES, firewall.through_gate([*map(ip_network, new)], self._port), packet)
 
     def connect(self, opening: bytes) -> PolicyDecision:
-        """Many names can share an address, so TLS and HTTP must also ask for a permitted one."""
-        with suppress(packets.Incomplete):
+        """Judge a connection by its first bytes.
+
+        Many names can share an address, so TLS and HTTP must also ask for a permitted one.
+        """
+        with suppress(packets.IncompleteData):
             return PolicyDecision(YES if all(map(self.permits, packets.names_in_opening(opening))) else NO)
         return PolicyDecision(MORE)

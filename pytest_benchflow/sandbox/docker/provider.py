@@ -19,53 +19,57 @@ from pytest_benchflow.core.errors import SandboxError, UnsupportedError
 from pytest_benchflow.sandbox.docker import labels, leftovers
 from pytest_benchflow.sandbox.docker.container import (
     DockerSandbox,
+    can_limit_storage,
     check_gpu_types,
-    limits_storage,
     start_container,
 )
 from pytest_benchflow.sandbox.docker.container_group import ContainerGroup
 from pytest_benchflow.sandbox.docker.corporate import CA_ENV, ca_mount, proxy_env
 from pytest_benchflow.sandbox.docker.endpoint import EngineEndpoint, find_endpoint
 from pytest_benchflow.sandbox.docker.engine import Engine, uncancellable
-from pytest_benchflow.sandbox.docker.gate import Gates
-from pytest_benchflow.sandbox.docker.images import Images
-from pytest_benchflow.sandbox.docker.options import Options
+from pytest_benchflow.sandbox.docker.gate import NetworkGates
+from pytest_benchflow.sandbox.docker.images import ImageStore
+from pytest_benchflow.sandbox.docker.options import DockerOptions
 
 
 class DockerProvider:
-    """Sandboxes on one engine."""
+    """The backend whose sandboxes are containers on one Docker engine."""
 
     name = "docker"
+    #: What the user is told to do when no engine answers.
     _remedy = "Start Docker, and check that `docker info` works for you"
 
     def __init__(self, settings: ProviderSettings) -> None:
         self._settings = settings
-        self._options = Options.of(settings)
+        self._options = DockerOptions.of(settings)
         self._resolvers = [str(self._options.dns)] if self._options.dns else []
 
     @functools.cached_property
     def engine(self) -> Engine:
+        """The client of the engine, which is not contacted until `check`."""
         return Engine(self._endpoint())
 
     @functools.cached_property
-    def _images(self) -> Images:
-        return Images(self.engine, self._settings, self._builder, self._options.builds)
+    def _images(self) -> ImageStore:
+        return ImageStore(self.engine, self._settings, self._image_command, self._options.builds)
 
     def _endpoint(self) -> EngineEndpoint:
         return find_endpoint(self._options.host, self._options)
 
-    async def _builder(self) -> Sequence[str]:
+    async def _image_command(self) -> Sequence[str]:
+        """The command that builds, pulls, saves and loads images."""
         return await self.engine.endpoint.docker()
 
     @property
     def capabilities(self) -> Capabilities:
-        """Exact once `check` has asked the engine which limits it can enforce."""
+        """What the backend can do. It is exact once `check` has asked which limits the engine enforces."""
         info = self.engine.info if "engine" in vars(self) else {}
-        able = {"cpus": info.get("CpuCfsQuota"), "memory": info.get("MemoryLimit")} if info else {}
-        able["storage"] = limits_storage(info)
-        return Capabilities(frozenset(each for each in get_args(Feature) if able.get(each, True)))
+        enforced = {"cpus": info.get("CpuCfsQuota"), "memory": info.get("MemoryLimit")} if info else {}
+        enforced["storage"] = can_limit_storage(info)
+        return Capabilities(frozenset(each for each in get_args(Feature) if enforced.get(each, True)))
 
     async def check(self) -> None:
+        """Connect to the engine, and raise with the remedy if it cannot run sandboxes."""
         try:
             await self.engine.connect()
         except SandboxError as error:
@@ -79,17 +83,19 @@ class DockerProvider:
             raise UnsupportedError("The engine runs Windows containers. Switch it to Linux containers.")
 
     async def build(self, spec: ImageSpec, log: OutputSink) -> Image:
+        """Build or pull the image, with those of its sidecars if there is a compose file."""
         await self.check()
         if spec.compose:
-            from pytest_benchflow.sandbox.docker.sidecars import build_stack
+            from pytest_benchflow.sandbox.docker.compose_images import build_project_images
 
-            return await build_stack(self._images, spec, log)
+            return await build_project_images(self._images, spec, log)
         return await self._images.get(spec, log)
 
     async def create(self, spec: SandboxSpec, log: OutputSink) -> DockerSandbox:
+        """Start a sandbox. If that fails or is cancelled, all that was made for it is removed."""
         await self.check()
-        site = ContainerGroup(self.engine, self._options, spec)
-        gates = Gates(site, self._resolvers)
+        group = ContainerGroup(self.engine, self._options, spec)
+        gates = NetworkGates(group, self._resolvers)
         mounts = [*spec.mounts]
         modes = {each.mode for each in (spec.network, *spec.later_networks)}
         # A proxy reaches every host, so it would undo a list of them.
@@ -103,26 +109,29 @@ class DockerProvider:
             if spec.compose:
                 from pytest_benchflow.sandbox.docker.stack import start_stack
 
-                sandbox = await start_stack(site, gates, self._images, mounts, env, log)
+                sandbox = await start_stack(group, gates, self._images, mounts, env, log)
             else:
-                sandbox = await start_container(site, gates, mounts, env)
+                sandbox = await start_container(group, gates, mounts, env)
             await check_gpu_types(sandbox, spec)
             return sandbox
         except BaseException:
             gates.close()
             with suppress(SandboxError):
-                await uncancellable(sandbox.stop() if sandbox else site.clear())
+                await uncancellable(sandbox.stop() if sandbox else group.remove_all())
             raise
 
     async def list(self, job_id: str | None = None) -> Sequence[Leftover]:
+        """Our containers, networks and volumes on the engine: those of one job, or of all."""
         await self.check()
         return await leftovers.find_leftovers(self.engine, f"{labels.JOB}={job_id}" if job_id else labels.JOB)
 
     async def list_cached(self) -> Sequence[Leftover]:
+        """The images and volumes that we keep on the engine for later jobs."""
         await self.check()
         return await leftovers.find_cached(self.engine)
 
     async def abandoned(self, leftover: Leftover) -> bool:
+        """Whether a leftover from another machine's job may be taken for dead."""
         return await leftovers.is_abandoned(self.engine, leftover)
 
     async def remove(self, leftover: Leftover) -> None:

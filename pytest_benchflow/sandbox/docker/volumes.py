@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import stat
 import tarfile
 import tempfile
 from collections.abc import AsyncIterator, Mapping
@@ -18,6 +19,7 @@ from pytest_benchflow.sandbox.docker.engine import Engine, Json, uncancellable
 
 
 def volume_mount(volume: str, target: str, *, read_only: bool = True) -> Json:
+    """An entry for the `Mounts` of a container's `HostConfig`."""
     options = {"NoCopy": True}
     return {
         "Type": "volume",
@@ -44,24 +46,26 @@ async def shared_volume(engine: Engine, mount: Mount, image: str, job_id: str) -
             return name
         draft = f"{marker}-{secrets.token_hex(4)}"
         try:
-            made = {"Name": draft, "Labels": {labels.MOUNT: key, labels.JOB: job_id}}
-            await uncancellable(engine.call("POST", "/volumes/create", made))
+            request = {"Name": draft, "Labels": {labels.MOUNT: key, labels.JOB: job_id}}
+            await uncancellable(engine.call("POST", "/volumes/create", request))
             await fill_volume(engine, draft, mount.source, image, {labels.JOB: job_id})
         except BaseException:
             await uncancellable(_discard(engine, draft))
             raise
-        made = {"Name": marker, "Labels": {labels.MOUNT: key, labels.FILLED: draft}}
-        winner = str((await engine.call("POST", "/volumes/create", made))["Labels"][labels.FILLED])
+        request = {"Name": marker, "Labels": {labels.MOUNT: key, labels.FILLED: draft}}
+        winner = str((await engine.call("POST", "/volumes/create", request))["Labels"][labels.FILLED])
         if winner != draft:
             await _discard(engine, draft)
         return winner
 
 
 async def list_volumes(engine: Engine, label: str) -> list[Json]:
+    """The volumes that carry `label`."""
     return (await engine.call("GET", "/volumes", filters={"label": [label]}))["Volumes"] or []
 
 
 async def _published(engine: Engine, key: str, marker: str) -> str | None:
+    """The volume that `marker` points at, if both exist. A marker whose volume is gone is removed."""
     found = {each["Name"]: each["Labels"] for each in await list_volumes(engine, f"{labels.MOUNT}={key}")}
     if marker not in found:
         return None
@@ -78,12 +82,13 @@ async def _discard(engine: Engine, volume: str) -> None:
 
 
 async def fill_volume(
-    engine: Engine, volume: str, source: Path, image: str, marks: Mapping[str, str]
+    engine: Engine, volume: str, source: Path, image: str, container_labels: Mapping[str, str]
 ) -> None:
-    """Copy a folder in, through a container of any image that is never started."""
-    name, target = f"benchflow-fill-{secrets.token_hex(6)}", f"{labels.HOME}/fill"
-    host = {"Mounts": [volume_mount(volume, target, read_only=False)], "NetworkMode": "none"}
-    config = {"Image": image, "Entrypoint": ["none"], "Labels": marks, "HostConfig": host}
+    """Copy a folder into a volume, through a container of any image that is never started."""
+    name = f"benchflow-fill-{secrets.token_hex(6)}"
+    target = f"{labels.HOME}/fill"
+    host_config = {"Mounts": [volume_mount(volume, target, read_only=False)], "NetworkMode": "none"}
+    config = {"Image": image, "Entrypoint": ["none"], "Labels": container_labels, "HostConfig": host_config}
     try:
         await uncancellable(engine.call("POST", "/containers/create", config, name=name))
         await copy_in(engine, name, source, target, ".")
@@ -95,22 +100,24 @@ async def copy_in(engine: Engine, container: str, source: Path, folder: str, nam
     """Put a file or tree at `folder/name`, owned by root and readable by all."""
     with tempfile.TemporaryFile() as file:
         try:
-            await asyncio.to_thread(pack, source, name, file)
+            await asyncio.to_thread(pack_archive, source, name, file)
         except OSError as error:
             raise SandboxError(f"{source}: cannot be copied to the engine ({error}). Check it.") from None
         await engine.call("PUT", f"/containers/{container}/archive", _chunks(file), path=folder)
 
 
-def pack(source: Path, name: str, file: IO[bytes]) -> None:
-    def for_all(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+def pack_archive(source: Path, name: str, file: IO[bytes]) -> None:
+    """Write `source` to `file` as a tar archive under `name`, owned by root and readable by all."""
+
+    def readable_by_all(entry: tarfile.TarInfo) -> tarfile.TarInfo:
         entry.uid = entry.gid = 0
         entry.uname = entry.gname = ""
-        entry.mode |= 0o555 if entry.mode & 0o100 else 0o444
+        entry.mode |= 0o555 if entry.mode & stat.S_IXUSR else 0o444
         entry.mtime = int(entry.mtime)
         return entry
 
     with tarfile.open(fileobj=file, mode="w") as archive:
-        archive.add(source.resolve(), name, filter=for_all)
+        archive.add(source.resolve(), name, filter=readable_by_all)
     file.seek(0)
 
 

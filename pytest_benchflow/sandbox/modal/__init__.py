@@ -1,1 +1,1 @@
-"""Sandboxes on Modal."""
+"""The `modal` backend, whose sandboxes run on Modal's service."""

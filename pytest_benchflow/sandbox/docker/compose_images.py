@@ -11,39 +11,46 @@ from pytest_benchflow.core.redact import is_secret
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.sandbox.docker.composefile import MAIN, MAIN_IMAGE, read_project
 from pytest_benchflow.sandbox.docker.engine import Json
-from pytest_benchflow.sandbox.docker.images import Images
+from pytest_benchflow.sandbox.docker.images import ImageStore
 from pytest_benchflow.sandbox.docker.privileges import check_privileges
 
 
-async def build_stack(images: Images, spec: ImageSpec, log: OutputSink) -> Image:
-    """The image of `main`, with those of the sidecars made on the way."""
+async def build_project_images(images: ImageStore, spec: ImageSpec, log: OutputSink) -> Image:
+    """Build or pull the images of a compose project, and return that of `main`."""
     assert spec.compose
-    own = await images.get(spec, log) if spec.prebuilt or spec.dockerfile else None
-    images.stacks[spec.compose] = spec
+    task_image = await images.get(spec, log) if spec.prebuilt or spec.dockerfile else None
+    images.compose_specs[spec.compose] = spec
     try:
-        public = {name: value for name, value in host_env().items() if not is_secret(name, value)}
-        project = await read_project(spec.compose, {}, (), public)
+        public_env = {name: value for name, value in host_env().items() if not is_secret(name, value)}
+        project = await read_project(spec.compose, {}, (), public_env)
         services = {
             name: {key: service[key] for key in ("image", "build", "platform") if key in service}
             for name, service in project["services"].items()
         }
         check_privileges({"services": services}, spec.compose, ())
-        made = await make_images(images, {"services": services}, spec, own, log)
-        return own or made[MAIN]
+        by_service = await make_service_images(images, {"services": services}, spec, task_image, log)
+        return task_image or by_service[MAIN]
     except (ConfigError, TaskError, BuildError) as error:
         # What failed may need a variable or a consent that only the sandbox has, so it is tried again then.
-        if own is None or (isinstance(error, BuildError) and "$" not in read_text(spec.compose, TaskError)):
+        if task_image is None or (
+            isinstance(error, BuildError) and "$" not in read_text(spec.compose, TaskError)
+        ):
             raise
-        return own
+        return task_image
 
 
-async def make_images(
-    images: Images, project: Json, task: ImageSpec, own: Image | None, log: OutputSink
+async def make_service_images(
+    images: ImageStore, project: Json, task: ImageSpec, task_image: Image | None, log: OutputSink
 ) -> dict[str, Image]:
+    """The image of each service, built or pulled if need be.
+
+    `task_image` is the one from the task's own Dockerfile or prebuilt image, if it has either.
+    """
     assert task.compose
-    made: dict[str, Image] = {}
-    built: dict[str, Image] = {MAIN_IMAGE: own} if own else {}
-    usual = {"context": str(task.compose.absolute().parent), "dockerfile": "Dockerfile"}
+    by_service: dict[str, Image] = {}
+    by_image_name: dict[str, Image] = {MAIN_IMAGE: task_image} if task_image else {}
+    task_build = {"context": str(task.compose.absolute().parent), "dockerfile": "Dockerfile"}
+    default_build = task_build if task.dockerfile else None
     # Builds come first, since one service may name the image that another builds.
     for name, service in sorted(project["services"].items(), key=lambda item: not item[1].get("build")):
         spec = ImageSpec(
@@ -51,24 +58,24 @@ async def make_images(
             platform=service.get("platform") or task.platform,
             timeout_sec=task.timeout_sec,
         )
-        # Without `build` of its own, `main` has that of the base, which beats an `image`.
-        if name == MAIN and own and service.get("build", usual if task.dockerfile else None) == usual:
-            made[name] = own
+        # A `main` with no `build` of its own is built from the task's Dockerfile, even if it has an `image`.
+        if name == MAIN and task_image and service.get("build", default_build) == task_build:
+            by_service[name] = task_image
         elif service.get("build"):
-            made[name] = await _build(images, spec, service["build"], log)
-        elif service["image"] in built:
-            made[name] = built[service["image"]]
+            by_service[name] = await _build(images, spec, service["build"], log)
+        elif service["image"] in by_image_name:
+            by_service[name] = by_image_name[service["image"]]
         elif service["image"] == MAIN_IMAGE:
             raise TaskError(
                 f"{task.compose}: service {name} has no image. Add a Dockerfile, or give it `image`."
             )
         else:
-            made[name] = await images.get(replace(spec, prebuilt=service["image"]), log)
-        built.setdefault(service.get("image", ""), made[name])
-    return made
+            by_service[name] = await images.get(replace(spec, prebuilt=service["image"]), log)
+        by_image_name.setdefault(service.get("image", ""), by_service[name])
+    return by_service
 
 
-async def _build(images: Images, spec: ImageSpec, build: Json, log: OutputSink) -> Image:
+async def _build(images: ImageStore, spec: ImageSpec, build: Json, log: OutputSink) -> Image:
     flags = [f"--{key}={build[key]}" for key in ("target", "network") if build.get(key)]
     flags += [f"--add-host={entry.replace('=', ':', 1)}" for entry in build.get("extra_hosts", ())]
     flags += [f"--build-arg={k}={v}" for k, v in sorted(build.get("args", {}).items()) if v is not None]
@@ -76,5 +83,6 @@ async def _build(images: Images, spec: ImageSpec, build: Json, log: OutputSink) 
     with scratch_folder() as folder:
         dockerfile = context / build.get("dockerfile", "Dockerfile")
         if inline := build.get("dockerfile_inline"):
-            (dockerfile := folder / "Dockerfile").write_text(inline, "utf-8")
+            dockerfile = folder / "Dockerfile"
+            dockerfile.write_text(inline, "utf-8")
         return await images.get(replace(spec, context=context, dockerfile=dockerfile), log, flags)

@@ -1,0 +1,64 @@
+"""A record on disk of the images that an account has on a service, shared by this machine's workers."""
+
+import json
+import math
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+
+from pytest_benchflow.core.cache import cache_dir, locked
+from pytest_benchflow.core.errors import BuildError
+from pytest_benchflow.core.files import write_atomically
+from pytest_benchflow.core.names import short_hash
+
+
+@dataclass(frozen=True)
+class CachedImage:
+    """An image that was made on the service, as it is stored in the cache. `ref` is the service's id."""
+
+    ref: str
+    #: What its maker learned of it, in a form of the maker's own.
+    facts: str = ""
+    #: The time after which it is made again.
+    until: float | None = None
+
+
+class CloudImageCache:
+    """Remembers which image was made for which key. `has_image` asks whether the service still has one."""
+
+    def __init__(self, account: str, has_image: Callable[[str], Awaitable[bool]]) -> None:
+        self._account = account
+        self._has_image = has_image
+
+    async def get_or_make(self, key: object, make: Callable[[], Awaitable[CachedImage]]) -> CachedImage:
+        """The image for `key`. If there is none, one worker runs `make` while the others wait.
+
+        Those who waited share a failed build's error.
+        """
+        record_file = cache_dir("cloud-images") / short_hash(repr((self._account, key)), 32)
+        asked_at = time.time()
+
+        async def read_record() -> CachedImage | None:
+            with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+                saved = json.loads(record_file.read_bytes())
+                if asked_at < saved.get("failed", 0) <= time.time():
+                    raise BuildError(saved["message"], kind=saved["kind"], retryable=saved["retryable"])
+                image = CachedImage(**saved)
+                if asked_at < (image.until or math.inf) and await self._has_image(image.ref):
+                    return image
+            return None
+
+        if known := await read_record():
+            return known
+        async with locked(f"cloud-image-{record_file.name}"):
+            if known := await read_record():
+                return known
+            try:
+                image = await make()
+            except BuildError as error:
+                failure = {"message": str(error), "kind": error.kind, "retryable": error.retryable}
+                write_atomically(record_file, json.dumps({"failed": time.time(), **failure}).encode())
+                raise
+            write_atomically(record_file, json.dumps(asdict(image)).encode())
+            return image

@@ -20,6 +20,8 @@ CREDENTIALS = {"daytona": "DAYTONA_API_KEY", "modal": "MODAL_TOKEN_SECRET"}
 
 @dataclass
 class Cloud:
+    """A hosted backend under test, and its stand-in unless the real service is used."""
+
     name: str
     #: An image with bash and Python that the service can build from.
     base: str
@@ -32,6 +34,7 @@ class Cloud:
 
 @pytest.fixture(scope="session")
 def standins():
+    """A function that gives a service's stand-in, which is started once for the session."""
     started = {}
     with ExitStack() as stack:
 
@@ -66,7 +69,7 @@ def cloud(request, standins, tmp_path_factory):
 
 @pytest.fixture
 def standin(cloud):
-    """Every fault that a test sets must have struck by its end."""
+    """The service's stand-in. Every fault that a test sets must have struck by its end."""
     if cloud.standin is None:
         pytest.skip("needs the stand-in")
     yield cloud.standin

@@ -1,3 +1,5 @@
+"""The conformance suite on each hosted backend."""
+
 import pytest
 
 from pytest_benchflow.sandbox.conformance import SandboxConformance

@@ -96,7 +96,8 @@ async def test_a_compose_task_is_built_once_and_scored(lab, task, options, stand
     collect = '[[verifier.collect]]\nservice = "store"\ncommand = "cat /taken /built > /tmp/both"\n'
     toml = f'artifacts = [{{source = "/tmp/both", service = "store"}}]\n{collect}{OFFLINE}\nmemory_mb = 300'
     folder = task(toml=toml, solve=f"{ORDER}; {SOLVE}")
-    before, captures = set(standin.machines), standin.calls["capture"]
+    before = set(standin.machines)
+    captures = standin.calls["capture"]
     oracle, nop = await asyncio.gather(
         *(lab.run(folder, agent=agent, sandbox_options=options) for agent in ("oracle", "nop"))
     )
@@ -147,8 +148,12 @@ async def test_a_sick_sidecar_is_named_and_leaves_nothing(provider, base, tmp_pa
 @pytest.mark.interop
 async def test_a_lost_machine_is_a_fault(lab, task, options, standin):
     work = asyncio.create_task(lab.run(task(solve="echo under way; sleep 999"), sandbox_options=options))
-    logs = lambda: lab.folder.glob("jobs/**/agent.log")  # noqa: E731
+
+    def logs():
+        return lab.folder.glob("jobs/**/agent.log")
+
     await until(lambda: work.done() or any("under way" in each.read_text() for each in logs()))
+    assert not work.done(), work.result()
     await asyncio.to_thread(standin.call, standin.end(standin.living()[-1]))
     result = await work
     assert (result.outcome, result.reward, result.fault.kind) == ("errored", None, "sandbox")

@@ -14,16 +14,13 @@ from pytest_benchflow.core.errors import BuildError, ConfigError, SandboxError, 
 from pytest_benchflow.sandbox.conformance.rig import eventually
 from pytest_benchflow.sandbox.live import start_sandbox
 from pytest_benchflow.sandbox.registry import BACKENDS
+from tests.support.engines import quiet, until
 
 daytona_only = pytest.mark.parametrize("cloud", ["daytona"], indirect=True)
 modal_only = pytest.mark.parametrize("cloud", ["modal"], indirect=True)
 
 
-def quiet(_):
-    pass
-
-
-def another(cloud, **options):
+def fresh_provider(cloud, **options):
     """A provider that shares only the disk with the others, as another worker's does."""
     return BACKENDS.load(cloud.name)(ProviderSettings(options))
 
@@ -57,6 +54,7 @@ def running(cloud, image_spec, job):
 
 @pytest.fixture
 def made(standin, job):
+    """A function that lists the machines that the stand-in has made for this test's job."""
     return lambda: [each for each in standin.machines.values() if job in each.labels.values()]
 
 
@@ -96,21 +94,23 @@ async def test_a_prebuilt_image_takes_a_layer_with_links_and_modes(cloud, runnin
     (tmp_path / "tool").chmod(0o700)
     (tmp_path / "link").symlink_to("tool")
     (tmp_path / "large").write_bytes(random.Random(0).randbytes(5 << 20))
-    mounts, prebuilt = (Mount("links", tmp_path, "/.benchflow/a b"),), ImageSpec("task", prebuilt=cloud.base)
+    mounts = (Mount("links", tmp_path, "/.benchflow/a b"),)
+    prebuilt = ImageSpec("task", prebuilt=cloud.base)
     async with running(prebuilt, mounts=mounts) as sandbox:
         script = "cd '/.benchflow/a b'; ./link; readlink link; wc -c < large; touch tool"
         result = await sandbox.exec(script, user="nobody")
         assert (result.stdout.split(), result.exit_code) == (["mounted", "tool", "5242880"], 1)
     if cloud.standin:
         before = cloud.standin.calls["image"]
-        async with running(prebuilt, another(cloud), mounts=mounts):
+        async with running(prebuilt, fresh_provider(cloud), mounts=mounts):
             assert cloud.standin.calls["image"] == before
 
 
 async def test_workers_build_once_and_share_a_failure(cloud, standin, tmp_path):
     async def builds(steps):
-        spec, before = context_with(tmp_path, f"FROM {cloud.base}\n{steps}"), standin.calls["image"]
-        work = (another(cloud).build(spec, quiet) for _ in range(3))
+        spec = context_with(tmp_path, f"FROM {cloud.base}\n{steps}")
+        before = standin.calls["image"]
+        work = (fresh_provider(cloud).build(spec, quiet) for _ in range(3))
         return await asyncio.gather(*work, return_exceptions=True), standin.calls["image"] - before
 
     # Modal is asked for each of our layers, and once more to finish the Dockerfile's.
@@ -155,7 +155,7 @@ async def test_limits_reach_the_service(cloud, running, made):
 
 
 async def test_the_service_ends_a_sandbox_that_nobody_stops(cloud, image_spec, made, job):
-    provider = another(cloud, **{"lifetime-sec": "2"})
+    provider = fresh_provider(cloud, **{"lifetime-sec": "2"})
     sandbox = await provider.create(SandboxSpec("test", await provider.build(image_spec, quiet), job), quiet)
     await eventually(lambda: asyncio.sleep(0.1, not made()[0].alive))
     await sandbox.stop()
@@ -177,7 +177,8 @@ async def test_refusals_lost_answers_and_cut_streams_cost_nothing(cloud, image_s
     standin.faults.update(create=["limit", "full", "lost"], start=["lost"], delete=["full", "lost"])
     standin.faults["stdin"] = [None, "limit", "limit"] if cloud.name == "daytona" else [None, "lost", "full"]
     standin.faults["chunk"] = ["cut", None, None, "cut", "cut", None, "cut"]
-    data, echoed = random.Random(0).randbytes(2 << 20), bytearray()
+    data = random.Random(0).randbytes(2 << 20)
+    echoed = bytearray()
     async with running() as sandbox:
         await sandbox.exec(["cat"], stdin=data, on_output=echoed.extend)
     (machine,) = made()
@@ -212,22 +213,26 @@ async def test_bytes_in_doubt_are_a_fault(running, standin, operation, fault):
 
 async def test_a_start_that_is_given_up_leaves_nothing(cloud, image_spec, standin, made, job):
     spec = SandboxSpec("test", await cloud.provider.build(image_spec, quiet), job)
+    standin.may_boot.clear()
     starting = asyncio.create_task(cloud.provider.create(spec, quiet))
-    await eventually(lambda: asyncio.sleep(0, made()))
-    starting.cancel()
+    try:
+        # The service has the request and has not answered, so we do not know the sandbox's id.
+        await until(made)
+        assert starting.cancel()
+    finally:
+        standin.may_boot.set()
     await asyncio.wait([starting])
-    if not starting.cancelled():
-        await starting.result().stop()
-    standin.faults["create"] = ["lost"] + ["limit"] * (cloud.name == "modal")
+    assert starting.cancelled()
+    standin.faults["create"] = ["lost", "limit"] if cloud.name == "modal" else ["lost"]
     with pytest.raises(SandboxError):
-        await another(cloud, **{"capacity-sec": "0.01"}).create(spec, quiet)
+        await fresh_provider(cloud, **{"capacity-sec": "0.01"}).create(spec, quiet)
     assert [each.alive for each in made()] == [False, False]
 
 
 async def test_a_kept_sandbox_stays_and_says_so(cloud, running, job):
     async with running(keepable=True) as sandbox:
         command = await sandbox.keep()
-    provider = another(cloud)
+    provider = fresh_provider(cloud)
     await eventually(lambda: provider.list(job))
     (left,) = await provider.list(job)
     await provider.remove(left)
@@ -241,20 +246,20 @@ async def test_credentials_are_named_and_may_come_from_a_file(cloud, standin, tm
     for name in standin.credentials:
         monkeypatch.delenv(name)
     with pytest.raises(ConfigError, match=f"{' and '.join(standin.credentials)} .* not set"):
-        await another(cloud).check()
+        await fresh_provider(cloud).check()
     (tmp_path / ".env").write_text("".join(f"{name}=wrong\r\n" for name in standin.credentials))
     with pytest.raises(ConfigError, match="refused the"):
-        await another(cloud).check()
+        await fresh_provider(cloud).check()
     (tmp_path / ".env").write_text(
         "".join(f"{name}={value}\r\n" for name, value in standin.credentials.items())
     )
-    await another(cloud).check()
+    await fresh_provider(cloud).check()
 
 
 def test_a_bad_option_and_a_missing_extra_are_named(cloud, monkeypatch):
     with pytest.raises(ConfigError, match="keys are: region, lifetime-sec, capacity-sec"):
-        another(cloud, regoin="x")
+        fresh_provider(cloud, regoin="x")
     monkeypatch.setitem(sys.modules, cloud.name, None)
     monkeypatch.delitem(sys.modules, f"pytest_benchflow.sandbox.{cloud.name}.provider")
     with pytest.raises(ConfigError, match=rf"pip install 'pytest-benchflow\[{cloud.name}\]'"):
-        another(cloud)
+        fresh_provider(cloud)

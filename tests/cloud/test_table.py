@@ -17,16 +17,22 @@ VARYING = {("local", "users")} | {
 
 
 def table():
-    able = {name: BACKENDS.load(name)(ProviderSettings()).capabilities for name in NAMES}
+    capabilities = {name: BACKENDS.load(name)(ProviderSettings()).capabilities for name in NAMES}
 
     def cell(name, feature):
-        has = able[name].features
-        lacks = " or ".join(f"`{each}`" for each in sorted(able[name].excludes.get(feature, set()) & has))
+        has = capabilities[name].features
+        lacks = " or ".join(
+            f"`{each}`" for each in sorted(capabilities[name].excludes.get(feature, set()) & has)
+        )
         yes = f"not with {lacks}" if lacks else "yes"
-        return "depends" if (name, feature) in VARYING else yes if feature in has else "no"
+        if (name, feature) in VARYING:
+            return "depends"
+        return yes if feature in has else "no"
 
     rows = [["", *(f"`{name}`" for name in NAMES)], ["---"] * (len(NAMES) + 1)]
-    rows.append(["The task's own image", *("yes" if able[name].task_image else "no" for name in NAMES)])
+    rows.append(
+        ["The task's own image", *("yes" if capabilities[name].task_image else "no" for name in NAMES)]
+    )
     rows += [[f"`{feature}`", *(cell(name, feature) for name in NAMES)] for feature in get_args(Feature)]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 

@@ -1,3 +1,5 @@
+"""Fixtures for reaching an engine by other ways than its own socket."""
+
 import shutil
 import subprocess
 import tempfile
@@ -10,12 +12,14 @@ from tests.support.engines import provider_with
 
 @pytest.fixture
 def socket_path():
+    """A free path that is short enough for a Unix socket."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         yield f"{folder}/socket"
 
 
 @pytest.fixture(scope="session")
 def engine_socket(base_image):
+    """The path of the machine's own engine's socket."""
     url = provider_with().engine.endpoint.url
     if not url.startswith("unix://"):
         pytest.skip("the engine is not on a local socket")

@@ -50,10 +50,12 @@ class Host:
         return self.options.get("network") != "none"
 
     def flags(self, prefix="--bench-"):
+        """The command-line options that choose this backend."""
         options = (f"{prefix}sandbox-option={key}={value}" for key, value in self.options.items())
         return [f"{prefix}sandbox={self.backend}", *options]
 
-    def ask(self, *words):
+    def run_command(self, *words):
+        """Run the engine's own command, and return the words that it prints."""
         done = subprocess.run([*self.command, *words], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout.split()
@@ -65,7 +67,7 @@ def find_program(name):
 
 @contextmanager
 def second_engine(certificates):
-    """The path of its socket, and the URL of its TLS listener. It holds the suite's images."""
+    """Run a second Docker engine with the suite's images. Gives its socket's path and its TLS URL."""
     if sys.platform != "linux" or os.geteuid() or not shutil.which("dockerd"):
         pytest.skip("NO SECOND ENGINE: starting one needs root and dockerd")
     with (
@@ -74,8 +76,8 @@ def second_engine(certificates):
         Path(folder, "log").open("wb") as log,
     ):
         shutil.copytree(certificates, folder, dirs_exist_ok=True)
-        apart = ["unshare", "--mount", "--propagation=slave", "--net", "--pid", "--fork", "--mount-proc"]
-        argv = [*apart, "sh", "-c", _ENGINE, folder, cache_dir(), "/tmp"]
+        unshare = ["unshare", "--mount", "--propagation=slave", "--net", "--pid", "--fork", "--mount-proc"]
+        argv = [*unshare, "sh", "-c", _ENGINE, folder, cache_dir(), "/tmp"]
         with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=listener, stderr=log):
             host = f"--host=unix://{folder}/socket"
             try:
@@ -89,7 +91,7 @@ def second_engine(certificates):
 
 @contextmanager
 def sshd(folder):
-    """The URL of an sshd on loopback, to which a socket's path can be added, and the client's settings."""
+    """Run an sshd on loopback. Gives its URL, to which a socket's path can be added, and an ssh config."""
     if not (program := find_program("sshd")):
         pytest.skip("NO SSHD: remote-docker was not tested over ssh")
     for key in ("host", "user"):

@@ -36,7 +36,7 @@ def _blobs(note, arch):
 
 @contextmanager
 def registry(note, arch):
-    """Its HOST:PORT."""
+    """Serve an image whose only file, /note, holds `note`. Gives the registry's HOST:PORT."""
     manifest, *others = _blobs(note, arch)
     blobs = {_digest(blob): blob for blob in others}
 

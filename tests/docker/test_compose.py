@@ -1,3 +1,5 @@
+"""Sandboxes that are a compose project, and what such a project may ask of the host."""
+
 import asyncio
 import json
 
@@ -50,18 +52,21 @@ CMD ["python3", "-m", "http.server", "80", "--directory", "/site"]
 
 
 def project(folder, compose, **files):
+    """Write a compose file (its text, or its services) and other files, and return the former's path."""
     text = compose if isinstance(compose, str) else json.dumps({"services": compose})
     write_files(folder, {"docker-compose.yaml": text, **files})
     return folder / "docker-compose.yaml"
 
 
 def fetch(host):
+    """A script that prints the page that `host` serves."""
     return f"exec 3<>/dev/tcp/{host}/80; printf 'GET /page HTTP/1.0\\n\\n' >&3; tail -n1 <&3"
 
 
 async def test_two_copies_of_a_full_project_share_nothing(tmp_path, monkeypatch, python_image):
     monkeypatch.setenv("FROM_HOST", "host")
-    folder, awkward = tmp_path / "My Задача", "a $b \"c\" 'd' \\n\n#e"
+    folder = tmp_path / "My Задача"
+    awkward = "a $b \"c\" 'd' \\n\n#e"
     files = {
         "Dockerfile": f"FROM {BASE_IMAGE}\n",
         "web/Dockerfile": WEB,
@@ -131,13 +136,14 @@ async def test_a_sick_sidecar_is_named_with_its_output(tmp_path, side, message):
             pass
 
 
-async def review(file, *allow):
+async def read_and_check(file, *allow):
+    """Read a compose file and check its privileges, on a host that has one secret."""
     found = await read_project(file, {}, allow, {"MY_API_KEY": "canary-canary"})
     check_privileges(found, file, allow)
     return found
 
 
-WISHES = [
+HOST_REQUESTS = [
     ("privileged", "main: {privileged: true}"),
     ("privileged", "main: {cap_add: [SYS_ADMIN]}"),
     ("privileged", "main: {network_mode: host}"),
@@ -157,7 +163,7 @@ WISHES = [
 ]
 
 
-@pytest.mark.parametrize(("consent", "wish"), WISHES)
+@pytest.mark.parametrize(("consent", "wish"), HOST_REQUESTS)
 async def test_the_host_is_given_only_by_consent(tmp_path, consent, wish):
     """Only the files are read here: nothing is started."""
     (tmp_path / "outside").write_text("A=b\n")
@@ -165,15 +171,15 @@ async def test_the_host_is_given_only_by_consent(tmp_path, consent, wish):
     file = project(tmp_path / "environment", f"services:\n  {wish}\n", **base)
     (file.parent / "link").symlink_to(tmp_path / "outside")
     with pytest.raises(ConfigError, match=f"--bench-allow={consent}"):
-        await review(file)
-    assert ("canary" in str(await review(file, consent))) == consent.startswith("env:")
+        await read_and_check(file)
+    assert ("canary" in str(await read_and_check(file, consent))) == consent.startswith("env:")
 
 
 async def test_a_secret_does_not_arrive_by_way_of_another_file(tmp_path, monkeypatch):
     monkeypatch.setenv("MY_API_KEY", "canary-canary")
     files = {".env": "A=${MY_API_KEY}\n", "more.env": "MY_API_KEY\nB=${MY_API_KEY}\n"}
     file = project(tmp_path, {"main": {"env_file": "more.env", "environment": ["A"]}}, **files)
-    assert "canary" not in str(await review(file))
+    assert "canary" not in str(await read_and_check(file))
 
 
 @pytest.mark.parametrize(
@@ -188,7 +194,7 @@ async def test_a_secret_does_not_arrive_by_way_of_another_file(tmp_path, monkeyp
 )
 async def test_a_bad_file_is_named(tmp_path, text):
     with pytest.raises(TaskError, match=r"docker-compose\.yaml"):
-        await review(project(tmp_path, text))
+        await read_and_check(project(tmp_path, text))
 
 
 async def test_the_hosts_network_cannot_be_closed(tmp_path):
@@ -199,12 +205,12 @@ async def test_the_hosts_network_cannot_be_closed(tmp_path):
 
 
 async def test_forty_networks_at_once_and_a_fixed_subnet_waits_its_turn():
-    provider, job, waited = provider_with(), unique(), asyncio.Event()
+    provider = provider_with()
+    job = unique()
+    waited = asyncio.Event()
     image = await provider.build(ImageSpec("t", prebuilt=BASE_IMAGE), quiet)
-    group, names = (
-        ContainerGroup(provider.engine, DockerOptions(), SandboxSpec("t", image, job)),
-        [unique() for _ in range(40)],
-    )
+    group = ContainerGroup(provider.engine, DockerOptions(), SandboxSpec("t", image, job))
+    names = [unique() for _ in range(40)]
     try:
         await asyncio.gather(*(create_network(group, name, {}, offline=True, log=quiet) for name in names))
         assert len(await provider.list(job)) == 40

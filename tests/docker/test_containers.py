@@ -1,3 +1,5 @@
+"""Sandboxes of one container: their limits, their faults, and that they leave nothing behind."""
+
 import asyncio
 import json
 import signal
@@ -15,12 +17,14 @@ from pytest_benchflow.sandbox.docker import labels
 from pytest_benchflow.sandbox.live import start_sandbox
 from pytest_benchflow.sandbox.sweep import hold_job, is_alive, sweep_dead, sweep_job
 from tests.support.engines import (
+    PausingRelay,
     Relay,
     is_gone,
     output,
     provider_with,
     quiet,
     running,
+    start_long_command,
     unique,
     until,
     write_files,
@@ -72,20 +76,37 @@ async def test_a_mount_is_filled_once_and_again_if_it_was_removed(tmp_path, base
         docker("volume", "rm", *docker("volume", "ls", "-qf", key).split())
 
 
-@pytest.mark.parametrize("delay", [0.01, 0.05, 0.3])
-async def test_an_interrupted_start_leaves_nothing(spec, delay):
-    starting = asyncio.create_task(provider_with().create(spec, quiet))
-    await asyncio.sleep(delay)
-    if not starting.cancel():
-        await starting.result().stop()
-    await asyncio.wait([starting])
-    assert await provider_with().list(spec.job_id) == []
+@pytest.mark.parametrize(
+    ("request_text", "states"),
+    [
+        pytest.param("/volumes?", [], id="finding the shim's volume"),
+        pytest.param("/containers/create?name=benchflow-t-", ["created"], id="creating"),
+        pytest.param("/attach?", ["created"], id="attaching"),
+        pytest.param("/start?", ["running"], id="starting"),
+    ],
+)
+async def test_an_interrupted_start_leaves_nothing(spec, engine_socket, socket_path, request_text, states):
+    """The start is cancelled when the engine has carried out a request, and its answer has not arrived."""
+    relay = PausingRelay(engine_socket, request_text)
+    ours = f"--filter=label={labels.JOB}={spec.job_id}"
+    async with await asyncio.start_unix_server(relay.serve, socket_path):
+        starting = asyncio.create_task(provider_with(host=f"unix://{socket_path}").create(spec, quiet))
+        try:
+            await until(lambda: relay.paused.is_set() or starting.done())
+            assert not starting.done(), starting.result()
+            assert docker("ps", "--all", ours, "--format={{.State}}").split() == states
+        finally:
+            starting.cancel()
+            relay.resume.set()
+            await asyncio.wait([starting])
+        assert starting.cancelled()
+        assert await provider_with().list(spec.job_id) == []
 
 
 async def test_a_container_killed_from_outside_is_a_fault_and_no_exit_code(base_image):
     async with running() as sandbox:
         raw = await sandbox.raw.spawn(["sh", "-c", "echo up; sleep 999"])
-        waiting = asyncio.create_task(sandbox.exec("sleep 999"))
+        waiting = await start_long_command(sandbox)
         assert await raw.read() == (1, b"up\n")
         docker("kill", sandbox.raw.name)
         for outcome in (waiting, raw.wait()):
@@ -107,15 +128,19 @@ async def test_a_dropped_connection_is_a_fault_and_leaves_nothing(engine_socket,
 
 
 async def test_teardown_has_a_deadline_and_the_sandbox_ends_anyway(engine_socket, socket_path, spec):
-    relay, stalled = Relay(engine_socket), []
+    relay = Relay(engine_socket)
+    stalled = asyncio.Event()
 
     async def serve(reader, writer):
-        await (reader.read() if stalled else relay.serve(reader, writer))
+        if stalled.is_set():
+            await reader.read()
+        else:
+            await relay.serve(reader, writer)
         writer.close()
 
     async with await asyncio.start_unix_server(serve, socket_path):
         sandbox = await provider_with(host=f"unix://{socket_path}", teardown_sec="0.2").create(spec, quiet)
-        stalled.append(True)
+        stalled.set()
         with pytest.raises(SandboxError, match="pytest-benchflow clean"):
             await sandbox.stop()
         await until(lambda: is_gone(provider_with(), spec.job_id))
@@ -153,6 +178,7 @@ async def test_bad_options_are_named(options, message):
         await provider_with(**options).check()
 
 
+#: A program that starts a sandbox, prints its job's id, and waits to be killed.
 HOLDER = """
 import asyncio, sys, pathlib
 from pytest_benchflow.core.backend import ImageSpec
@@ -174,12 +200,13 @@ async def test_a_killed_process_leaves_nothing(base_image, tmp_path, pytestconfi
     file.write_text(f"services:\n  side: {{image: '{base_image}', command: sleep 999}}\n")
     if compose:
         request.getfixturevalue("has_compose")
-    argv = [sys.executable, "-c", HOLDER, base_image, str(file) * compose]
+    argv = [sys.executable, "-c", HOLDER, base_image, str(file) if compose else ""]
     with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True, cwd=pytestconfig.rootpath) as holder:
         job = holder.stdout.readline().strip()
-        held = is_alive(job) and await provider_with().list(job)
+        was_alive = is_alive(job)
+        held = await provider_with().list(job)
         holder.send_signal(signal.SIGKILL)
-    assert held and not is_alive(job)
+    assert was_alive and held and not is_alive(job)
     await until(lambda: is_gone(provider_with(), job))
 
 

@@ -1,3 +1,5 @@
+"""A build's context: which files are in it, and what changes its hash."""
+
 import os
 import shutil
 

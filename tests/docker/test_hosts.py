@@ -80,8 +80,8 @@ def suite(tmp_path, monkeypatch):
     suite.close()
 
 
-def finish(suite, *words):
-    """What a job that must pass gave, by rollout."""
+def run_passing_job(suite, *words):
+    """Run a job that must pass, and return the result of each rollout."""
     job = unique()
     assert suite.start(*words, f"--bench-job={job}").wait() == 0, suite.output
     return list(suite.results(job).values())
@@ -119,7 +119,7 @@ _on_docker = {}
 
 def test_the_examples_score_as_on_docker(host, suite):
     def scores(*flags):
-        results = finish(suite, "tasks", "--bench-controls", "-n2", *flags)
+        results = run_passing_job(suite, "tasks", "--bench-controls", "-n2", *flags)
         return {(r["task"], r["agent"]): (r["reward"], r["rewards"], r["isolation"]) for r in results}
 
     copy_examples(suite.path / "tasks")
@@ -140,7 +140,7 @@ def test_claude_code_works_offline_and_the_key_stays_here(host, suite, monkeypat
     look = "cat /proc/[0-9]*/environ 2>/dev/null | tr '\\0' '\\n' | grep -a 'sk-\\|^PATH='"
     with ScriptedServer(shell(look, SOLVE), key=CANARY) as model:
         agent = ["--bench-agent=claude", "--bench-model=claude-sonnet-4-6", f"--bench-base-url={model.url}"]
-        (result,) = finish(suite, "tasks", *agent, *host.flags())
+        (result,) = run_passing_job(suite, "tasks", *agent, *host.flags())
     conversation = str([request.body for request in model.requests])
     assert result["reward"] == 1 and "PATH=/" in conversation and CANARY not in conversation
 
@@ -150,7 +150,7 @@ def test_a_killed_job_leaves_nothing_after_clean(host, suite, kind, request):
     def held():
         ours = f"--filter=label={labels.SANDBOX}"
         kinds = (("container", "ls", "--all"), ("network", "ls"), ("volume", "ls"))
-        return {name for kind in kinds for name in host.ask(*kind, "--quiet", ours)}
+        return {name for kind in kinds for name in host.run_command(*kind, "--quiet", ours)}
 
     def working():
         assert job.poll() is None, suite.output
@@ -160,7 +160,7 @@ def test_a_killed_job_leaves_nothing_after_clean(host, suite, kind, request):
         request.getfixturevalue("online")
     if kind == "compose":
         request.getfixturevalue("has_compose")
-    toml = '[environment]\nnetwork_mode = "allowlist"\nallowed_hosts = ["a.test"]' * (kind == "gated")
+    toml = '[environment]\nnetwork_mode = "allowlist"\nallowed_hosts = ["a.test"]' if kind == "gated" else ""
     files = {"environment/docker-compose.yaml": SIDECAR if kind == "compose" else None}
     suite.task(kind, solve="echo under way; sleep 999", toml=toml, files=files)
     before = held()
@@ -196,14 +196,14 @@ def test_the_hosts_proxy_stays_out_of_an_offline_task(host, suite, monkeypatch):
     monkeypatch.setenv("ftp_proxy", "http://user:canary@proxy.invalid")
     look = "! cat /proc/self/environ | grep -a canary && echo hello > /app/hello.txt"
     suite.task("offline", toml=OFFLINE, solve=look)
-    assert [result["reward"] for result in finish(suite, "tasks", *host.flags())] == [1]
+    assert [result["reward"] for result in run_passing_job(suite, "tasks", *host.flags())] == [1]
 
 
 def test_one_job_is_spread_over_two_engines(by_ssh, engine_socket, suite):
     near = by_ssh.options["host"].replace(by_ssh.command[1].partition("unix://")[2], engine_socket)
     both = Host("remote-docker", {**by_ssh.options, "host": f"{near},{by_ssh.options['host']}"}, ())
     suite.task("slow", dockerfile=f"ENV A={unique()}", solve=f"sleep 2; {SOLVE}")
-    results = finish(suite, "tasks", "--bench-trials=8", "-n4", *both.flags())
+    results = run_passing_job(suite, "tasks", "--bench-trials=8", "-n4", *both.flags())
     logs = "".join(file.read_text() for file in suite.path.glob("jobs/*/*/*.log"))
     assert [result["reward"] for result in results] == [1] * 8
     assert len(set(re.findall("The sandbox runs on (.+)", logs))) == 2
@@ -213,17 +213,19 @@ def test_the_image_cache_spares_a_build_and_clean_removes_only_our_images(by_tls
     """On the second engine and with a cache of its own, since `clean --images` would rob other jobs."""
 
     def built_at():
-        (result,) = finish(suite, "tasks", f"--bench-image-cache={suite.path}/images", *by_tls.flags())
+        (result,) = run_passing_job(
+            suite, "tasks", f"--bench-image-cache={suite.path}/images", *by_tls.flags()
+        )
         return re.search("built at [0-9]+", Path(result["rollout_dir"], "agent.log").read_text())[0]
 
     def held():
-        images = by_tls.ask("images", "--all", "--format={{.Repository}}:{{.Tag}}")
-        return {*images, *by_tls.ask("volume", "ls", "--quiet")}
+        images = by_tls.run_command("images", "--all", "--format={{.Repository}}:{{.Tag}}")
+        return {*images, *by_tls.run_command("volume", "ls", "--quiet")}
 
     monkeypatch.setenv("PYTEST_BENCHFLOW_CACHE", str(suite.path / "cache"))
     suite.task("stamped", dockerfile="RUN date +'built at %s%N' > /at", solve=f"cat /at; {SOLVE}")
-    (volume,) = by_tls.ask("volume", "create", unique())
-    by_tls.ask("tag", BASE_IMAGE, look_alike := "localhost/pytest-benchflow-mine/image:1")
+    (volume,) = by_tls.run_command("volume", "create", unique())
+    by_tls.run_command("tag", BASE_IMAGE, look_alike := "localhost/pytest-benchflow-mine/image:1")
     first = built_at()
     before = held()
     assert "would remove image" in clean(by_tls, "--images", "--list") and held() == before
@@ -237,13 +239,13 @@ def test_the_image_cache_spares_a_build_and_clean_removes_only_our_images(by_tls
 
 async def test_podman_looks_for_a_short_name_where_docker_does(by_podman, tmp_path, monkeypatch):
     name = f"someone/{unique()}:1"
-    with registry(b"pulled", by_podman.ask("info", "--format={{.Host.Arch}}")[0]) as place:
+    with registry(b"pulled", by_podman.run_command("info", "--format={{.Host.Arch}}")[0]) as place:
         mirror = f'[[registry]]\nprefix = "docker.io"\nlocation = "{place}"\ninsecure = true\n'
         write_files(tmp_path, {"registries.conf": mirror})
         monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(tmp_path / "registries.conf"))
         async with running(by_podman.provider, name) as sandbox:
             assert await sandbox.read_file("/note") == b"pulled"
-    by_podman.ask("rmi", name)
+    by_podman.run_command("rmi", name)
 
 
 async def test_podman_says_why_it_can_give_no_network(by_podman):
@@ -262,10 +264,10 @@ def test_all_of_it_without_root():
         os.chown(home, NOBODY, NOBODY)
         setup, become = as_nobody(Path(home), subordinate_ids=True)
         # Rootless Podman leaves a process behind, which ends with the namespace.
-        apart = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-ec"]
+        unshare = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-ec"]
         again = [sys.executable, "-m", "pytest", __file__, "-m", "interop", "-k", "podman", "--tb=short"]
         own = {"HOME": home, "XDG_RUNTIME_DIR": home, "TMPDIR": home, "USER": "nobody", "LOGNAME": "nobody"}
-        argv = [*apart, f'{setup}\n{become} "$@"', "sh", *again, "-pno:cacheprovider"]
+        argv = [*unshare, f'{setup}\n{become} "$@"', "sh", *again, "-pno:cacheprovider"]
         env = {k: v for k, v in os.environ.items() if not k.startswith(("XDG_", "CONTAINERS_", "PYTEST_"))}
         done = subprocess.run(argv, env=env | own, capture_output=True, text=True)
     print(done.stdout, done.stderr)

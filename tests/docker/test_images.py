@@ -1,3 +1,5 @@
+"""Building, pulling and caching images on a Docker engine."""
+
 import asyncio
 import os
 import random
@@ -28,6 +30,7 @@ def recipe(tmp_path, base_image):
 
 
 def command_lines():
+    """The command line of each process on this machine."""
     for file in Path("/proc").glob("[0-9]*/cmdline"):
         try:
             yield file.read_bytes()
@@ -46,7 +49,8 @@ async def test_an_image_is_built_once_and_described(recipe):
 
 
 async def test_a_failure_shows_the_log_to_all_who_waited_and_is_not_repeated(recipe):
-    spec, logs = recipe("RUN echo the-$((6*7))-cause; exit 3"), [bytearray() for _ in range(3)]
+    spec = recipe("RUN echo the-$((6*7))-cause; exit 3")
+    logs = [bytearray() for _ in range(3)]
     errors = await asyncio.gather(
         *(provider_with().build(spec, log.extend) for log in logs), return_exceptions=True
     )
@@ -58,10 +62,24 @@ async def test_a_failure_shows_the_log_to_all_who_waited_and_is_not_repeated(rec
 @pytest.mark.skipif(sys.platform != "linux", reason="looks for the step among the host's processes")
 async def test_a_timeout_stops_the_running_step(recipe):
     seconds = f"9{random.Random().randrange(10**6)}"
-    spec, step = recipe(f"RUN sleep {seconds}", timeout_sec=3), f"sleep\0{seconds}\0".encode()
-    with pytest.raises(BuildError, match="build_timeout_sec") as caught:
-        await provider_with().build(spec, quiet)
-    assert caught.value.kind == "build-timeout"
+    step = f"sleep\0{seconds}\0".encode()
+
+    async def times_out_during_the_step(timeout_sec):
+        spec = recipe(f"RUN sleep {seconds}", timeout_sec=timeout_sec)
+        building = asyncio.create_task(provider_with().build(spec, quiet))
+        await until(lambda: building.done() or step in command_lines())
+        was_running = not building.done()
+        with pytest.raises(BuildError, match="build_timeout_sec") as caught:
+            await building
+        assert caught.value.kind == "build-timeout"
+        return was_running
+
+    # On a busy machine a short limit can run out before the step begins, which proves nothing.
+    for timeout_sec in (3, 15, 60):
+        if await times_out_during_the_step(timeout_sec):
+            break
+    else:
+        pytest.fail("the step was never seen to run")
     await until(lambda: step not in command_lines())
 
 
@@ -110,8 +128,10 @@ async def test_another_platform_is_another_image_and_marked_as_emulated(tmp_path
 
 
 async def test_the_image_cache_carries_an_image_and_survives_damage(recipe, tmp_path):
-    provider, spec = provider_with(image_cache=tmp_path / "saved images"), recipe("ENV A=1")
-    image, log = await provider.build(spec, quiet), bytearray()
+    provider = provider_with(image_cache=tmp_path / "saved images")
+    spec = recipe("ENV A=1")
+    image = await provider.build(spec, quiet)
+    log = bytearray()
     (saved,) = (tmp_path / "saved images").iterdir()
     docker("rmi", image.ref)
     os.utime(saved, (0, 0))
@@ -125,10 +145,8 @@ async def test_the_image_cache_carries_an_image_and_survives_damage(recipe, tmp_
 
 async def test_proxy_and_certificates_reach_builds_and_sandboxes(recipe, tmp_path, monkeypatch, certificates):
     monkeypatch.setenv("https_proxy", "http://proxy.invalid:3128")
-    provider, line = (
-        provider_with(ca_bundle=certificates / "ca.pem"),
-        (certificates / "ca.pem").read_text().split()[3],
-    )
+    provider = provider_with(ca_bundle=certificates / "ca.pem")
+    line = (certificates / "ca.pem").read_text().split()[3]
     probe = f'grep -cF -- {line} "$SSL_CERT_FILE"; echo $HTTPS_PROXY'
     async with running(provider, recipe(f"RUN ({probe}) > /seen")) as sandbox:
         assert (

@@ -15,7 +15,7 @@ from pytest_benchflow.core.backend import Image, ImageSpec, Network, SandboxSpec
 from pytest_benchflow.core.errors import SandboxError, UnsupportedError
 from pytest_benchflow.sandbox.docker import packets
 from pytest_benchflow.sandbox.docker.policy import MORE, NO, YES, Policy
-from tests.support.engines import output, provider_with, running, unique
+from tests.support.engines import output, provider_with, running, start_long_command, unique
 from tests.support.images import docker
 
 CLIENT = """
@@ -50,7 +50,10 @@ print(json.dumps({attempt: works(attempt) for attempt in sys.argv[1:]}))
 
 @pytest.fixture(scope="module")
 def internet(python_image, certificates):
-    script, names, addresses = Path(__file__).with_name("internet.py").read_text(), [unique(), unique()], []
+    """Two containers that run internet.py, and a backend whose sandboxes use the near one as resolver."""
+    script = Path(__file__).with_name("internet.py").read_text()
+    names = [unique(), unique()]
+    addresses = []
     try:
         for name in names:
             docker("create", "--name", name, python_image, "python3", "-c", script, *addresses)
@@ -69,10 +72,10 @@ def internet(python_image, certificates):
 
 
 async def expect(sandbox, *, works=(), fails=()):
+    """Make these attempts from the sandbox, each written `KIND PLACE [NAME]`, and check which succeed."""
     result = await sandbox.exec(["python3", "-c", CLIENT, *works, *fails], timeout_sec=300)
-    assert json.loads(result.stdout or "null") == dict.fromkeys(works, True) | dict.fromkeys(fails, False), (
-        result
-    )
+    expected = dict.fromkeys(works, True) | dict.fromkeys(fails, False)
+    assert json.loads(result.stdout or "null") == expected, result
 
 
 async def test_no_network_has_only_loopback(base_image):
@@ -84,7 +87,8 @@ async def test_each_mode_in_turn(internet, python_image):
     near, far = internet.near, internet.far
     names = Network("allowlist", ("Good.test", "*.wild.test"))
     denied_names = Network("denylist", ("far.test", "*.bad.test"))
-    addresses, denied_addresses = Network("allowlist", (f"{far}/32", "fd00::/8")), Network("denylist", (far,))
+    addresses = Network("allowlist", (f"{far}/32", "fd00::/8"))
+    denied_addresses = Network("denylist", (far,))
     later = (addresses, denied_names, denied_addresses, Network(), Network("no-network"))
     async with running(internet.provider, python_image, network=names, later_networks=later) as sandbox:
         await expect(sandbox, fails=[f"http {near}", f"tcp {near}"])
@@ -120,7 +124,7 @@ async def test_each_mode_in_turn(internet, python_image):
 
         await sandbox.set_network(Network())
         await expect(sandbox, works=["tls far.test", f"tcp {far}", f"dns {near}"])
-        script = f"exec 3<>/dev/tcp/{far}/22; head -c5 <&3; read; echo -n ping >&3; timeout 1 head -c4 <&3"
+        script = f"exec 3<>/dev/tcp/{far}/22; head -c5 <&3; read; echo -n ping >&3; timeout 20 head -c4 <&3"
         held = await sandbox.spawn(script)
         assert await held.read() == (1, b"hello")
 
@@ -133,7 +137,7 @@ async def test_each_mode_in_turn(internet, python_image):
 async def test_losing_the_gate_is_a_fault_and_not_a_failed_attempt(base_image):
     # With no `dns` option, the engine's resolvers are looked up. None is asked anything.
     async with running(network=Network("allowlist", ("good.test",))) as sandbox:
-        waiting = asyncio.create_task(sandbox.exec("sleep 999"))
+        waiting = await start_long_command(sandbox)
         (gate,) = [each.id for each in await provider_with().list(sandbox.spec.job_id) if "-gate-" in each.id]
         docker("kill", gate)
         with pytest.raises(SandboxError):
@@ -147,14 +151,17 @@ async def test_an_allowlist_binds_sidecars_too_and_leaves_them_in_reach(
     server = "mkdir /w; cd /w; echo -n hello > http; exec python3 -m http.server 80"
     healthy = {"test": ["CMD", "bash", "-c", ": </dev/tcp/127.0.0.1/80"], "interval": "0.3s", "retries": 400}
     side = {"image": python_image, "command": ["sh", "-c", server], "healthcheck": healthy}
-    (file := tmp_path / "docker-compose.yaml").write_text(json.dumps({"services": {"side": side}}))
-    image, closed = ImageSpec("t", prebuilt=python_image, compose=file), Network("allowlist", ("good.test",))
+    file = tmp_path / "docker-compose.yaml"
+    file.write_text(json.dumps({"services": {"side": side}}))
+    image = ImageSpec("t", prebuilt=python_image, compose=file)
+    closed = Network("allowlist", ("good.test",))
     async with running(internet.provider, image, network=closed, later_networks=(Network(),)) as sandbox:
         (network,) = [e.id for e in await internet.provider.list(sandbox.spec.job_id) if e.kind == "network"]
         docker("network", "connect", network, internet.resolver)
         try:
             joined = json.loads(docker("inspect", internet.resolver))[0]["NetworkSettings"]["Networks"]
-            outside, sidecar = f"tcp {joined[network]['IPAddress']}", await sandbox.service("side")
+            outside = f"tcp {joined[network]['IPAddress']}"
+            sidecar = await sandbox.service("side")
             await expect(sandbox, works=["http side"], fails=[outside, "http secret.test"])
             await expect(sidecar, fails=[outside])
             await sandbox.set_network(Network())
@@ -178,7 +185,7 @@ async def test_no_firewall_is_set_in_a_network_that_is_not_the_sandboxs_own(sock
             await provider_with(host=f"unix://{socket_path}", network=shared).create(spec, print)
 
 
-def greeting(name):
+def client_hello(name):
     outgoing = ssl.MemoryBIO()
     client = ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), outgoing, server_hostname=name)
     with suppress(ssl.SSLWantReadError):
@@ -189,8 +196,8 @@ def greeting(name):
 @pytest.mark.parametrize(
     ("opening", "verdict"),
     [
-        (greeting("good.test"), YES),
-        (greeting("bad.test"), NO),
+        (client_hello("good.test"), YES),
+        (client_hello("bad.test"), NO),
         (b"GET / HTTP/1.1\r\nhOsT:  Good.test.:80 \r\n\r\n", YES),
         (b"GET / HTTP/1.1\r\nHost: good.test\r\nHost: bad.test\r\n\r\n", NO),
         (b"GET http://bad.test/ HTTP/1.1\r\nHost: good.test\r\n\r\n", NO),

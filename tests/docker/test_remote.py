@@ -99,10 +99,12 @@ async def test_tls_by_url_and_by_context(tls_url, certificates, fresh_image, tmp
 
 
 async def test_sandboxes_are_spread_and_a_host_that_is_down_is_left_alone(engine_socket, socket_path):
-    paths, down, asked = [f"{socket_path}{n}" for n in range(2)], [], []
+    paths = [f"{socket_path}{n}" for n in range(2)]
+    down = asyncio.Event()
+    asked = []
 
     async def serve(reader, writer):
-        if down:
+        if down.is_set():
             asked.append(writer)
             writer.close()
         else:
@@ -115,7 +117,7 @@ async def test_sandboxes_are_spread_and_a_host_that_is_down_is_left_alone(engine
         provider = provider_with("remote-docker", host=", ".join(f"unix://{path}" for path in paths))
         chosen = Counter([await provider._choose() for _ in range(20)])
         assert len(chosen) == 2 and min(chosen.values()) >= 5
-        down.append(True)
+        down.set()
         assert {await provider._choose() for _ in range(5)} == {f"unix://{paths[0]}"}
         assert len(asked) == 1
 

@@ -15,6 +15,7 @@ LABEL = "benchflow-test.standin"
 
 
 async def docker(*arguments, stdin=None):
+    """Run a `docker` command, and return its exit code and all of its output."""
     process = await asyncio.create_subprocess_exec(
         "docker", *arguments, stdin=PIPE, stdout=PIPE, stderr=STDOUT
     )
@@ -48,6 +49,7 @@ class Execution:
             self._changed.notify_all()
 
     async def follow(self, index=0):
+        """Each frame from `index` on, as the next index, the stream's number and the data."""
         while index < len(self.frames) or self.code is None:
             async with self._changed:
                 await self._changed.wait_for(lambda at=index: at < len(self.frames) or self.code is not None)
@@ -70,6 +72,8 @@ class Execution:
 
 @dataclass
 class Machine:
+    """A sandbox that a stand-in has made, and what was asked of it."""
+
     id: str
     labels: dict
     #: What the SDK asked for, in words that are the same for every service.
@@ -93,6 +97,9 @@ class StandIn:
         self.calls = Counter()
         #: For each operation, what goes wrong with its next calls.
         self.faults = defaultdict(list)
+        #: While a test keeps this clear, a new machine is recorded, but its request gets no further.
+        self.may_boot = threading.Event()
+        self.may_boot.set()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
 
@@ -108,13 +115,16 @@ class StandIn:
         self._loop.close()
 
     def call(self, work):
+        """Run a coroutine on the stand-in's thread, and return its result."""
         return asyncio.run_coroutine_threadsafe(work, self._loop).result(300)
 
     def fault(self, operation):
+        """Count a call of `operation`, and return the fault that it is to have, if any."""
         self.calls[operation] += 1
         return self.faults[operation].pop(0) if self.faults[operation] else None
 
     def living(self, **labels):
+        """The machines that are alive and have these labels."""
         return [
             each for each in self.machines.values() if each.alive and labels.items() <= each.labels.items()
         ]
@@ -123,7 +133,7 @@ class StandIn:
         return f"benchflow-test/standin-{self.session}:{image}"
 
     async def build(self, image, dockerfile, *arguments, stdin=None):
-        """The error, or None, and the log. There is no registry behind it, so nothing is ever pulled."""
+        """Build an image, and return the error or None, and the log. Nothing is ever pulled."""
         self.calls["build"] += 1
         stages = re.findall(r"(?im)^FROM .* AS (\S+)", dockerfile)
         for base in set(re.findall(r"(?im)^FROM (\S+)", dockerfile)) - {*stages, "scratch"}:
@@ -135,10 +145,13 @@ class StandIn:
         return ("a step failed" if code else None), log
 
     async def boot(self, id, image, labels, env, network, command=(), engine=False, **asked):
+        """Start a machine. With `engine`, it gets what it needs to run a Docker engine."""
         machine = self.machines[id] = Machine(id, labels, asked, [network])
+        await asyncio.to_thread(self.may_boot.wait)
         options = [f"--name=standin-{id}", f"--label={LABEL}={self.session}", "--pull=never"]
         options += [f"--env={name}={value}" for name, value in env.items()]
-        options += NESTING * engine
+        if engine:
+            options += NESTING
         if asked["memory_mb"]:
             options += [f"--memory={asked['memory_mb']}m", f"--memory-swap={asked['memory_mb']}m"]
         code, output = await docker("run", "-d", *options, self.tag(image), *command)
@@ -149,7 +162,7 @@ class StandIn:
 
     async def capture(self, machine, image):
         self.images[image] = made = asyncio.get_running_loop().create_future()
-        damage = ["/usr/bin/dockerd"] * (self.fault("disk") == "damaged")
+        damage = ["/usr/bin/dockerd"] if self.fault("disk") == "damaged" else []
         await docker("exec", f"standin-{machine.id}", "rm", "-rf", RENAMED, *damage)
         code, output = await docker("commit", f"standin-{machine.id}", self.tag(image))
         made.set_result((output if code else None, ""))

@@ -26,16 +26,23 @@ def error(status, code, source="DAYTONA_API"):
 
 
 def allowed(policy):
-    return (
-        (*(policy.get("allow_domains") or ()), *policy.get("allow_cidrs", ()))
-        if policy["block_all"]
-        else "public"
-    )
+    """A network policy in the form of `Machine.networks`."""
+    if not policy["block_all"]:
+        return "public"
+    return (*(policy.get("allow_domains") or ()), *policy.get("allow_cidrs", ()))
 
 
 class DaytonaStandIn(StandIn):
+    """Serves Daytona's HTTP API. The route named `x` is handled by the method `_x`."""
+
     async def serve(self):
-        self._uploads, self._keys, self._status, self._policies = {}, {}, {}, {}
+        self._uploads = {}
+        #: The sandbox that each idempotency key made.
+        self._keys = {}
+        #: The statuses that each sandbox reports before it is running.
+        self._status = {}
+        #: The network policies that are not applied yet.
+        self._policies = {}
         app = web.Application(client_max_size=1 << 30)
         for method, path, operation in [
             ("POST", "/build-contexts", "upload"),
@@ -124,13 +131,17 @@ class DaytonaStandIn(StandIn):
             return error(404, "IMAGE_NOT_FOUND")
         if "wait" in request.query:
             await asyncio.wait([build], timeout=30)
-        problem = build.result()[0] if build.done() else None
+        problem = None
+        status = "building"
+        if build.done():
+            problem, _ = build.result()
+            status = "failed" if problem else "ready"
         return {
             **dict.fromkeys(("default", "deprecated", "format_outdated", "platform"), False),
             **{"id": id, "anonymous": True, "class": "linux", "origin": "dockerfile", "retention": "idle"},
             **{"region_id": "here", "region_ids": ["here"], "created_at": WHEN, "updated_at": WHEN},
             "format_version": 1,
-            "status": "failed" if problem else "ready" if build.done() else "building",
+            "status": status,
             "error": problem,
         }
 
@@ -160,7 +171,8 @@ class DaytonaStandIn(StandIn):
         return send, response
 
     async def _create(self, request, _, fault):
-        body, key = await request.json(), request.headers["Idempotency-Key"]
+        body = await request.json()
+        key = request.headers["Idempotency-Key"]
         if key not in self._keys:
             self._keys[key] = id = f"sbx_{secrets.token_hex(8)}"
             policy = body["lifecycle_policy"]
@@ -181,11 +193,15 @@ class DaytonaStandIn(StandIn):
         return {**self._describe(self.machines[self._keys[key]]), "access_token": "token"}
 
     def _describe(self, machine):
-        early = self._status.get(machine.id)
+        status = "running"
+        if not machine.alive:
+            status = "deleted"
+        elif early := self._status.get(machine.id):
+            status = early.pop(0)
         return {
             **{"id": machine.id, "name": machine.id, "class": "linux", "region_id": "here", "port_map": []},
             **{"cpu": 1, "cores_max": 1, "memory_mib": 1, "disk_mib": 1, "labels": machine.labels},
-            "status": "deleted" if not machine.alive else early.pop(0) if early else "running",
+            "status": status,
             "toolbox_proxy_url": f"{self.url}/toolbox",
         }
 
@@ -212,7 +228,9 @@ class DaytonaStandIn(StandIn):
         if not (engine := machine.executions.get("engine")):
             return {"owner": "none", "state": "not_present"}
         silent, _ = await docker("exec", f"standin-{machine.id}", "docker", "version")
-        return {"owner": "daemon", "state": "failed" if engine.code else "starting" if silent else "ready"}
+        if engine.code:
+            return {"owner": "daemon", "state": "failed"}
+        return {"owner": "daemon", "state": "starting" if silent else "ready"}
 
     async def _labels(self, request, machine, _):
         machine.labels = (await request.json())["labels"]
@@ -226,7 +244,8 @@ class DaytonaStandIn(StandIn):
         elif machine.id in self._policies:
             await self.set_network(machine, self._policies.pop(machine.id))
         applied = len(machine.networks)
-        state = {"applied_revision": applied, "desired_revision": applied + (machine.id in self._policies)}
+        desired = applied + 1 if machine.id in self._policies else applied
+        state = {"applied_revision": applied, "desired_revision": desired}
         return web.json_response(state, headers={"ETag": f'"{applied}"'})
 
     def _process(self, name):

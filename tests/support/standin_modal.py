@@ -38,6 +38,7 @@ OPERATIONS = {
 
 
 def allowed(policy):
+    """An outbound policy in the form of `Machine.networks`."""
     if not policy.routes or not policy.routes[-1].any.HasField("redirect"):
         return "public"
     return tuple(host for route in policy.routes for host in (*route.tls.domains, *route.ip.cidrs))
@@ -48,8 +49,12 @@ def tags(pairs):
 
 
 class ModalStandIn(StandIn):
+    """Serves Modal's gRPC API. Each call is handled by the method of its name."""
+
     async def serve(self):
-        self._files, self._mounts, self._names = {}, {}, {}
+        self._files = {}
+        self._mounts = {}
+        self._names = {}
         listener = socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -72,6 +77,7 @@ class ModalStandIn(StandIn):
         await self._blobs.cleanup()
 
     def __mapping__(self):
+        """The handlers by path, which grpclib asks of a service."""
         mapping = {}
         for module in (api, router):
             for service in module.DESCRIPTOR.services_by_name.values():
@@ -179,11 +185,12 @@ class ModalStandIn(StandIn):
 
     async def SandboxCreate(self, request):
         """It keeps no answers to repeat, so only the name stands between a retry and a second sandbox."""
-        box, old = request.definition, isinstance(request, api.SandboxCreateRequest)
+        box = request.definition
+        is_old_api = isinstance(request, api.SandboxCreateRequest)
         if box.name in self._names:
             raise GRPCError(Status.ALREADY_EXISTS, "the name is taken")
-        self._names[box.name] = id = f"sb-{secrets.token_hex(11 if old else 13)}"
-        sources = () if old else request.secret_sources
+        self._names[box.name] = id = f"sb-{secrets.token_hex(11 if is_old_api else 13)}"
+        sources = () if is_old_api else request.secret_sources
         env = {name: value for source in sources for name, value in source.env.contents.items()}
         blocked = box.network_access.network_access_type == api.NetworkAccess.BLOCKED
         gpus = box.ranked_gpus or [box.resources.gpu_config]
@@ -247,8 +254,10 @@ class ModalStandIn(StandIn):
         wanted = 1 if request.file_descriptor == router.TASK_EXEC_STDIO_FILE_DESCRIPTOR_STDOUT else 2
         position = 0
         async for _, number, data in self._machine(request.task_id).executions[request.exec_id].follow():
-            position += len(data) * (number == wanted)
-            if number == wanted and position > request.offset:
+            if number != wanted:
+                continue
+            position += len(data)
+            if position > request.offset:
                 if self.fault("chunk") == "cut":
                     return await stream.cancel()
                 await stream.send_message(router.TaskExecStdioReadResponse(data=data))

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Coroutine
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import pytest
 
@@ -15,20 +15,18 @@ from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.plugin.loop import LoopThread
 from pytest_benchflow.plugin.reporting.progress import Watcher
+from pytest_benchflow.plugin.session import BenchSession
 from pytest_benchflow.rollout.attempt import CallerContext
 from pytest_benchflow.rollout.run import run
 from pytest_benchflow.rollout.runtime import TaskRuntime
 from pytest_benchflow.sandbox import snapshots
 from pytest_benchflow.sandbox.live import ExecResult
 
-if TYPE_CHECKING:
-    from pytest_benchflow.plugin.session import BenchSession
-
 T = TypeVar("T")
 
 
 def _call(loop: LoopThread, work: Coroutine[Any, Any, T]) -> T:
-    """A typed error is shown at the test's own line, without the loop's frames."""
+    """Run a coroutine on the loop. A `BenchError` is shown at the test's line, without the loop's frames."""
     __tracebackhide__ = True
     try:
         return loop.call(work)
@@ -37,28 +35,37 @@ def _call(loop: LoopThread, work: Coroutine[Any, Any, T]) -> T:
 
 
 class Bench:
-    """The `bench` fixture. Settings are the run's options, with a call's keywords over them."""
+    """The value of the `bench` fixture, which runs a task or opens its sandbox from an ordinary test.
 
-    def __init__(self, run: BenchSession, request: pytest.FixtureRequest) -> None:
-        if run.refusal:
-            pytest.fail(run.refusal, pytrace=False)
-        self._run, self._request = run, request
+    Settings are the run's options, with a call's keywords over them.
+    """
+
+    def __init__(self, session: BenchSession, request: pytest.FixtureRequest) -> None:
+        if session.refusal:
+            pytest.fail(session.refusal, pytrace=False)
+        self._session = session
+        self._request = request
         self._opened = ExitStack()
 
     def run(self, task: str | Path, **settings: Any) -> RolloutResult:
         """Run one rollout to its end. A fault is not raised: it is in the result's `outcome` and `error`."""
         __tracebackhide__ = True
-        job = self._run.settings
-        agent = {"agent": job.agents[0]} if job.agents else {}
-        model = {"model": job.models[0]} if job.models else {}
-        config = self._config(task, {**agent, **model, **settings})
+        run_settings = self._session.settings
+        defaults = {}
+        if run_settings.agents:
+            defaults["agent"] = run_settings.agents[0]
+        if run_settings.models:
+            defaults["model"] = run_settings.models[0]
+        config = self._config(task, {**defaults, **settings})
+        runner = self._session.runner
         with self._watch(config) as watcher:
-            return _call(self._run.runner.loop, run(config, CallerContext(self._run.runner.label, watcher)))
+            return _call(runner.loop, run(config, CallerContext(runner.label, watcher)))
 
     def open(self, task: str | Path, **settings: Any) -> BlockingSandbox:
         """Start the task's sandbox, as an agent would find it. It is removed when the test ends."""
         __tracebackhide__ = True
-        config, runner = self._config(task, settings), self._run.runner
+        config = self._config(task, settings)
+        runner = self._session.runner
         watcher = self._opened.enter_context(self._watch(config))
         runtime = TaskRuntime(config, CallerContext(runner.label, watcher))
         sandbox = self._opened.enter_context(BlockingSandbox(runtime, runner.loop))
@@ -66,13 +73,15 @@ class Bench:
         return sandbox
 
     def close(self) -> None:
+        """Remove every sandbox that `open` started."""
         self._opened.close()
 
     def _watch(self, config: RolloutConfig) -> Watcher:
         node = self._request.node
-        return self._run.runner.watch(f"{node.nodeid} {id(config)}", node.name, config)
+        return self._session.runner.watch(f"{node.nodeid} {id(config)}", node.name, config)
 
     def _config(self, task: str | Path, settings: dict[str, Any]) -> RolloutConfig:
+        """Return the config of one call: its keywords, and under them the options that the run was given."""
         __tracebackhide__ = True
         places = [self._request.path.parent / task, self._request.config.rootpath / task]
         path = next((place for place in places if place.exists()), None)
@@ -80,21 +89,27 @@ class Bench:
             raise ConfigError(
                 f"{task}: is neither beside the test's file nor under the rootdir. Check the path."
             )
-        job = self._run.settings
-        given = job.model_fields_set & set(RunSettings.model_fields)
+        run_settings = self._session.settings
+        given = run_settings.model_fields_set & set(RunSettings.model_fields)
+        defaults = {name: getattr(run_settings, name) for name in given}
         # All workers share one folder, and with it the job's spending caps.
         scratch = self._request.getfixturevalue("tmp_path_factory").getbasetemp()
-        place = {"jobs_dir": scratch.parent if self._run.workerinput else scratch, "job_name": "bench"}
-        own = RolloutConfig(task_path=path, **settings)
-        shared = {**{name: getattr(job, name) for name in given}, **place}
-        return own.model_copy(update={k: v for k, v in shared.items() if k not in own.model_fields_set})
+        defaults["jobs_dir"] = scratch.parent if self._session.is_worker else scratch
+        defaults["job_name"] = "bench"
+        config = RolloutConfig(task_path=path, **settings)
+        unset = {name: value for name, value in defaults.items() if name not in config.model_fields_set}
+        return config.model_copy(update=unset)
 
 
 class BlockingSandbox:
-    """A live sandbox. Beside the methods here it has all of `LiveSandbox`'s, as blocking calls."""
+    """A task's running sandbox, for an ordinary test to work in and then grade.
+
+    Beside the methods here it has all of `LiveSandbox`'s, as blocking calls.
+    """
 
     def __init__(self, runtime: TaskRuntime, loop: LoopThread) -> None:
-        self._runtime, self._loop = runtime, loop
+        self._runtime = runtime
+        self._loop = loop
 
     def __enter__(self) -> Self:
         return self
@@ -105,8 +120,9 @@ class BlockingSandbox:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        own = name in ("task", "instruction", "rollout_dir")
-        return getattr(self._runtime if own else _Blocking(self._runtime.sandbox, self._loop), name)
+        if name in ("task", "instruction", "rollout_dir"):
+            return getattr(self._runtime, name)
+        return getattr(_BlockingWrapper(self._runtime.sandbox, self._loop), name)
 
     def bash(self, command: str, *, timeout_sec: float | None = 30, user: str | None = None) -> ExecResult:
         """Run a command as the task's agent would."""
@@ -114,6 +130,7 @@ class BlockingSandbox:
         return _call(self._loop, self._runtime.bash(command, timeout_sec=timeout_sec, user=user))
 
     def read_text(self, path: str, limit: int = 2**24) -> str:
+        """Return the text of a file in the sandbox, read as UTF-8. One over `limit` bytes is an error."""
         __tracebackhide__ = True
         data = _call(self._loop, self._runtime.sandbox.read_file(path, limit))
         if data is None:
@@ -126,6 +143,7 @@ class BlockingSandbox:
         return _call(self._loop, snapshots.snapshot(sandbox, name, sandbox.workdir))
 
     def restore(self, reference: str) -> None:
+        """Put the working folder back as `snapshot` saved it."""
         sandbox = self._runtime.sandbox
         _call(self._loop, snapshots.restore(sandbox, reference, sandbox.workdir))
 
@@ -135,14 +153,16 @@ class BlockingSandbox:
         return _call(self._loop, self._runtime.verify())
 
     def close(self) -> None:
+        """Remove the sandbox without grading it."""
         _call(self._loop, self._runtime.close())
 
 
-class _Blocking:
-    """An object of the loop's whose coroutine methods block, as do those of its processes and services."""
+class _BlockingWrapper:
+    """A wrapper that makes an object's coroutine methods block, and those of its processes and services."""
 
     def __init__(self, target: object, loop: LoopThread) -> None:
-        self._target, self._loop = target, loop
+        self._target = target
+        self._loop = loop
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._target, name)
@@ -152,6 +172,6 @@ class _Blocking:
         def blocking(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             value = _call(self._loop, member(*args, **kwargs))
-            return _Blocking(value, self._loop) if name in ("spawn", "service") else value
+            return _BlockingWrapper(value, self._loop) if name in ("spawn", "service") else value
 
         return blocking

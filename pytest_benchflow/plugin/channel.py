@@ -1,40 +1,112 @@
-"""The channel between the xdist controller and a worker, and the switch that wakes the rest of the plugin."""
+"""The messages between a runner and the controller, and how they cross from one process to another.
 
-from __future__ import annotations
+In order of time:
+
+    runner -> controller   ItemsCollected       once, after collection
+    controller -> runner   JobChosen            the answer; no rollout starts before it
+    runner -> controller   BackendUsed          before the first rollout on each backend
+    runner -> controller   RolloutBegan, PhaseBegan, OutputLines or LatestLine, RolloutEnded
+    controller -> runner   StopRequested        at an interrupt, and at the session's end
+    runner -> controller   SandboxesSwept       when the runner has removed its sandboxes
+
+Under xdist they travel as JSON over an execnet channel for each worker. Without xdist they are arguments of
+plain calls, and `StopRequested` is not needed. Results do not travel here: each is attached to its item's
+setup report, as `bench_result`, which xdist carries.
+"""
 
 import json
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
-
-import pytest
-
-from pytest_benchflow.plugin import gc_tuning
-
-if TYPE_CHECKING:
-    from pytest_benchflow.plugin.session import BenchSession
-
-CHANNEL = "benchflow_channel"
-RUN: pytest.StashKey[BenchSession] = pytest.StashKey()
+from typing import Any, NamedTuple, get_args
 
 
-class Plugin:
-    """Shows only its hooks. Older pluggy and pytest read every attribute, which would start the lazy ones."""
+class ItemsCollected(NamedTuple):
+    """What a runner collected. The controller plans the job from the first one that it gets."""
 
-    def __dir__(self) -> list[str]:
-        return [name for name in dir(type(self)) if name.startswith("pytest_")]
-
-
-def activate(config: pytest.Config) -> BenchSession:
-    """This process's part in the run. The first call imports the plugin proper, and checks the settings."""
-    if RUN not in config.stash:
-        gc_tuning.begin_loading(config)
-        from pytest_benchflow.plugin.session import BenchSession
-
-        config.stash[RUN] = BenchSession(config)
-    return config.stash[RUN]
+    #: For each task's item, the fields of a `PlannedItem`.
+    items: list[dict[str, Any]]
+    #: How many tasks there were, if the selection options left none of them. Otherwise 0.
+    unselected_tasks: int
+    #: The message of a usage error that must stop the run.
+    refusal: str | None
+    host: str
 
 
-def send(channel: Any, *message: Any) -> None:
-    """JSON keeps out what execnet dies of, such as lone surrogates. The other end may already be gone."""
+class JobChosen(NamedTuple):
+    """The job that all runners write to. Both fields are None when no task was collected."""
+
+    folder: str | None
+    job_id: str | None
+
+
+class StopRequested(NamedTuple):
+    """A worker is to stop as if it had been interrupted."""
+
+
+class BackendUsed(NamedTuple):
+    """A runner is about to make sandboxes with this label. The controller removes them if the worker dies."""
+
+    label: str
+    backend: str
+
+
+class SandboxesSwept(NamedTuple):
+    """A runner has removed its own sandboxes, so the controller need not."""
+
+
+class RolloutBegan(NamedTuple):
+    """A rollout has begun. Its `key` names it in the later messages, and for an item it is the node id."""
+
+    key: str
+    title: str
+    #: The name of its folder in the job. A rollout of the `bench` fixture has none.
+    folder: str | None
+
+
+class PhaseBegan(NamedTuple):
+    """A rollout has entered a phase, such as `build` or `verifier`."""
+
+    key: str
+    phase: str
+
+
+class OutputLines(NamedTuple):
+    """Lines that a rollout printed, sent under `-s`. `source` is who printed them, such as the build."""
+
+    key: str
+    source: str
+    lines: list[str]
+
+
+class LatestLine(NamedTuple):
+    """The last line that a rollout printed, sent about once a second without `-s`."""
+
+    key: str
+    line: str
+
+
+class RolloutEnded(NamedTuple):
+    """A rollout has ended, with or without a result."""
+
+    key: str
+
+
+ProgressMessage = RolloutBegan | PhaseBegan | OutputLines | LatestLine | RolloutEnded
+RunnerMessage = BackendUsed | SandboxesSwept | ProgressMessage
+ChannelMessage = ItemsCollected | JobChosen | StopRequested | RunnerMessage
+
+_TYPES_BY_NAME = {message_type.__name__: message_type for message_type in get_args(ChannelMessage)}
+
+
+def send(channel: Any, message: ChannelMessage) -> None:
+    """Send a message over an execnet channel, unless the other end is already gone.
+
+    It goes as JSON, which escapes what execnet would die of, such as lone surrogates.
+    """
     with suppress(OSError):
-        channel.send(json.dumps(message, default=str))
+        channel.send(json.dumps([type(message).__name__, *message], default=str))
+
+
+def decode(text: str) -> Any:
+    """Return the message that `send` sent as this text."""
+    name, *fields = json.loads(text)
+    return _TYPES_BY_NAME[name](*fields)

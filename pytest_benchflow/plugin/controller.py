@@ -1,75 +1,72 @@
-"""Naming the job, hearing from the runners, and giving the summary and the exit code."""
+"""The run's one controller: it chooses the job, gathers the results, and gives the summary and exit code."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Generator
 from datetime import UTC, datetime
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.result import RolloutResult
+from pytest_benchflow.jobs.config import EvaluationConfig
 from pytest_benchflow.jobs.lift import lift_lines
 from pytest_benchflow.jobs.order import Backlog, PlannedWork, past_durations
 from pytest_benchflow.jobs.statistics import summarise
 from pytest_benchflow.jobs.store import JobFolder
 from pytest_benchflow.jobs.tables import summary_lines
-from pytest_benchflow.plugin.channel import Plugin
-from pytest_benchflow.plugin.reporting.explain import plain
-from pytest_benchflow.plugin.reporting.outputs import write_outputs
-from pytest_benchflow.plugin.reporting.progress import Progress
+from pytest_benchflow.plugin import channel, compat
+from pytest_benchflow.plugin.reporting.explain import printable
+from pytest_benchflow.plugin.reporting.outputs import SummaryLine, write_outputs
+from pytest_benchflow.plugin.reporting.progress import ProgressDisplay
 from pytest_benchflow.plugin.reporting.results import PlannedItem, SessionResults
-
-if TYPE_CHECKING:
-    from pytest_benchflow.plugin.scheduling.workers import Workers
-    from pytest_benchflow.plugin.session import BenchSession
+from pytest_benchflow.plugin.signals import Interrupts
 
 #: The backends whose sandboxes take this machine's memory.
-_ON_THIS_HOST = ("docker", "podman", "local")
-_BEFORE_IMAGE = ("preflight", "build")
+_BACKENDS_ON_THIS_HOST = ("docker", "podman", "local")
+_PHASES_BEFORE_IMAGE_IS_BUILT = ("preflight", "build")
+_BYTES_PER_MB = 2**20
 
 
-class Controller(Plugin):
-    def __init__(self, run: BenchSession) -> None:
-        self.config, self.settings, self.interrupts = run.config, run.settings, run.interrupts
-        self.tally = SessionResults([])
+class Controller(compat.HooksOnlyPlugin):
+    """The plugin that sees the whole run. Progress reaches it in messages, and results in test reports."""
+
+    def __init__(
+        self, config: pytest.Config, settings: EvaluationConfig, interrupts: Interrupts, progress_sec: float
+    ) -> None:
+        self.config = config
+        self.settings = settings
+        self.interrupts = interrupts
+        self.results = SessionResults([])
         self.job: JobFolder | None = None
-        #: The folder of each rollout that has begun, by node id.
-        self.folders: dict[str, str] = {}
-        self.progress = Progress(run.config, run.progress_sec, self._count)
-        self._began = datetime.now(UTC)
-        self._accepted = False
-        self._passed_over = 0
+        #: The name of the folder of each rollout that has begun, by node id.
+        self.rollout_folders: dict[str, str | None] = {}
+        self.progress = ProgressDisplay(config, progress_sec, self._done_count_text)
+        self._started_at = datetime.now(UTC)
+        self._job_planned = False
+        self._unselected_tasks = 0
         self._baseline: list[RolloutResult] | None = None
         self._backlog: Backlog | None = None
-        self._positions: dict[str, int] = {}
-        self._closing: list[tuple[bool, str]] = []
-        run.config.add_cleanup(self.progress.close)
+        self._backlog_indices: dict[str, int] = {}
+        #: What the summary says after its table. A line that is not ok fails a run that was not cut short.
+        self._closing_lines: list[SummaryLine] = []
+        config.add_cleanup(self.progress.close)
 
-    @cached_property
-    def workers(self) -> Workers:
-        from pytest_benchflow.plugin.scheduling.workers import Workers
+    def plan_job(self, collected: channel.ItemsCollected) -> channel.JobChosen:
+        """Answer a runner that has collected. The first runner's items are the plan for the job."""
+        if not self._job_planned:
+            self._job_planned = True
+            self._unselected_tasks = collected.unselected_tasks
+            self.results = SessionResults(PlannedItem(**fields) for fields in collected.items)
+            if self.results.items:
+                self._choose_job_and_read_baseline()
+        if self.job is None:
+            return channel.JobChosen(None, None)
+        return channel.JobChosen(str(self.job.path), self.job.id)
 
-        workers = Workers(self)
-        self.config.pluginmanager.register(workers, "benchflow-workers")
-        return workers
-
-    def accept(self, plan: dict[str, Any]) -> tuple[str, str] | None:
-        """Take the first runner's plan, and name the job. Returns its folder and id."""
-        if not self._accepted:
-            self._accepted, self._passed_over = True, plan["passed_over"]
-            self.tally = SessionResults(PlannedItem(**slot) for slot in plan["slots"])
-            if self.tally.slots:
-                self._name_job()
-        return (str(self.job.path), self.job.id) if self.job else None
-
-    def adopt(self, node: Any, ids: list[str], plan: dict[str, Any]) -> None:
-        self.workers.adopt(node, ids, self.accept(plan))
-
-    def _name_job(self) -> None:
+    def _choose_job_and_read_baseline(self) -> None:
         try:
             self.job = JobFolder.choose(self.settings)
             if self.settings.baseline:
@@ -79,114 +76,133 @@ class Controller(Plugin):
         except BenchError as error:
             raise pytest.UsageError(str(error)) from None
 
-    def backlog(self, nodeids: list[str]) -> Backlog:
-        """These items, longest first. `--ff` and `--nf` keep the order that they gave."""
-        slots = [self.tally.slots[nodeid] for nodeid in nodeids]
-        ordered = self.config.getoption("failedfirst", False) or self.config.getoption("newfirst", False)
-        works = [
-            PlannedWork(slot.task, slot.agent, slot.image, 0 if ordered else slot.limit_sec) for slot in slots
-        ]
-        self._positions = {nodeid: index for index, nodeid in enumerate(nodeids)}
-        self._backlog = Backlog(works, {} if ordered else past_durations(self.settings.jobs_dir))
+    def make_backlog(self, nodeids: list[str]) -> Backlog:
+        """Return a queue of indices into `nodeids`, longest first. `--ff` and `--nf` keep their own order."""
+        keep_order = self.config.getoption("failedfirst", False) or self.config.getoption("newfirst", False)
+        works = []
+        for nodeid in nodeids:
+            item = self.results.items[nodeid]
+            works.append(PlannedWork(item.task, item.agent, item.image, 0 if keep_order else item.limit_sec))
+        self._backlog_indices = {nodeid: index for index, nodeid in enumerate(nodeids)}
+        self._backlog = Backlog(works, {} if keep_order else past_durations(self.settings.jobs_dir))
         return self._backlog
 
     def warn_of_memory(self, at_once: int) -> None:
-        slots = [slot for slot in self.tally.unfinished() if slot.sandbox in _ON_THIS_HOST]
-        largest = sorted((slot.memory_mb for slot in slots), reverse=True)[:at_once]
-        host_mb = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2**20
+        """Print a warning if the `at_once` largest sandboxes could take more memory than this machine has."""
+        items = [item for item in self.results.unfinished() if item.sandbox in _BACKENDS_ON_THIS_HOST]
+        largest = sorted((item.memory_mb for item in items), reverse=True)[:at_once]
+        host_mb = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // _BYTES_PER_MB
         if len(largest) > 1 and sum(largest) > host_mb:
             text = (
                 f"warning: {len(largest)} sandboxes at once may take {sum(largest):,} MB, and this machine "
                 f"has {host_mb:,} MB. An agent that is killed for memory loses its task. Run fewer at once."
             )
-            self.progress.say([text])
+            self.progress.write_lines([text])
 
-    def hear(self, kind: str, key: str, *rest: Any) -> None:
-        """A runner's message, on whichever thread carried it."""
-        if kind in ("uses", "clean"):
-            # Only a worker can die and leave its sandboxes to the controller.
+    def receive(self, message: channel.RunnerMessage) -> None:
+        """Handle a runner's message, on whichever thread carried it."""
+        if isinstance(message, channel.BackendUsed | channel.SandboxesSwept):
+            # These matter only from a worker, which can die and leave its sandboxes: see `WorkerSupervisor`.
             return
-        if kind == "begin":
-            title, self.folders[key] = rest
-            self.progress.begin(key, title)
-        else:
-            getattr(self.progress, kind)(key, *rest)
-        built = kind == "end" or (kind == "phase" and rest[0] not in _BEFORE_IMAGE)
-        if built and self._backlog is not None and key in self._positions:
-            self._backlog.built(self._positions[key])
+        if isinstance(message, channel.RolloutBegan):
+            self.rollout_folders[message.key] = message.folder
+        self.progress.update(message)
+        if _is_past_build(message) and self._backlog is not None and message.key in self._backlog_indices:
+            self._backlog.built(self._backlog_indices[message.key])
 
-    def _count(self) -> str:
-        planned = sum(not slot.skipped for slot in self.tally.slots.values())
-        return f"{len(self.tally.results)} of {planned} done, " if planned else ""
+    def _done_count_text(self) -> str:
+        planned = [item for item in self.results.items.values() if not item.skipped]
+        return f"{len(self.results.finished)} of {len(planned)} done, " if planned else ""
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Take from a report what `Runner.pytest_runtest_makereport` attached to it."""
         if refusal := getattr(report, "bench_refusal", None):
             raise pytest.UsageError(refusal)
-        if result := self.tally.add(report):
+        if result := self.results.add(report):
             self.config.hook.pytest_bench_result(config=self.config, nodeid=report.nodeid, result=result)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
-        """After the workers have gone, and before the terminal's summary."""
+        """Write the outputs and set the exit code, after the workers have gone and before the summary."""
         yield
         self.progress.close()
         status = session.exitstatus
-        if status == pytest.ExitCode.NO_TESTS_COLLECTED and self._passed_over:
-            self._closing.append(
-                (True, f"None of the {self._passed_over} tasks is changed or in this shard.")
-            )
+        if status == pytest.ExitCode.NO_TESTS_COLLECTED and self._unselected_tasks:
+            text = f"None of the {self._unselected_tasks} tasks is changed or in this shard."
+            self._closing_lines.append(SummaryLine(text))
             session.exitstatus = pytest.ExitCode.OK
         if self.config.getoption("setuponly", False) or status == pytest.ExitCode.USAGE_ERROR:
             return
-        if self.settings.shard and self._accepted and session.exitstatus == pytest.ExitCode.OK:
+        if self.settings.shard and self._job_planned and session.exitstatus == pytest.ExitCode.OK:
             self._record_empty_shard(session)
         if self.job is None:
             return
-        ended = status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-        self.config.hook.pytest_bench_job_finished(
-            config=self.config, results=list(self.tally.results.values())
-        )
-        if self.tally.results:
-            self._closing += write_outputs(self.settings, self.tally, self.job.path, interrupted=not ended)
-        verdict = self.tally.judge(self.settings, self._baseline, session.testsfailed) if ended else None
-        if verdict:
-            self._closing += [(True, note) for note in verdict.notes] + [
-                (False, why) for why in verdict.problems
-            ]
-            if verdict.ok:
-                self._closing.append((True, "The job passed its gates."))
-                session.exitstatus = pytest.ExitCode.OK
-        if ended and not all(good for good, _ in self._closing):
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        ran_to_end = status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        results = list(self.results.finished.values())
+        self.config.hook.pytest_bench_job_finished(config=self.config, results=results)
+        if self.results.finished:
+            self._closing_lines += write_outputs(
+                self.settings, self.results, self.job.path, interrupted=not ran_to_end
+            )
+        if ran_to_end:
+            self._apply_gates(session)
+            if not all(line.ok for line in self._closing_lines):
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _apply_gates(self, session: pytest.Session) -> None:
+        """Add the verdict of any gates to the summary. A job that passes them exits 0 despite red items."""
+        verdict = self.results.check_gates(self.settings, self._baseline, session.testsfailed)
+        if verdict is None:
+            return
+        self._closing_lines += [SummaryLine(note) for note in verdict.notes]
+        self._closing_lines += [SummaryLine(problem, ok=False) for problem in verdict.problems]
+        if verdict.ok:
+            self._closing_lines.append(SummaryLine("The job passed its gates."))
+            session.exitstatus = pytest.ExitCode.OK
 
     def _record_empty_shard(self, session: pytest.Session) -> None:
-        """Without a job, `merge` could not tell a shard that had nothing to run from one that was lost."""
-        if self.folders or self.tally.unfinished():
+        """Store a job for a shard that had nothing to run, so that `merge` can tell it from a lost one."""
+        if self.rollout_folders or self.results.unfinished():
             return
         try:
-            (self.job or JobFolder.choose(self.settings)).plan([], self.settings.shard)
+            job = self.job or JobFolder.choose(self.settings)
+            job.plan([], self.settings.shard)
         except BenchError as error:
-            self._closing.append((False, str(error)))
+            self._closing_lines.append(SummaryLine(str(error), ok=False))
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        lines = list(self._closing)
-        if self.job and self.folders:
-            unfinished = self.tally.unfinished()
-            table = summary_lines(summarise(self.tally.results.values(), unfinished))
-            table += lift_lines(self.tally.results.values())
-            lines = [*((True, line) for line in table), (True, f"Job: {self.job.path}"), *lines]
-            if self.settings.resume:
-                kept = sum(each.started_at < self._began for each in self.tally.results.values())
-                ran = len(self.tally.results) - kept
-                lines.append(
-                    (True, f"Resumed {self.job.path.name}: {kept} from earlier runs, {ran} run now.")
-                )
-            if unfinished:
-                again = f"--bench-resume --bench-job={self.job.path.name}"
-                lines.append((True, f"{len(unfinished)} did not finish. To go on, run again with: {again}"))
+        lines = self._closing_lines
+        if self.job and self.rollout_folders:
+            texts_before, texts_after = self._score_table(self.job), self._resume_notes(self.job)
+            lines = [*map(SummaryLine, texts_before), *lines, *map(SummaryLine, texts_after)]
         if lines:
             terminalreporter.write_sep("=", "benchflow")
-        for good, line in lines:
-            terminalreporter.write_line(plain(line), red=not good)
+        for line in lines:
+            terminalreporter.write_line(printable(line.text), red=not line.ok)
+
+    def _score_table(self, job: JobFolder) -> list[str]:
+        results = self.results.finished.values()
+        table = summary_lines(summarise(results, self.results.unfinished()))
+        return [*table, *lift_lines(results), f"Job: {job.path}"]
+
+    def _resume_notes(self, job: JobFolder) -> list[str]:
+        """Say how much of a resumed job ran now, and how to finish a job that is not finished."""
+        notes = []
+        if self.settings.resume:
+            results = self.results.finished.values()
+            earlier = len([result for result in results if result.started_at < self._started_at])
+            now = len(results) - earlier
+            notes.append(f"Resumed {job.path.name}: {earlier} from earlier runs, {now} run now.")
+        if unfinished := self.results.unfinished():
+            options = f"--bench-resume --bench-job={job.path.name}"
+            notes.append(f"{len(unfinished)} did not finish. To go on, run again with: {options}")
+        return notes
+
+
+def _is_past_build(message: channel.ProgressMessage) -> bool:
+    """Whether the message shows that a rollout is no longer building its image."""
+    if isinstance(message, channel.PhaseBegan):
+        return message.phase not in _PHASES_BEFORE_IMAGE_IS_BUILT
+    return isinstance(message, channel.RolloutEnded)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_benchflow.plugin.channel import activate
+from pytest_benchflow.plugin import compat
+from pytest_benchflow.plugin.activation import activate
 
 if TYPE_CHECKING:
     from pytest_benchflow.core.backend import SandboxProvider
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 
 def _item(request: pytest.FixtureRequest) -> BenchItem:
+    """Return the task's item that asks for a fixture. An ordinary test that asks for it fails."""
     from pytest_benchflow.plugin.items import BenchItem
 
     if not isinstance(request.node, BenchItem):
@@ -27,12 +29,13 @@ def _item(request: pytest.FixtureRequest) -> BenchItem:
 
 
 class ItemFixtures:
-    """What a task's item depends on. A `conftest.py` above the task can override or wrap each."""
+    """The fixtures that a task's item uses. A `conftest.py` above the task can override or wrap each."""
 
     @pytest.fixture
     def bench_task(self, request: pytest.FixtureRequest) -> Task:
         """The item's task, loaded."""
-        return _item(request).load()
+        item = _item(request)
+        return activate(request.config).runner.load_task(item)
 
     @pytest.fixture
     def bench_agent(self, request: pytest.FixtureRequest) -> str:
@@ -55,7 +58,9 @@ class ItemFixtures:
         """Runs the item's rollout and gives its result. Without a reward, the item is an error."""
         if request.config.getoption("setuponly", False):
             return None
-        return _item(request).roll_out(bench_task, bench_agent, bench_sandbox)
+        item = _item(request)
+        inputs = item.configure_rollout(bench_task, bench_agent, bench_sandbox)
+        return activate(request.config).runner.run_rollout(item, inputs)
 
 
 def _open_bench(request: pytest.FixtureRequest) -> Bench:
@@ -67,6 +72,8 @@ def _open_bench(request: pytest.FixtureRequest) -> Bench:
 
 
 class BenchFixture:
+    """The plugin that holds the `bench` fixture, so that `add_fixtures` can leave it out."""
+
     @pytest.fixture
     def bench(self, request: pytest.FixtureRequest) -> Bench:
         """Blocking access to tasks: bench.open(task) gives a live sandbox, and bench.run(task) a result."""
@@ -74,6 +81,8 @@ class BenchFixture:
 
 
 class SandboxFixture:
+    """The plugin that holds the `sandbox` fixture, so that `add_fixtures` can leave it out."""
+
     @pytest.fixture
     def sandbox(self, request: pytest.FixtureRequest) -> Iterator[BlockingSandbox]:
         """A live sandbox of the task in the test's bench_task(path) mark."""
@@ -86,18 +95,16 @@ class SandboxFixture:
 
 
 def add_fixtures(session: pytest.Session) -> None:
-    """`bench` and `sandbox` are common words, so they are offered only where nothing else has them."""
-    scope = session if pytest.version_tuple >= (8, 1) else ""
+    """Register `bench` and `sandbox`, each only if nothing else has its name, since both are common words."""
     for name, holder in (("bench", BenchFixture), ("sandbox", SandboxFixture)):
-        if not session._fixturemanager.getfixturedefs(name, scope):  # type: ignore[arg-type]
+        if not compat.has_global_fixture(session, name):
             session.config.pluginmanager.register(holder(), f"benchflow-{name}")
 
 
 def uses_fixtures(item: pytest.Item) -> bool:
     """Whether an ordinary test asks for our `bench` or `sandbox`, rather than for a namesake."""
-    definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
-    return any(
-        definitions[name][-1].func.__module__ == __name__
-        for name in ("bench", "sandbox")
-        if definitions.get(name)
-    )
+    for name in ("bench", "sandbox"):
+        function = compat.fixture_function(item, name)
+        if function is not None and function.__module__ == __name__:
+            return True
+    return False

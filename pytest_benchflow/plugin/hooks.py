@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pytest_benchflow.plugin import arguments, fixtures, gc_tuning, hookspecs, recognise
-from pytest_benchflow.plugin.channel import CHANNEL, RUN, activate
+from pytest_benchflow.plugin import activation, arguments, compat, fixtures, hookspecs, recognise
 from pytest_benchflow.plugin.options import SOURCES
 
 
 class JobDirectory(pytest.Directory):
-    """A job's folder holds Python that agents wrote, and nothing to collect."""
+    """The collector of a job's folder. It collects nothing, since agents wrote any Python there."""
 
     def collect(self) -> list[pytest.Item]:
         return []
@@ -34,8 +32,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None, None, None]:
-    arguments.drop_short_values(early_config, args)
-    recognise.shield_initial_conftests(early_config)
+    """Keep tasks' conftests from loading. Add the short forms last, so that a suite's own options win."""
+    arguments.drop_short_form_values(early_config, args)
+    recognise.block_initial_conftests(early_config)
     try:
         return (yield)
     finally:
@@ -55,54 +54,57 @@ def pytest_sessionstart(session: pytest.Session) -> Generator[None, None, None]:
         recognise.refuse_inner_paths(config)
     # Bad values are refused here, before xdist starts its workers.
     if arguments.from_command_line(config) or arguments.from_ini(config, SOURCES):
-        activate(config).start()
+        activation.activate(config).prepare_collection()
     yield
     fixtures.add_fixtures(session)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> Generator[None, Any, Any]:
-    with (
-        recognise.without_default_norecursedirs(config)
-        if recognise.recognise(collection_path)
-        else nullcontext()
-    ):
+    """Keep pytest from passing over a task for having a name such as `build`."""
+    if not recognise.recognise(collection_path):
+        return (yield)
+    with recognise.without_default_norecursedirs(config):
         return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collect_directory(path: Path, parent: pytest.Collector) -> pytest.Collector | None:
-    if found := recognise.recognise(path):
-        gc_tuning.begin_loading(parent.config)
+    """Collect a task's folder, or a job's, as a whole, so that pytest imports none of its Python."""
+    if manifest := recognise.recognise(path):
+        activation.slow_gc(parent.config)
         from pytest_benchflow.plugin.collection.tasks import TaskDirectory
 
-        recognise.shield(parent.config, path)
-        return TaskDirectory.of(parent, found)
+        compat.block_conftest(parent.config, path)
+        return TaskDirectory.from_manifest(parent, manifest)
     if recognise.is_job(path):
-        recognise.shield(parent.config, path)
+        compat.block_conftest(parent.config, path)
         return JobDirectory.from_parent(parent, path=path)
     return None
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_finish(session: pytest.Session) -> None:
-    if RUN in session.config.stash or any(map(fixtures.uses_fixtures, session.items)):
-        activate(session.config).collected(session)
-    gc_tuning.end_loading()
+    if activation.is_active(session.config) or any(map(fixtures.uses_fixtures, session.items)):
+        activation.activate(session.config).finish_collection(session)
+    activation.freeze_and_restore_gc()
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
-    node.workerinput[CHANNEL] = node.gateway.newchannel()
+    compat.open_channel(node)
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_node_collection_finished(node: Any, ids: list[str]) -> None:
-    """The controller collects nothing. A worker that found tasks has said so by now."""
-    channel = node.workerinput[CHANNEL]
+    """Learn whether the run has tasks, in xdist's controlling process, which collects nothing itself.
+
+    A worker that needs the plugin has sent its `ItemsCollected` message by now.
+    """
+    channel = compat.channel_to_worker(node)
     try:
-        plan = channel.receive(timeout=0)
+        message = channel.receive(timeout=0)
     except (channel.TimeoutError, EOFError):
         return
-    activate(node.config).adopt(node, ids, plan)
-    gc_tuning.end_loading()
+    activation.activate(node.config).add_worker(node, ids, message)
+    activation.freeze_and_restore_gc()

@@ -2,6 +2,15 @@
 
 The rollout runs in a fixture, so that a fault is a JUnit `<error>`. The body holds the reward against the
 threshold, so that a low one is a `<failure>`.
+
+In setup, the `bench_rollout` fixture (`fixtures.py`) makes two calls:
+
+1. `BenchItem.configure_rollout` applies the other fixtures and the user's hook to the item's case.
+2. `Runner.run_rollout` (`runner.py`) runs `BenchItem.run_case` on the event loop's thread, and waits for it.
+   It gives the result to `BenchItem.record_result`, which sets the JUnit properties and makes a rollout
+   without a reward an error.
+
+The body is `BenchItem.check_result`, which passes or fails the item.
 """
 
 from __future__ import annotations
@@ -13,81 +22,107 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import pytest
 
 from pytest_benchflow.core.backend import SandboxProvider
-from pytest_benchflow.core.errors import BenchError, TaskError
+from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.plan import Case
-from pytest_benchflow.plugin.channel import activate
-from pytest_benchflow.plugin.collection.task_summary import TaskSummary
-from pytest_benchflow.plugin.reporting.explain import explain, plain, properties
+from pytest_benchflow.plugin import compat
+from pytest_benchflow.plugin.reporting.explain import explain, junit_properties, printable
+from pytest_benchflow.plugin.task_summary import TaskSummary
 from pytest_benchflow.tasks.load import load_task
 from pytest_benchflow.tasks.model import Task
 
 if TYPE_CHECKING:
     from pytest_benchflow.jobs.store import JobFolder
-    from pytest_benchflow.plugin.collection.tasks import TaskFile
     from pytest_benchflow.rollout.attempt import CallerContext
 
-_FIXTURES = pytest.StashKey[Any]()
+_FIXTURE_INFO = pytest.StashKey[Any]()
 
 
 class TaskWarning(pytest.PytestWarning):
-    """A task loaded, with something in it that its author should look at."""
+    """A warning that a task loaded, but has something in it that its author should look at."""
+
+
+class RolloutInputs(NamedTuple):
+    """What an item's rollout starts from. A `task` or a `provider` replaces the one that the case names."""
+
+    case: Case
+    task: Task | None = None
+    provider: SandboxProvider | None = None
 
 
 def _body(request: pytest.FixtureRequest, bench_rollout: RolloutResult) -> None:
-    request.node.judge(bench_rollout)
+    """The test function of every `BenchItem`."""
+    request.node.check_result(bench_rollout)
 
 
 class BenchItem(pytest.Function):
-    parent: TaskFile
+    """The pytest item that runs one rollout of a task, and passes or fails by its reward."""
+
+    #: A collector from `collection/`. Its `hooks` are those of the conftest files above the task.
+    parent: Any
     case: Case
-    outline: TaskSummary
-    #: The rollout, where it was started ahead of the item's turn.
-    pending: Future[RolloutResult] | None = None
-    #: From the end of the rollout to the end of the item.
+    task_summary: TaskSummary
+    #: The rollout, from its start until the item waits for it. `overlap.py` starts it before the item's turn.
+    started_rollout: Future[RolloutResult] | None = None
+    #: Set from the end of the rollout to the end of the item.
     result: RolloutResult | None = None
-    #: Why the whole run must stop.
+    #: The message of a usage error that must stop the whole run.
     refusal: str | None = None
 
     @classmethod
-    def of(cls, parent: TaskFile, case: Case, outline: TaskSummary) -> Self:
+    def from_case(cls, parent: pytest.Collector, case: Case, task_summary: TaskSummary) -> Self:
+        """Make the item of one case."""
         # Working out an item's fixtures is slow, and the answer is the same for all tasks of a folder.
-        shared = parent.listchain()[-3].stash
-        known = shared.get(_FIXTURES, None)
-        info = known and replace(known, names_closure=list(known.names_closure))
-        item = cls.from_parent(parent, name=case.name, callobj=_body, fixtureinfo=info)
-        if known is None:
-            shared[_FIXTURES] = replace(item._fixtureinfo, names_closure=list(item.fixturenames))
-        item.case, item.outline = case, outline
+        # The chain of a task's collectors ends with that folder, the task's own folder and its manifest.
+        folder_stash = parent.listchain()[-3].stash
+        if _FIXTURE_INFO in folder_stash:
+            info = compat.copy_fixture_info(folder_stash[_FIXTURE_INFO])
+            item = cls.from_parent(parent, name=case.name, callobj=_body, fixtureinfo=info)
+        else:
+            item = cls.from_parent(parent, name=case.name, callobj=_body)
+            folder_stash[_FIXTURE_INFO] = compat.fixture_info(item)
+        item.case = case
+        item.task_summary = task_summary
         if case.skip:
             item.add_marker(pytest.mark.skip(reason=case.skip))
         return item
 
     @property
     def folder(self) -> Path:
+        """The task's folder."""
         return self.case.task_path
 
     @property
     def title(self) -> str:
-        return plain(f"{self.path.parent.name}::{self.name}")
+        """The item's short name, `TASK::CASE`, for progress lines and the heading of a failure."""
+        return printable(f"{self.path.parent.name}::{self.name}")
 
     @property
     def planned(self) -> bool:
-        """False for an item that a mark is already known to skip."""
-        conditions = [condition for mark in self.iter_markers("skipif") for condition in mark.args]
-        return not self.get_closest_marker("skip") and not any(condition is True for condition in conditions)
+        """Whether the job expects this rollout. It does not if a mark is already known to skip the item."""
+        if self.get_closest_marker("skip"):
+            return False
+        for mark in self.iter_markers("skipif"):
+            if any(condition is True for condition in mark.args):
+                return False
+        return True
 
     def reportinfo(self) -> tuple[str, int, str]:
-        return plain(str(self.path)), 0, self.title
+        return printable(str(self.path)), 0, self.title
 
-    def slot(self) -> dict[str, Any]:
-        """What the controller knows of this item: see `tally.Slot`."""
-        case, config, outline = self.case, self.case.config, self.outline
+    def planned_fields(self) -> dict[str, Any]:
+        """Describe the item for the controller, as the fields of a `reporting.results.PlannedItem`."""
+        case = self.case
+        config = case.config
+        summary = self.task_summary
+        uses_prebuilt_image = summary.prebuilt and not config.build
+        agent_sec = config.scaled("agent", config.agent_timeout_sec or summary.agent_sec)
+        verifier_sec = config.scaled("verifier", summary.verifier_sec)
         return {
             "nodeid": self.nodeid,
             "title": self.title,
@@ -98,93 +133,92 @@ class BenchItem(pytest.Function):
             "control": case.control,
             "expected": case.expected,
             "skipped": not self.planned,
-            **{key: getattr(config, key) for key in ("model", "variant", "skill_mode", "trial", "sandbox")},
-            "image": (not config.build and outline.prebuilt) or str(self.folder),
-            "limit_sec": config.scaled("agent", config.agent_timeout_sec or outline.agent_sec)
-            + config.scaled("verifier", outline.verifier_sec),
-            "memory_mb": config.memory_mb or outline.memory_mb,
+            "model": config.model,
+            "variant": config.variant,
+            "skill_mode": config.skill_mode,
+            "trial": config.trial,
+            "sandbox": config.sandbox,
+            "image": summary.prebuilt if uses_prebuilt_image else str(self.folder),
+            "limit_sec": agent_sec + verifier_sec,
+            "memory_mb": config.memory_mb or summary.memory_mb,
         }
 
     def show_warnings(self) -> None:
-        """For `--collect-only`, which has no item to fail where warnings are errors."""
+        """Issue the task's warnings under `--collect-only`. If warnings are errors, no item runs to fail."""
         with suppress(TaskWarning):
-            self._warn(self.outline.warnings)
+            self._warn(self.task_summary.warnings)
 
     def _warn(self, texts: Iterable[str]) -> None:
         for text in texts:
-            warnings.warn_explicit(TaskWarning(plain(text)), None, plain(str(self.path)), 1)
+            warnings.warn_explicit(TaskWarning(printable(text)), None, printable(str(self.path)), 1)
 
-    def load(self) -> Task:
+    def load_task(self) -> Task:
+        """Load the task and issue its warnings. Raises `TaskError`, or fails if warnings are errors."""
         try:
             task = load_task(self.folder)
             self._warn(task.warnings)
-        except (TaskError, TaskWarning) as error:
-            problem = error
+        except TaskWarning as warning:
+            problem = f"TaskWarning: {warning}"
         else:
             return task
-        if isinstance(problem, TaskWarning):
-            raise _failure(f"TaskWarning: {problem}")
-        if not self.config.getoption("setuponly", False):
-            # This starts nothing. It puts the fault on record in the job.
-            self._await(self.case)
-        raise _failure(str(problem))
+        raise failure(problem)
 
     def provider(self) -> SandboxProvider:
-        return activate(self.config).runner.provider(self.case.config)
+        """Return the backend that the item's settings name, or fail the item."""
+        from pytest_benchflow.rollout.attempt import provider_for
 
-    def roll_out(self, task: Task, agent: str, provider: SandboxProvider) -> RolloutResult:
         config = self.case.config
-        tables = {name: copy.copy(value) for name, value in config if isinstance(value, dict | list)}
-        config = config.model_copy(update={**tables, "agent": agent})
-        replaced = provider is not self.provider()
-        if replaced:
+        try:
+            return provider_for(config)
+        except BenchError as error:
+            problem = str(error)
+        pytest.fail(problem, pytrace=False)
+
+    def configure_rollout(self, task: Task, agent: str, provider: SandboxProvider) -> RolloutInputs:
+        """Apply the values of the item's fixtures, then `pytest_bench_configure_rollout`, to its case."""
+        config = self.case.config
+        # The hook may change these in place, and other cases share them.
+        containers = {name: copy.copy(value) for name, value in config if isinstance(value, dict | list)}
+        config = config.model_copy(update={**containers, "agent": agent})
+        provider_was_replaced = provider is not self.provider()
+        if provider_was_replaced:
             config.sandbox = provider.name
-        if self.pending is None:
+        if self.started_rollout is None:
             self.parent.hooks.pytest_bench_configure_rollout(item=self, task=task, rollout=config)
         case = replace(self.case, template=config, changes={})
-        return self._await(case, task, provider if replaced else None)
+        return RolloutInputs(case, task, provider if provider_was_replaced else None)
 
-    async def execute(self, job: JobFolder, case: Case, caller: CallerContext) -> RolloutResult:
-        """On the runner's loop."""
+    async def run_case(self, job: JobFolder, case: Case, caller: CallerContext) -> RolloutResult:
+        """Run the rollout, or take its result from a resumed job. `HostedItem` runs it in another way."""
         from pytest_benchflow.jobs.execute import run_case
 
         return await run_case(job, case, caller)
 
-    def _await(
-        self, case: Case, task: Task | None = None, provider: SandboxProvider | None = None
-    ) -> RolloutResult:
-        runner = activate(self.config).runner
-        self.refusal = runner.open_job(self.session)
-        if self.refusal:
-            raise _failure(self.refusal)
-        if self.pending is None:
-            self.pending = runner.start(self, case, task, provider)
-        if runner.starting_ahead:
-            pytest.skip("started")
-        pending, self.pending = self.pending, None
-        try:
-            result = self.result = runner.result(pending)
-        except BenchError as error:
-            problem = str(error)
-        else:
-            activate(self.config).interrupts.hold()
-            ours = dict(properties(result))
-            self.user_properties[:] = [*ours.items(), *(p for p in self.user_properties if p[0] not in ours)]
-            if result.scored:
-                return result
-            problem = explain(result)
-        raise _failure(problem)
-
-    def judge(self, result: RolloutResult) -> None:
+    def record_result(self, result: RolloutResult) -> None:
+        """Keep the result for the item's reports and JUnit properties. Without a reward, fail the setup."""
+        self.result = result
+        ours = junit_properties(result)
+        our_names = {name for name, _ in ours}
+        others = [entry for entry in self.user_properties if entry[0] not in our_names]
+        self.user_properties[:] = [*ours, *others]
         if not result.scored:
-            raise _failure(explain(result))
+            raise failure(explain(result))
+
+    def check_result(self, result: RolloutResult) -> None:
+        """Fail the item unless the outcome is the expected one. `pytest_bench_verdict` can overrule that."""
+        if not result.scored:
+            raise failure(explain(result))
         verdict = self.parent.hooks.pytest_bench_verdict(item=self, result=result)
-        if verdict is None and result.outcome != result.expected:
-            raise _failure(explain(result))
-        if verdict is not None and verdict is not True:
-            raise _failure(explain(result, verdict or "pytest_bench_verdict refused this rollout"))
+        if verdict is None:
+            if result.outcome != result.expected:
+                raise failure(explain(result))
+        elif verdict is not True:
+            raise failure(explain(result, verdict or "pytest_bench_verdict refused this rollout"))
 
 
-def _failure(message: str) -> BaseException:
-    """Never raised inside an `except`, where pytest would print the chain of causes."""
-    return pytest.fail.Exception(plain(message), pytrace=False)
+def failure(message: str) -> BaseException:
+    """Return the exception that fails an item with this text and no traceback.
+
+    Do not raise it inside an `except`, where pytest would print the chain of causes.
+    """
+    return pytest.fail.Exception(printable(message), pytrace=False)

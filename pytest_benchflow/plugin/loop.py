@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 
 class LoopThread:
+    """An event loop that runs on its own thread from the start. Its methods are for other threads."""
+
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(ThreadPoolExecutor(MAX_THREADS, "benchflow-io"))
@@ -29,30 +31,35 @@ class LoopThread:
         self._thread.start()
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        """Unlike `run_coroutine_threadsafe`'s, this future ends only when the work has cleaned up."""
+        """Start a coroutine on the loop, and return the future of its result.
+
+        Unlike `run_coroutine_threadsafe`'s, this future ends only when the work has cleaned up.
+        """
         future: Future[T] = Future()
 
-        async def guard() -> None:
+        async def run_work() -> None:
             # `pytest.fail` in a user's callback and `sys.exit` must reach the caller, not end the loop.
             try:
                 future.set_result(await work)
             except BaseException as error:
                 future.set_exception(error)
 
-        def forget(_: object) -> None:
+        def on_task_done(_: object) -> None:
+            # A task that is cancelled before its first step has never awaited `work`.
             work.close()
             if not future.done():
                 future.set_exception(asyncio.CancelledError())
             del self._tasks[future]
 
-        def begin() -> None:
-            self._tasks[future] = self._loop.create_task(guard())
-            self._tasks[future].add_done_callback(forget)
+        def create_task() -> None:
+            self._tasks[future] = self._loop.create_task(run_work())
+            self._tasks[future].add_done_callback(on_task_done)
 
-        self._loop.call_soon_threadsafe(begin)
+        self._loop.call_soon_threadsafe(create_task)
         return future
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the loop, and wait for its result."""
         if threading.current_thread() is self._thread:
             work.close()
             raise RuntimeError(
@@ -61,50 +68,59 @@ class LoopThread:
         return self.result(self.start(work))
 
     def result(self, future: Future[T]) -> T:
-        self.first_of([future])
+        """Wait for a future from `start`, as `wait_for_any` does, and return its result."""
+        self.wait_for_any([future])
         return future.result()
 
-    def first_of(self, futures: Collection[Future[T]]) -> set[Future[T]]:
-        """Wait for any to end. An interrupt or a timeout cancels them all, and waits for their cleanup."""
+    def wait_for_any(self, futures: Collection[Future[T]]) -> set[Future[T]]:
+        """Wait until one of the futures has ended, and return those that have.
+
+        An exception during the wait, such as an interrupt or pytest-timeout's, cancels them all and waits for
+        their cleanup.
+        """
         try:
-            while not (done := wait(futures, _WAKE_SEC, FIRST_COMPLETED).done):
-                pass
+            while True:
+                done = wait(futures, _WAKE_SEC, FIRST_COMPLETED).done
+                if done:
+                    return done
         except BaseException:
             self.cancel(futures)
             raise
-        return done
 
     def unfinished(self) -> set[Future[Any]]:
-        async def listed() -> set[Future[Any]]:
+        """Return the futures of all work that was started and has not ended."""
+
+        async def list_others() -> set[Future[Any]]:
             return {future for future, task in self._tasks.items() if task is not asyncio.current_task()}
 
-        return self.call(listed())
+        return self.call(list_others())
 
     def cancel(self, futures: Collection[Future[Any]]) -> None:
-        """Cancel these, and wait until they have stopped."""
-        doomed = list(futures)
+        """Cancel the futures' work, and wait up to `STOP_TIMEOUT_SEC` until it has stopped."""
+        to_cancel = list(futures)
 
-        def interrupt() -> None:
-            for future in doomed:
+        def cancel_tasks() -> None:
+            for future in to_cancel:
                 if (task := self._tasks.get(future)) and not task.cancelling():
                     task.cancel()
 
-        self._loop.call_soon_threadsafe(interrupt)
+        self._loop.call_soon_threadsafe(cancel_tasks)
         deadline = time.monotonic() + STOP_TIMEOUT_SEC
-        while wait(doomed, _WAKE_SEC).not_done and time.monotonic() < deadline:
+        while wait(to_cancel, _WAKE_SEC).not_done and time.monotonic() < deadline:
             pass
 
     def close(self) -> None:
-        self.call(self._drain())
+        """Cancel whatever still runs on the loop, and end its thread."""
+        self.call(self._cancel_remaining_tasks())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join(STOP_TIMEOUT_SEC)
         if not self._thread.is_alive():
             self._loop.close()
 
-    async def _drain(self) -> None:
-        strays = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in strays:
+    async def _cancel_remaining_tasks(self) -> None:
+        remaining = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in remaining:
             task.cancel()
-        if strays:
-            await asyncio.wait(strays, timeout=1)
+        if remaining:
+            await asyncio.wait(remaining, timeout=1)
         await self._loop.shutdown_asyncgens()

@@ -1,12 +1,34 @@
-"""The table of options. Each is `--bench-NAME`, the ini key `bench_NAME` and a key of a run file."""
+"""The table of options. Each is `--bench-NAME`, the ini key `bench_NAME` and a key of a run file.
+
+How an option reaches a rollout:
+
+1. `arguments.py` registers each row of the table with pytest, and reads the values back.
+2. `settings.load_settings` puts each value in the field of `EvaluationConfig` that `Option.key` names.
+3. `jobs.plan.Matrix` copies all fields of `RunSettings`, the base of both `EvaluationConfig` and
+   `RolloutConfig`, into the `RolloutConfig` of each case. (`Bench` copies those that were given.)
+
+To add an option:
+
+1. Add a field, with its type and default. In `core/config.py`, add it to `RunSettings` if rollouts read it,
+   or to its base `Conditions` if it can change a reward, so that a resumed job holds it fixed. If it is
+   about the job as a whole, add it to `EvaluationConfig` in `jobs/config.py`.
+2. Add a row to `GROUPS` below.
+3. If a bad value can be found before any rollout runs, but not by the field's type, refuse it in
+   `settings._check_settings`.
+4. Run `UPDATE_DOCS=1 pytest tests/plugin/test_options.py`, which checks the table against the models and
+   rewrites `docs/options.md`.
+"""
 
 from typing import Literal, NamedTuple
 
+#: What an option takes: `one` value, none (a `flag`), or one each time that it is given (the rest).
 #: `pairs` are `K=V` with V as text; in `values`, V is JSON where it can be read as JSON.
 Kind = Literal["one", "flag", "many", "pairs", "values"]
 
 
 class Option(NamedTuple):
+    """One row of the table of options."""
+
     name: str
     metavar: str
     help: str
@@ -16,17 +38,21 @@ class Option(NamedTuple):
 
     @property
     def flag(self) -> str:
+        """Its spelling on the command line."""
         return f"--bench-{self.name}"
 
     @property
     def ini(self) -> str:
+        """Its key in an ini file, which is also its name in pytest's `config.option`."""
         return "bench_" + self.name.replace("-", "_")
 
     @property
     def key(self) -> str:
+        """Its field of `EvaluationConfig`, which is also its key in a run file."""
         return self.field or self.name.replace("-", "_")
 
 
+#: The options that can also be written without `bench-`, as in `--agent`.
 SHORT_FORMS = ("agent", "model", "sandbox")
 #: The options that say what to collect, which are needed before any task is found.
 SOURCES = ("config", "tasks", "dataset", "source-env")

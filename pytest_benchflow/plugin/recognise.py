@@ -3,24 +3,27 @@
 import glob
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
-from types import ModuleType
 from typing import NamedTuple
 
 import pytest
 
 from pytest_benchflow.core.layout import JOB
+from pytest_benchflow.plugin import compat
 from pytest_benchflow.tasks.detect import MANIFESTS, find_manifest
 
 #: Datasets and hosted environments get a folder here, under the rootdir, where the suite's conftest
 #: applies and node ids are stable.
-LINKS = ".benchflow"
-HOSTED = "hosted.json"
+SOURCES_DIR = ".benchflow"
+HOSTED_MANIFEST = "hosted.json"
+
+#: A job's record names the tool that wrote it within this many bytes of its start.
+_JOB_HEADER_BYTES = 200
 
 
 def _find_evals(folder: Path) -> Path | None:
-    """Only `evals/` is collected as a whole, so that a skill's own tests are still found."""
+    """Find a skill's `evals.json`. Only `evals/` is collected as a whole, so its other tests are found."""
     if folder.name != "evals":
         return None
     file = folder / "evals.json"
@@ -28,66 +31,74 @@ def _find_evals(folder: Path) -> Path | None:
 
 
 def _find_hosted(folder: Path) -> Path | None:
-    return folder / HOSTED if folder.parts[-2:-1] == (LINKS,) and (folder / HOSTED).is_file() else None
+    """Find the manifest that `task_sources.py` wrote for a hosted environment."""
+    if folder.parts[-2:-1] != (SOURCES_DIR,):
+        return None
+    file = folder / HOSTED_MANIFEST
+    return file if file.is_file() else None
 
 
 #: For each kind of folder: what finds its manifest (standard library only), and the manifest's collector.
-KINDS: list[tuple[Callable[[Path], Path | None], str]] = [
+_FOLDER_KINDS: list[tuple[Callable[[Path], Path | None], str]] = [
     (find_manifest, "pytest_benchflow.plugin.collection.tasks:TaskFile"),
     (_find_evals, "pytest_benchflow.plugin.collection.evals:EvalsFile"),
     (_find_hosted, "pytest_benchflow.plugin.collection.hosted:HostedFile"),
 ]
 
 #: pytest's own `norecursedirs`, but for hidden folders. Each is a fair name for a task.
-_HABITS = ("*.egg", "_darcs", "build", "CVS", "dist", "node_modules", "venv", "{arch}")
+_DEFAULT_NORECURSEDIRS = ("*.egg", "_darcs", "build", "CVS", "dist", "node_modules", "venv", "{arch}")
 
 
-class Found(NamedTuple):
-    manifest: Path
+class FoundManifest(NamedTuple):
+    """The file that makes a folder a task, a skill's evals or a hosted environment."""
+
+    path: Path
+    #: `MODULE:CLASS` of the collector for this kind of file.
     collector: str
 
 
-def recognise(folder: Path) -> Found | None:
-    return next((Found(manifest, name) for find, name in KINDS if (manifest := find(folder))), None)
+def recognise(folder: Path) -> FoundManifest | None:
+    """Return the folder's manifest, if it is one of the kinds that the plugin collects as a whole."""
+    for find, collector in _FOLDER_KINDS:
+        if path := find(folder):
+            return FoundManifest(path, collector)
+    return None
 
 
 def is_job(folder: Path) -> bool:
-    """Another tool's `job.json` must not hide the tests beside it."""
+    """Whether the folder holds a job of ours. Another tool's `job.json` must not hide the tests beside it."""
     try:
         record = folder / JOB
         if not record.is_file():
             return False
         with record.open("rb") as file:
-            return b'"pytest-benchflow"' in file.read(200)
+            return b'"pytest-benchflow"' in file.read(_JOB_HEADER_BYTES)
     except OSError:
         return False
 
 
-def shield(config: pytest.Config, folder: Path) -> None:
-    """pytest does not import a conftest when a plugin already bears its path as a name."""
-    conftest = os.path.join(folder, "conftest.py")  # noqa: PTH118
-    if os.path.isfile(conftest) and not config.pluginmanager.has_plugin(conftest):  # noqa: PTH113
-        blank = ModuleType("conftest")
-        blank.__file__ = conftest
-        config.pluginmanager.register(blank, conftest)
+def block_initial_conftests(config: pytest.Config) -> None:
+    """Keep pytest, as it starts, from importing any conftest that is inside a task or a job.
 
-
-def shield_initial_conftests(config: pytest.Config) -> None:
-    """At its start pytest loads the conftests of its arguments, their parents and their `test*` children."""
-    tasks: dict[Path, bool] = {}
-    for anchor in _anchors(config):
+    It loads the conftests of its arguments, of their parents and of their `test*` children.
+    """
+    is_whole: dict[Path, bool] = {}
+    for start in _initial_conftest_paths(config):
         inside = False
-        for folder in (*reversed(anchor.parents), anchor):
-            if folder not in tasks:
-                tasks[folder] = _is_closed(config, folder)
-            if inside := inside or tasks[folder]:
-                shield(config, folder)
+        for folder in (*reversed(start.parents), start):
+            if folder not in is_whole:
+                is_whole[folder] = _is_collected_whole(config, folder)
+            inside = inside or is_whole[folder]
+            if inside:
+                compat.block_conftest(config, folder)
 
 
-def _anchors(config: pytest.Config) -> Iterator[Path]:
+def _initial_conftest_paths(config: pytest.Config) -> Iterator[Path]:
+    """Yield each path from which pytest may search upwards for conftests as it starts."""
     here = config.invocation_params.dir
-    names = [str(arg).partition("::")[0] for arg in config.known_args_namespace.file_or_dir]
-    names += [name for pattern in config.getini("testpaths") for name in glob.iglob(pattern, recursive=True)]  # noqa: PTH207
+    names = [str(arg).partition("::")[0] for arg in compat.early_path_arguments(config)]
+    for pattern in config.getini("testpaths"):
+        names += glob.iglob(pattern, recursive=True)  # noqa: PTH207
     for path in {here, *(_absolute(here, name) for name in names)}:
         yield path
         if os.path.isdir(path):  # noqa: PTH112
@@ -95,52 +106,53 @@ def _anchors(config: pytest.Config) -> Iterator[Path]:
 
 
 def _absolute(here: Path, name: str) -> Path:
-    """As pytest does it: without following links."""
+    """Make a path absolute as pytest does: without following links."""
     return Path(os.path.abspath(here / name))  # noqa: PTH100
 
 
-def _is_closed(config: pytest.Config, folder: Path) -> bool:
-    """A project with an ini file of its own, somewhere inside a task, is the user's business."""
+def _is_collected_whole(config: pytest.Config, folder: Path) -> bool:
+    """Whether the folder is a task or a job, whose files pytest must not collect one by one.
+
+    It does not count when the run's ini file is in a folder below it: that is a project of the user's.
+    """
     if config.inipath and folder in config.inipath.parent.parents:
         return False
     return recognise(folder) is not None or is_job(folder)
 
 
 def refuse_inner_paths(config: pytest.Config) -> None:
-    """pytest itself would say no more than "not found"."""
+    """Raise a usage error for an argument inside a task or a job. pytest would only say "not found"."""
     paths = {_absolute(config.invocation_params.dir, arg.partition("::")[0]) for arg in config.args}
-    closed = {
-        folder for folder in {up for path in paths for up in path.parents} if _is_closed(config, folder)
-    }
+    ancestors = {parent for path in paths for parent in path.parents}
+    collected_whole = {folder for folder in ancestors if _is_collected_whole(config, folder)}
     for path in sorted(paths):
-        folder = next((up for up in reversed(path.parents) if up in closed), None)
-        found = folder and recognise(folder)
-        if folder is None or (found and found.manifest == path) or not os.path.lexists(path):
-            continue
-        if not found:
-            raise pytest.UsageError(
-                f"{path} is inside the job {folder}, whose files agents wrote and are never run on the host. "
-                f"To see its results: pytest-benchflow results {folder}"
-            )
-        if path.parent == folder and path.name in MANIFESTS:
-            raise pytest.UsageError(
-                f"{path} is not collected, because {found.manifest.name} beside it is the task's manifest. "
-                f"Run: pytest {found.manifest}"
-            )
+        outermost = next((parent for parent in reversed(path.parents) if parent in collected_whole), None)
+        if outermost is not None and os.path.lexists(path):
+            _refuse_unless_manifest(path, outermost)
+
+
+def _refuse_unless_manifest(path: Path, folder: Path) -> None:
+    """Raise the usage error for `path`, which is inside the task or job `folder`."""
+    manifest = recognise(folder)
+    if manifest is None:
         raise pytest.UsageError(
-            f"{path} is inside the task {folder}, whose files run in its sandbox.\n"
-            f"Run the task: pytest {folder}\n"
-            "To run these files on this machine anyway, add -p no:benchflow."
+            f"{path} is inside the job {folder}, whose files agents wrote and are never run on the host. "
+            f"To see its results: pytest-benchflow results {folder}"
         )
+    if path == manifest.path:
+        return
+    if path.parent == folder and path.name in MANIFESTS:
+        raise pytest.UsageError(
+            f"{path} is not collected, because {manifest.path.name} beside it is the task's manifest. "
+            f"Run: pytest {manifest.path}"
+        )
+    raise pytest.UsageError(
+        f"{path} is inside the task {folder}, whose files run in its sandbox.\n"
+        f"Run the task: pytest {folder}\n"
+        "To run these files on this machine anyway, add -p no:benchflow."
+    )
 
 
-@contextmanager
-def without_default_norecursedirs(config: pytest.Config) -> Iterator[None]:
+def without_default_norecursedirs(config: pytest.Config) -> AbstractContextManager[None]:
     """Suspend pytest's default `norecursedirs`, and no other way of ignoring a folder."""
-    patterns = config.getini("norecursedirs")
-    original = list(patterns)
-    patterns[:] = [pattern for pattern in patterns if pattern not in _HABITS]
-    try:
-        yield
-    finally:
-        patterns[:] = original
+    return compat.ini_list_without(config, "norecursedirs", _DEFAULT_NORECURSEDIRS)

@@ -1,132 +1,176 @@
-"""Running items' rollouts: in each xdist worker, or else in the one process."""
+"""Running items' rollouts: in each xdist worker, or else in the one process. `items.py` gives the route."""
 
 from __future__ import annotations
 
 import asyncio
-import json
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
 from pytest_benchflow.core.backend import SandboxProvider
 from pytest_benchflow.core.config import RunSettings
-from pytest_benchflow.core.errors import BenchError
+from pytest_benchflow.core.errors import BenchError, TaskError
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.job import new_job_id
 from pytest_benchflow.core.result import RolloutResult
-from pytest_benchflow.jobs.plan import Case
+from pytest_benchflow.jobs.config import EvaluationConfig
 from pytest_benchflow.jobs.store import JobFolder
-from pytest_benchflow.plugin.channel import Plugin
-from pytest_benchflow.plugin.items import BenchItem
+from pytest_benchflow.plugin import compat
+from pytest_benchflow.plugin.channel import BackendUsed, JobChosen, RunnerMessage, SandboxesSwept, decode
+from pytest_benchflow.plugin.items import BenchItem, RolloutInputs, failure
 from pytest_benchflow.plugin.loop import LoopThread
 from pytest_benchflow.plugin.reporting.progress import Watcher
+from pytest_benchflow.plugin.signals import Interrupts
 from pytest_benchflow.rollout.attempt import CallerContext, provider_for
 from pytest_benchflow.sandbox.sweep import SWEEP_PATIENCE_SEC, hold_job, sweep_dead, sweep_job
 from pytest_benchflow.tasks.model import Task
 
-if TYPE_CHECKING:
-    from pytest_benchflow.plugin.session import BenchSession
 
+class Runner(compat.HooksOnlyPlugin):
+    """The plugin that runs one process's rollouts on an event loop, and puts their results in reports.
 
-class Runner(Plugin):
-    def __init__(self, run: BenchSession) -> None:
-        self._run = run
+    When the session ends it cancels what still runs, and removes the process's sandboxes.
+    """
+
+    def __init__(
+        self,
+        config: pytest.Config,
+        settings: EvaluationConfig,
+        interrupts: Interrupts,
+        send_to_controller: Callable[[RunnerMessage], None],
+    ) -> None:
+        self._config = config
+        self._settings = settings
+        self._interrupts = interrupts
+        self._send_to_controller = send_to_controller
+        self._workerinput: dict[str, Any] = getattr(config, "workerinput", {})
         #: Labels this process's sandboxes, so that a crashed worker's can be told from the others'.
         self.label = new_job_id()
-        #: True while `overlap` sets items up only to start their rollouts.
+        #: True while `overlap.py` sets items up only to start their rollouts.
         self.starting_ahead = False
         self._job: JobFolder | None = None
-        self._named = threading.Event()
-        self._opened = False
-        self._refusal: str | None = None
-        self._providers: list[SandboxProvider] = []
-        self._sweeps: list[Future[Any]] = []
-        self._repeat: pytest.Item | None = None
-        self._holds = ExitStack()
+        self._job_chosen = threading.Event()
+        self._job_opened = False
+        self._job_refusal: str | None = None
+        self._providers_used: list[SandboxProvider] = []
+        #: For each backend in use, the removal of what dead runs left on it.
+        self._dead_run_sweeps: list[Future[Any]] = []
+        #: The item that has just run, and that `OneAtATime` is about to send again.
+        self._duplicate_item: pytest.Item | None = None
+        #: The locks that show other runs that the job and our sandboxes are in use.
+        self._locks = ExitStack()
 
     @cached_property
     def loop(self) -> LoopThread:
-        self._holds.enter_context(hold_job(self.label))
+        """The event loop of this process's rollouts, started on first use."""
+        self._locks.enter_context(hold_job(self.label))
         return LoopThread()
 
-    def connect(self, job: tuple[str, str] | None) -> None:
-        """Take the job's folder and id from the controller."""
-        self._job = JobFolder(Path(job[0]), job[1]) if job else None
-        self._named.set()
+    def set_job(self, chosen: JobChosen) -> None:
+        """Take the job's folder and id from the controller, which lets rollouts start."""
+        if chosen.folder is not None and chosen.job_id is not None:
+            self._job = JobFolder(Path(chosen.folder), chosen.job_id)
+        self._job_chosen.set()
 
     def listen(self, channel: Any) -> None:
-        """In a worker. When the controller dies the channel ends, and the worker stops too."""
+        """In a worker, receive the controller's messages from now on."""
 
-        def hear(message: str | None) -> None:
-            kind, *rest = json.loads(message) if message else ["stop"]
-            if kind == "job":
-                self.connect(*rest)
+        def receive(text: str | None) -> None:
+            message = decode(text) if text else None
+            if isinstance(message, JobChosen):
+                self.set_job(message)
             else:
-                self._run.interrupts.request()
+                # This is `StopRequested`, or the end of the channel because the controller has died.
+                self._interrupts.interrupt_main_thread()
 
-        channel.setcallback(hear, endmarker=None)
+        channel.setcallback(receive, endmarker=None)
 
-    def provider(self, config: RunSettings) -> SandboxProvider:
+    def load_task(self, item: BenchItem) -> Task:
+        """Load an item's task. If it does not load, record the fault in the job and fail the item."""
         try:
-            return provider_for(config)
-        except BenchError as error:
+            return item.load_task()
+        except TaskError as error:
             problem = str(error)
-        pytest.fail(problem, pytrace=False)
+        if not self._config.getoption("setuponly", False):
+            # The rollout fails to load the task too, so it starts nothing and stores the fault.
+            self.run_rollout(item, RolloutInputs(item.case))
+        raise failure(problem)
 
-    def open_job(self, session: pytest.Session) -> str | None:
-        """Make the job's folder, now that a rollout really runs. Returns any reason to stop the run."""
-        if not self._opened:
-            self._named.wait()
-            assert self._job is not None
-            self._opened = True
+    def run_rollout(self, item: BenchItem, inputs: RolloutInputs) -> RolloutResult:
+        """Start an item's rollout unless it has been started, wait for it, and return its scored result.
+
+        Anything else fails the item's setup.
+        """
+        job = self._open_job(item)
+        if item.started_rollout is None:
+            folder = job.config_for(inputs.case).rollout_name
+            watcher = self.watch(item.nodeid, item.title, inputs.case.config, inputs.provider, folder)
+            item.started_rollout = self.loop.start(self._run_watched(item, job, inputs, watcher))
+        if self.starting_ahead:
+            pytest.skip("started")
+        rollout, item.started_rollout = item.started_rollout, None
+        result = self._wait_for(rollout)
+        self._interrupts.hold()
+        item.record_result(result)
+        return result
+
+    def _open_job(self, item: BenchItem) -> JobFolder:
+        """Return the job, whose folder is made only now that a rollout really runs.
+
+        If it cannot be opened, the item fails, and its report makes the controller stop the run.
+        """
+        self._job_chosen.wait()
+        assert self._job is not None
+        if not self._job_opened:
+            self._job_opened = True
             try:
-                self._holds.enter_context(hold_job(self._job.id))
-                cases = [item.case for item in session.items if isinstance(item, BenchItem) and item.planned]
-                self._job.plan(cases, shard=self._run.settings.shard)
+                self._locks.enter_context(hold_job(self._job.id))
+                items = [each for each in item.session.items if isinstance(each, BenchItem) and each.planned]
+                self._job.plan([each.case for each in items], shard=self._settings.shard)
             except BenchError as error:
-                self._refusal = str(error)
+                self._job_refusal = str(error)
             except OSError as error:
-                self._refusal = (
+                self._job_refusal = (
                     f"{error.filename}: {error.strerror}. Mend that, or set PYTEST_BENCHFLOW_CACHE."
                 )
-        return self._refusal
+        item.refusal = self._job_refusal
+        if item.refusal:
+            raise failure(item.refusal)
+        return self._job
 
-    def start(
-        self, item: BenchItem, case: Case, task: Task | None, provider: SandboxProvider | None
-    ) -> Future[RolloutResult]:
-        job = self._job
-        assert job is not None
-        watcher = self.watch(
-            item.nodeid, item.title, case.config, provider, job.config_for(case).rollout_name
-        )
+    async def _run_watched(
+        self, item: BenchItem, job: JobFolder, inputs: RolloutInputs, watcher: Watcher
+    ) -> RolloutResult:
+        """Run the rollout on the event loop, while `watcher` reports its progress."""
+        with watcher:
+            caller = CallerContext(self.label, watcher, inputs.task, inputs.provider)
+            try:
+                return await item.run_case(job, inputs.case, caller)
+            except asyncio.CancelledError:
+                # A rollout that was already graded stores its result before it stops.
+                stored = job.stored(inputs.case)
+                if stored and stored.scored:
+                    return stored
+                raise
 
-        async def roll_out() -> RolloutResult:
-            with watcher:
-                try:
-                    return await item.execute(job, case, CallerContext(self.label, watcher, task, provider))
-                except asyncio.CancelledError:
-                    # A rollout that was already graded stores its result before it gives way.
-                    if (stored := job.stored(case)) and stored.scored:
-                        return stored
-                    raise
-
-        return self.loop.start(roll_out())
-
-    def result(self, rollout: Future[RolloutResult]) -> RolloutResult:
-        """Wait for it. One that ends in spite of an interrupt is reported before the run stops."""
+    def _wait_for(self, rollout: Future[RolloutResult]) -> RolloutResult:
+        """Wait for a result. One that comes in spite of an interrupt is reported before the run stops."""
         try:
             return self.loop.result(rollout)
         except KeyboardInterrupt as interrupt:
             if not rollout.done() or rollout.exception():
                 raise
-            self._run.interrupts.postpone(interrupt)
+            self._interrupts.postpone(interrupt)
             return rollout.result()
+        except BenchError as error:
+            problem = str(error)
+        raise failure(problem)
 
     def watch(
         self,
@@ -136,117 +180,107 @@ class Runner(Plugin):
         provider: SandboxProvider | None = None,
         folder: str | None = None,
     ) -> Watcher:
-        """The observer of a rollout that is about to start. Its backend is noted for sweeping."""
+        """Return the observer for a rollout that is about to start, and note its backend for sweeping."""
         with suppress(BenchError):
             provider = provider or provider_for(config)
-        if provider and provider not in self._providers:
-            self._providers.append(provider)
-            self._run.tell("uses", self.label, config.sandbox)
-            run_id = self._run.workerinput.get("testrunuid")
-            self._sweeps.append(self.loop.start(sweep_dead(provider, run_id)))
-        return Watcher(
-            self._run.tell, key, title, folder, live=self._run.config.getoption("capture", "no") == "no"
-        )
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
-        settings = self._run.settings
-        if (
-            self._run.workerinput
-            or "concurrency" not in settings.model_fields_set
-            or settings.concurrency == 1
-        ):
-            return None
-        from pytest_benchflow.plugin.scheduling.overlap import run_overlapped
-
-        return run_overlapped(session, self, self._run.controller)
+        if provider and provider not in self._providers_used:
+            self._providers_used.append(provider)
+            self._send_to_controller(BackendUsed(self.label, config.sandbox))
+            run_id = self._workerinput.get("testrunuid")
+            self._dead_run_sweeps.append(self.loop.start(sweep_dead(provider, run_id)))
+        capture_is_off = self._config.getoption("capture", "no") == "no"
+        return Watcher(self._send_to_controller, key, title, folder, send_all_output=capture_is_off)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-        """The worker's half of `schedule.OneAtATime`: an item that was sent twice runs once."""
+        """Run once an item that was sent twice. This is the worker's half of `xdist.OneAtATime`."""
         if not isinstance(item, BenchItem):
             # An ordinary test may have raised a signal of its own, and caught it.
-            self._run.interrupts.stopping = False
-        if item is self._repeat:
-            self._repeat = None
+            self._interrupts.stopping = False
+        if item is self._duplicate_item:
+            self._duplicate_item = None
             return True
         if item is not nextitem:
             return None
-        # What comes next is not known yet. With the session in its place, session fixtures stay up.
-        item.config.hook.pytest_runtest_protocol(item=item, nextitem=item.session)
-        self._repeat = item
+        compat.run_keeping_session_fixtures(item)
+        self._duplicate_item = item
         return True
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """Attach the item's result, or its refusal, to the report that takes it to the controller."""
         report = yield
         if not isinstance(item, BenchItem):
             return report
-        crash = getattr(report.longrepr, "reprcrash", None)
-        if crash and call.excinfo and isinstance(call.excinfo.value, pytest.fail.Exception):
-            crash.message = str(call.excinfo.value).partition("\n")[0]
+        if call.excinfo and isinstance(call.excinfo.value, pytest.fail.Exception):
+            first_line = str(call.excinfo.value).partition("\n")[0]
+            compat.set_short_message(report, first_line)
         if item.refusal:
             report.bench_refusal = item.refusal  # type: ignore[attr-defined]
         if item.result and call.when == "setup":
             report.bench_result = to_json(item.result.model_dump(mode="python")).decode()  # type: ignore[attr-defined]
         if item.result:
-            _move_duration(report, item.result)
+            _move_duration_to_call(report, item.result)
         if call.when == "teardown":
             item.result = None
         return report
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_logfinish(self) -> Generator[None, None, None]:
+        """Raise any interrupt that was held back while the item was being reported."""
         yield
-        self._run.interrupts.release()
+        self._interrupts.release()
 
     @pytest.hookimpl(wrapper=True, specname="pytest_runtest_protocol")
     def pytest_runtest_protocol_forget(self, item: pytest.Item) -> Generator[None, object, object]:
-        """A worker's terminal shows nothing, and yet would keep each report that the controller was sent."""
-        done = yield
-        if self._run.workerinput and isinstance(item, BenchItem):
+        """In a worker, free an item's reports. Its terminal reporter shows nothing, yet would keep them."""
+        handled = yield
+        if self._workerinput and isinstance(item, BenchItem):
             item.user_properties.clear()
-            terminal = item.config.pluginmanager.get_plugin("terminalreporter")
-            for kept in terminal.stats.values() if terminal else ():
-                while kept and isinstance(kept[-1], pytest.TestReport) and kept[-1].nodeid == item.nodeid:
-                    kept.pop()
-        return done
+            compat.forget_reports(item)
+        return handled
 
     def pytest_keyboard_interrupt(self) -> None:
-        self._run.interrupts.stopping = True
+        self._interrupts.stopping = True
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self) -> Generator[None, None, None]:
-        """Around the last finalizers, which may still need the loop."""
-        hurried = self._run.interrupts.stopping
-        if self._run.workerinput:
-            self._run.interrupts.stopping = True
+        """Shut the loop down after the last finalizers, which may still need it."""
+        interrupted = self._interrupts.stopping
+        if self._workerinput:
+            self._interrupts.stopping = True
         try:
             return (yield)
         finally:
-            with self._holds, suppress(KeyboardInterrupt):
-                if "loop" in vars(self):
-                    self._stop(hurried)
+            with self._locks, suppress(KeyboardInterrupt):
+                loop_was_started = "loop" in vars(self)
+                if loop_was_started:
+                    self._shut_down(interrupted)
 
-    def _stop(self, hurried: bool) -> None:
-        async def sweep() -> None:
-            await asyncio.gather(*(sweep_job(provider, self.label) for provider in self._providers))
+    def _shut_down(self, interrupted: bool) -> None:
+        """Cancel the rollouts that still run, remove this process's sandboxes, and close the loop."""
 
-        self.loop.cancel(self.loop.unfinished() - set(self._sweeps))
-        self.loop.call(sweep())
-        self._run.tell("clean", self.label)
-        wait(self._sweeps, 0 if hurried else SWEEP_PATIENCE_SEC)
+        async def sweep_own_sandboxes() -> None:
+            await asyncio.gather(*(sweep_job(provider, self.label) for provider in self._providers_used))
+
+        self.loop.cancel(self.loop.unfinished() - set(self._dead_run_sweeps))
+        self.loop.call(sweep_own_sandboxes())
+        self._send_to_controller(SandboxesSwept())
+        wait(self._dead_run_sweeps, 0 if interrupted else SWEEP_PATIENCE_SEC)
         self.loop.close()
 
 
-def _move_duration(report: pytest.TestReport, result: RolloutResult) -> None:
-    """The rollout's own time is the item's, also when it was resumed or ran alongside others."""
+def _move_duration_to_call(report: pytest.TestReport, result: RolloutResult) -> None:
+    """Count the rollout's own time as the item's call, also when it was resumed or ran alongside others.
+
+    After a failed setup there is no call, so the time stays with the setup.
+    """
     seconds = result.timing.get("total", 0)
-    if report.when == "setup":
-        report.duration = (
-            max(0, report.duration - seconds) if report.passed else max(report.duration, seconds)
-        )
+    if report.when == "setup" and report.passed:
+        report.duration = max(0, report.duration - seconds)
+    elif report.when == "setup":
+        report.duration = max(report.duration, seconds)
     elif report.when == "call":
         report.duration += seconds

@@ -1,12 +1,13 @@
-"""This process's part in a run that has tasks in it.
+"""What one pytest process holds of a run that has tasks in it: the settings, and its part in the work.
 
-A run has one `Controller`, which names the job and reports on it, and a `Runner` wherever items run. Under
-xdist they talk over a channel. Without it they share the process, and the same messages are plain calls.
+A run has one `Controller`, which chooses the job's folder and reports on it, and a `Runner` in each process
+where items run. Without xdist both are in the one process. Under xdist the controller is in xdist's
+controlling process, beside a `WorkerSupervisor`, and each worker has a runner. `BenchSession` makes these
+objects and connects them, and `channel.py` lists their messages.
 """
 
 from __future__ import annotations
 
-import json
 import platform
 from collections.abc import Generator
 from functools import cached_property
@@ -17,147 +18,183 @@ import pytest
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.jobs.plan import Matrix
 from pytest_benchflow.jobs.selection import select_tasks
-from pytest_benchflow.plugin import channel
-from pytest_benchflow.plugin.collection.paths import collection_arguments
-from pytest_benchflow.plugin.collection.task_summary import TaskSummaryCache
+from pytest_benchflow.plugin import channel, compat
 from pytest_benchflow.plugin.items import BenchItem
 from pytest_benchflow.plugin.settings import load_settings, progress_interval
 from pytest_benchflow.plugin.signals import Interrupts
+from pytest_benchflow.plugin.task_sources import collection_arguments
+from pytest_benchflow.plugin.task_summary import TaskSummaryCache
 
 if TYPE_CHECKING:
     from pytest_benchflow.plugin.controller import Controller
     from pytest_benchflow.plugin.runner import Runner
+    from pytest_benchflow.plugin.scheduling.workers import WorkerSupervisor
 
-_ARGUMENTS = "benchflow_arguments"
+#: The key in xdist's `workerinput` of the paths to collect.
+_ARGUMENTS_KEY = "benchflow_arguments"
 
 
-class BenchSession(channel.Plugin):
+class BenchSession(compat.HooksOnlyPlugin):
+    """The plugin's state in one process. `activation.activate` makes it and returns it."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
-        self.workerinput: dict[str, Any] = getattr(config, "workerinput", {})
-        self.outlines = TaskSummaryCache()
+        self._workerinput: dict[str, Any] = getattr(config, "workerinput", {})
+        self.is_worker = bool(self._workerinput)
+        self.task_summaries = TaskSummaryCache()
+        #: The markers that have been made for tasks, by name.
         self.markers: dict[str, pytest.MarkDecorator] = {}
-        #: Why nothing may run. It is raised after collection, where pytest would show a traceback for it.
+        #: The message of a usage error that stops the run. It is kept until collection is over, since during
+        #: collection pytest would show a traceback for it. Check it before reading `settings` or `matrix`.
         self.refusal: str | None = None
-        self.interrupts = Interrupts(worker=bool(self.workerinput))
-        self._passed_over = 0
+        self.interrupts = Interrupts(worker=self.is_worker)
+        self._unselected_tasks = 0
         config.add_cleanup(self.interrupts.close)
         config.pluginmanager.register(self, "benchflow-run")
         try:
             self.settings = load_settings(config)
-            self.progress_sec = progress_interval(config)
+            self._progress_sec = progress_interval(config)
             self.matrix = Matrix(self.settings)
         except BenchError as error:
             self.refusal = str(error)
 
     @cached_property
     def runner(self) -> Runner:
+        """This process's runner, made on first use."""
         from pytest_benchflow.plugin.runner import Runner
 
-        runner = Runner(self)
+        runner = Runner(self.config, self.settings, self.interrupts, self._send_to_controller)
         self.config.pluginmanager.register(runner, "benchflow-runner")
         return runner
 
     @cached_property
-    def controller(self) -> Controller:
+    def _controller(self) -> Controller:
         from pytest_benchflow.plugin.controller import Controller
 
-        self._refuse()
-        controller = Controller(self)
+        self._raise_if_refused()
+        controller = Controller(self.config, self.settings, self.interrupts, self._progress_sec)
         self.config.pluginmanager.register(controller, "benchflow-controller")
         return controller
 
-    def start(self) -> None:
+    @cached_property
+    def _supervisor(self) -> WorkerSupervisor:
+        from pytest_benchflow.plugin.scheduling.workers import WorkerSupervisor
+
+        supervisor = WorkerSupervisor(self._controller)
+        self.config.pluginmanager.register(supervisor, "benchflow-workers")
+        return supervisor
+
+    def prepare_collection(self) -> None:
         """Refuse bad settings, and add the run file's tasks and the datasets to what pytest collects."""
-        if self.workerinput:
-            self.config.args = self.workerinput.get(_ARGUMENTS, self.config.args)
+        if self.is_worker:
+            self.config.args = self._workerinput.get(_ARGUMENTS_KEY, self.config.args)
             return
-        self._refuse()
+        self._raise_if_refused()
         try:
             self.config.args = collection_arguments(self.config, self.settings)
         except BenchError as error:
             raise pytest.UsageError(str(error)) from None
 
-    def collected(self, session: pytest.Session) -> None:
-        self.outlines.save()
+    def finish_collection(self, session: pytest.Session) -> None:
+        """Tell the controller what this process collected, and get its runner ready to run the items."""
+        self.task_summaries.save()
         items = [item for item in session.items if isinstance(item, BenchItem)]
-        if not self.workerinput:
-            self._refuse()
+        if not self.is_worker:
+            self._raise_if_refused()
         if self.config.getoption("collectonly"):
-            for item in {item.path: item for item in items}.values():
+            one_item_per_task = {item.path: item for item in items}
+            for item in one_item_per_task.values():
                 item.show_warnings()
             return
-        plan = {
-            "slots": [item.slot() for item in items],
-            "passed_over": self._passed_over,
-            "refusal": self.refusal,
-            "host": platform.node(),
-        }
-        if not self.workerinput:
-            self.runner.connect(self.controller.accept(plan))
-            return
-        if not self.refusal:
-            self.runner.listen(self.workerinput[channel.CHANNEL])
-        channel.send(self.workerinput[channel.CHANNEL], plan)
+        collected = channel.ItemsCollected(
+            items=[item.planned_fields() for item in items],
+            unselected_tasks=self._unselected_tasks,
+            refusal=self.refusal,
+            host=platform.node(),
+        )
+        if self.is_worker:
+            to_controller = compat.channel_to_controller(self._workerinput)
+            if not self.refusal:
+                self.runner.listen(to_controller)
+            channel.send(to_controller, collected)
+        else:
+            self.runner.set_job(self._controller.plan_job(collected))
+            self._overlap_rollouts_if_asked()
 
-    def adopt(self, node: Any, ids: list[str], message: str) -> None:
-        """In the xdist controller: a worker has collected."""
-        (plan,) = json.loads(message)
-        self.refusal = self.refusal or plan["refusal"]
-        self._refuse()
-        if plan["slots"] and plan["host"] != platform.node():
+    def add_worker(self, node: Any, nodeids: list[str], message: str) -> None:
+        """In xdist's controlling process, take on a worker whose `ItemsCollected` message has arrived."""
+        collected: channel.ItemsCollected = channel.decode(message)
+        self.refusal = self.refusal or collected.refusal
+        self._raise_if_refused()
+        if collected.items and collected.host != platform.node():
             raise pytest.UsageError(
-                f"The worker {node.gateway.id} is on {plan['host']}, away from the job's folder. "
+                f"The worker {node.gateway.id} is on {collected.host}, away from the job's folder. "
                 "Use -n with a remote --sandbox, or give each machine a --bench-shard."
             )
-        self.controller.adopt(node, ids, plan)
+        self._supervisor.add_worker(node, nodeids, collected)
 
-    def tell(self, *message: Any) -> None:
-        """From a runner to the controller. Any thread may call this."""
-        if self.workerinput:
-            channel.send(self.workerinput[channel.CHANNEL], *message)
+    def _send_to_controller(self, message: channel.RunnerMessage) -> None:
+        """Deliver a message of this process's runner. Any thread may call this."""
+        if self.is_worker:
+            channel.send(compat.channel_to_controller(self._workerinput), message)
         else:
-            self.controller.hear(*message)
+            self._controller.receive(message)
 
-    def _refuse(self) -> None:
+    def _overlap_rollouts_if_asked(self) -> None:
+        """Replace pytest's loop over the items, if `concurrency` was given and is more than one."""
+        if "concurrency" in self.settings.model_fields_set and self.settings.concurrency != 1:
+            from pytest_benchflow.plugin.scheduling.overlap import OverlapScheduler
+
+            scheduler = OverlapScheduler(self.runner, self._controller)
+            self.config.pluginmanager.register(scheduler, "benchflow-overlap")
+
+    def _raise_if_refused(self) -> None:
         if self.refusal:
             raise pytest.UsageError(self.refusal)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        """A dataset is resolved once, so that all workers see one version of it."""
-        node.workerinput[_ARGUMENTS] = list(self.config.args)
+        """Pass the paths to collect to a worker. A dataset is resolved once, so all see the same version."""
+        node.workerinput[_ARGUMENTS_KEY] = list(self.config.args)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
-        """Before `-k` and `--lf`, so that a task's shard does not depend on them."""
+        """Select tasks before `-k` and `--lf` do, so that a task's shard does not depend on them."""
         if not self.refusal:
             try:
                 self._require_agent(items)
-                self._select(items)
+                self._deselect_tasks(items)
             except BenchError as error:
                 self.refusal = str(error)
         return (yield)
 
     def _require_agent(self, items: list[pytest.Item]) -> None:
-        """The oracle, which is the default, must not pass in the place of an agent that was not named."""
+        """Refuse a model or a prompt without an agent. The oracle would run by default, and pass."""
         settings = self.settings
         if settings.agents or settings.variants or settings.controls or settings.audit:
             return
-        option = "--model" if settings.models else "--bench-prompt" if settings.prompts else None
+        if settings.models:
+            option = "--model"
+        elif settings.prompts:
+            option = "--bench-prompt"
+        else:
+            return
         # A hook or a hosted environment may have brought an agent.
-        if option and {item.case.agent for item in items if isinstance(item, BenchItem)} == {"oracle"}:
+        agents = {item.case.agent for item in items if isinstance(item, BenchItem)}
+        if agents == {"oracle"}:
             raise ConfigError(
                 f"{option}: no agent is named, so only the tasks' own solutions would run. "
                 "Add one, as in --agent claude, or --agent oracle if that is meant."
             )
 
-    def _select(self, items: list[pytest.Item]) -> None:
-        folders = list(dict.fromkeys(item.folder for item in items if isinstance(item, BenchItem)))
+    def _deselect_tasks(self, items: list[pytest.Item]) -> None:
+        """Remove the items of the tasks that options such as `--bench-shard` leave out."""
+        task_items = [item for item in items if isinstance(item, BenchItem)]
+        folders = list(dict.fromkeys(item.folder for item in task_items))
         chosen = set(select_tasks(folders, self.settings))
         if len(chosen) == len(folders):
             return
-        dropped = {item: None for item in items if isinstance(item, BenchItem) and item.folder not in chosen}
+        dropped = dict.fromkeys(item for item in task_items if item.folder not in chosen)
         items[:] = [item for item in items if item not in dropped]
         self.config.hook.pytest_deselected(items=list(dropped))
-        self._passed_over = 0 if chosen else len(folders)
+        self._unselected_tasks = 0 if chosen else len(folders)

@@ -16,50 +16,61 @@ from pytest_benchflow.plugin import arguments
 from pytest_benchflow.plugin.options import OPTIONS, PLUGIN_ONLY, Option
 
 DEFAULT_PROGRESS_SEC = 15
+MAX_PROGRESS_SEC = 86400
 
-_BY_KEY = {option.key: option for option in OPTIONS.values()}
-_INPUTS = ("select", "providers", "skills_dir", "replay", "context_root", "ca_bundle", "baseline")
+_OPTIONS_BY_KEY = {option.key: option for option in OPTIONS.values()}
+_INPUT_PATHS = ("select", "providers", "skills_dir", "replay", "context_root", "ca_bundle", "baseline")
 _OUTPUT_FILES = ("html", "sound_list")
 
 
 def load_settings(config: pytest.Config) -> EvaluationConfig:
+    """Return the run's settings, or raise a `BenchError` for a bad one.
+
+    A relative path starts at the folder of the file that gives it, or else where pytest was started.
+    """
     here = config.invocation_params.dir
     ini_file = config.inipath if config.inipath and config.inipath.is_file() else None
     ini_dir = ini_file.parent if ini_file else here
-    ini, given = arguments.from_ini(config), arguments.from_command_line(config)
-    layers = [_layer(ini, f"{ini_file}: " if ini_file else "-o ").anchored(ini_dir)]
-    if file := given.get("config", ini.get("config")):
-        start = here if "config" in given else ini_dir
-        layers.append(EvaluationConfig.from_yaml(start / Path(str(file)).expanduser()))
-    layers.append(_layer(given).anchored(here))
+    ini_values = arguments.from_ini(config)
+    command_line_values = arguments.from_command_line(config)
+
+    ini_prefix = f"{ini_file}: " if ini_file else "-o "
+    file_layers = [_config_from_options(ini_values, ini_prefix).anchored(ini_dir)]
+    if run_file := command_line_values.get("config", ini_values.get("config")):
+        start = here if "config" in command_line_values else ini_dir
+        file_layers.append(EvaluationConfig.from_yaml(start / Path(str(run_file)).expanduser()))
+    command_line_layer = _config_from_options(command_line_values).anchored(here)
 
     settings = EvaluationConfig()
-    for layer in layers:
-        if layer is layers[-1] and config.args_source is pytest.Config.ArgsSource.ARGS:
-            settings = settings.model_copy(update={"tasks": [], "datasets": [], "source_env": None})
+    for layer in file_layers:
         settings = overlay(settings, layer)
+    if config.args_source is pytest.Config.ArgsSource.ARGS:
+        # Paths on the command line take the place of the tasks that the files name.
+        settings = settings.model_copy(update={"tasks": [], "datasets": [], "source_env": None})
+    settings = overlay(settings, command_line_layer)
     settings.jobs_dir = here / settings.jobs_dir
     settings.controls = settings.controls or settings.sound_list is not None
-    _check(settings)
+    _check_settings(settings)
     return settings
 
 
 def progress_interval(config: pytest.Config) -> float:
+    """Return the seconds between reports of what is running. It is 0 for never, the default under `-q`."""
     values = {**arguments.from_ini(config, ["progress"]), **arguments.from_command_line(config)}
     default = DEFAULT_PROGRESS_SEC if config.getoption("verbose", 0) >= 0 else 0
     try:
         seconds = float(values.get("progress", default))
     except (TypeError, ValueError):
         seconds = math.nan
-    if not 0 <= seconds <= 86400:
+    if not 0 <= seconds <= MAX_PROGRESS_SEC:
         raise ConfigError(
-            f"--bench-progress: {values['progress']!r} is not a pause. Give 0 to 86400 seconds."
+            f"--bench-progress: {values['progress']!r} is not a pause. Give 0 to {MAX_PROGRESS_SEC} seconds."
         )
     return seconds
 
 
 def overlay(under: EvaluationConfig, over: EvaluationConfig) -> EvaluationConfig:
-    """What `over` sets replaces what is under it. Tables are merged key by key."""
+    """Return `under` with the fields that `over` sets replaced. Dicts are merged key by key."""
     update = {name: _merged(getattr(under, name), getattr(over, name)) for name in over.model_fields_set}
     if "retry" in update:
         update["retry"] = under.retry.model_copy(update=over.retry.model_dump(exclude_unset=True))
@@ -68,9 +79,10 @@ def overlay(under: EvaluationConfig, over: EvaluationConfig) -> EvaluationConfig
     if over.variants:
         update["agents"] = over.agents
     elif under.variants:
+        # The agents in `over` choose among the variants. Those that name no variant stay agents.
         names = {variant.name for variant in under.variants}
         chosen = [variant for variant in under.variants if not over.agents or variant.name in over.agents]
-        update["variants"] = [_under(variant, over) for variant in chosen]
+        update["variants"] = [_overlay_variant(variant, over) for variant in chosen]
         if over.agents:
             update["agents"] = [agent for agent in over.agents if agent not in names]
     return under.model_copy(update=update)
@@ -80,7 +92,8 @@ def _merged(under: Any, over: Any) -> Any:
     return {**under, **over} if isinstance(under, dict) and isinstance(over, dict) else over
 
 
-def _under(variant: Variant, over: EvaluationConfig) -> Variant:
+def _overlay_variant(variant: Variant, over: EvaluationConfig) -> Variant:
+    """Return the variant with the fields that both it and `over` set taken from `over`."""
     if over.models:
         raise ConfigError(
             f"--model cannot change the variant {variant.name!r}, whose name stands for its model. "
@@ -92,38 +105,57 @@ def _under(variant: Variant, over: EvaluationConfig) -> Variant:
     )
 
 
-def _layer(values: Mapping[str, Any], ini_place: str = "") -> EvaluationConfig:
-    def spelled(option: Option) -> str:
-        return ini_place + option.ini if ini_place else option.flag
+def _config_from_options(values: Mapping[str, Any], ini_prefix: str = "") -> EvaluationConfig:
+    """Parse the values of options, by name, into a config.
+
+    An error names an option as the user wrote it: by its flag, or given `ini_prefix`, by that and its key.
+    """
+
+    def spelling(option: Option) -> str:
+        return ini_prefix + option.ini if ini_prefix else option.flag
 
     fields: dict[str, Any] = {}
     for name, value in values.items():
-        if name not in PLUGIN_ONLY:
-            outer, _, inner = OPTIONS[name].key.partition(".")
-            parsed = _parse(OPTIONS[name], value, spelled(OPTIONS[name]))
-            fields[outer] = {**fields.get(outer, {}), inner: parsed} if inner else parsed
+        if name in PLUGIN_ONLY:
+            continue
+        option = OPTIONS[name]
+        parsed = _parse_value(option, value, spelling(option))
+        field, _, nested_field = option.key.partition(".")
+        if nested_field:
+            fields.setdefault(field, {})[nested_field] = parsed
+        else:
+            fields[field] = parsed
     try:
         return EvaluationConfig(**fields)
     except ConfigError as error:
-        keys = re.compile(rf"^({'|'.join(map(re.escape, _BY_KEY))})(\.\S+)?:", re.MULTILINE)
-        raise ConfigError(keys.sub(lambda match: f"{spelled(_BY_KEY[match[1]])}:", str(error))) from None
+        # Each line starts with a field's key. Show the option that the user wrote in its place.
+        any_key = "|".join(re.escape(key) for key in _OPTIONS_BY_KEY)
+        leading_key = re.compile(rf"^({any_key})(\.\S+)?:", re.MULTILINE)
+        message = leading_key.sub(lambda match: f"{spelling(_OPTIONS_BY_KEY[match[1]])}:", str(error))
+        raise ConfigError(message) from None
 
 
-def _parse(option: Option, value: Any, spelling: str) -> Any:
+def _parse_value(option: Option, value: Any, spelling: str) -> Any:
+    """Turn what pytest read for an option into what its field takes."""
     if option.kind == "flag" or isinstance(value, dict):
         return value
-    many = value if isinstance(value, list) else [value]
+    entries = value if isinstance(value, list) else [value]
     if option.name == "prompt":
-        return [prompt or None for prompt in many]
-    if "" in many:
+        return [prompt or None for prompt in entries]
+    if "" in entries:
         # An unset shell variable must not quietly switch a gate or a selection off.
         raise ConfigError(f"{spelling}: is empty. Give a value, or leave the option out.")
-    if option.kind in ("one", "many"):
-        return value if option.kind == "one" else many
-    pairs = [str(pair).partition("=") for pair in many]
-    if not all(key.strip() and equals for key, equals, _ in pairs):
-        raise ConfigError(f"{spelling}: takes KEY=VALUE. Give one pair each time.")
-    return {key.strip(): _json_or_text(text) if option.kind == "values" else text for key, _, text in pairs}
+    if option.kind == "one":
+        return value
+    if option.kind == "many":
+        return entries
+    pairs = {}
+    for entry in entries:
+        key, equals, text = str(entry).partition("=")
+        if not key.strip() or not equals:
+            raise ConfigError(f"{spelling}: takes KEY=VALUE. Give one pair each time.")
+        pairs[key.strip()] = _json_or_text(text) if option.kind == "values" else text
+    return pairs
 
 
 def _json_or_text(text: str) -> Any:
@@ -133,21 +165,21 @@ def _json_or_text(text: str) -> Any:
         return text
 
 
-def _check(settings: EvaluationConfig) -> None:
-    """What would otherwise fail each rollout in turn, or only once they had all been paid for."""
-    for holder in (settings, *settings.variants):
-        for key in _INPUTS:
-            path: Path | None = getattr(holder, key, None)
+def _check_settings(settings: EvaluationConfig) -> None:
+    """Refuse now what would otherwise fail each rollout in turn, or only once they had all been paid for."""
+    for conditions in (settings, *settings.variants):
+        for key in _INPUT_PATHS:
+            path: Path | None = getattr(conditions, key, None)
             if path and not path.exists():
-                raise ConfigError(f"{_BY_KEY[key].flag}: {path} does not exist. Check the path.")
-        if holder.base_url:
+                raise ConfigError(f"{_OPTIONS_BY_KEY[key].flag}: {path} does not exist. Check the path.")
+        if conditions.base_url:
             from pytest_benchflow.models.providers.endpoints import api_root
 
-            api_root(holder.base_url, "--bench-base-url")
-        if holder.sandbox not in ("docker", "local"):
+            api_root(conditions.base_url, "--bench-base-url")
+        if conditions.sandbox not in ("docker", "local"):
             from pytest_benchflow.sandbox.registry import BACKENDS
 
-            BACKENDS.load(holder.sandbox)
+            BACKENDS.load(conditions.sandbox)
     # A variant may run on another backend, which the options may be meant for.
     if settings.sandbox_options and not settings.variants:
         from pytest_benchflow.core.backend import ProviderSettings
@@ -157,7 +189,7 @@ def _check(settings: EvaluationConfig) -> None:
     for key in _OUTPUT_FILES:
         path = getattr(settings, key)
         if path and (path.is_dir() or any(parent.is_file() for parent in path.parents)):
-            raise ConfigError(f"{_BY_KEY[key].flag}: {path} cannot be a file. Give another path.")
+            raise ConfigError(f"{_OPTIONS_BY_KEY[key].flag}: {path} cannot be a file. Give another path.")
     if settings.shard is not None:
         parse_shard(settings.shard)
     if settings.max_drop is not None and settings.baseline is None:

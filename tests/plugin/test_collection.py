@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from pytest_benchflow.plugin.collection import task_summary
+from pytest_benchflow.plugin import task_summary
 from tests.support.suite import PATIENCE_SEC
 from tests.support.tasks import write_task
 
@@ -153,10 +153,10 @@ def test_collect_only_shows_a_tasks_warnings_once(suite):
     assert result.stdout.str().count("TaskWarning") == 1
 
 
-def test_remembered_outlines_follow_every_change(suite, monkeypatch, tmp_path):
+def test_cached_summaries_follow_every_change(suite, monkeypatch, tmp_path):
     monkeypatch.setenv("PYTEST_BENCHFLOW_CACHE", str(tmp_path))
-    monkeypatch.setattr(task_summary, "MIN_REMEMBERED", 1)
-    monkeypatch.setattr(task_summary, "SETTLED_SEC", 0)
+    monkeypatch.setattr(task_summary, "MIN_TASKS_TO_CACHE", 1)
+    monkeypatch.setattr(task_summary, "MIN_AGE_SEC", 0)
     loads = []
     monkeypatch.setattr(
         task_summary, "try_load", lambda path, real=task_summary.try_load: loads.append(path) or real(path)
@@ -174,13 +174,13 @@ def test_remembered_outlines_follow_every_change(suite, monkeypatch, tmp_path):
         assert suite.ids("-m", "tag_two") != []
 
 
+#: Writes down the modules that each process of a run has loaded.
 PROBE = """
-import sys
+import os, sys
 
 def pytest_unconfigure():
-    heavy = {"pydantic", "yaml", "docker", "filelock"} & set(sys.modules)
-    ours = {name for name in sys.modules if name.startswith("pytest_benchflow")}
-    assert not heavy and len(ours) <= 15, (heavy, ours)
+    with open(f"{os.getpid()}.modules", "w") as file:
+        print(*sys.modules, file=file)
 """
 
 
@@ -191,6 +191,12 @@ def test_an_unrelated_suite_loads_nothing_heavy_and_is_not_rescheduled(suite, wo
     suite.write("test_a.py", "def test_a(): pass")
     result = suite.run_apart("-v", "-n", workers)
     assert (result.ret, result.errlines) == (0, [])
+    processes = [set(file.read_text().split()) for file in suite.path.glob("*.modules")]
+    assert len(processes) == 1 + int(workers)
+    for modules in processes:
+        assert modules.isdisjoint({"pydantic", "yaml", "docker", "filelock"})
+        ours = {name for name in modules if name.startswith("pytest_benchflow")}
+        assert 0 < len(ours) <= 15, ours
     result.stdout.no_fnmatch_line("*= benchflow =*")
     result.stdout.no_fnmatch_line("*OneAtATime*")
     assert not (suite.path / "jobs").exists()

@@ -8,7 +8,7 @@ from threading import Thread
 import pytest
 
 from pytest_benchflow.core.result import Fault, Finding, RolloutResult, StepRecord, Usage
-from pytest_benchflow.plugin.reporting.explain import explain, properties
+from pytest_benchflow.plugin.reporting.explain import explain, junit_properties
 from pytest_benchflow.sandbox.registry import get_provider
 from tests.support.suite import wait_until
 
@@ -124,7 +124,7 @@ def test_a_failure_tells_all_that_the_result_knows(tmp_path):
         assert part in text
     assert len(text) < 2000
     known = {"task": "bad \\udce9", "input_tokens": 10, "output_tokens": 0, "cost_usd": 0}
-    assert dict(properties(result)).items() >= known.items()
+    assert dict(junit_properties(result)).items() >= known.items()
 
 
 def test_names_that_are_not_utf8_do_not_abort_an_xdist_run(live):

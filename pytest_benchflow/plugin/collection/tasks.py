@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Self
 
 import pytest
@@ -14,96 +13,112 @@ from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.core.registry import import_object
 from pytest_benchflow.jobs.config import EvaluationConfig
 from pytest_benchflow.jobs.plan import Matrix
-from pytest_benchflow.plugin.channel import activate
-from pytest_benchflow.plugin.collection.paths import dataset_of
-from pytest_benchflow.plugin.collection.task_summary import TaskSummary, try_load
+from pytest_benchflow.plugin import compat
+from pytest_benchflow.plugin.activation import activate
 from pytest_benchflow.plugin.items import BenchItem
-from pytest_benchflow.plugin.recognise import Found
-from pytest_benchflow.plugin.reporting.explain import plain
+from pytest_benchflow.plugin.recognise import FoundManifest
+from pytest_benchflow.plugin.reporting.explain import printable
 from pytest_benchflow.plugin.settings import overlay
+from pytest_benchflow.plugin.task_sources import dataset_of
+from pytest_benchflow.plugin.task_summary import TaskSummary, try_load
 from pytest_benchflow.tasks.model import Task
 
 
 def _nodeid(config: pytest.Config, path: Path) -> str:
-    """Outside the rootdir pytest would give two tasks one id. xdist dies of an id that is not UTF-8."""
-    text, root = str(path), f"{config.rootpath}{os.sep}"
+    """Return the node id of a path: relative to the rootdir, even from outside it, and valid UTF-8.
+
+    Outside the rootdir pytest would give two tasks one id. xdist dies of an id that is not UTF-8.
+    """
+    text = str(path)
+    root = f"{config.rootpath}{os.sep}"
     relative = text.removeprefix(root) if text.startswith(root) else os.path.relpath(text, root)
     return relative.encode("utf-8", "backslashreplace").decode().replace("::", ":%3A")
 
 
 class TaskDirectory(pytest.Directory):
-    """Holds the manifest and nothing else, so pytest never looks at the task's other files."""
+    """The collector of a task's folder. It holds just the manifest, so pytest sees no other file there."""
 
-    found: Found
+    manifest: FoundManifest
 
     @classmethod
-    def of(cls, parent: pytest.Collector, found: Found) -> Self:
-        path = found.manifest.parent
-        node = cls.from_parent(parent, path=path, name=plain(path.name), nodeid=_nodeid(parent.config, path))
-        node.found = found
-        # The task adds no conftest to its parent's, which pytest would find out by searching all the way up.
-        conftests = getattr(parent.config.pluginmanager, "_dirpath2confmods", {})
-        if parent.path in conftests and parent.path == path.parent:
-            conftests.setdefault(path, list(conftests[parent.path]))
+    def from_manifest(cls, parent: pytest.Collector, manifest: FoundManifest) -> Self:
+        """Make the collector of the folder that holds this manifest."""
+        path = manifest.path.parent
+        nodeid = _nodeid(parent.config, path)
+        node = cls.from_parent(parent, path=path, name=printable(path.name), nodeid=nodeid)
+        node.manifest = manifest
+        if parent.path == path.parent:
+            compat.inherit_conftests(parent.config, path)
         return node
 
     def collect(self) -> Iterator[pytest.Collector]:
-        path = self.found.manifest
-        collector = import_object(self.found.collector)
+        path = self.manifest.path
+        collector = import_object(self.manifest.collector)
         yield collector.from_parent(self, path=path, name=path.name, nodeid=_nodeid(self.config, path))
 
 
-class TaskFile(pytest.Module):
-    """A manifest. It is a `Module` because module-scoped fixtures need one."""
+class TaskFile(compat.NonPythonModule):
+    """The collector of a task's manifest, which makes an item for each of the task's cases.
 
-    def _getobj(self) -> ModuleType:
-        module = ModuleType(f"benchflow_task_{short_hash(str(self.path))}")
-        module.__file__ = str(self.path)
-        return module
+    It is a `Module` because module-scoped fixtures need one.
+    """
+
+    def module_name(self) -> str:
+        return f"benchflow_task_{short_hash(str(self.path))}"
 
     @cached_property
     def hooks(self) -> Any:
-        """Those of the conftests above the task. A task outside the rootdir gets the rootdir's."""
+        """The hooks of plugins and of the conftests above the task.
+
+        A task outside the rootdir gets the rootdir's conftests.
+        """
         outside = self.nodeid.startswith("../")
         return self.session.gethookproxy(self.config.rootpath) if outside else self.ihook
 
     def collect(self) -> list[BenchItem]:
-        run = activate(self.config)
-        if run.refusal:
+        bench_session = activate(self.config)
+        if bench_session.refusal:
             return []
         folder = self.path.parent
         dataset = dataset_of(folder)
         if dataset:
             folder = folder.resolve()
-        task = try_load(folder) if self.config.hook.pytest_bench_matrix.get_hookimpls() else None
-        outline = TaskSummary.of(task) if task else run.outlines.get(folder, self.path.name)
+        # Only the matrix hook needs the whole task. Without it, a cached summary is enough.
+        has_matrix_hook = self.config.hook.pytest_bench_matrix.get_hookimpls()
+        task = try_load(folder) if has_matrix_hook else None
+        if task:
+            summary = TaskSummary.from_task(task)
+        else:
+            summary = bench_session.task_summaries.get(folder, self.path.name)
         try:
-            matrix = self._matrix(task) if task else run.matrix
+            matrix = self._matrix(task) if task else bench_session.matrix
         except BenchError as error:
-            run.refusal = f"pytest_bench_matrix, for {self.path}: {error}"
+            bench_session.refusal = f"pytest_bench_matrix, for {self.path}: {error}"
             return []
-        self.mark(outline)
-        cases = matrix.stamp(folder, outline.name, outline.solved, dataset)
-        return [BenchItem.of(self, case, outline) for case in cases]
+        self.add_task_markers(summary)
+        cases = matrix.stamp(folder, summary.name, summary.solved, dataset)
+        return [BenchItem.from_case(self, case, summary) for case in cases]
 
-    def mark(self, outline: TaskSummary) -> None:
-        for name in ("bench", *outline.markers):
+    def add_task_markers(self, summary: TaskSummary) -> None:
+        """Mark the task's items with `bench`, and with the markers from its metadata."""
+        for name in ("bench", *summary.markers):
             self.add_marker(self._marker(name))
 
     def _matrix(self, task: Task) -> Matrix:
-        run = activate(self.config)
-        settings = run.settings
+        """Return the task's matrix, with the changes that `pytest_bench_matrix` hooks make for it."""
+        bench_session = activate(self.config)
+        settings = bench_session.settings
         for changes in reversed(self.hooks.pytest_bench_matrix(task=task, settings=settings)):
             if not isinstance(changes, dict):
                 raise ConfigError(f"returned a {type(changes).__name__}. Return a dict of settings, or None.")
             settings = overlay(settings, EvaluationConfig(**changes).anchored(self.config.rootpath))
-        return run.matrix if settings is run.settings else Matrix(settings)
+        return bench_session.matrix if settings is bench_session.settings else Matrix(settings)
 
     def _marker(self, name: str) -> pytest.MarkDecorator:
+        """Return the marker of this name, and register it the first time."""
         markers = activate(self.config).markers
         if name not in markers:
             if name != "bench":
                 self.config.addinivalue_line("markers", f"{name}: from a task's metadata")
-            # `pytest.mark` reads the whole list again for each new name, and a corpus has thousands.
-            markers[name] = pytest.MarkDecorator(pytest.Mark(name, (), {}, _ispytest=True), _ispytest=True)
+            markers[name] = compat.make_marker(name)
         return markers[name]

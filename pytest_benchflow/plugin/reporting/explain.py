@@ -6,25 +6,30 @@ from pathlib import Path
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.journal import tail_of
-from pytest_benchflow.core.result import RolloutResult
+from pytest_benchflow.core.result import Finding, RolloutResult, StepRecord
 
 MAX_LISTED = 20
 MAX_LINE = 400
 TAIL_LINES = 25
+#: A log is not shown if the fault's message already quotes this many of its last lines.
+_QUOTED_LINES = 3
 
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-_LOGS = {"build": layout.BUILD_LOG, "sandbox": layout.BUILD_LOG, "setup": layout.SETUP_LOG}
+_LOGS_BY_PHASE = {"build": layout.BUILD_LOG, "sandbox": layout.BUILD_LOG, "setup": layout.SETUP_LOG}
 
 
-def plain(text: str) -> str:
-    """Text that can neither steer a terminal nor break XML or xdist's channel."""
+def printable(text: str) -> str:
+    """Return the text without colours, and with whatever is not printable escaped.
+
+    It can then neither steer a terminal nor break XML or xdist's channel.
+    """
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], _COLOURS.sub("", text))
 
 
-def properties(result: RolloutResult) -> list[tuple[str, str | int | float]]:
-    usage = result.usage
-    values = {
+def junit_properties(result: RolloutResult) -> list[tuple[str, str | int | float]]:
+    """Return the names and values that describe a result in JUnit XML. Unknown values are left out."""
+    values: dict[str, object] = {
         "task": result.task,
         "outcome": result.outcome,
         "expected": result.expected,
@@ -34,39 +39,45 @@ def properties(result: RolloutResult) -> list[tuple[str, str | int | float]]:
         "variant": result.variant,
         "sandbox": result.sandbox,
         "dataset": result.dataset,
-        **{name: result.source.get(name) for name in ("env_uid", "hub_url")},
+        "env_uid": result.source.get("env_uid"),
+        "hub_url": result.source.get("hub_url"),
         "task_digest": result.task_digest,
         "rollout_dir": str(result.rollout_dir),
-        "input_tokens": usage and usage.input_tokens,
-        "output_tokens": usage and usage.output_tokens,
-        "cost_usd": usage and usage.cost_usd,
     }
+    if result.usage:
+        values["input_tokens"] = result.usage.input_tokens
+        values["output_tokens"] = result.usage.output_tokens
+        values["cost_usd"] = result.usage.cost_usd
     return [
-        (name, plain(value) if isinstance(value, str) else value)
+        (name, printable(value) if isinstance(value, str) else value)
         for name, value in values.items()
         if isinstance(value, str | int | float)
     ]
 
 
 def explain(result: RolloutResult, verdict: str | None = None) -> str:
-    """The first line stands alone, in the short summary and as JUnit's message."""
+    """Return the text of a red item. `verdict` is a reason for it other than the result's own outcome.
+
+    The first line stands alone, in the short summary and as JUnit's message.
+    """
     headline = f"{verdict} (reward {_number(result.reward)})" if verdict else _headline(result)
     sections = [
         headline,
-        *_rewards(result),
-        *_checks(result),
-        *_agent(result),
-        *_logs(result),
-        *_listed("Hardening", (_finding(f.defence, f.action, f.subject, f.detail) for f in result.findings)),
-        *_listed("Notes", result.notes),
-        *([f"The sandbox is still up: {result.kept}"] if result.kept else []),
-        f"Rollout: {result.rollout_dir}",
+        *_reward_sections(result),
+        *_failed_tests_section(result),
+        *_agent_sections(result),
+        *_log_section(result),
+        *_list_section("Hardening", map(_finding_line, result.findings)),
+        *_list_section("Notes", result.notes),
     ]
-    return plain("\n\n".join(sections))
+    if result.kept:
+        sections.append(f"The sandbox is still up: {result.kept}")
+    sections.append(f"Rollout: {result.rollout_dir}")
+    return printable("\n\n".join(sections))
 
 
 def _number(value: float | None) -> str:
-    """In full, so that 0.9999999 is never said to be under 1 while looking like it."""
+    """Write a number without rounding, so that a reward of 0.9999999 never reads as "1 is under 1"."""
     return repr(value).removesuffix(".0")
 
 
@@ -82,52 +93,61 @@ def _headline(result: RolloutResult) -> str:
     return f"reward {reward}, where {result.agent} must stay under {threshold}: {why}"
 
 
-def _rewards(result: RolloutResult) -> Iterator[str]:
-    def spelled(rewards: dict[str, float] | None) -> str:
-        return ", ".join(f"{name} {_number(value)}" for name, value in (rewards or {}).items())
-
+def _reward_sections(result: RolloutResult) -> Iterator[str]:
     if result.rewards and list(result.rewards) != ["reward"]:
-        yield f"Rewards: {_clipped(spelled(result.rewards))}"
-    yield from _listed(
-        "Steps",
-        (
-            f"{s.name}: {spelled(s.rewards) or ('no reward' if s.reached else 'not reached')}"
-            for s in result.steps
-        ),
-    )
+        yield f"Rewards: {_clipped(_reward_list(result.rewards))}"
+    yield from _list_section("Steps", map(_step_line, result.steps))
 
 
-def _checks(result: RolloutResult) -> Iterator[str]:
+def _reward_list(rewards: dict[str, float]) -> str:
+    return ", ".join(f"{name} {_number(value)}" for name, value in rewards.items())
+
+
+def _step_line(step: StepRecord) -> str:
+    if step.rewards:
+        return f"{step.name}: {_reward_list(step.rewards)}"
+    return f"{step.name}: no reward" if step.reached else f"{step.name}: not reached"
+
+
+def _failed_tests_section(result: RolloutResult) -> Iterator[str]:
     failed = [check for check in result.checks if check.status == "failed"]
-    lines = (": ".join(filter(None, [check.name, " ".join(check.message.split())])) for check in failed)
-    return _listed(f"Failed tests ({len(failed)} of {len(result.checks)})", lines)
+    lines = []
+    for check in failed:
+        one_line_message = " ".join(check.message.split())
+        lines.append(": ".join(part for part in (check.name, one_line_message) if part))
+    return _list_section(f"Failed tests ({len(failed)} of {len(result.checks)})", lines)
 
 
-def _agent(result: RolloutResult) -> Iterator[str]:
+def _agent_sections(result: RolloutResult) -> Iterator[str]:
     if result.agent_fault:
         yield f"The agent ended with {result.agent_fault.kind}: {result.agent_fault.message}"
     code = result.agent_exit_code
     if result.agent == "oracle" and (code is not None or result.agent_fault):
-        yield from _output("Oracle", code, result.rollout_dir / layout.AGENT_DIR / "oracle.txt", result)
+        log = result.rollout_dir / layout.AGENT_DIR / "oracle.txt"
+        yield from _output_section("Oracle", code, log, result)
     elif code:
-        yield from _output("Agent", code, result.rollout_dir / layout.AGENT_LOG, result)
+        yield from _output_section("Agent", code, result.rollout_dir / layout.AGENT_LOG, result)
 
 
-def _logs(result: RolloutResult) -> Iterator[str]:
+def _log_section(result: RolloutResult) -> Iterator[str]:
+    """Yield the end of the last verifier's log, or for an errored rollout that of the phase that failed."""
     folder = result.rollout_dir
     if result.outcome != "errored":
         if steps := [step.name for step in result.steps if step.reached]:
             folder = folder / layout.STEPS_DIR / steps[-1]
-        yield from _output("Verifier", result.verifier_exit_code, folder / layout.VERIFIER_LOG, result)
-    elif result.fault and result.fault.phase in _LOGS:
-        yield from _output(result.fault.phase.capitalize(), None, folder / _LOGS[result.fault.phase], result)
+        log = folder / layout.VERIFIER_LOG
+        yield from _output_section("Verifier", result.verifier_exit_code, log, result)
+    elif result.fault and result.fault.phase in _LOGS_BY_PHASE:
+        phase = result.fault.phase
+        yield from _output_section(phase.capitalize(), None, folder / _LOGS_BY_PHASE[phase], result)
 
 
-def _output(who: str, exit_code: int | None, log: Path, result: RolloutResult) -> Iterator[str]:
+def _output_section(who: str, exit_code: int | None, log: Path, result: RolloutResult) -> Iterator[str]:
+    """Yield a program's exit code and the end of its log, unless the fault's message already quotes that."""
     title = who if exit_code is None else f"{who} (exit code {exit_code})"
     lines = tail_of(log, TAIL_LINES).splitlines()
     quoted = result.fault.message if result.fault else ""
-    if lines and not all(line.strip() in quoted for line in lines[-3:]):
+    if lines and not all(line.strip() in quoted for line in lines[-_QUOTED_LINES:]):
         yield "\n".join(
             [f"{title}, end of its output:", *(f"  | {_clipped(line)}".rstrip() for line in lines)]
         )
@@ -135,11 +155,13 @@ def _output(who: str, exit_code: int | None, log: Path, result: RolloutResult) -
         yield f"{title}." if lines else f"{title}: no output."
 
 
-def _finding(defence: str, action: str, subject: str, detail: str) -> str:
-    return f"{defence}: {action} {subject}" + (f" ({detail})" if detail else "")
+def _finding_line(finding: Finding) -> str:
+    line = f"{finding.defence}: {finding.action} {finding.subject}"
+    return f"{line} ({finding.detail})" if finding.detail else line
 
 
-def _listed(title: str, entries: Iterable[str]) -> Iterator[str]:
+def _list_section(title: str, entries: Iterable[str]) -> Iterator[str]:
+    """Yield a section that lists the first entries under a title, or nothing if there are none."""
     lines = [f"  {_clipped(entry)}" for entry in entries]
     if len(lines) > MAX_LISTED:
         lines[MAX_LISTED:] = [f"  and {len(lines) - MAX_LISTED} more, in {layout.RESULT}"]

@@ -1,4 +1,4 @@
-"""A run's results as they arrive, and what they make of its exit code."""
+"""A run's results as they arrive, and what the gates make of them."""
 
 from collections.abc import Iterable, Sequence
 
@@ -11,71 +11,88 @@ from pytest_benchflow.jobs.gates import GateResult, check_gates
 
 
 class PlannedItem(Planned):
-    """A task's item, as the controller knows it."""
+    """A task's item, as the controller knows it. `BenchItem.planned_fields` gives the values."""
 
     nodeid: str
     title: str
     sandbox: str
     skipped: bool
+    #: Equal for items that wait on one build.
     image: str
+    #: The time limits of the agent and the verifier together.
     limit_sec: float
     memory_mb: int
 
 
 class SessionResults:
-    def __init__(self, slots: Iterable[PlannedItem]) -> None:
-        self.slots = {slot.nodeid: slot for slot in slots}
+    """The items that a run planned, with the results and the failures that have been reported so far."""
+
+    def __init__(self, items: Iterable[PlannedItem]) -> None:
+        self.items = {item.nodeid: item for item in items}
         #: By node id, so that an item that another plugin runs again counts once.
-        self.results: dict[str, RolloutResult] = {}
-        self._red: set[tuple[str, str]] = set()
+        self.finished: dict[str, RolloutResult] = {}
+        #: The node id and the `when` of each report that failed.
+        self._failed_reports: set[tuple[str, str]] = set()
 
     def add(self, report: pytest.TestReport) -> RolloutResult | None:
-        """Count a report, and take from it the result that it brought. pytest keeps every report."""
+        """Count a report, and return the result that it brought, if any.
+
+        The result is taken off the report, because pytest keeps every report in memory.
+        """
         result = None
-        if stored := vars(report).pop("bench_result", None):
-            result = self.results[report.nodeid] = RolloutResult.model_validate_json(stored)
-        elif report.skipped and report.nodeid in self.slots and report.nodeid not in self.results:
-            self.slots[report.nodeid].skipped = True
+        if result_json := vars(report).pop("bench_result", None):
+            result = RolloutResult.model_validate_json(result_json)
+            self.finished[report.nodeid] = result
+        elif report.skipped and report.nodeid in self.items and report.nodeid not in self.finished:
+            self.items[report.nodeid].skipped = True
         if report.failed and not hasattr(report, "wasxfail"):
-            self._red.add((report.nodeid, report.when))
+            self._failed_reports.add((report.nodeid, report.when))
         return result
 
     def unfinished(self) -> list[PlannedItem]:
-        return [slot for slot in self.slots.values() if not slot.skipped and slot.nodeid not in self.results]
+        """Return the items that have no result and were not skipped."""
+        return [item for item in self.items.values() if not item.skipped and item.nodeid not in self.finished]
 
-    def judge(
+    def check_gates(
         self, settings: EvaluationConfig, baseline: Sequence[RolloutResult] | None, failures: int
     ) -> GateResult | None:
-        """None without a gate, where pytest's exit code stands. `failures` is its count of red reports."""
-        forgiving = settings.fail_under is not None or baseline is not None
-        if not (forgiving or settings.max_errors) or not self.slots:
+        """Return the verdict of the run's gates. Without a gate it is None, and pytest's exit code stands.
+
+        `failures` is pytest's count of failed reports. Any that no gate answers for is a problem.
+        """
+        has_score_gate = settings.fail_under is not None or baseline is not None
+        if not (has_score_gate or settings.max_errors) or not self.items:
             return None
-        # A control is judged by its item, which an xfail mark or a hook may have turned green.
-        excused = {
-            nodeid
-            for nodeid, result in self.results.items()
-            if result.control and result.outcome != result.expected and not self._is_red(nodeid)
-        }
         verdict = check_gates(
-            [result for nodeid, result in self.results.items() if nodeid not in excused],
+            [result for nodeid, result in self.finished.items() if not self._is_excused(nodeid, result)],
             self.unfinished(),
             fail_under=settings.fail_under or 0,
             max_errors=settings.max_errors,
             baseline=baseline,
             max_drop=settings.max_drop,
         )
-        if others := failures - sum(self._left_to_gates(*red, forgiving) for red in self._red):
-            verdict.problems.append(f"No gate forgives {others} of the failures and errors above.")
+        unforgiven = failures
+        for nodeid, when in self._failed_reports:
+            if self._is_left_to_gates(nodeid, when, has_score_gate):
+                unforgiven -= 1
+        if unforgiven:
+            verdict.problems.append(f"No gate forgives {unforgiven} of the failures and errors above.")
         return verdict
 
-    def _is_red(self, nodeid: str) -> bool:
-        return (nodeid, "setup") in self._red or (nodeid, "call") in self._red
+    def _is_excused(self, nodeid: str, result: RolloutResult) -> bool:
+        """Whether this is a control that went wrong, but whose item an xfail mark or a hook turned green."""
+        item_failed = (nodeid, "setup") in self._failed_reports or (nodeid, "call") in self._failed_reports
+        return result.control and result.outcome != result.expected and not item_failed
 
-    def _left_to_gates(self, nodeid: str, when: str, forgiving: bool) -> bool:
-        result = self.results.get(nodeid)
+    def _is_left_to_gates(self, nodeid: str, when: str, has_score_gate: bool) -> bool:
+        """Whether a failed report only repeats what the gates see in the rollout's result."""
+        result = self.finished.get(nodeid)
         if result is None:
             return False
         if not result.scored:
             return when == "setup"
-        red_control = result.control and result.outcome != result.expected
-        return when == "call" and (red_control or (forgiving and not result.control and not result.passed))
+        if when != "call":
+            return False
+        if result.control:
+            return result.outcome != result.expected
+        return has_score_gate and not result.passed

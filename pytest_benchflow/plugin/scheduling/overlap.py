@@ -6,82 +6,110 @@ marks, fixtures and hooks. When the rollout has ended, the item is run in the us
 
 import warnings
 from concurrent.futures import Future
-from typing import Any
 
 import pytest
-from _pytest.runner import runtestprotocol
 
 from pytest_benchflow.core.open_files import allow_open_files, rollouts_within
 from pytest_benchflow.core.result import RolloutResult
+from pytest_benchflow.plugin import compat
 from pytest_benchflow.plugin.controller import Controller
 from pytest_benchflow.plugin.items import BenchItem
 from pytest_benchflow.plugin.runner import Runner
 
 
-def run_overlapped(session: pytest.Session, runner: Runner, controller: Controller) -> bool | None:
-    items = [item for item in session.items if isinstance(item, BenchItem)]
-    broken = session.testsfailed and not session.config.getoption("continue_on_collection_errors")
-    if not items or broken or session.config.getoption("setuponly", False):
-        return None
-    at_once = _concurrency(items, controller)
-    controller.warn_of_memory(at_once)
+class OverlapScheduler:
+    """The plugin that replaces pytest's loop over the items, in a run without xdist's workers."""
 
-    others = [item for item in session.items if not isinstance(item, BenchItem)]
-    for item, following in zip(others, [*others[1:], session], strict=False):
-        _report(item, following)
+    def __init__(self, runner: Runner, controller: Controller) -> None:
+        self._runner = runner
+        self._controller = controller
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        """Run the ordinary tests, then the rollouts. Where no rollout is to run, leave the loop to pytest."""
+        config = session.config
+        items = [item for item in session.items if isinstance(item, BenchItem)]
+        collection_failed = session.testsfailed and not config.getoption("continue_on_collection_errors")
+        if not items or collection_failed or config.getoption("setuponly", False):
+            return None
+        at_once = self._concurrency(items)
+        self._controller.warn_of_memory(at_once)
+        _run_ordinary_tests(session)
+        self._run_rollouts(session, items, at_once)
+        return True
+
+    def _concurrency(self, items: list[BenchItem]) -> int:
+        """Return how many rollouts to run at once: as many as asked, within the limit on open files.
+
+        An agent whose connection is refused for want of a file would lose its task.
+        """
+        wanted = min(self._controller.settings.concurrency, len(items))
+        limit = allow_open_files()
+        room = rollouts_within(limit, models=not all(item.case.control for item in items))
+        if room < wanted:
+            text = f"warning: the limit of {limit} open files holds {room} rollouts at once, not {wanted}."
+            self._controller.progress.write_lines([f"{text} Raise `ulimit -Hn` for more."])
+        return min(room, wanted)
+
+    def _run_rollouts(self, session: pytest.Session, items: list[BenchItem], at_once: int) -> None:
+        backlog = self._controller.make_backlog([item.nodeid for item in items])
+        running: dict[Future[RolloutResult], BenchItem] = {}
+        try:
+            while backlog or running:
+                while backlog and len(running) < at_once:
+                    index = backlog.take()
+                    if rollout := self._start_rollout(items[index]):
+                        running[rollout] = items[index]
+                    else:
+                        backlog.built(index)
+                        _run_and_report(items[index], is_last=not backlog and not running)
+                        _raise_if_stopping(session)
+                if not running:
+                    continue
+                for rollout in self._runner.loop.wait_for_any(running):
+                    self._controller.interrupts.hold()
+                    item = running.pop(rollout)
+                    _run_and_report(item, is_last=not backlog and not running)
+                    _raise_if_stopping(session)
+        except (KeyboardInterrupt, session.Failed):
+            self._runner.loop.cancel(running)
+            for rollout, item in running.items():
+                if rollout.done() and not rollout.exception():
+                    _run_and_report(item, is_last=False)
+            raise
+
+    def _start_rollout(self, item: BenchItem) -> Future[RolloutResult] | None:
+        """Set the item up unseen, and return its rollout. There is none if it was skipped or failed first."""
+        self._runner.starting_ahead = True
+        try:
+            # Its warnings are shown when its turn comes.
+            with warnings.catch_warnings(record=True):
+                compat.run_unreported(item)
+        finally:
+            self._runner.starting_ahead = False
+        return item.started_rollout
+
+
+def _run_ordinary_tests(session: pytest.Session) -> None:
+    tests = [item for item in session.items if not isinstance(item, BenchItem)]
+    for index, test in enumerate(tests):
+        if index + 1 < len(tests):
+            test.config.hook.pytest_runtest_protocol(item=test, nextitem=tests[index + 1])
+        else:
+            compat.run_keeping_session_fixtures(test)
         _raise_if_stopping(session)
 
-    backlog = controller.backlog([item.nodeid for item in items])
-    running: dict[Future[RolloutResult], BenchItem] = {}
-    try:
-        while backlog or running:
-            while backlog and len(running) < at_once:
-                index = backlog.take()
-                if future := _start(items[index], runner):
-                    running[future] = items[index]
-                else:
-                    backlog.built(index)
-                    _report(items[index], session, last=not backlog and not running)
-                    _raise_if_stopping(session)
-            for future in runner.loop.first_of(running) if running else ():
-                controller.interrupts.hold()
-                _report(running.pop(future), session, last=not backlog and not running)
-                _raise_if_stopping(session)
-    except (KeyboardInterrupt, session.Failed):
-        runner.loop.cancel(running)
-        for future, item in running.items():
-            if future.done() and not future.exception():
-                _report(item, session)
-        raise
-    return True
 
-
-def _concurrency(items: list[BenchItem], controller: Controller) -> int:
-    """An agent whose connection is refused for want of a file would lose its task."""
-    wanted, limit = min(controller.settings.concurrency, len(items)), allow_open_files()
-    room = rollouts_within(limit, models=not all(item.case.control for item in items))
-    if room < wanted:
-        text = f"warning: the limit of {limit} open files holds {room} rollouts at once, not {wanted}."
-        controller.progress.say([f"{text} Raise `ulimit -Hn` for more."])
-    return min(room, wanted)
-
-
-def _start(item: BenchItem, runner: Runner) -> Future[RolloutResult] | None:
-    runner.starting_ahead = True
-    try:
-        # Its warnings are shown when its turn comes.
-        with warnings.catch_warnings(record=True):
-            runtestprotocol(item, log=False, nextitem=item.session)  # type: ignore[arg-type]
-    finally:
-        runner.starting_ahead = False
-    return item.pending
-
-
-def _report(item: pytest.Item, following: Any, *, last: bool = False) -> None:
-    item.config.hook.pytest_runtest_protocol(item=item, nextitem=None if last else following)
+def _run_and_report(item: BenchItem, *, is_last: bool) -> None:
+    """Run the item in the usual way. The last one also tears down the session's fixtures."""
+    if is_last:
+        item.config.hook.pytest_runtest_protocol(item=item, nextitem=None)
+    else:
+        compat.run_keeping_session_fixtures(item)
 
 
 def _raise_if_stopping(session: pytest.Session) -> None:
+    """End the loop as pytest's own does, when `-x`, `--maxfail` or a plugin has asked for that."""
     if session.shouldfail:
         raise session.Failed(session.shouldfail)
     if session.shouldstop:

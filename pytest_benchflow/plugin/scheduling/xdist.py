@@ -1,36 +1,35 @@
 """An xdist scheduler that hands out rollouts one at a time, longest first."""
 
-from collections.abc import Callable
 from typing import Any
 
 import xdist  # type: ignore[import-untyped]
 from xdist.scheduler import LoadScheduling  # type: ignore[import-untyped]
 
 from pytest_benchflow.jobs.order import Backlog
+from pytest_benchflow.plugin import compat
 
 #: The releases whose worker loop this was tested against.
 _KNOWN_XDIST = "3."
 
 
-def take_over(session: Any, backlog: Callable[[], Backlog]) -> None:
-    """Replace xdist's default scheduler before it begins. Any other, or an unknown xdist, is left alone."""
-    old = session.sched
-    if (
-        type(old) is LoadScheduling
-        and old.maxschedchunk is None
+def is_replaceable(scheduler: Any) -> bool:
+    """Whether `OneAtATime` may replace this scheduler: it is the default one, of an xdist that we know."""
+    return (
+        type(scheduler) is LoadScheduling
+        and scheduler.maxschedchunk is None
         and xdist.__version__.startswith(_KNOWN_XDIST)
-    ):
-        new = OneAtATime(session.config, backlog())
-        for node in old.nodes:
-            new.add_node(node)
-        new.node2collection.update(old.node2collection)
-        session.sched = new
+    )
 
 
 class OneAtATime(LoadScheduling):  # type: ignore[misc]
-    """A worker starts an item only when it holds the next, which then waits however long the first takes.
+    """A scheduler that gives each worker a single item, and the next only when that one has ended.
 
-    So each index is sent twice. The worker runs the first and skips the second: see `Runner`.
+    xdist's worker starts an item only once it also holds the next, which then waits however long the first
+    takes. So each index is sent twice. The worker runs the first and skips the duplicate: see
+    `Runner.pytest_runtest_protocol`.
+
+    The methods are those that xdist calls on a scheduler. They rely on `LoadScheduling`'s own records:
+    `collection`, `node2collection` and `node2pending`.
     """
 
     collection: list[str] | None
@@ -38,19 +37,22 @@ class OneAtATime(LoadScheduling):  # type: ignore[misc]
     def __init__(self, config: Any, backlog: Backlog) -> None:
         super().__init__(config)
         self._backlog = backlog
-        self._repeats: dict[Any, int] = {}
+        #: For each node that has yet to report skipping a duplicate, the duplicate's index.
+        self._duplicates: dict[Any, int] = {}
 
     @property
     def tests_finished(self) -> bool:
-        return bool(self.collection_is_completed and not (self.collection and self.has_pending))
+        return bool(self.collection_is_completed) and not self.has_pending
 
     @property
     def has_pending(self) -> bool:
-        return bool(self.collection and (len(self._backlog) or any(self.node2pending.values())))
+        if not self.collection:
+            return False
+        return len(self._backlog) > 0 or any(self.node2pending.values())
 
     def schedule(self) -> None:
         if self.collection is None:
-            if not self._check_nodes_have_same_collection():
+            if not compat.nodes_collected_same_items(self):
                 return
             self.collection = next(iter(self.node2collection.values()))
         for node in self.nodes:
@@ -67,11 +69,13 @@ class OneAtATime(LoadScheduling):  # type: ignore[misc]
             node.shutdown()
 
     def mark_test_complete(self, node: Any, item_index: int, duration: float = 0) -> None:
-        if self._repeats.pop(node, None) is None:
-            self._repeats[node] = item_index
-            self._backlog.built(item_index)
-            self.node2pending[node].remove(item_index)
-            self.check_schedule(node)
+        if node in self._duplicates:
+            del self._duplicates[node]
+            return
+        self._duplicates[node] = item_index
+        self._backlog.built(item_index)
+        self.node2pending[node].remove(item_index)
+        self.check_schedule(node)
 
     def mark_test_pending(self, item: str) -> None:
         assert self.collection is not None
@@ -79,6 +83,7 @@ class OneAtATime(LoadScheduling):  # type: ignore[misc]
         self.schedule()
 
     def remove_node(self, node: Any) -> str | None:
+        """Forget a worker. Return the node id of the item that it was running, if it crashed."""
         pending = self.node2pending.pop(node)
         if not pending:
             return None

@@ -1,60 +1,72 @@
-import asyncio
-import functools
-import importlib
+"""Fixtures that run pytest on a user's project of tasks."""
+
 import os
 import sys
 
 import pytest
 
-from pytest_benchflow.core.errors import BenchError
-from pytest_benchflow.sandbox.registry import get_provider
-from tests.support.images import BASE_IMAGE, ensure_image, has_docker
 from tests.support.suite import Suite
 
 HOME = os.environ["HOME"]
 
 
+class LibraryKeeper:
+    """Puts back the libraries that pytester takes out of `sys.modules` after a run and after a test.
+
+    Importing them anew for each run would be slow, and would make two copies of each class. The project's own
+    modules stay forgotten. As a plugin of an inner run, it notes the modules when that run ends.
+    """
+
+    def __init__(self, temporary_folder):
+        self._temporary_folder = str(temporary_folder)
+        self._libraries = {}
+
+    def note(self):
+        for name, module in sys.modules.copy().items():
+            file = str(getattr(module, "__dict__", {}).get("__file__"))
+            if not file.startswith(self._temporary_folder):
+                self._libraries[name] = module
+
+    def put_back(self):
+        sys.modules.update(self._libraries)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config):
+        early_config.add_cleanup(self.note)
+
+
+class LibraryKeepingSuite(Suite):
+    """A `Suite` whose runs in this process share the libraries that they import."""
+
+    def __init__(self, pytester, keeper):
+        super().__init__(pytester)
+        self._keeper = keeper
+
+    def run(self, *words, plugins=()):
+        try:
+            return self.pytester.runpytest_inprocess(*self.arguments(words, plugins), plugins=[self._keeper])
+        finally:
+            self._keeper.put_back()
+
+
 @pytest.fixture
-def suite(pytester, monkeypatch):
+def suite(request, tmp_path_factory, monkeypatch):
     """A project of a user's. Nothing can run in it: see `live`."""
+    keeper = LibraryKeeper(tmp_path_factory.getbasetemp())
+    # Added before pytester is set up, so that it runs after pytester's own teardown.
+    request.node.addfinalizer(keeper.put_back)
+    pytester = request.getfixturevalue("pytester")
     # pytester moves the home folder, and with it the cache and Docker's plugins.
     monkeypatch.setenv("HOME", HOME)
     monkeypatch.setenv("COLUMNS", "200")
-    monkeypatch.setattr(
-        pytester, "_Pytester__take_sys_modules_snapshot", lambda: KeepLibraries(pytester.path)
-    )
-    pytester._sys_modules_snapshot = KeepLibraries(pytester.path)
-    suite = Suite(pytester)
+    suite = LibraryKeepingSuite(pytester, keeper)
     yield suite
     suite.close()
-
-
-class KeepLibraries:
-    """Forgets the project's own modules after a run. pytester forgets all, and imports them anew."""
-
-    def __init__(self, project):
-        self._project = str(project.parent)
-
-    def restore(self):
-        for name, module in list(sys.modules.items()):
-            if str(getattr(module, "__dict__", {}).get("__file__")).startswith(self._project):
-                del sys.modules[name]
-        importlib.invalidate_caches()
-
-
-@functools.cache
-def quickest_backend():
-    try:
-        asyncio.run(get_provider("local").check())
-    except BenchError:
-        return ensure_image(BASE_IMAGE) and "docker" if has_docker() else None
-    return "local"
+    keeper.note()
 
 
 @pytest.fixture
-def live(suite):
+def live(suite, any_backend):
     """`suite`, with a real sandbox."""
-    suite.sandbox = quickest_backend()
-    if suite.sandbox is None:
-        pytest.skip("NO SANDBOX BACKEND: the plugin's rollouts were not tested")
+    suite.sandbox = any_backend
     return suite

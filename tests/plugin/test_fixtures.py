@@ -117,6 +117,8 @@ def test_a_conftest_gives_a_task_its_user_and_hooks_judge_and_see_results(live):
 
         def pytest_bench_result(config, result):
             assert not hasattr(config, "workerinput")
+            # Other tests rely on these names, to show that a process lacks the plugins.
+            assert all(map(config.pluginmanager.has_plugin, ["benchflow-run", "benchflow-controller"]))
             seen.append((result.task, result.outcome, result.n_prompts))
 
         def pytest_bench_job_finished(config, results):

@@ -110,7 +110,9 @@ def test_a_signal_stops_the_run_and_loses_nothing(live, monkeypatch, how, target
         # The two ran side by side, and either may have been ahead.
         stored.setdefault("done", 1)
     assert stored == {"done": 1, **({"victim": 1} if graded else {})}
-    for note in live.path.glob("*.started"):
+    notes = list(live.path.glob("*.started"))
+    assert notes
+    for note in notes:
         assert not leftovers(live, note.read_text().split()[1])
     if not graded:
         assert "1 did not finish. To go on, run again with: --bench-resume --bench-job=j" in live.output
@@ -255,24 +257,45 @@ def test_one_worker_sweeps_after_dead_jobs_even_if_the_first_runs_nothing(live):
     assert (live.path / "listed").read_text().split().count("None") == 1
 
 
+#: While `hold` exists, the rollout that it names waits before its agent starts.
+HOLD = """
+import asyncio
+from pathlib import Path
+
+def pytest_bench_configure_rollout(task, rollout):
+    async def hold(sandbox):
+        await asyncio.sleep(600)
+
+    if Path("hold").exists() and Path("hold").read_text() == task.name:
+        rollout.pre_agent_hooks.append(hold)
+"""
+
+
 def test_a_job_killed_at_random_moments_ends_like_an_unbroken_one(live):
     for number in range(6):
         live.task(f"t{number}", solve=f"sleep 0.1; echo {'hello' if number % 3 else 'bye'} > /app/hello.txt")
+    live.write("conftest.py", HOLD)
     live.run("--bench-job=whole", "--bench-concurrency=4", "--junitxml=whole.xml")
     draw, again = random.Random(8), ("--bench-job=broken", "--bench-resume", "--junitxml=out.xml")
     finished = {}
 
-    for how in ("-n0", "--bench-concurrency=2"):
-        started = time.time()
+    # One rollout is held, so that the run cannot end before the kill, however fast the machine is.
+    for how, held in (("-n0", "t2"), ("--bench-concurrency=2", "t5")):
+        live.write("hold", held)
         process = live.start(*again, how)
-        record = live.path / "jobs/broken/job.json"
-        wait_until(lambda: record.exists() and record.stat().st_mtime > started)  # noqa: B023
+
+        def has_new_result(process=process, earlier=finished):
+            assert process.poll() is None, live.output
+            return len(live.results("broken")) > len(earlier)
+
+        wait_until(has_new_result, "a new result")
         time.sleep(draw.uniform(0, 0.8))
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        assert live.results("broken").items() >= finished.items()
+        os.killpg(process.pid, signal.SIGKILL)
+        assert process.wait() == -signal.SIGKILL, live.output
+        assert live.results("broken").items() > finished.items()
         finished = live.results("broken")
+        assert f"{held}__oracle" not in finished
+    (live.path / "hold").unlink()
     live.run(*again, "--bench-concurrency=4")
 
     def gist(job):

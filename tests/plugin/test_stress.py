@@ -3,8 +3,8 @@
 import errno
 import json
 import os
-import signal
 import subprocess
+from importlib.util import find_spec
 
 import pytest
 
@@ -47,29 +47,44 @@ def test_an_agent_that_floods_its_output_and_never_exits_is_graded(live):
     assert sum(file.stat().st_size for file in live.path.glob("jobs/j/**/*")) < 80 * 2**20
 
 
+#: Keeps the task `slow` waiting, with its sandbox up, until the file `go` exists.
+WAIT_TO_GO = """
+import asyncio
+from pathlib import Path
+
+async def wait(sandbox):
+    Path("waiting").touch()
+    while not Path("go").exists():
+        await asyncio.sleep(0.05)
+
+def pytest_bench_configure_rollout(task, rollout):
+    if task.name == "slow":
+        rollout.pre_agent_hooks.append(wait)
+"""
+
+
 def test_a_second_job_leaves_a_running_one_alone(live):
-    live.task("slow", solve="echo working; sleep 600")
+    live.task("slow")
     live.task("quick")
-    first = live.start("tasks/slow", "--bench-job=first")
-    log = live.path / "jobs/first/slow__oracle/agent.log"
-    wait_until(lambda: log.exists() and "working" in log.read_text(), "the agent")
+    live.write("conftest.py", WAIT_TO_GO)
+    first = live.start("tasks/slow", "--bench-job=first", "--bench-retries=0")
+    wait_until((live.path / "waiting").exists, "the first job's sandbox")
     live.run("tasks/quick", "--bench-job=second").assert_outcomes(passed=1)
-    # Had the second job swept its sandbox, the first would have ended with a fault.
-    with pytest.raises(subprocess.TimeoutExpired):
-        first.wait(1)
-    first.send_signal(signal.SIGTERM)
-    first.wait(PATIENCE_SEC)
-    assert live.results("first") == {}
+    live.write("go", "")
+    # Had the second job swept its sandbox, the first would end with a fault.
+    assert first.wait(PATIENCE_SEC) == 0, live.output
+    assert live.results("first")["slow__oracle"]["outcome"] == "passed"
 
 
 CENSUS = """
 import collections, gc, json, sys
 
+OURS = ("pytest_benchflow", "_pytest.reports")
+
 def census():
     gc.unfreeze()
     kinds = (type(each) for each in gc.get_objects())
-    ours = ("pytest_benchflow", "_pytest.reports")
-    return collections.Counter(kind.__name__ for kind in kinds if str(kind.__module__).startswith(ours))
+    return collections.Counter(kind.__name__ for kind in kinds if str(kind.__module__).startswith(OURS))
 
 def pytest_runtestloop(session):
     if hasattr(session.config, "workerinput"):
@@ -80,7 +95,12 @@ def pytest_sessionfinish(session):
         uncollected = census()
         gc.collect()
         with open("census.json", "w") as file:
-            json.dump([uncollected, census(), list(sys.modules)], file)
+            classes = [
+                each.__name__
+                for each in gc.get_objects()
+                if isinstance(each, type) and str(each.__module__).startswith(OURS)
+            ]
+            json.dump([uncollected, census(), classes, list(sys.modules)], file)
 """
 
 
@@ -88,9 +108,11 @@ def test_a_worker_keeps_nothing_of_its_rollouts_and_loads_only_what_they_need(li
     live.task("a")
     live.write("conftest.py", CENSUS)
     live.run("-n1", "--bench-trials=6").assert_outcomes(passed=6)
-    uncollected, alive, modules = json.loads((live.path / "census.json").read_text())
+    uncollected, alive, classes, modules = json.loads((live.path / "census.json").read_text())
     assert alive["BenchItem"] == 6
     kinds = ("RolloutConfig", "RolloutResult", "Task", "Journal", "LiveSandbox", "Watcher", "TestReport")
+    # A class that was renamed would count as none alive, and pass.
+    assert {*kinds, "Survey"} - set(classes) == set()
     assert {kind: alive[kind] for kind in kinds if alive.get(kind, 0) > 3} == {}
     # A survey can be megabytes, and Python is slow to collect the cycles among old objects.
     assert uncollected.get("Survey", 0) <= 2
@@ -98,6 +120,8 @@ def test_a_worker_keeps_nothing_of_its_rollouts_and_loads_only_what_they_need(li
     unwanted |= {
         f"pytest_benchflow.{name}" for name in ("models.proxy.gateway", "jobs.statistics", "exports")
     }
+    # So would a module of ours that was moved.
+    assert all(find_spec(name) for name in unwanted if name.startswith("pytest_benchflow"))
     assert unwanted.isdisjoint(modules)
 
 

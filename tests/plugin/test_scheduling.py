@@ -1,9 +1,9 @@
 import heapq
-import json
 import random
 
 import pytest
 
+from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.order import Backlog, PlannedWork, estimate, past_durations
 
 WHERE = """
@@ -120,7 +120,9 @@ def test_earlier_jobs_beat_time_limits(tmp_path):
 
     def result(task, total, reward=1):
         timing = {"total": total + 500, "build": 500}
-        return json.dumps({"task": task, "agent": "x", "reward": reward, "timing": timing})
+        outcome = "errored" if reward is None else "passed"
+        fields = {"task": task, "agent": "x", "sandbox": "docker", "rollout_dir": tmp_path}
+        return RolloutResult(outcome=outcome, reward=reward, timing=timing, **fields).model_dump_json()
 
     texts = [
         result("a", 10),

@@ -32,8 +32,10 @@ def __getattr__(name: str) -> object:
     if name == "__all__":
         return list(_public())
     if name.startswith("_") or name not in _public():
-        hint = ". Use `await run(RolloutConfig(...))`, or `TaskRuntime`" * (name in ("SDK", "Runtime"))
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")
+        message = f"module {__name__!r} has no attribute {name!r}"
+        if name in ("SDK", "Runtime"):  # BenchFlow has these.
+            message += ". Use `await run(RolloutConfig(...))`, or `TaskRuntime`"
+        raise AttributeError(message)
     module, name = _public()[name]
     return getattr(import_module(module), name)
 

@@ -21,6 +21,7 @@ from pytest_benchflow.models.proxy.ledger import Spending
 from pytest_benchflow.models.proxy.replay import Take
 from pytest_benchflow.rewards.workspace.changes import Changes
 from pytest_benchflow.rewards.workspace.saved import ArtifactManifest, SavedState
+from pytest_benchflow.rollout.grading_notes import GradingNotes
 
 FOLDER = Path(__file__).parent / f"v{FORMAT_VERSION}"
 
@@ -40,6 +41,7 @@ SCHEMAS: dict[str, tuple[str, Any]] = {
     "reward-event": (layout.REWARD_EVENTS, RewardEvent),
     "changes": (layout.CHANGES, Changes),
     "workspace": (layout.SAVED_STATE, SavedState),
+    "grading-notes": (layout.GRADING_NOTES, GradingNotes),
     "artifact-manifest": (f"{layout.ARTIFACTS_DIR}/manifest.json", ArtifactManifest),
     "recording": ("a line of a recording", Take),
     "summary": ("results --format=json", JobSummary),

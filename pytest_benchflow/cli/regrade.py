@@ -1,4 +1,4 @@
-"""`regrade`: score finished rollouts again."""
+"""The `regrade` command, which scores finished rollouts again."""
 
 import argparse
 import asyncio
@@ -9,10 +9,11 @@ from typing import Any
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.result import RolloutResult
-from pytest_benchflow.rollout.regrade import score_again, stored_config, stored_result
+from pytest_benchflow.rollout.regrade import regrade_or_raise, stored_config, stored_result
 
 
 def regrade(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], int]:
+    """Add the command's arguments to `parser`, and return the function that runs it."""
     add = parser.add_argument
     add("paths", nargs="+", type=Path, metavar="PATH", help="a rollout's folder, or a job's")
     add("--task", type=Path, help="the task's folder, where it has moved")
@@ -28,9 +29,10 @@ def regrade(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], i
 async def _regrade_all(arguments: argparse.Namespace) -> int:
     if arguments.concurrency < 1:
         raise ConfigError("--concurrency must be at least 1.")
-    folders = dict.fromkeys(folder.resolve() for path in arguments.paths for folder in _rollouts(path))
+    folders = dict.fromkeys(folder.resolve() for path in arguments.paths for folder in _rollout_folders(path))
     results = [stored_result(folder) for folder in folders]
-    results = [result for result in results if result.outcome == "unscored" or not arguments.unscored]
+    if arguments.unscored:
+        results = [result for result in results if result.outcome == "unscored"]
     if arguments.task and len({result.task for result in results}) > 1:
         raise ConfigError(
             "--task names one task, and these rollouts are of several. Give that task's rollouts."
@@ -54,24 +56,27 @@ async def _regrade_all(arguments: argparse.Namespace) -> int:
 
 
 async def _regrade_one(stored: RolloutResult, changes: dict[str, Any], partial: bool) -> bool:
+    """Regrade one rollout, print what came of it, and return whether it got a reward."""
     name = stored.rollout_dir.name
     try:
-        result = await score_again(stored, stored_config(stored.rollout_dir, **changes), partial=partial)
+        regraded = await regrade_or_raise(stored, stored_config(stored, **changes), partial=partial)
     except BenchError as error:
-        print(f"{name}: stays {_verdict(stored)}. {error}")
+        print(f"{name}: stays {_describe_outcome(stored)}. {error}")
         return False
-    print(f"{name}: {_verdict(stored)} -> {_verdict(result)}")
-    remarks = [note for note in result.notes if note.startswith("Regraded without")]
-    for remark in remarks if result.scored else [*remarks, result.error]:
-        print(f"  {remark}")
+    result = regraded.result
+    print(f"{name}: {_describe_outcome(stored)} -> {_describe_outcome(result)}")
+    if regraded.unsaved_note:
+        print(f"  {regraded.unsaved_note}")
+    if not result.scored:
+        print(f"  {result.error}")
     return result.scored
 
 
-def _verdict(result: RolloutResult) -> str:
+def _describe_outcome(result: RolloutResult) -> str:
     return result.outcome if result.reward is None else f"{result.outcome} ({result.reward:g})"
 
 
-def _rollouts(path: Path) -> list[Path]:
+def _rollout_folders(path: Path) -> list[Path]:
     if (path / layout.RESULT).is_file():
         return [path]
     if folders := sorted(file.parent for file in path.glob(f"*/{layout.RESULT}")):

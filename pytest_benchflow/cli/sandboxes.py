@@ -1,4 +1,4 @@
-"""`shell` and `build`."""
+"""The commands `shell`, which opens a task's sandbox, and `build`, which makes its images ahead of time."""
 
 import argparse
 import asyncio
@@ -24,10 +24,10 @@ from pytest_benchflow.rollout.runtime import TaskRuntime
 from pytest_benchflow.sandbox.sweep import SHELL_PREFIX, hold_job, remove_all
 from pytest_benchflow.tasks.detect import find_tasks
 
-_SHARED = ("sandbox", "build", "platform", "context_root", "ca_bundle", "image_cache", "allow")
+_SANDBOX_SETTINGS = ("sandbox", "build", "platform", "context_root", "ca_bundle", "image_cache", "allow")
 
 
-def _add_shared(parser: argparse.ArgumentParser) -> None:
+def _add_sandbox_arguments(parser: argparse.ArgumentParser) -> None:
     def add(name: str, **how: Any) -> None:
         parser.add_argument(f"--{name}", f"--bench-{name}", default=None, **how)
 
@@ -42,11 +42,13 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
 
 
 def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    given = {name: value for name in _SHARED if (value := getattr(arguments, name)) is not None}
+    given = {name: value for name in _SANDBOX_SETTINGS if (value := getattr(arguments, name)) is not None}
     return {**given, "sandbox_options": sandbox_options(arguments)}
 
 
-class _Echo:
+class _EchoOutput:
+    """An `Observer` that copies a build's and a setup's output to the terminal."""
+
     def phase(self, name: str) -> None:
         pass
 
@@ -56,8 +58,9 @@ class _Echo:
 
 
 def shell(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], int]:
+    """Add the arguments of `shell` to `parser`, and return the function that runs it."""
     parser.add_argument("task", type=Path, help="the task's folder")
-    _add_shared(parser)
+    _add_sandbox_arguments(parser)
 
     def handle(arguments: argparse.Namespace) -> int:
         with scratch_folder() as jobs:
@@ -74,13 +77,14 @@ def shell(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], int
 
 
 async def _shell(config: RolloutConfig) -> int:
-    job_id, this = SHELL_PREFIX + new_job_id(), asyncio.current_task()
-    assert this
+    job_id = SHELL_PREFIX + new_job_id()
+    this_task = asyncio.current_task()
+    assert this_task
     for number in (signal.SIGTERM, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, this.cancel)
+        asyncio.get_running_loop().add_signal_handler(number, this_task.cancel)
     with hold_job(job_id):
         try:
-            async with TaskRuntime(config, CallerContext(job_id, _Echo())) as runtime:
+            async with TaskRuntime(config, CallerContext(job_id, _EchoOutput())) as runtime:
                 command = await _upload_tests_and_solution(runtime)
                 return await asyncio.to_thread(subprocess.call, command)
         finally:
@@ -114,19 +118,30 @@ async def _remove_kept(config: RolloutConfig, job_id: str) -> None:
 
 
 def build(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], int]:
+    """Add the arguments of `build` to `parser`, and return the function that runs it."""
     parser.add_argument("tasks", nargs="+", type=Path, help="task folders, or folders of them")
     parser.add_argument("--agent", action="append", default=[], help="also install this agent's bundle")
     parser.add_argument("--agent-version", "--bench-agent-version", help="in place of the pinned one")
+    parser.add_argument(
+        "--skill-mode",
+        "--bench-skill-mode",
+        action="append",
+        metavar="MODE",
+        help="build for this skill mode, as `without` needs an image of its own (repeatable)",
+    )
     parser.add_argument("-n", "--concurrency", type=int, default=4, help="tasks at once (default: 4)")
-    _add_shared(parser)
+    _add_sandbox_arguments(parser)
 
     def handle(arguments: argparse.Namespace) -> int:
         tasks = list(dict.fromkeys(task for root in arguments.tasks for task in _tasks_in(root)))
         with scratch_folder() as jobs:
             settings = {"jobs_dir": jobs, "agent_version": arguments.agent_version, **_settings(arguments)}
-            configs = [RolloutConfig(task_path=task, **settings) for task in tasks]
+            modes = arguments.skill_mode or [None]
+            configs = [
+                RolloutConfig(task_path=task, skill_mode=mode, **settings) for task in tasks for mode in modes
+            ]
             failed = asyncio.run(_build_all(configs, arguments.agent, max(1, arguments.concurrency)))
-        print(f"{len(tasks) - failed} built, {failed} failed")
+        print(f"{len(configs) - failed} built, {failed} failed")
         return 1 if failed else 0
 
     return handle
@@ -139,10 +154,11 @@ def _tasks_in(root: Path) -> list[Path]:
 
 
 async def _build_all(configs: list[RolloutConfig], agents: list[str], concurrency: int) -> int:
-    turns = asyncio.Semaphore(concurrency)
+    """Build each config, print what came of it, and return how many failed."""
+    slots = asyncio.Semaphore(concurrency)
 
-    async def failed(config: RolloutConfig) -> bool:
-        async with turns:
+    async def fails_to_build(config: RolloutConfig) -> bool:
+        async with slots:
             try:
                 print(f"built  {config.task_path}: {await prebuild(config, agents)}", flush=True)
             except BenchError as error:
@@ -150,4 +166,4 @@ async def _build_all(configs: list[RolloutConfig], agents: list[str], concurrenc
                 return True
         return False
 
-    return sum(await asyncio.gather(*map(failed, configs)))
+    return sum(await asyncio.gather(*map(fails_to_build, configs)))

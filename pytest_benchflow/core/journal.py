@@ -36,6 +36,8 @@ class Journal:
         self.redactor = Redactor()
         self.timing: dict[str, float] = {}
         self.notes: list[str] = []
+        #: Those of the notes that describe the grading.
+        self.grading_notes: list[str] = []
         self.findings: list[Finding] = []
         self.n_events = 0
         self.n_tool_calls = 0
@@ -56,6 +58,12 @@ class Journal:
         """Add a note for the result, unless it is there already."""
         if text not in self.notes:
             self.notes.append(text)
+
+    def note_grading(self, text: str) -> None:
+        """Add a note that describes the grading, and that a regrade therefore drops."""
+        self.note(text)
+        if text not in self.grading_notes:
+            self.grading_notes.append(text)
 
     def write(self, name: str | Path, value: Any) -> None:
         """Write a value, redacted, as the JSON file `name`."""

@@ -2,11 +2,16 @@
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
-from pytest_benchflow.core.result import FORMAT_VERSION, Finite
+from pytest_benchflow.core.errors import ConfigError
+from pytest_benchflow.core.files import explain_invalid, read_text
+from pytest_benchflow.core.result import FORMAT_VERSION, Finite, refuse_later_format
+
+_Record = TypeVar("_Record", bound=BaseModel)
 
 
 class StoredConfig(BaseModel):
@@ -78,3 +83,18 @@ class RewardEvent:
     #: A judge's reason for the reward, if it gave one.
     reasoning: str | None = None
     ts: str = field(default_factory=lambda: datetime.now(UTC).isoformat())
+
+
+def read_record(file: Path, model: type[_Record]) -> _Record:
+    """Read a JSON file of a rollout's folder. Refuses a damaged one, and one of a later format."""
+    try:
+        record = model.model_validate_json(read_text(file))
+    except ValidationError as error:
+        raise damaged_record(file, explain_invalid(error)) from None
+    refuse_later_format(file, getattr(record, "schema_version", FORMAT_VERSION))
+    return record
+
+
+def damaged_record(file: Path, problems: str) -> ConfigError:
+    """The error for a file of a rollout's folder that does not hold what it should."""
+    return ConfigError(f"{file}: is damaged, or not ours. {problems}")

@@ -20,6 +20,8 @@ Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 
 class Fault(BaseModel):
+    """A `BenchError` as a result stores it: the phase that it ended, its kind and its message."""
+
     phase: str
     kind: str
     message: str
@@ -27,11 +29,15 @@ class Fault(BaseModel):
 
     @classmethod
     def of(cls, error: BenchError) -> Self:
+        """The record of an error."""
         return cls(phase=error.phase, kind=error.kind, message=str(error), retryable=error.retryable)
 
 
 class Usage(BaseModel):
-    """Model calls, as the proxy counted them. `input_tokens` includes both kinds of cached token."""
+    """The tokens and cost of model calls, as the proxy counted them.
+
+    `input_tokens` includes both kinds of cached token.
+    """
 
     calls: int = 0
     input_tokens: int = 0
@@ -46,13 +52,17 @@ class Usage(BaseModel):
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
-        costs = [part.cost_usd for part in (self, other) if part != Usage()]
-        known = [cost for cost in costs if cost is not None]
+        """The sum of both. Its cost is unknown if that of either is, unless that one is empty."""
         counts = {name: count + getattr(other, name) for name, count in self if name != "cost_usd"}
-        return Usage(**counts, cost_usd=sum(known) if costs and known == costs else None)
+        costs = [part.cost_usd for part in (self, other) if part != Usage()]
+        if not costs or None in costs:
+            return Usage(**counts)
+        return Usage(**counts, cost_usd=sum(cost for cost in costs if cost is not None))
 
 
 class RoleRecord(BaseModel):
+    """One role of a rollout, with the agent and the model that played it."""
+
     name: str
     agent: str
     agent_version: str | None = None
@@ -62,7 +72,7 @@ class RoleRecord(BaseModel):
 
 
 class Finding(BaseModel):
-    """Something that a defence did or saw."""
+    """Something that one of hardening's defences did or saw."""
 
     defence: str
     action: str
@@ -79,6 +89,8 @@ class Check(BaseModel):
 
 
 class StepRecord(BaseModel):
+    """One step of a task with steps: whether the rollout reached it, and its rewards."""
+
     name: str
     #: None for a step that was not reached or not scored.
     rewards: dict[str, Finite] | None = None
@@ -96,7 +108,11 @@ class Fork(BaseModel):
 
 
 class RolloutResult(BaseModel):
-    """What came of one rollout. `outcome` always describes the reward, and a fault never has one."""
+    """What came of one rollout, as `result.json` stores it.
+
+    `outcome` is `passed` or `failed` where there is a reward. Where a fault left none, it is `unscored` if
+    the verifier was to blame, and else `errored`.
+    """
 
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
@@ -170,14 +186,17 @@ class RolloutResult(BaseModel):
 
     @property
     def scored(self) -> bool:
+        """Whether it has a reward."""
         return self.outcome in ("passed", "failed")
 
     @property
     def passed(self) -> bool:
+        """Whether its reward reached the threshold."""
         return self.outcome == "passed"
 
     @property
     def cost_usd(self) -> float | None:
+        """What the agents' model calls cost, where their prices are known."""
         return self.usage.cost_usd if self.usage else None
 
     @property
@@ -187,6 +206,7 @@ class RolloutResult(BaseModel):
 
     @property
     def tool_calls(self) -> list[Event]:
+        """The events of the trajectory in which an agent called a tool."""
         return [event for event in self.trajectory if event.type == "tool_call"]
 
     # BenchFlow's names for the same facts.
@@ -259,10 +279,15 @@ def read_result(folder: Path, model: type[_Result]) -> _Result:
         result = model.model_validate_json(read_text(path, limit=MAX_RECORD_BYTES))
     except ValidationError as error:
         raise DamagedResultError(path, explain_invalid(error)) from None
-    if result.schema_version > FORMAT_VERSION:
-        raise ConfigError(f"{path}: has format {result.schema_version}. Upgrade pytest-benchflow.")
+    refuse_later_format(path, result.schema_version)
     result.rollout_dir = folder
     return result
+
+
+def refuse_later_format(path: Path, version: int) -> None:
+    """Raise if a stored file was written by a later release, in a format that this one does not know."""
+    if version > FORMAT_VERSION:
+        raise ConfigError(f"{path}: has format {version}. Upgrade pytest-benchflow.")
 
 
 def write_result(result: RolloutResult, folder: Path) -> None:

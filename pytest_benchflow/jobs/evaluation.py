@@ -21,7 +21,7 @@ from pytest_benchflow.jobs.plan import Case, Matrix
 from pytest_benchflow.jobs.selection import select_tasks
 from pytest_benchflow.jobs.store import JobFolder
 from pytest_benchflow.rollout.attempt import provider_for
-from pytest_benchflow.rollout.cast import require_agent
+from pytest_benchflow.rollout.roles import require_agent
 from pytest_benchflow.sandbox.sweep import SWEEP_PATIENCE_SEC, hold_job, sweep_dead
 from pytest_benchflow.tasks.detect import find_tasks
 from pytest_benchflow.tasks.load import load_task

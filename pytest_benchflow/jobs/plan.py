@@ -10,7 +10,7 @@ from pytest_benchflow.core.config import RolloutConfig, RunSettings
 from pytest_benchflow.core.consent import check_consents
 from pytest_benchflow.core.names import short_hash, slug
 from pytest_benchflow.jobs.config import EvaluationConfig
-from pytest_benchflow.rollout.cast import ROLES
+from pytest_benchflow.rollout.roles import ROLES
 from pytest_benchflow.tasks.model import Task
 
 #: How often an audit runs the oracle, to show a verifier that gives different answers to the same work.

@@ -4,6 +4,7 @@ import asyncio
 import posixpath
 import stat
 import tarfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,24 +14,29 @@ from pytest_benchflow.rewards.workspace.baseline import MAX_SAVED_BYTES
 from pytest_benchflow.rewards.workspace.copies import excluded, save_tree
 from pytest_benchflow.rewards.workspace.paths import resolve
 from pytest_benchflow.rewards.workspace.saved import MANIFEST, ArtifactManifest, CollectRun, SavedArtifact
-from pytest_benchflow.rollout.scope import Scope
+from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import SandboxFileError
 from pytest_benchflow.tasks.model import ResolvedStep
 from pytest_benchflow.tasks.settings import Artifact, CollectCommand
 
+#: The folder that is always collected, whether or not the task lists it.
 PUBLISHED = "/logs/artifacts"
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """An artifact on its way to the verifier: a folder as a tar, or a file with its mode."""
+class PackedArtifact:
+    """An exact copy of an artifact on the host, on its way to a separate verifier."""
 
+    #: Its path in the sandbox.
     source: str
+    #: The file itself, or a folder as a tar.
     content: Path
+    #: A file's permissions. None for a folder.
     mode: int | None = None
 
-    async def deliver(self, sandbox: LiveSandbox) -> None:
+    async def unpack(self, sandbox: LiveSandbox) -> None:
+        """Put it into a sandbox, at the path that it was taken from."""
         if self.mode is None:
             await sandbox.unpack(self.content, self.source)
         else:
@@ -39,48 +45,76 @@ class Parcel:
             await sandbox.upload(self.content, self.source)
 
 
-class Collector:
-    """Saves into `folder`. With `outbox`, it also makes the exact parcels that a separate verifier gets."""
+async def collect_artifacts(
+    context: RolloutContext,
+    step: ResolvedStep,
+    sandbox: LiveSandbox,
+    folder: Path,
+    *,
+    pack_in: Path | None = None,
+    stop_main: bool = False,
+) -> list[PackedArtifact]:
+    """Run a step's collect commands, and save its artifacts in `folder`, without secrets.
 
-    def __init__(self, scope: Scope, stage: ResolvedStep, folder: Path, outbox: Path | None) -> None:
-        self._scope, self._stage, self._folder, self._outbox = scope, stage, folder, outbox
+    With the scratch folder `pack_in`, this also makes and returns the exact copies that a separate verifier
+    gets. The agent's own service goes first. With `stop_main` it is then stopped, so that it cannot reach a
+    sidecar whose files are being collected.
+    """
+    artifacts = list(step.artifacts)
+    if not any(each.source.rstrip("/") == PUBLISHED and each.service == "main" for each in artifacts):
+        artifacts.insert(0, Artifact(source=PUBLISHED, destination=None))
+    services = [each.service for each in step.verifier.collect] + [each.service for each in artifacts]
+    sidecars = [service for service in dict.fromkeys(services) if service != "main"]
+    collector = _ArtifactCollector(context, folder, pack_in)
+    await collector.collect_from(sandbox, "main", step.verifier.collect, artifacts)
+    if sidecars and stop_main:
+        await sandbox.stop_main()
+    for sidecar in sidecars:
+        await collector.collect_from(sandbox, sidecar, step.verifier.collect, artifacts)
+    if pack_in or step.artifacts or step.verifier.collect or folder.exists():
+        context.journal.write(folder / MANIFEST, collector.manifest.model_dump())
+    return collector.packed
+
+
+class _ArtifactCollector:
+    """The manifest and the packed copies of one `collect_artifacts` call, as they grow."""
+
+    def __init__(self, context: RolloutContext, folder: Path, pack_in: Path | None) -> None:
+        self._context = context
+        self._folder = folder
+        self._pack_in = pack_in
         self.manifest = ArtifactManifest()
-        self.parcels: list[Parcel] = []
+        self.packed: list[PackedArtifact] = []
 
-    async def collect(self, sandbox: LiveSandbox, *, stop_main: bool) -> None:
-        """The agent's service first. With `stop_main`, it can no longer reach a sidecar whose turn it is."""
-        stage = self._stage
-        listed = any(
-            each.source.rstrip("/") == PUBLISHED and each.service == "main" for each in stage.artifacts
-        )
-        artifacts = [*([] if listed else [Artifact(source=PUBLISHED, destination=None)]), *stage.artifacts]
-        wanted = [each.service for each in stage.verifier.collect] + [each.service for each in artifacts]
-        for number, service in enumerate(dict.fromkeys(["main", *wanted])):
-            if number == 1 and stop_main:
-                await sandbox.stop_main()
-            for command in stage.verifier.collect:
-                if command.service == service:
-                    await self._run(sandbox, command)
-            for artifact in artifacts:
-                if artifact.service == service:
-                    await self._save(sandbox, artifact)
-        if self._outbox or stage.artifacts or stage.verifier.collect or self._folder.exists():
-            self._scope.journal.write(self._folder / MANIFEST, self.manifest.model_dump())
+    async def collect_from(
+        self,
+        sandbox: LiveSandbox,
+        service: str,
+        commands: Sequence[CollectCommand],
+        artifacts: Sequence[Artifact],
+    ) -> None:
+        """Run those of the commands, and save those of the artifacts, that belong to one service."""
+        for command in commands:
+            if command.service == service:
+                await self._run(sandbox, command)
+        for artifact in artifacts:
+            if artifact.service == service:
+                await self._save(sandbox, artifact)
 
     async def _run(self, sandbox: LiveSandbox, command: CollectCommand) -> None:
         run = CollectRun(command=command.command, service=command.service)
         self.manifest.commands.append(run)
         try:
             place = await _service(sandbox, command.service)
-            timeout = self._scope.config.scaled("verifier", command.timeout_sec)
+            timeout = self._context.config.scaled("verifier", command.timeout_sec)
             done = await place.exec(command.command, user=command.user, timeout_sec=timeout)
         except BenchError as error:
-            run.problem = self._failure(f"the collect command `{command.command}`", error)
+            run.problem = self._note_or_raise(f"the collect command `{command.command}`", error)
             return
         run.exit_code, run.output = done.exit_code, (done.stdout + done.stderr)[-4000:]
         if done.timed_out or done.exit_code:
             run.problem = "timed out" if done.timed_out else f"exited with {done.exit_code}"
-            self._scope.journal.note(f"The collect command `{command.command}` {run.problem}.")
+            self._context.journal.note(f"The collect command `{command.command}` {run.problem}.")
 
     async def _save(self, sandbox: LiveSandbox, artifact: Artifact) -> None:
         source = posixpath.normpath(posixpath.join(sandbox.workdir, artifact.source))
@@ -95,11 +129,11 @@ class Collector:
             saved.destination = f"{artifact.service}-{len(self.manifest.artifacts)}/{saved.destination}"
         self.manifest.artifacts.append(saved)
         try:
-            await self._copy(await _service(sandbox, artifact.service), saved, self._scope.journal.redactor)
+            await self._copy(await _service(sandbox, artifact.service), saved, self._context.journal.redactor)
         except BenchError as error:
-            saved.status, saved.problem = "failed", self._failure(f"the artifact {source}", error)
+            saved.status, saved.problem = "failed", self._note_or_raise(f"the artifact {source}", error)
         if saved.status == "missing" and source != PUBLISHED:
-            self._scope.journal.note(f"The artifact {source} does not exist.")
+            self._context.journal.note(f"The artifact {source} does not exist.")
 
     async def _copy(self, place: LiveSandbox, saved: SavedArtifact, redactor: Redactor) -> None:
         # A link is followed here, where the tests are not, so that it cannot be in the verifier's sandbox.
@@ -111,23 +145,26 @@ class Collector:
         copy = await save_tree(place, route.end, self._folder / saved.destination, redactor, saved.exclude)
         saved.links, saved.redacted, saved.left_out = copy.links, copy.redacted, copy.left_out
         if copy.left_out:
-            self._scope.journal.note(f"{len(copy.left_out)} files of {saved.source} were not saved.")
-        if self._outbox:
-            content = self._outbox / f"parcel-{len(self.parcels)}"
+            self._context.journal.note(f"{len(copy.left_out)} files of {saved.source} were not saved.")
+        if self._pack_in:
+            content = self._pack_in / f"artifact-{len(self.packed)}"
             if route.entry.is_dir:
                 await place.pack(route.end, content, limit=MAX_SAVED_BYTES)
                 await asyncio.to_thread(_drop_excluded, content, saved.exclude)
             else:
                 await place.download(route.end, content, limit=MAX_SAVED_BYTES)
             mode = None if route.entry.is_dir else route.entry.mode & 0o777
-            self.parcels.append(Parcel(saved.source, content, mode))
+            self.packed.append(PackedArtifact(saved.source, content, mode))
 
-    def _failure(self, what: str, error: BenchError) -> str:
-        """Grading without an artifact that the runner lost would turn its fault into a low reward."""
-        if self._outbox:
+    def _note_or_raise(self, what: str, error: BenchError) -> str:
+        """Note that collecting failed, and return why. Raise instead where a separate verifier needs it.
+
+        Grading without an artifact that the runner lost would turn the runner's fault into a low reward.
+        """
+        if self._pack_in:
             retryable = isinstance(error, SandboxError) and not isinstance(error, SandboxFileError)
             raise VerifierError(f"Collecting {what} failed: {error}", kind="artifact", retryable=retryable)
-        self._scope.journal.note(f"Collecting {what} failed: {error}")
+        self._context.journal.note(f"Collecting {what} failed: {error}")
         return str(error)
 
 
@@ -136,6 +173,7 @@ async def _service(sandbox: LiveSandbox, name: str) -> LiveSandbox:
 
 
 def _drop_excluded(archive: Path, patterns: list[str]) -> None:
+    """Rewrite a tar without the members that the patterns match."""
     if not patterns:
         return
     draft = archive.with_suffix(".kept")
@@ -146,28 +184,33 @@ def _drop_excluded(archive: Path, patterns: list[str]) -> None:
             content = source.extractfile(member) if member.isreg() or member.islnk() else None
             if member.islnk():
                 # The file that it shares its content with may be one that is dropped.
-                member.size, member.type, member.linkname = source.getmember(member.linkname).size, b"0", ""
+                member.size = source.getmember(member.linkname).size
+                member.type = tarfile.REGTYPE
+                member.linkname = ""
             kept.addfile(member, content)
     draft.replace(archive)
 
 
-def parcels_from(folder: Path, manifest: ArtifactManifest, outbox: Path) -> list[Parcel]:
-    """Parcels made of the copies that a rollout saved."""
-    parcels = []
+def pack_saved_artifacts(folder: Path, manifest: ArtifactManifest, pack_in: Path) -> list[PackedArtifact]:
+    """Pack the copies that a rollout saved in `folder`, so that a verifier can be given them again."""
+    packed = []
     for number, saved in enumerate(each for each in manifest.artifacts if each.status == "ok"):
-        copy, content = folder / saved.destination, outbox / f"parcel-{number}"
+        copy = folder / saved.destination
+        content = pack_in / f"artifact-{number}"
         if not copy.resolve().is_relative_to(folder.resolve()):
             raise VerifierError(f"{folder / MANIFEST}: {saved.destination} is outside it.", kind="not-saved")
         if saved.type == "directory":
             _pack_copy(copy, saved.links, content)
-            parcels.append(Parcel(saved.source, content))
+            packed.append(PackedArtifact(saved.source, content))
         elif not saved.left_out:
             content.write_bytes(copy.read_bytes())
-            parcels.append(Parcel(saved.source, content, copy.stat().st_mode & 0o777))
-    return parcels
+            packed.append(PackedArtifact(saved.source, content, copy.stat().st_mode & 0o777))
+    return packed
 
 
 def _pack_copy(copy: Path, links: dict[str, str], archive: Path) -> None:
+    """Pack a saved folder as root's, with the links that saving it left out."""
+
     def as_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
         member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
         return member

@@ -1,75 +1,80 @@
-"""One attempt's frame: its folder, what it must clean up, and the result that it always ends with."""
+"""One attempt at a rollout: its folder, what it must clean up, and its result.
+
+Phases return what they found, and `Attempt` alone puts that into the result. `run`, `TaskRuntime`, `regrade`,
+`build` and hosted environments each work inside one.
+"""
 
 import asyncio
 import shlex
 import time
 import traceback
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict, dataclass
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from pytest_benchflow import __version__
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import ProviderSettings, SandboxProvider
 from pytest_benchflow.core.calling import describe
-from pytest_benchflow.core.config import Conditions, RolloutConfig, RunSettings
+from pytest_benchflow.core.config import Conditions, RetryConfig, RolloutConfig, RunSettings
 from pytest_benchflow.core.consent import check_consents
 from pytest_benchflow.core.errors import BenchError, UnsupportedError, VerifierError
 from pytest_benchflow.core.job import new_job_id
 from pytest_benchflow.core.journal import Journal, Observer
 from pytest_benchflow.core.open_files import allow_open_files
 from pytest_benchflow.core.records import RewardEvent, StoredConfig
-from pytest_benchflow.core.result import Fault, RolloutResult
+from pytest_benchflow.core.result import Fault, RolloutResult, StepRecord, write_result
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.core.trajectory import write_atif
 from pytest_benchflow.models.proxy.model_proxy import ModelProxy
-from pytest_benchflow.rollout.folders import claim, folder_of, placed
-from pytest_benchflow.rollout.scope import Scope
+from pytest_benchflow.rollout.context import RolloutContext
+from pytest_benchflow.rollout.folders import folder_of, prepare_folder, with_folder_names
+from pytest_benchflow.rollout.grading_notes import store_grading_notes
+from pytest_benchflow.rollout.phase_results import GradeResult, TurnsResult
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.registry import get_provider
 from pytest_benchflow.sandbox.sweep import hold_job
 from pytest_benchflow.tasks.digest import task_digest
 from pytest_benchflow.tasks.load import load_task
-from pytest_benchflow.tasks.model import Task
+from pytest_benchflow.tasks.model import ResolvedStep, Task
 
 _T = TypeVar("_T")
+#: The settings that `config.json` leaves out: Python objects, and the folder's own place.
 _NOT_STORED = {"user", "rubric", "pre_agent_hooks", "jobs_dir", "job_name", "rollout_name"}
-
-
-def provider_for(config: RunSettings) -> SandboxProvider:
-    settings = ProviderSettings(config.sandbox_options, config.ca_bundle, config.image_cache)
-    return get_provider(config.sandbox, settings)
-
-
-def config_from(given: object, field: str, settings: dict[str, Any]) -> RolloutConfig:
-    """`settings` on top of `given`, which is a config or else the value of `field`."""
-    if not isinstance(given, RolloutConfig):
-        return RolloutConfig(**{field: given, **settings})
-    if not settings:
-        return given
-    changes = RolloutConfig(**{"task_path": given.task_path, **settings})
-    return given.model_copy(update={name: getattr(changes, name) for name in changes.model_fields_set})
+_STRAY_CANCEL = (
+    "An agent, hook, user or rubric raised CancelledError, though the rollout was not cancelled. "
+    "Catch it where that code awaits a task that it cancelled."
+)
 
 
 @dataclass(frozen=True)
 class CallerContext:
-    """What a job or the plugin adds to a config. `task` and `provider` replace those that it names."""
+    """What the caller of a rollout, a job or the plugin, adds to its config."""
 
+    #: The label on the rollout's sandboxes, by which they are found if the caller dies.
     job_id: str | None = None
+    #: Sees the rollout's phases and output as they happen.
     observer: Observer | None = None
+    #: In place of loading the config's `task_path`.
     task: Task | None = None
+    #: In place of the backend that the config names.
     provider: SandboxProvider | None = None
 
 
 class Attempt:
-    """`result` starts as errored, and is filled in as the phases go."""
+    """One try at a rollout, and the only object that changes its result.
+
+    The result starts as `errored`, and is filled in as the phases return. As an `async with` block, an
+    attempt turns any error into the result's fault, cleans up, and writes `result.json`. Only a cancelled one
+    writes none, so that a resumed job runs the rollout again.
+    """
 
     def __init__(self, config: RolloutConfig, caller: CallerContext | None = None) -> None:
-        self._caller = caller = caller or CallerContext()
-        self.config = config = placed(config)
-        self.journal = Journal(folder_of(config), caller.observer)
+        self._caller = caller or CallerContext()
+        self.config = config = with_folder_names(config)
+        self.journal = Journal(folder_of(config), self._caller.observer)
         self.journal.redactor.add_env(config.agent_env)
-        self.sandbox: LiveSandbox | None = None
         self.result = RolloutResult(
             runner_version=__version__,
             task=config.task_path.absolute().name,
@@ -83,100 +88,128 @@ class Attempt:
             outcome="errored",
             threshold=config.threshold,
             sandbox=config.sandbox,
-            overrides=_overrides(config),
+            overrides=overrides_of(config),
             rollout_dir=self.journal.folder,
         )
-        self._job_id = caller.job_id or new_job_id()
-        self._stack = AsyncExitStack()
+        self._job_id = self._caller.job_id or new_job_id()
+        self._cleanup = AsyncExitStack()
+        self._sandbox: LiveSandbox | None = None
         self._proxy: ModelProxy | None = None
-        self._start = time.monotonic()
+        self._started = time.monotonic()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self.fail(error)
+        elif _is_stray_cancellation(error):
+            self.fail(BenchError(_STRAY_CANCEL))
+        elif error is not None:
+            await self.abandon()
+            return False
+        await self.finish()
+        return True
+
+    # Beginning
 
     def claim_folder(self) -> None:
-        self.result.attempt = claim(self.journal.folder)
+        """Make the rollout's folder, move an earlier attempt's files aside, and write `config.json`."""
+        self.result.attempt = prepare_folder(self.journal.folder)
         stored = self.config.model_dump(mode="json", exclude=_NOT_STORED, exclude_defaults=True)
         self.journal.write(layout.CONFIG, StoredConfig(config=stored).model_dump())
 
-    async def open_scope(self, branch: str = "") -> Scope:
-        """Load the task, and reach the backend. `branch` keeps a continuation's recording apart."""
-        config, result = self.config, self.result
-        self._stack.enter_context(hold_job(self._job_id))
+    def start_from(self, stored: RolloutResult, notes: list[str]) -> None:
+        """Take a stored result as this attempt's, to grade it again. Of its notes, keep only `notes`."""
+        self.result = stored.model_copy(deep=True)
+        self.journal.notes += notes
+        self.journal.findings += stored.findings
+
+    async def open_context(self, recording_suffix: str = "") -> RolloutContext:
+        """Load the task, reach the backend, and return what the phases need.
+
+        `recording_suffix` keeps the recording of a fork's continuation apart from its parent's.
+        """
+        config = self.config
+        self._cleanup.enter_context(hold_job(self._job_id))
         allow_open_files()
-        scratch = self._stack.enter_context(scratch_folder())
+        scratch = self._cleanup.enter_context(scratch_folder())
         check_consents(config.allow)
         task = self._caller.task or load_task(config.task_path)
-        result.task, result.task_path = task.name, str(task.path)
-        result.task_digest = await asyncio.to_thread(task_digest, task.path, config.context_root)
+        self.record(task=task.name, task_path=str(task.path))
+        self.record(task_digest=await asyncio.to_thread(task_digest, task.path, config.context_root))
         if task.unsupported:
             raise UnsupportedError(f"{task.manifest}: cannot run. {' '.join(task.unsupported)}")
         provider = self._caller.provider or provider_for(config)
-        result.task_image = provider.capabilities.task_image
+        self.record(task_image=provider.capabilities.task_image)
         await provider.check()
-        key = "__".join(
-            filter(None, (task.path.name, result.variant or result.agent, result.model, result.skill_mode))
+        proxy = self.open_proxy(self._recording_name(task) + recording_suffix)
+        return RolloutContext(
+            task, config, self.journal, provider, self._job_id, proxy, scratch, self._remove_at_end
         )
-        key += f"__t{config.trial:02}" if config.trial > 1 else ""
-        proxy = self._open_proxy(key + branch)
-        return Scope(task, config, self.journal, provider, self._job_id, proxy, scratch)
 
-    def _open_proxy(self, key: str) -> ModelProxy:
-        """`key` names its recording, which a rollout that errored or was abandoned does not replace."""
-        self._proxy = proxy = ModelProxy(
-            self.config, self.journal, job_dir=self.journal.folder.parent, key=key
-        )
-        self._stack.push_async_callback(lambda: proxy.close(finished=self.result.outcome != "errored"))
+    def open_proxy(self, recording_name: str) -> ModelProxy:
+        """Make the rollout's model proxy, which closes with the attempt.
+
+        An attempt that errored or was abandoned does not replace an earlier recording of that name.
+        """
+        proxy = ModelProxy(self.config, self.journal, job_dir=self.journal.folder.parent, key=recording_name)
+        self._cleanup.push_async_callback(lambda: proxy.close(finished=self.result.outcome != "errored"))
+        self._proxy = proxy
         return proxy
 
-    def score(self, reward: float, rewards: dict[str, float]) -> None:
+    def _recording_name(self, task: Task) -> str:
         result = self.result
-        result.reward, result.rewards, result.fault = reward, rewards, result.agent_fault
-        result.outcome = "passed" if reward >= result.threshold else "failed"
+        parts = [task.path.name, result.variant or result.agent, result.model, result.skill_mode]
+        if self.config.trial > 1:
+            parts.append(f"t{self.config.trial:02}")
+        return "__".join(part for part in parts if part)
+
+    def _remove_at_end(self, sandbox: LiveSandbox) -> None:
+        self._sandbox = sandbox
+
+    # Recording what the phases return
+
+    def record(self, **fields: Any) -> None:
+        """Set fields of the result."""
+        for name, value in fields.items():
+            setattr(self.result, name, value)
+
+    def record_steps(self, task: Task) -> None:
+        """List the task's steps in the result, each as not yet reached."""
+        names = [step.name for step in task.resolved_steps if step.name]
+        self.result.steps = [StepRecord(name=name, reached=False) for name in names]
+
+    def record_turns(self, turns: TurnsResult) -> None:
+        """Record how a step's turns ended. Of the agent's own failures, the first one stays."""
+        self.record(n_prompts=turns.n_prompts, agent_exit_code=turns.exit_code)
+        if turns.agent_error and not self.result.agent_fault:
+            self.result.agent_fault = Fault.of(turns.agent_error)
+
+    def record_grade(self, step: ResolvedStep, grade: GradeResult) -> None:
+        """Record what grading a step found, whether or not it gave a reward."""
+        result = self.result
+        result.verifier_exit_code = grade.exit_code
+        result.checks += grade.checks or []
+        result.isolation = grade.isolation or result.isolation
+        for record in result.steps:
+            if record.name == step.name:
+                record.reached = True
+                record.rewards = grade.rewards or record.rewards
+
+    def score(self, reward: float, rewards: dict[str, float]) -> None:
+        """Give the rollout its reward, which the threshold turns into `passed` or `failed`."""
+        outcome = "passed" if reward >= self.result.threshold else "failed"
+        self.record(outcome=outcome, reward=reward, rewards=rewards, fault=self.result.agent_fault)
         self.journal.append(layout.REWARD_EVENTS, asdict(RewardEvent("terminal", reward, "verifier")))
 
     def fail(self, error: Exception) -> None:
-        result = self.result
-        result.reward = result.rewards = None
-        result.outcome = "unscored" if isinstance(error, VerifierError) else "errored"
-        result.fault = Fault.of(error if isinstance(error, BenchError) else self._unforeseen(error))
+        """Leave the rollout without a reward: `unscored` for a verifier's error, and else `errored`."""
+        outcome = "unscored" if isinstance(error, VerifierError) else "errored"
+        explained = error if isinstance(error, BenchError) else self._explain_unexpected(error)
+        self.record(outcome=outcome, reward=None, rewards=None, fault=Fault.of(explained))
 
-    async def finish(self) -> RolloutResult:
-        """Clean up and write the result, even if cancelled meanwhile: finished work is never lost."""
-        return await _uninterrupted(asyncio.ensure_future(self._finish()))
-
-    async def abandon(self) -> None:
-        """Clean up and write no result, so that a resumed job runs the rollout again."""
-        await _uninterrupted(asyncio.ensure_future(self._clean_up()))
-
-    async def _finish(self) -> RolloutResult:
-        result, journal = self.result, self.journal
-        if self.sandbox and self.config.keep and result.outcome != result.expected:
-            with suppress(BenchError):
-                result.kept, self.sandbox = shlex.join(await self.sandbox.keep()), None
-        await self._clean_up()
-        if self._proxy:
-            result.usage, result.judge_usage = self._proxy.usage, self._proxy.judge_usage
-        result.n_tool_calls = journal.n_tool_calls or result.n_tool_calls
-        result.notes, result.findings = journal.notes, journal.findings
-        result.timing = {**result.timing, **journal.timing, "total": round(time.monotonic() - self._start, 3)}
-        record = journal.redactor.value(result.model_dump(mode="python"))
-        self.result = result = RolloutResult.model_validate(record)
-        try:
-            await asyncio.to_thread(write_atif, result)
-            journal.write(layout.RESULT, {**record, "started_at": result.started_at.isoformat()})
-        except OSError as error:
-            self.fail(error)
-        return result
-
-    async def _clean_up(self) -> None:
-        if self.sandbox:
-            self._stack.push_async_callback(self.sandbox.stop)
-            self.sandbox = None
-        try:
-            with self.journal.phase("teardown"):
-                await self._stack.aclose()
-        except Exception as error:
-            self.journal.note(f"Cleaning up failed ({error}). Run `pytest-benchflow clean`.")
-
-    def _unforeseen(self, error: Exception) -> BenchError:
+    def _explain_unexpected(self, error: Exception) -> BenchError:
         if isinstance(error, OSError) and error.strerror:
             place = error.filename or self.journal.folder
             return BenchError(
@@ -188,15 +221,99 @@ class Attempt:
             f"Unexpected {describe(error)}. Please report it, with the rollout's {layout.TRACEBACK}."
         )
 
+    # Ending
 
-def _overrides(config: RolloutConfig) -> dict[str, Any]:
-    return config.model_dump(
-        mode="json", include=set(Conditions.model_fields) - {"sandbox"}, exclude_defaults=True
-    )
+    async def finish(self) -> RolloutResult:
+        """Clean up and store the result, even if cancelled meanwhile: finished work is never lost."""
+        return await _run_to_end(self._finish())
+
+    async def abandon(self) -> None:
+        """Clean up, and store no result."""
+        await _run_to_end(self._clean_up())
+
+    async def store_result(self) -> RolloutResult:
+        """Take the secrets out of the result, and write the trajectory and then, last, `result.json`."""
+        self.record(notes=self.journal.notes, findings=self.journal.findings)
+        redacted = self.journal.redactor.value(self.result.model_dump(mode="python"))
+        self.result = RolloutResult.model_validate(redacted)
+        await asyncio.to_thread(write_atif, self.result)
+        store_grading_notes(self.journal)
+        write_result(self.result, self.journal.folder)
+        return self.result
+
+    async def _finish(self) -> RolloutResult:
+        if self._sandbox and self.config.keep and self.result.outcome != self.result.expected:
+            with suppress(BenchError):
+                self.record(kept=shlex.join(await self._sandbox.keep()))
+                self._sandbox = None
+        await self._clean_up()
+        if self._proxy:
+            self.record(usage=self._proxy.usage, judge_usage=self._proxy.judge_usage)
+        total = round(time.monotonic() - self._started, 3)
+        self.record(n_tool_calls=self.journal.n_tool_calls, timing={**self.journal.timing, "total": total})
+        try:
+            await self.store_result()
+        except OSError as error:
+            self.fail(error)
+        return self.result
+
+    async def _clean_up(self) -> None:
+        if self._sandbox:
+            self._cleanup.push_async_callback(self._sandbox.stop)
+            self._sandbox = None
+        try:
+            with self.journal.phase("teardown"):
+                await self._cleanup.aclose()
+        except Exception as error:
+            self.journal.note(f"Cleaning up failed ({error}). Run `pytest-benchflow clean`.")
 
 
-async def _uninterrupted(task: "asyncio.Future[_T]") -> _T:
-    """Wait for `task` to end, and only then pass on a cancellation."""
+def provider_for(config: RunSettings) -> SandboxProvider:
+    """The sandbox backend that the settings name."""
+    settings = ProviderSettings(config.sandbox_options, config.ca_bundle, config.image_cache)
+    return get_provider(config.sandbox, settings)
+
+
+def overrides_of(config: RolloutConfig) -> dict[str, Any]:
+    """The settings that can change a reward and are not at their defaults: a result's `overrides`."""
+    names = set(Conditions.model_fields) - {"sandbox"}
+    return config.model_dump(mode="json", include=names, exclude_defaults=True)
+
+
+async def with_retries(
+    run_attempt: Callable[[], Awaitable[RolloutResult]], retry: RetryConfig
+) -> RolloutResult:
+    """Run an attempt, and another after each fault that was not the agent's doing, as `retry` allows."""
+    result = await run_attempt()
+    for number in range(retry.max_retries):
+        if not _worth_retrying(result, retry):
+            break
+        await asyncio.sleep(retry.wait_sec(number))
+        result = await run_attempt()
+    return result
+
+
+def _worth_retrying(result: RolloutResult, retry: RetryConfig) -> bool:
+    if result.outcome == "unscored":
+        return retry.rerun_unscored
+    if result.outcome != "errored" or result.fault is None or not result.fault.retryable:
+        return False
+    if result.fault.phase == "agent-setup":
+        return retry.retry_on_install
+    if result.fault.phase == "agent":
+        return retry.retry_on_api_error
+    return retry.retry_on_infra
+
+
+def _is_stray_cancellation(error: BaseException | None) -> bool:
+    """Whether `error` is a `CancelledError` from a user's code, while nobody cancelled the rollout."""
+    task = asyncio.current_task()
+    return isinstance(error, asyncio.CancelledError) and task is not None and not task.cancelling()
+
+
+async def _run_to_end(work: Coroutine[Any, Any, _T]) -> _T:
+    """Wait for `work` to end, and only then pass on a cancellation."""
+    task = asyncio.ensure_future(work)
     cancelled = None
     while not task.done():
         try:

@@ -1,6 +1,7 @@
-"""Where a rollout writes, and what becomes of what an earlier attempt left there."""
+"""A rollout's folder: naming it, and moving what an earlier attempt left there to `attempts/N`."""
 
 import secrets
+import shutil
 from pathlib import Path
 
 from pytest_benchflow.core import layout
@@ -10,47 +11,75 @@ from pytest_benchflow.core.job import JobRecord, job_path, new_job_name
 from pytest_benchflow.core.names import slug
 
 
-def placed(config: RolloutConfig) -> RolloutConfig:
-    """The config with its job and its own folder named."""
+def with_folder_names(config: RolloutConfig) -> RolloutConfig:
+    """A copy of the config with a name for its job and for its rollout, new ones where it has none."""
     path = config.task_path.absolute()
-    task = (path.parent if path.is_file() else path).name
+    task_name = (path.parent if path.is_file() else path).name
     names = {
         "job_name": config.job_name or new_job_name(),
-        "rollout_name": config.rollout_name or f"{slug(task)}__{secrets.token_hex(4)}",
+        "rollout_name": config.rollout_name or f"{slug(task_name)}__{secrets.token_hex(4)}",
     }
     return config.model_copy(update=names)
 
 
 def folder_of(config: RolloutConfig) -> Path:
+    """The rollout's folder, for a config that has been through `with_folder_names`."""
     assert config.job_name and config.rollout_name
     if config.rollout_name in (".", "..") or "/" in config.rollout_name:
         raise ConfigError(f"{config.rollout_name!r} cannot name a rollout's folder. Give a plain name.")
     return job_path(config.jobs_dir, config.job_name) / config.rollout_name
 
 
-def claim(folder: Path) -> int:
+def prepare_folder(folder: Path) -> int:
     """Make the folder ready for a new attempt, and return that attempt's number."""
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder.parent / layout.JOB).is_file():
         JobRecord(name=folder.parent.name).write(folder.parent)
-    return _set_aside(folder)
+    attempt_dir = _next_attempt_dir(folder)
+    earlier = [path for path in folder.iterdir() if path.name != layout.ATTEMPTS_DIR]
+    if not earlier:
+        return int(attempt_dir.name)
+    attempt_dir.mkdir(parents=True)
+    # The result moves first, so that a kill in between never leaves one without its files.
+    for path in sorted(earlier, key=lambda path: path.name != layout.RESULT):
+        path.rename(attempt_dir / path.name)
+    return int(attempt_dir.name) + 1
 
 
-def next_shelf(folder: Path) -> Path:
+class EarlierGrading:
+    """The files of a rollout's last grading, which making this object moves to `attempts/N`.
+
+    Its `result.json` is only copied, and so stays until a new one replaces it.
+    """
+
+    def __init__(self, folder: Path, step_folder: Path) -> None:
+        self._attempt_dir = _next_attempt_dir(folder)
+        self.attempt = int(self._attempt_dir.name)
+        paths = [
+            step_folder / layout.VERIFIER_DIR,
+            step_folder / layout.VERIFIER_ATTEMPTS_DIR,
+            folder / layout.REWARD_EVENTS,
+        ]
+        self._moves = {path: self._attempt_dir / path.relative_to(folder) for path in paths}
+        self._attempt_dir.mkdir(parents=True)
+        shutil.copyfile(folder / layout.RESULT, self._attempt_dir / layout.RESULT)
+        for path, moved in self._moves.items():
+            if path.exists():
+                moved.parent.mkdir(parents=True, exist_ok=True)
+                path.rename(moved)
+
+    def put_back(self) -> None:
+        """Return the files to their places, over whatever a new grading wrote there."""
+        for path, moved in self._moves.items():
+            shutil.rmtree(path, ignore_errors=True)
+            path.unlink(missing_ok=True)
+            if moved.exists():
+                moved.rename(path)
+        shutil.rmtree(self._attempt_dir)
+
+
+def _next_attempt_dir(folder: Path) -> Path:
     """The `attempts/N` that is next to be filled."""
     attempts = folder / layout.ATTEMPTS_DIR
     taken = (int(path.name) for path in attempts.glob("*") if path.name.isdecimal())
     return attempts / str(max(taken, default=0) + 1)
-
-
-def _set_aside(folder: Path) -> int:
-    """Move what is in the folder to `attempts/N`, and return the next attempt's number."""
-    shelf = next_shelf(folder)
-    # The result goes first, so that a kill in between never leaves one without its files.
-    entries = sorted(set(folder.iterdir()) - {shelf.parent}, key=lambda path: path.name != layout.RESULT)
-    if not entries:
-        return int(shelf.name)
-    shelf.mkdir(parents=True)
-    for entry in entries:
-        entry.rename(shelf / entry.name)
-    return int(shelf.name) + 1

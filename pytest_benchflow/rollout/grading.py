@@ -1,226 +1,286 @@
-"""From the agent's finished work to a reward that can be trusted, or else to a `VerifierError`."""
+"""Grading: from a given state of the agent's work to a reward, or to the error for which there is none."""
 
 import asyncio
-import tempfile
 from collections.abc import AsyncIterator, Collection, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import Image
-from pytest_benchflow.core.errors import SandboxError, SetupError, VerifierError
-from pytest_benchflow.core.result import Check, Isolation
-from pytest_benchflow.rewards.hardening.processes import stop_leftover_processes
-from pytest_benchflow.rewards.verifier.sandbox import VerifierPlan, VerifierSandbox
-from pytest_benchflow.rewards.verifier.script import VerifierFiles
-from pytest_benchflow.rewards.workspace.changes import Changes, describe_changes
-from pytest_benchflow.rewards.workspace.copies import save_tree
-from pytest_benchflow.rollout.artifacts import Collector, Parcel
-from pytest_benchflow.rollout.assignments import assign, separate_blueprint
-from pytest_benchflow.rollout.environment import Blueprint, build_image, check_blueprint
-from pytest_benchflow.rollout.examiner import Examiner, Grade, in_spite_of, new_station, not_run
-from pytest_benchflow.rollout.keeping import Keeper
-from pytest_benchflow.rollout.scope import Scope
-from pytest_benchflow.sandbox.live import LiveSandbox
-from pytest_benchflow.sandbox.records import Entry, ProcessInfo
+from pytest_benchflow.core.errors import BenchError, SandboxError, SetupError, VerifierError
+from pytest_benchflow.rewards.verifier.reward_file import finalise_rewards
+from pytest_benchflow.rewards.workspace.checkpoint import Checkpoint
+from pytest_benchflow.rollout.artifacts import PackedArtifact, collect_artifacts
+from pytest_benchflow.rollout.context import RolloutContext
+from pytest_benchflow.rollout.environment import (
+    LIFETIME_MARGIN_SEC,
+    build_image,
+    open_sandbox,
+    switch_network,
+)
+from pytest_benchflow.rollout.phase_results import GradeResult
+from pytest_benchflow.rollout.verifier_plan import VerifierPlan, plan_verifiers, separate_environment
+from pytest_benchflow.rollout.verifier_sandbox import SandboxState, VerifierSandbox
 from pytest_benchflow.tasks.model import ResolvedStep
 
-if TYPE_CHECKING:
-    from pytest_benchflow.rewards.rubrics.strategies import Scorer
 
-__all__ = ["Grade", "Grader", "stage_folder"]
-
-
-def stage_folder(rollout_dir: Path, stage: ResolvedStep) -> Path:
-    """Where a stage's `verifier` and `artifacts` folders go."""
-    return rollout_dir / layout.STEPS_DIR / stage.name if stage.name else rollout_dir
-
-
+@dataclass(frozen=True)
 class Grader:
-    """`prepare` once; then, for each stage, `watch` before the agent and `grade` after it."""
+    """The verifier of one step, ready to grade. It remembers nothing, so it can grade any number of times.
 
-    def __init__(self, scope: Scope) -> None:
-        self.exit_code: int | None = None
-        self.checks: list[Check] = []
-        self.isolation: Isolation | None = None
-        self._scope = scope
-        self._assignments: dict[str | None, VerifierPlan] = {}
-        self._separate: dict[str | None, tuple[Blueprint, Image]] = {}
-        self._scorer: Scorer | None = None
-        self._station: VerifierSandbox | None = None
-        self._running: list[ProcessInfo] = []
-        self._changes = Changes(workspace=None)
-        self._stages = iter(scope.task.resolved_steps)
-        self._soft_checks = count(1)
+    `grade` leaves behind in the sandbox whatever the verifier did there. `grade_and_roll_back` does not, so
+    the same work can be graded again, or worked on further.
+    """
 
-    async def prepare(self) -> None:
-        """Refuse a verifier that cannot run, before anything is spent on the agent."""
-        scope, task = self._scope, self._scope.task
-        if task.strategy or scope.config.rubric is not None:
-            from pytest_benchflow.rewards.rubrics.strategies import scorer_for
+    context: RolloutContext
+    plan: VerifierPlan
+    #: The image of a separate verifier's sandbox.
+    image: Image | None
+    #: Where the verifier's output and reward files are saved.
+    logs: Path
+    #: How often a grading that gives no reward is done again.
+    retries: int
 
-            self._scorer = scorer_for(task, scope.config)
-        suites = await asyncio.to_thread(
-            lambda: [VerifierFiles.read(task, stage) for stage in task.resolved_steps]
-        )
-        assignments = assign(scope, suites, scripted=self._scorer is None)
-        self._assignments = {each.suite.step.name: each for each in assignments}
-        for each in assignments:
-            if not each.built_in and self._scorer is None:
-                await asyncio.to_thread(each.suite.check_links)
-        for stage in task.resolved_steps:
-            if blueprint := separate_blueprint(task, stage):
-                check_blueprint(scope, blueprint)
-        await self.build()
+    @property
+    def step(self) -> ResolvedStep:
+        return self.plan.step
 
-    async def build(self) -> None:
-        """Build the images of separate verifiers."""
-        for stage in self._scope.task.resolved_steps:
-            if blueprint := separate_blueprint(self._scope.task, stage):
-                self._separate[stage.name] = blueprint, await build_image(self._scope, blueprint)
+    async def grade(self, work: SandboxState | Sequence[PackedArtifact]) -> GradeResult:
+        """Grade a sandbox with a shared verifier, or packed artifacts with a separate one.
 
-    async def watch(
-        self, sandbox: LiveSandbox, agent_user: str | None, stage: ResolvedStep | None = None
-    ) -> None:
-        """Note how the sandbox is just before the agent starts on `stage`, by default the next one."""
-        stage = stage or next(self._stages)
-        in_place = stage.name not in self._separate and stage.verifier.service == "main"
-        self._station = station = self._station or new_station(self._scope, sandbox)
-        await station.watch(self._assignments[stage.name], guarded=in_place)
-        await station.process_owners.adopt(but=self._running)
-        privileged = (await sandbox.resolve_user(agent_user)).uid == 0
-        self.isolation = "separate" if not in_place else "shared-root" if privileged else "unprivileged"
+        An error is returned, not raised. It is a `VerifierError` where the verifier or its sandbox failed.
+        """
+        result = GradeResult()
+        try:
+            async with self.time_limit(), AsyncExitStack() as cleanup:
+                checkpoint = None
+                if isinstance(work, SandboxState):
+                    await cleanup.enter_async_context(work.verifier_sandbox.reading_originals())
+                    if self.retries:
+                        scratch = cleanup.enter_context(self.context.temporary_folder())
+                        checkpoint = await _take_checkpoint(work, scratch)
+                for number in count(1):
+                    if isinstance(work, SandboxState):
+                        result = await self._verify_shared(work, checkpoint if number > 1 else None)
+                    else:
+                        result = await self._verify_separate(work)
+                    if number > self.retries or not _worth_retrying(result):
+                        break
+                    await self._prepare_retry(number, result)
+                result.raise_error()  # So that `time_limit` turns a sandbox's error into a verifier's.
+        except Exception as error:
+            return result.with_error(error)
+        return result
 
-    async def grade(self, stage: ResolvedStep) -> Grade:
-        assert self._station is not None
-        sandbox = self._station.sandbox
-        async with self._examining(stage) as examiner:
-            # A separate verifier ends the agent's sandbox, and one in place still needs its sidecars.
-            lost = await sandbox.lost_service()
-            grade = await self._grade(self._station, examiner)
-            if stage.name not in self._separate:
-                lost = lost or await sandbox.lost_service()
-        return in_spite_of(lost, grade, self._scope)
+    async def grade_and_roll_back(
+        self, verifier_sandbox: VerifierSandbox, logs: Path, idle_pids: Collection[int] = ()
+    ) -> GradeResult:
+        """Grade a sandbox as it is now, once, and leave the agent and its work as they were.
 
-    async def check(self, stage: ResolvedStep, idle: Collection[int]) -> Grade:
-        """Grade, and leave the agent and its work as they were. `idle` are the agent's own processes."""
-        assert self._station is not None
-        async with self._examining(stage, soft=True) as examiner:
-            examiner.idle = idle
-            return await self._check(self._station, examiner)
-
-    async def grade_restored(self, stage: ResolvedStep) -> Grade:
-        """Grade a saved workspace that was unpacked after `watch`."""
-        assert self._station is not None
-        async with self._examining(stage) as examiner:
-            return await examiner.in_place(self._station)
-
-    async def grade_parcels(self, stage: ResolvedStep, parcels: Sequence[Parcel]) -> Grade:
-        """Grade saved artifacts in the separate verifier's sandbox."""
-        async with self._examining(stage) as examiner:
-            return await examiner.apart(*self._separate[stage.name], parcels)
+        The verifier's output goes to `logs`. `idle_pids` are the agent's own programs, waiting for the next
+        prompt. An error is returned, not raised.
+        """
+        grader = replace(self, logs=logs, retries=0)
+        result = GradeResult()
+        try:
+            with self.context.temporary_folder() as scratch:
+                async with grader.time_limit():
+                    state = await verifier_sandbox.present_state(idle_pids)
+                    if self.plan.separate_environment:
+                        packed = await collect_artifacts(
+                            self.context,
+                            self.step,
+                            verifier_sandbox.sandbox,
+                            scratch / "artifacts",
+                            pack_in=scratch,
+                        )
+                        return await grader.grade(packed)
+                    async with self._rolling_back(state, scratch):
+                        result = await grader.grade(state)
+        except Exception as error:
+            return result.with_error(error)
+        return result
 
     @asynccontextmanager
-    async def _examining(self, stage: ResolvedStep, *, soft: bool = False) -> AsyncIterator[Examiner]:
-        scope, folder = self._scope, self._scope.journal.folder
-        if soft:
-            logs, retries = folder / layout.SOFT_CHECKS_DIR / str(next(self._soft_checks)), 0
-        else:
-            logs, retry = stage_folder(folder, stage) / layout.VERIFIER_DIR, scope.config.retry
-            retries = retry.max_retries if retry.retry_on_verifier_infra else 0
-        # A cancelled copy may still be writing there, so the rollout's own clean-up has the last word.
-        temporary = tempfile.TemporaryDirectory(dir=scope.scratch, ignore_cleanup_errors=True)
-        with scope.journal.phase("verifier"), temporary as scratch:
-            examiner = Examiner(
-                scope, self._assignments[stage.name], self._scorer, Path(scratch), logs, retries
-            )
-            try:
-                async with asyncio.timeout(examiner.deadline_sec):
-                    yield examiner
-            except TimeoutError:
-                hung = f"it took over {examiner.deadline_sec:g} s. Raise --bench-setup-timeout-multiplier."
-                raise not_run(SandboxError(hung)) from None
-            except (SandboxError, SetupError) as error:
-                raise not_run(error) from error
-            finally:
-                run = examiner.run
-                self.exit_code, self.checks = (run.exit_code, run.checks or []) if run else (None, [])
-                if self._station:
-                    with suppress(SandboxError):
-                        await self._station.workspace.originals.close()
-
-    async def _check(self, station: VerifierSandbox, examiner: Examiner) -> Grade:
-        stage = examiner.assignment.suite.step
-        # One listing can miss a daemon that is just forking away from its parent.
-        examiner.running = [*await station.process_owners.others(), *await station.process_owners.others()]
-        if stage.name not in self._separate:
-            return await examiner.traceless(station)
-        collector = Collector(self._scope, stage, examiner.scratch / "artifacts", examiner.scratch)
-        await collector.collect(station.sandbox, stop_main=False)
-        return await examiner.apart(*self._separate[stage.name], collector.parcels)
-
-    async def _grade(self, station: VerifierSandbox, examiner: Examiner) -> Grade:
-        assignment, always = examiner.assignment, self._scope.config.save_workspace
-        examiner.running = self._running = await self._settle_processes(station, assignment)
-        entries = await station.workspace.scan()
-        keeper = Keeper(self._scope, station, assignment, entries, examiner.scratch / "workspace.tar")
-        await keeper.hold(self._running)
-        if always:
-            await keeper.save()
+    async def time_limit(self) -> AsyncIterator[None]:
+        """Bound a block of grading, and raise a `VerifierError` if a sandbox hangs or fails in it."""
         try:
-            await self._record_work(station, assignment.suite.step, entries)
-            return await self._examine(station, examiner, entries)
-        except (VerifierError, SandboxError, SetupError):
-            if not always:
-                with suppress(SandboxError):
-                    await station.restore_agent_files()
-                await keeper.save()
-            raise
+            async with asyncio.timeout(self._limit_sec):
+                yield
+        except TimeoutError:
+            cause = f"it took over {self._limit_sec:g} s. Raise --bench-setup-timeout-multiplier."
+            raise _verifier_unavailable(cause) from None
+        except (SandboxError, SetupError) as error:
+            raise _verifier_unavailable(str(error)) from error
 
-    async def _examine(
-        self, station: VerifierSandbox, examiner: Examiner, entries: dict[str, Entry]
-    ) -> Grade:
-        scope, assignment, stage = self._scope, examiner.assignment, examiner.assignment.suite.step
-        separate, last = self._separate.get(stage.name), stage is scope.task.resolved_steps[-1]
-        done_with_agent = last and not scope.config.keep
-        folder = stage_folder(scope.journal.folder, stage) / layout.ARTIFACTS_DIR
-        collector = Collector(scope, stage, folder, examiner.scratch if separate else None)
-        await collector.collect(station.sandbox, stop_main=bool(separate) and done_with_agent)
-        if separate:
-            if done_with_agent:
-                await station.sandbox.stop()
-            return await examiner.apart(*separate, collector.parcels)
-        grade = await examiner.in_place(station, None if stage.verifier.collect else entries)
-        if not last:
-            await station.clear(assignment)
-        elif scope.config.keep:
-            # A private copy is gone by now, and whoever enters the sandbox will want the tests.
-            await assignment.suite.upload(station.sandbox, assignment.launch.user)
-        if not done_with_agent:
-            await station.restore_agent_files()
-        return grade
+    @property
+    def _limit_sec(self) -> float:
+        """The time for all of grading: the verifier and its retries, and the hardening and copying around."""
+        config = self.context.config
+        collecting = sum(config.scaled("verifier", each.timeout_sec) for each in self.step.verifier.collect)
+        one_run = self.plan.launch.timeout_sec + config.scaled("setup", LIFETIME_MARGIN_SEC)
+        return collecting + one_run * (1 + self.retries)
 
-    async def _settle_processes(
-        self, station: VerifierSandbox, assignment: VerifierPlan
-    ) -> list[ProcessInfo]:
-        if assignment.features is None:
-            return await station.process_owners.others()
-        kept = self._scope.task.keep_services if assignment.uses("stop_processes") else None
-        ports = None if kept is None else [each.port for each in kept]
-        return await stop_leftover_processes(station.sandbox, station.process_owners, ports, station.record)
+    async def _verify_shared(self, state: SandboxState, roll_back_to: Checkpoint | None) -> GradeResult:
+        """Run the verifier once in the agent's sandbox, or in one of its sidecars."""
+        verifier, main = self.step.verifier, state.verifier_sandbox
+        result = GradeResult()
+        try:
+            if roll_back_to:
+                await main.roll_back(self.plan, state, roll_back_to)
+                state = replace(state, files=None)
+            await switch_network(self.context.task, main.sandbox, verifier.network)
+            if verifier.service == "main":
+                return await self._score(state)
+            service = await main.sandbox.service(verifier.service)
+            sidecar = VerifierSandbox(self.context, service, agent_never_ran=True)
+            try:
+                result = await self._score(SandboxState(sidecar))
+            finally:
+                await sidecar.remove_tests(self.plan)
+        except Exception as error:
+            return result.with_error(error)
+        return result
 
-    async def _record_work(
-        self, station: VerifierSandbox, stage: ResolvedStep, entries: dict[str, Entry]
-    ) -> None:
-        """A step's folder gets its own changes, and the rollout's the latest change to each file."""
-        journal, earlier = self._scope.journal, self._changes
-        changes = await describe_changes(station.workspace, entries, journal.redactor)
-        files = {each.path: each for each in (*earlier.files, *changes.files)}
-        omitted = earlier.omitted + changes.omitted
-        self._changes = Changes(workspace=changes.workspace, files=list(files.values()), omitted=omitted)
-        journal.write(layout.CHANGES, self._changes.model_dump())
-        if stage.name:
-            journal.write(stage_folder(journal.folder, stage) / layout.CHANGES, changes.model_dump())
-        await save_tree(station.sandbox, "/logs/agent", journal.folder / layout.AGENT_DIR, journal.redactor)
+    async def _verify_separate(self, artifacts: Sequence[PackedArtifact]) -> GradeResult:
+        """Run the verifier once in a fresh sandbox, which gets nothing of the agent's but the artifacts."""
+        environment, service = self.plan.separate_environment, self.step.verifier.service
+        assert environment and self.image
+        result = GradeResult()
+        try:
+            async with AsyncExitStack() as cleanup:
+                sandbox = await open_sandbox(
+                    self.context, environment, self.image, lifetime_sec=self._limit_sec
+                )
+                cleanup.push_async_callback(sandbox.stop)
+                for network in environment.networks:
+                    await sandbox.set_network(network)
+                place = sandbox if service == "main" else await sandbox.service(service)
+                verifier_sandbox = VerifierSandbox(self.context, place, agent_never_ran=True)
+                await cleanup.enter_async_context(verifier_sandbox.reading_originals())
+                await verifier_sandbox.take_baseline(self.plan)
+                for artifact in artifacts:
+                    await artifact.unpack(place)
+                result = await self._score(SandboxState(verifier_sandbox))
+                if result.error is None:
+                    check_sidecars(self.context, await sandbox.lost_service(), result)
+        except Exception as error:
+            return result.with_error(error)
+        return result
+
+    async def _score(self, state: SandboxState) -> GradeResult:
+        """Get the reward from `test.sh`, or from the plan's scorer, which may run scripts of its own."""
+        plan, verifier_sandbox = self.plan, state.verifier_sandbox
+        alive = bool(state.processes)
+        if plan.scorer is None:
+            return await verifier_sandbox.verify(
+                plan, self.logs, files=state.files, agent_processes_alive=alive
+            )
+
+        from pytest_benchflow.rewards.rubrics.scoring import Scoring
+
+        runs: list[GradeResult] = []
+        one_at_a_time = asyncio.Lock()
+
+        async def run_script(command: str | None = None, cwd: str | None = None) -> dict[str, float]:
+            async with one_at_a_time:
+                if runs and not plan.tests_in_image:
+                    await verifier_sandbox.remove_tests(plan)
+                    await verifier_sandbox.restore_agent_files()
+                files = None if runs else state.files
+                run = await verifier_sandbox.verify(
+                    plan, self.logs, command=command, cwd=cwd, files=files, agent_processes_alive=alive
+                )
+                runs.append(run)
+                return run.rewards_or_raise()
+
+        context, sandbox = self.context, verifier_sandbox.sandbox
+        scoring = Scoring(
+            sandbox, context.task, self.step, context.config, context.journal, context.proxy, run_script
+        )
+        try:
+            scored = GradeResult(rewards=finalise_rewards(await plan.scorer(scoring), plan.rules))
+        except Exception as error:
+            scored = GradeResult(error=error)
+        return replace(scored, exit_code=runs[-1].exit_code, checks=runs[-1].checks) if runs else scored
+
+    async def _prepare_retry(self, number: int, failed: GradeResult) -> None:
+        """Note why grading attempt `number` failed, keep its logs, and wait."""
+        self.context.journal.note_grading(
+            f"Grading attempt {number} gave no reward, and was redone: {failed.error}"
+        )
+        attempts_dir = self.logs.with_name(layout.VERIFIER_ATTEMPTS_DIR)
+        attempts_dir.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):
+            self.logs.rename(attempts_dir / str(number))
+        await asyncio.sleep(self.context.config.retry.wait_sec(number - 1))
+
+    @asynccontextmanager
+    async def _rolling_back(self, state: SandboxState, scratch: Path) -> AsyncIterator[None]:
+        """Return the sandbox to `state` after the block."""
+        checkpoint = await _take_checkpoint(state, scratch)
+        try:
+            yield
+        finally:
+            try:
+                await state.verifier_sandbox.roll_back(self.plan, state, checkpoint)
+            except SandboxError as error:
+                # The agent would go on with the tests in sight, or without a part of its work.
+                message = f"A check between rounds could not be undone: {error}"
+                raise BenchError(message, kind="verifier-sandbox", retryable=True) from None
+
+
+async def prepare_graders(context: RolloutContext) -> list[Grader]:
+    """Return a grader for each step of the task. Raises for a verifier that could not run."""
+    plans = await plan_verifiers(context)
+    images = await build_verifier_images(context)
+    retry = context.config.retry
+    retries = retry.max_retries if retry.retry_on_verifier_infra else 0
+    return [
+        Grader(context, plan, image, context.step_folder(plan.step) / layout.VERIFIER_DIR, retries)
+        for plan, image in zip(plans, images, strict=True)
+    ]
+
+
+async def build_verifier_images(context: RolloutContext) -> list[Image | None]:
+    """Build the image of each step's separate verifier. A step with a shared verifier gives None."""
+    images = []
+    for step in context.task.resolved_steps:
+        environment = separate_environment(context.task, step)
+        images.append(await build_image(context, environment) if environment else None)
+    return images
+
+
+def check_sidecars(context: RolloutContext, lost_sidecar: str | None, result: GradeResult) -> None:
+    """If a sidecar died, keep a pass, but raise for a failure, which may have been the sidecar's.
+
+    The error is not retried, since the agent may have ended the sidecar itself.
+    """
+    if not lost_sidecar:
+        return
+    reward = result.rewards_or_raise()["reward"]
+    if reward < context.config.threshold:
+        raise SandboxError(
+            f"A sidecar was lost, so the reward of {reward:g} does not count. Check the service, "
+            f"and whether the agent ended it. {lost_sidecar}",
+            kind="sidecar",
+            retryable=False,
+        )
+    context.journal.note(f"A sidecar was lost. {lost_sidecar}")
+
+
+def _worth_retrying(result: GradeResult) -> bool:
+    """Whether grading failed in a way that another try may escape. A cheat that was caught stays caught."""
+    error = result.error
+    return isinstance(error, VerifierError | SandboxError | SetupError) and error.kind != "hardening"
+
+
+def _verifier_unavailable(cause: str) -> VerifierError:
+    message = f"The verifier could not be run, which is not the agent's result: {cause}"
+    return VerifierError(message, kind="verifier-sandbox", retryable=True)
+
+
+async def _take_checkpoint(state: SandboxState, scratch: Path) -> Checkpoint:
+    return await Checkpoint.take(state.verifier_sandbox.workspace, scratch / "checkpoint.tar")

@@ -16,7 +16,7 @@ MAX_MESSAGE_BYTES = 2**20
 
 
 class Outbox:
-    """The folder `.outbox` in the workspace."""
+    """The folder `.outbox` in the workspace, through which one step's roles send each other messages."""
 
     def __init__(self, sandbox: LiveSandbox, journal: Journal, roles: Collection[str]) -> None:
         self._sandbox = sandbox
@@ -27,10 +27,14 @@ class Outbox:
         self._lock = asyncio.Lock()
 
     async def open(self) -> None:
+        """Make the folder."""
         await self._sandbox.make_dir(self._folder, mode=0o777)
 
     async def collect(self, sender: str, *, others_at_work: bool) -> None:
-        """Take what a turn left. While other roles work, a file that does not parse may be half written."""
+        """Take the messages that a turn left.
+
+        While other roles are at work, a file that does not parse is left alone: it may be half written.
+        """
         async with self._lock:
             for path in sorted(await self._sandbox.scan([self._folder])):
                 name = path.removeprefix(f"{self._folder}/")
@@ -46,7 +50,7 @@ class Outbox:
                     self._waiting.append(message)
 
     def deliver(self, role: str, prompt: str) -> str:
-        """`prompt`, followed by the messages that wait for `role`."""
+        """Return `prompt`, followed by the messages that wait for `role`."""
         for message in [message for message in self._waiting if message.to == role]:
             self._waiting.remove(message)
             self._record(message.model_copy(update={"status": "delivered"}))
@@ -54,6 +58,7 @@ class Outbox:
         return prompt
 
     async def close(self) -> None:
+        """Record the messages that nobody got, and remove the folder."""
         for message in self._waiting:
             self._record(message, f"{message.sender}'s message came after {message.to}'s last turn.")
         await self._sandbox.remove(self._folder)
@@ -64,7 +69,7 @@ class Outbox:
         except SandboxFileError:
             return None
 
-    def _parse(self, file: str, data: bytes | None, sender: str, shared: bool) -> Message:
+    def _parse(self, file: str, data: bytes | None, sender: str, others_at_work: bool) -> Message:
         def malformed(problem: str) -> Message:
             content = decode((data or b"")[:2000], "replace")
             return Message(status="malformed", file=file, sender=sender, content=content, problem=problem)
@@ -81,7 +86,8 @@ class Outbox:
         if to not in self._roles:
             return malformed(f"there is no role {to!r:.80}")
         claimed = body.pop("from", None)
-        if shared and isinstance(claimed, str) and claimed in self._roles:
+        # With several roles at work, only the file itself can say who wrote it.
+        if others_at_work and isinstance(claimed, str) and claimed in self._roles:
             sender = claimed
         only = next(iter(body.values())) if len(body) == 1 else None
         content = only if isinstance(only, str) else json.dumps(body, ensure_ascii=False)

@@ -1,39 +1,42 @@
 """Scoring a finished rollout again, from what it saved, without running the agent."""
 
-import asyncio
-import shutil
 import tarfile
 import zlib
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
-
-from pydantic import BaseModel, ValidationError
+from typing import Any
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import BenchError, ConfigError, VerifierError
-from pytest_benchflow.core.files import explain_invalid, read_text
-from pytest_benchflow.core.records import StoredConfig
-from pytest_benchflow.core.result import RolloutResult
-from pytest_benchflow.core.scratch import scratch_folder
-from pytest_benchflow.core.trajectory import write_atif
-from pytest_benchflow.rewards.workspace.saved import MANIFEST, ArtifactManifest, SavedState, list_briefly
-from pytest_benchflow.rollout import steps
-from pytest_benchflow.rollout.artifacts import PUBLISHED, parcels_from
-from pytest_benchflow.rollout.attempt import Attempt, CallerContext
-from pytest_benchflow.rollout.environment import Blueprint, build_image, check_blueprint, open_sandbox
-from pytest_benchflow.rollout.examiner import LIFETIME_MARGIN_SEC
-from pytest_benchflow.rollout.folders import next_shelf
-from pytest_benchflow.rollout.grading import Grade, Grader, stage_folder
-from pytest_benchflow.rollout.scope import Scope
-from pytest_benchflow.rollout.setup import enter_stage, run_hooks
+from pytest_benchflow.core.records import StoredConfig, damaged_record, read_record
+from pytest_benchflow.core.result import DamagedResultError, RolloutResult, read_result
+from pytest_benchflow.rewards.workspace.saved import SavedState
+from pytest_benchflow.rollout.attempt import Attempt, CallerContext, overrides_of
+from pytest_benchflow.rollout.context import RolloutContext
+from pytest_benchflow.rollout.folders import EarlierGrading
+from pytest_benchflow.rollout.grading import prepare_graders
+from pytest_benchflow.rollout.grading_notes import notes_apart_from_grading
+from pytest_benchflow.rollout.restoring import grade_saved_work, read_saved_state
+from pytest_benchflow.rollout.steps import combine_rewards, reaches_min_reward
 from pytest_benchflow.tasks.model import ResolvedStep
 
-_Record = TypeVar("_Record", bound=BaseModel)
-_REFUSED = "It was not regraded: "
-#: How the notes start that describe a grading, and so go with it.
-_GRADING_NOTES = ("The reward ", "The verifier gave ", "Grading attempt ", "Regraded ", _REFUSED)
+#: The settings that only the agent met. A regrade cannot change what it ran under.
+_AGENT_SETTINGS = {
+    *("effort", "agent_version", "agent_options", "agent_env", "skills_dir", "skill_mode", "max_user_rounds"),
+    *("agent_timeout_multiplier", "agent_timeout_sec", "idle_timeout_sec"),
+}
+#: The settings that only grading meets. A regrade replaces them, also with their defaults.
+_GRADING_SETTINGS = {"threshold", "hardening", "judge_model", "verifier_timeout_multiplier"}
+
+
+@dataclass(frozen=True)
+class Regraded:
+    """The new result of a regrade."""
+
+    result: RolloutResult
+    #: The note that lists what of the agent's work was not saved, if anything was not.
+    unsaved_note: str | None
 
 
 async def regrade(
@@ -43,218 +46,154 @@ async def regrade(
     caller: CallerContext | None = None,
     partial: bool = False,
 ) -> RolloutResult:
-    """The new result. Where it cannot be regraded, the stored one, with a note that says why.
+    """Grade a stored rollout again from the work that it saved, and return the new result.
 
-    A low reward is refused when some of the agent's work was not saved, unless `partial` accepts it.
+    Where it cannot be regraded, this returns the stored result, with a note that says why. A `config` takes
+    the place of the stored settings, threshold included. A low reward is refused when some of the agent's
+    work was not saved, unless `partial` accepts it.
     """
-    folder = Path(rollout_dir)
-    stored = stored_result(folder)
+    stored = stored_result(Path(rollout_dir))
     try:
-        return await score_again(stored, config or stored_config(folder), caller, partial=partial)
+        regraded = await regrade_or_raise(stored, config or stored_config(stored), caller, partial=partial)
     except BenchError as error:
-        notes = [note for note in stored.notes if not note.startswith(_REFUSED)]
-        return stored.model_copy(update={"notes": [*notes, f"{_REFUSED}{error}"]})
+        return stored.model_copy(update={"notes": [*stored.notes, f"It was not regraded: {error}"]})
+    return regraded.result
 
 
 def stored_result(folder: Path) -> RolloutResult:
-    return _read(folder / layout.RESULT, RolloutResult).model_copy(update={"rollout_dir": folder.absolute()})
+    """The result of the rollout in `folder`."""
+    try:
+        result = read_result(folder, RolloutResult)
+    except DamagedResultError as error:
+        raise damaged_record(error.path, error.problems) from None
+    return result.model_copy(update={"rollout_dir": folder.absolute()})
 
 
-def stored_config(folder: Path, **changes: Any) -> RolloutConfig:
-    values = _read(folder / layout.CONFIG, StoredConfig).config
-    task_path = stored_result(folder).task_path or values.get("task_path")
+def stored_config(stored: RolloutResult, **changes: Any) -> RolloutConfig:
+    """The settings that a stored rollout ran under, with `changes` on top."""
+    values = read_record(stored.rollout_dir / layout.CONFIG, StoredConfig).config
+    values["task_path"] = stored.task_path or values.get("task_path")
+    values["threshold"] = stored.threshold  # An earlier regrade may have changed it.
     # Consent is the present user's to give, and is not taken from a file that someone else may have sent.
-    return RolloutConfig(**{**values, "task_path": task_path, "allow": [], "scenes": [], **changes})
+    return RolloutConfig(**{**values, "allow": [], "scenes": [], **changes})
 
 
-async def score_again(
+async def regrade_or_raise(
     stored: RolloutResult,
     config: RolloutConfig,
     caller: CallerContext | None = None,
     *,
     partial: bool = False,
-) -> RolloutResult:
-    """Like `regrade`, but raises where it refuses. The earlier result is kept under `attempts/`."""
-    folder = stored.rollout_dir.resolve()
+) -> Regraded:
+    """Do as `regrade` does, but raise where it refuses. The earlier result is kept under `attempts/`."""
     if stored.outcome == "errored":
         raise ConfigError("The rollout errored before it could be graded. Run it again with --bench-resume.")
-    place = {"jobs_dir": folder.parent.parent, "job_name": folder.parent.name, "rollout_name": folder.name}
-    # A recording of the judge's calls alone would replace the agent's.
-    attempt = Attempt(config.model_copy(update={**place, "keep": False, "record": None}), caller)
-    attempt.result = result = stored.model_copy(deep=True)
-    attempt.journal.notes += [note for note in stored.notes if not note.startswith(_GRADING_NOTES)]
-    attempt.journal.findings += stored.findings
+    attempt = Attempt(_config_for_regrade(stored, config), caller)
+    attempt.start_from(stored, notes_apart_from_grading(stored))
+    attempt.record(threshold=config.threshold, overrides=_merged_overrides(stored, config), checks=[])
     try:
-        scope = await attempt.open_scope()
-        await _Regrading(attempt, scope, stored, partial).run()
+        context = await attempt.open_context()
+        saved = await _grade_again(attempt, context, stored, partial)
     except (OSError, EOFError, tarfile.TarError, zlib.error) as cause:
         raise ConfigError(
-            f"{folder}: what it saved cannot be read ({cause}). Run the rollout again."
+            f"{attempt.journal.folder}: what it saved cannot be read ({cause}). Run the rollout again."
         ) from None
     finally:
         await attempt.abandon()
-    journal = attempt.journal
-    result.notes, result.findings = journal.notes, journal.findings
-    result.timing = {**stored.timing, "verifier": journal.timing.get("verifier", 0)}
-    if scope.proxy.judge_usage:
-        result.judge_usage = scope.proxy.judge_usage
-    record = journal.redactor.value(result.model_dump(mode="json"))
-    await asyncio.to_thread(write_atif, result)
-    journal.write(layout.RESULT, record)
-    return RolloutResult.model_validate(record)
+    attempt.record(
+        timing={**stored.timing, "verifier": attempt.journal.timing.get("verifier", 0)},
+        judge_usage=context.proxy.judge_usage or stored.judge_usage,
+    )
+    unsaved_note = _unsaved_note(saved)
+    if unsaved_note:
+        unsaved_note = attempt.journal.redactor.text(unsaved_note)
+    return Regraded(await attempt.store_result(), unsaved_note)
 
 
-class _Regrading:
-    def __init__(self, attempt: Attempt, scope: Scope, stored: RolloutResult, partial: bool) -> None:
-        self._attempt, self._scope, self._stored, self._partial = attempt, scope, stored, partial
-        self._folder = scope.journal.folder
-        self._grader = Grader(scope)
-        reached = [step for step in stored.steps if step.reached]
-        if [step.name for step in stored.steps] != [
-            stage.name for stage in scope.task.resolved_steps if stage.name
-        ]:
-            raise ConfigError(f"{scope.task.manifest}: its steps have changed. Run the rollout again.")
-        self._stage: ResolvedStep = scope.task.resolved_steps[max(0, len(reached) - 1)]
-        self._earlier = [Grade((s.rewards or {}).get("reward", 0), s.rewards or {}, "") for s in reached[:-1]]
+async def _grade_again(
+    attempt: Attempt, context: RolloutContext, stored: RolloutResult, partial: bool
+) -> SavedState:
+    """Grade the last step that the rollout reached, and score the attempt. Returns what had been saved."""
+    earlier_rewards = _rewards_of_earlier_steps(context, stored)
+    step = context.task.resolved_steps[len(earlier_rewards)]
+    had_rubric = (context.journal.folder / layout.WORKSPACE_DIR).is_dir()
+    if had_rubric and not (context.config.rubric or context.task.strategy):
+        raise ConfigError("A rubric scored it, and none was given now. Pass the rubric in the config.")
+    saved = read_saved_state(context, step)
+    grader = (await prepare_graders(context))[len(earlier_rewards)]
 
-    async def run(self) -> None:
-        scope, result, grader = self._scope, self._attempt.result, self._grader
-        if (self._folder / layout.WORKSPACE_DIR).is_dir() and not (
-            scope.config.rubric or scope.task.strategy
-        ):
-            raise ConfigError("A rubric scored it, and none was given now. Pass the rubric in the config.")
-        separate = self._stage.verifier.environment_mode == "separate"
-        state = self._artifacts_state() if separate else self._workspace_state()
-        await grader.prepare()
-        shelf = _Shelf(self._folder, stage_folder(self._folder, self._stage))
-        try:
-            grade = await (self._from_artifacts() if separate else self._from_workspace(state))
-            self._accept(grade, state)
-        except VerifierError as error:
-            if error.retryable or state.missing:
-                shelf.put_back()
-                raise
-            self._attempt.fail(error)
-        except BaseException:
-            shelf.put_back()
-            raise
-        result.attempt = shelf.number + 1
-        result.verifier_exit_code, result.checks = grader.exit_code, grader.checks
-        changed = (
-            ", with a task that has changed since" if result.task_digest != self._stored.task_digest else ""
-        )
-        scope.journal.note(f"Regraded from the saved {'artifacts' if separate else 'workspace'}{changed}.")
-        if lost := state.missing + state.doubts:
-            scope.journal.note(f"Regraded without what was not saved: {'; '.join(lost)}.")
-        if self._earlier:
-            scope.journal.note(
-                f"Regraded the step {self._stage.name} alone. Earlier steps keep their rewards."
-            )
-
-    def _accept(self, grade: Grade, state: SavedState) -> None:
-        scope, stage = self._scope, self._stage
-        if grade.reward < scope.config.threshold and state.missing and not self._partial:
-            raise ConfigError(
-                f"The reward would be {grade.reward:g}, perhaps only because this was not saved: "
-                f"{'; '.join(state.missing)}. Run the rollout again, or accept the reward with --partial."
-            )
-        if stage is not scope.task.resolved_steps[-1] and steps.clears(stage, grade):
-            raise ConfigError(f"The agent never got the steps after {stage.name}. Run the rollout again.")
-        if stage.name:
-            self._attempt.result.steps[len(self._earlier)].rewards = grade.rewards
-        self._attempt.score(*steps.combine(scope.task, [*self._earlier, grade], scope.journal))
-
-    def _workspace_state(self) -> SavedState:
-        if not all((self._folder / name).is_file() for name in (layout.WORKSPACE, layout.SAVED_STATE)):
-            raise ConfigError("Its workspace was not saved. Run it again with --bench-save-workspace.")
-        state = _read(self._folder / layout.SAVED_STATE, SavedState)
-        if state.step != self._stage.name:
-            raise ConfigError(f"The saved workspace is that of the step {state.step}. Run the rollout again.")
-        if state.hooks and not self._scope.config.pre_agent_hooks:
-            state.missing.append("what the pre-agent hooks did")
-        return state
-
-    def _artifacts_state(self) -> SavedState:
-        state, saved = SavedState(), self._manifest().artifacts
-        sources = {each.source for each in saved}
-        for each in self._stage.artifacts:
-            if not any(source.endswith(each.source.removeprefix("./").rstrip("/")) for source in sources):
-                state.missing.append(f"the artifact {each.source}, which the task did not list then")
-        for artifact in saved:
-            if altered := artifact.redacted + artifact.left_out + ["."] * (artifact.status == "failed"):
-                state.missing.append(
-                    f"all or part of {list_briefly(altered)} in the artifact {artifact.source}"
-                )
-        return state
-
-    def _manifest(self) -> ArtifactManifest:
-        file = self._artifacts() / MANIFEST
-        if not file.is_file():
-            raise ConfigError("Its artifacts were not saved. Run the rollout again.")
-        return _read(file, ArtifactManifest)
-
-    def _artifacts(self) -> Path:
-        return stage_folder(self._folder, self._stage) / layout.ARTIFACTS_DIR
-
-    async def _from_artifacts(self) -> Grade:
-        with scratch_folder() as outbox:
-            parcels = await asyncio.to_thread(parcels_from, self._artifacts(), self._manifest(), outbox)
-            return await self._grader.grade_parcels(self._stage, parcels)
-
-    async def _from_workspace(self, state: SavedState) -> Grade:
-        scope, stage, config = self._scope, self._stage, self._scope.config
-        blueprint = Blueprint.of(scope.task)
-        check_blueprint(scope, blueprint)
-        image = await build_image(scope, blueprint)
-        if image.ref != self._stored.image:
-            state.doubts.append("the image that the agent had, which differs from the task's present one")
-        limit = config.scaled("verifier", stage.verifier.timeout_sec) * (1 + config.retry.max_retries)
-        lifetime = limit + config.scaled("setup", LIFETIME_MARGIN_SEC)
-        self._attempt.sandbox = sandbox = await open_sandbox(scope, blueprint, image, lifetime_sec=lifetime)
-        if config.sandbox_user:
-            await sandbox.add_user(config.sandbox_user)
-        user = config.sandbox_user or stage.agent.user
-        await run_hooks(scope, sandbox)
-        await enter_stage(scope, sandbox, replace(stage, healthcheck=None), user)
-        await self._grader.watch(sandbox, user, stage)
-        await sandbox.unpack(self._folder / layout.WORKSPACE, state.workspace or sandbox.workdir)
-        if (self._artifacts() / MANIFEST).is_file():
-            with scratch_folder() as outbox:
-                manifest = self._manifest()
-                manifest.artifacts = [each for each in manifest.artifacts if each.source == PUBLISHED]
-                for parcel in parcels_from(self._artifacts(), manifest, outbox):
-                    await parcel.deliver(sandbox)
-        return await self._grader.grade_restored(stage)
-
-
-class _Shelf:
-    """Moves the earlier grading to `attempts/N`. Its `result.json` stays until a new one replaces it."""
-
-    def __init__(self, folder: Path, stage_dir: Path) -> None:
-        self._shelf = next_shelf(folder)
-        self.number = int(self._shelf.name)
-        own = (stage_dir / layout.VERIFIER_DIR, stage_dir / layout.VERIFIER_ATTEMPTS_DIR)
-        self._moves = {
-            path: self._shelf / path.relative_to(folder) for path in (*own, folder / layout.REWARD_EVENTS)
-        }
-        self._shelf.mkdir(parents=True)
-        shutil.copyfile(folder / layout.RESULT, self._shelf / layout.RESULT)
-        for path, shelved in self._moves.items():
-            if path.exists():
-                shelved.parent.mkdir(parents=True, exist_ok=True)
-                path.rename(shelved)
-
-    def put_back(self) -> None:
-        for path, shelved in self._moves.items():
-            shutil.rmtree(path, ignore_errors=True)
-            path.unlink(missing_ok=True)
-            if shelved.exists():
-                shelved.rename(path)
-        shutil.rmtree(self._shelf)
-
-
-def _read(file: Path, model: type[_Record]) -> _Record:
+    earlier_grading = EarlierGrading(context.journal.folder, context.step_folder(step))
     try:
-        return model.model_validate_json(read_text(file))
-    except ValidationError as error:
-        raise ConfigError(f"{file}: is damaged, or not ours. {explain_invalid(error)}") from None
+        grade, saved = await grade_saved_work(context, grader, saved, stored.image)
+        attempt.record_grade(step, grade)
+        rewards = grade.rewards_or_raise()
+        _refuse_doubtful_rewards(context, step, rewards, [] if partial else saved.missing)
+        attempt.score(*combine_rewards(context, [*earlier_rewards, rewards]))
+    except BaseException as error:
+        # Only a verifier that had all of the work, and failed for good, replaces the stored result.
+        if not isinstance(error, VerifierError) or error.retryable or saved.missing:
+            earlier_grading.put_back()
+            raise
+        attempt.fail(error)
+    attempt.record(attempt=earlier_grading.attempt + 1)
+
+    source = "artifacts" if grader.plan.separate_environment else "workspace"
+    changed = (
+        ", with a task that has changed since" if attempt.result.task_digest != stored.task_digest else ""
+    )
+    context.journal.note_grading(f"Regraded from the saved {source}{changed}.")
+    if unsaved_note := _unsaved_note(saved):
+        context.journal.note_grading(unsaved_note)
+    if earlier_rewards:
+        context.journal.note_grading(
+            f"Regraded the step {step.name} alone. Earlier steps keep their rewards."
+        )
+    return saved
+
+
+def _config_for_regrade(stored: RolloutResult, config: RolloutConfig) -> RolloutConfig:
+    folder = stored.rollout_dir.resolve()
+    return config.model_copy(
+        update={
+            "jobs_dir": folder.parent.parent,
+            "job_name": folder.parent.name,
+            "rollout_name": folder.name,
+            "skill_mode": stored.skill_mode,  # It decides which image the agent had.
+            "keep": False,
+            "record": None,  # A recording of the judge's calls alone would replace the agent's.
+        }
+    )
+
+
+def _merged_overrides(stored: RolloutResult, config: RolloutConfig) -> dict[str, Any]:
+    """The overrides that the agent ran under, with those that it is graded under now."""
+    kept = {name: value for name, value in stored.overrides.items() if name not in _GRADING_SETTINGS}
+    new = {name: value for name, value in overrides_of(config).items() if name not in _AGENT_SETTINGS}
+    return kept | new
+
+
+def _rewards_of_earlier_steps(context: RolloutContext, stored: RolloutResult) -> list[dict[str, float]]:
+    """The stored rewards of the steps before the last one that was reached."""
+    names = [step.name for step in context.task.resolved_steps if step.name]
+    if [record.name for record in stored.steps] != names:
+        raise ConfigError(f"{context.task.manifest}: its steps have changed. Run the rollout again.")
+    reached = [record for record in stored.steps if record.reached]
+    return [{"reward": 0, **(record.rewards or {})} for record in reached[:-1]]
+
+
+def _refuse_doubtful_rewards(
+    context: RolloutContext, step: ResolvedStep, rewards: dict[str, float], missing: list[str]
+) -> None:
+    """Refuse a low reward that `missing` work may explain, and a reward that would have led to more steps."""
+    if missing and rewards["reward"] < context.config.threshold:
+        raise ConfigError(
+            f"The reward would be {rewards['reward']:g}, perhaps only because this was not saved: "
+            f"{'; '.join(missing)}. Run the rollout again, or accept the reward with --partial."
+        )
+    if step is not context.task.resolved_steps[-1] and reaches_min_reward(step, rewards):
+        raise ConfigError(f"The agent never got the steps after {step.name}. Run the rollout again.")
+
+
+def _unsaved_note(saved: SavedState) -> str | None:
+    unsaved = saved.missing + saved.doubts
+    return f"Regraded without what was not saved: {'; '.join(unsaved)}." if unsaved else None

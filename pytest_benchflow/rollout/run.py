@@ -1,77 +1,147 @@
-"""Running a rollout. The plugin, the command and the Python API all come through here."""
+"""Running a rollout. The plugin, the command and the Python API all come through here.
+
+`run_attempt` shows every phase in order. `Rollout` adds retries and forks, and `run` is the short way to one.
+"""
 
 import asyncio
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.config import RolloutConfig
-from pytest_benchflow.core.errors import BenchError, ConfigError, UnsupportedError
+from pytest_benchflow.core.errors import ConfigError, UnsupportedError
 from pytest_benchflow.core.files import read_json_lines
+from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.result import Fork, RolloutResult
-from pytest_benchflow.core.scenes import Role, Scene, Turn
-from pytest_benchflow.rollout.attempt import Attempt, CallerContext, config_from
-from pytest_benchflow.rollout.cast import ROLES, billing_of, cast_scenes, require_agent
-from pytest_benchflow.rollout.folders import placed
-from pytest_benchflow.rollout.production import Production
-from pytest_benchflow.rollout.retry import retrying
-
-_STRAY_CANCEL = (
-    "An agent, hook, user or rubric raised CancelledError, though the rollout was not cancelled. "
-    "Catch it where that code awaits a task that it cancelled."
-)
-
-
-async def run(
-    config: RolloutConfig | str, _caller: CallerContext | str | None = None, **settings: Any
-) -> RolloutResult:
-    """Run one rollout. A fault is not raised: it makes the result `errored` or `unscored`.
-
-    It takes a config, or an agent's name and the config's other fields.
-    """
-    if isinstance(_caller, str):  # BenchFlow's second argument
-        _caller, settings = None, {**settings, "env": _caller}
-    if "env" in settings:
-        settings["sandbox"] = settings.pop("env")
-    return await Rollout(config_from(config, "agent", settings), _caller).run()
+from pytest_benchflow.core.scenes import Scene, Turn
+from pytest_benchflow.rollout import phases
+from pytest_benchflow.rollout.attempt import Attempt, CallerContext, with_retries
+from pytest_benchflow.rollout.context import RolloutContext
+from pytest_benchflow.rollout.folders import with_folder_names
+from pytest_benchflow.rollout.grading import prepare_graders
+from pytest_benchflow.rollout.roles import ROLES, agent_label, last_role, require_agent, resolve_scenes
+from pytest_benchflow.rollout.steps import combine_rewards, reaches_min_reward
+from pytest_benchflow.rollout.turns import SceneRunner
+from pytest_benchflow.sandbox.live import LiveSandbox
+from pytest_benchflow.tasks.load import load_task
 
 
 @dataclass(frozen=True)
-class _Branch:
-    """The checkpoint that a continuation starts from."""
+class _ForkPoint:
+    """The parent rollout that a continuation starts from."""
 
-    parent: Path
+    parent_dir: Path
     fork: Fork
-    #: What its folder's name, and its recording's, has beyond the parent's.
+    #: What the names of the continuation's folder and recording have beyond the parent's.
     suffix: str
 
 
+async def run_attempt(
+    config: RolloutConfig,
+    caller: CallerContext | None,
+    *,
+    forked_from: _ForkPoint | None = None,
+    will_fork: bool = False,
+) -> RolloutResult:
+    """Run every phase of a rollout once, in order, and return its result, which is also stored."""
+    async with Attempt(config, caller) as attempt:  # Records any error, cleans up, and writes result.json.
+        context, plan = await _preflight(attempt, forked_from, will_fork)
+
+        graders = await prepare_graders(context)
+        built = await phases.build(context)
+        attempt.record(image=built.image.ref, emulated=built.image.emulated)
+        mounts = await phases.install_agents(context, plan.agents, built.image)
+
+        scene_runner = SceneRunner(context, plan.rounds)
+        if plan.writes_skills:
+            turns = await phases.write_skills(context, plan, built, mounts, graders[0], scene_runner)
+            attempt.record_turns(turns)
+            turns.raise_error()
+        sandbox = await phases.start(context, plan, built, mounts)
+
+        current, step_rewards = None, []
+        for grader in graders:  # One for each step. A plain task has one step.
+            current = await phases.enter_step(context, sandbox, grader, previous=current)
+            if forked_from:
+                attempt.record(fork=await _inherit(forked_from, sandbox, context.journal))
+
+            turns = await scene_runner.play(plan.scenes, current)
+            attempt.record_turns(turns)
+            turns.raise_error()
+            if will_fork:
+                await sandbox.pack(sandbox.workdir, context.journal.folder / layout.CHECKPOINT)
+
+            grade = await phases.grade_step(context, current)
+            attempt.record_grade(current.step, grade)
+            step_rewards.append(grade.rewards_or_raise())
+            if not reaches_min_reward(current.step, step_rewards[-1]):
+                break
+
+        attempt.score(*combine_rewards(context, step_rewards))
+    return attempt.result
+
+
+async def _preflight(
+    attempt: Attempt, forked_from: _ForkPoint | None, will_fork: bool
+) -> tuple[RolloutContext, phases.RolloutPlan]:
+    """Make the rollout's folder, load its task, and refuse what cannot run before anything is spent."""
+    with attempt.journal.phase("preflight"):
+        try:  # First, so that a folder that cannot be written still errors under the right agent.
+            attempt.record(**vars(agent_label(attempt.config)))
+        finally:
+            attempt.claim_folder()
+        context = await attempt.open_context(forked_from.suffix if forked_from else "")
+        plan = phases.preflight(context, resolve_scenes(context))
+        attempt.record(roles=plan.role_records)
+        attempt.record_steps(context.task)
+        if will_fork and len(context.task.resolved_steps) > 1:
+            raise UnsupportedError(f"{context.task.manifest}: a task with steps cannot be forked.")
+    if plan.calls_a_model:
+        await context.proxy.check_job_cap()
+    return context, plan
+
+
+async def _inherit(point: _ForkPoint, sandbox: LiveSandbox, journal: Journal) -> Fork:
+    """Give a continuation its parent's workspace and trajectory, and return the record of the fork."""
+    await sandbox.unpack(point.parent_dir / layout.CHECKPOINT, sandbox.workdir)
+    events = journal.folder / layout.EVENTS
+    events.parent.mkdir(exist_ok=True)
+    shutil.copyfile(point.parent_dir / layout.EVENTS, events)
+    journal.n_events = len(read_json_lines(events))
+    return point.fork.model_copy(update={"shared_events": journal.n_events})
+
+
 class Rollout:
-    """One rollout, which can also fork into continuations."""
+    """One run of an agent on a task, which can also fork into continuations."""
 
     def __init__(self, config: RolloutConfig, _caller: CallerContext | None = None) -> None:
         require_agent(config)
-        self.config = placed(config)
+        self.config = with_folder_names(config)
         self.result: RolloutResult | None = None
         self._caller = _caller
-        self._checkpoint = False
-        self._branch: _Branch | None = None
-        self._last_role: Role | None = None
+        self._will_fork = False
+        self._forked_from: _ForkPoint | None = None
 
     @classmethod
     async def create(cls, config: RolloutConfig) -> Self:
+        """Make a rollout, as BenchFlow's scripts do. It is the same as `Rollout(config)`."""
         return cls(config)
 
     @classmethod
     def from_yaml(cls, path: str | Path) -> Self:
+        """Make a rollout from a YAML file of `RolloutConfig`'s fields."""
         return cls(RolloutConfig.from_yaml(path))
 
     async def run(self) -> RolloutResult:
         """Run it, and again after each fault that another attempt may escape, as `config.retry` allows."""
-        self.result = await retrying(self._attempt, self.config.retry)
+        once = partial(
+            run_attempt, self.config, self._caller, forked_from=self._forked_from, will_fork=self._will_fork
+        )
+        self.result = await with_retries(once, self.config.retry)
         return self.result
 
     async def fork(self, continuations: Sequence[str | Scene | Sequence[Scene]]) -> list[RolloutResult]:
@@ -82,7 +152,7 @@ class Rollout:
         if isinstance(continuations, str) or not isinstance(continuations, Sequence):
             raise ConfigError("fork() takes a list of continuations. Give it one, of prompts or scenes.")
         if self.result is None:
-            self._checkpoint = True
+            self._will_fork = True
             await self.run()
         assert self.result is not None
         parent = self.result.rollout_dir
@@ -94,68 +164,48 @@ class Rollout:
         children = []
         for number, continuation in enumerate(continuations, taken + 1):
             suffix = f"__fork{number}"
-            changes = {**self._script(continuation), "rollout_name": parent.name + suffix, "user": None}
+            changes = {**self._settings_for(continuation), "rollout_name": parent.name + suffix, "user": None}
             child = Rollout(self.config.model_copy(update=changes), self._caller)
-            child._branch = _Branch(parent, fork, suffix)
+            child._forked_from = _ForkPoint(parent, fork, suffix)
             children.append(child)
         async with asyncio.TaskGroup() as tasks:
             runs = [tasks.create_task(child.run()) for child in children]
         return [each.result() for each in runs]
 
-    def _script(self, continuation: str | Scene | Sequence[Scene]) -> dict[str, Any]:
+    def _settings_for(self, continuation: str | Scene | Sequence[Scene]) -> dict[str, Any]:
+        """The config's fields that make a rollout play `continuation`."""
         if isinstance(continuation, str):
             if not self.config.scenes and self.config.agent != ROLES:
                 return {"agent": self.config.agent, "prompts": [continuation]}
-            assert self._last_role is not None
-            continuation = Scene(roles=[self._last_role], turns=[Turn(self._last_role.name, continuation)])
+            given_task = self._caller.task if self._caller else None
+            role = last_role(given_task or load_task(self.config.task_path), self.config)
+            continuation = Scene(roles=[role], turns=[Turn(role.name, continuation)])
         scenes = [continuation] if isinstance(continuation, Scene) else list(continuation)
         if not scenes:
             raise ConfigError("A continuation is empty. Give it a prompt or a scene.")
         return {"scenes": scenes, "prompts": None}
 
-    async def _attempt(self) -> RolloutResult:
-        attempt = Attempt(self.config, self._caller)
-        try:
-            await self._phases(attempt)
-        except Exception as error:
-            attempt.fail(error)
-        except BaseException as error:
-            task = asyncio.current_task()
-            if not isinstance(error, asyncio.CancelledError) or not task or task.cancelling():
-                await attempt.abandon()
-                raise
-            attempt.fail(BenchError(_STRAY_CANCEL))
-        return await attempt.finish()
 
-    async def _phases(self, attempt: Attempt) -> None:
-        with attempt.journal.phase("preflight"):
-            try:  # First, so that a folder that cannot be written still errors under the right agent.
-                attempt.result = attempt.result.model_copy(update=vars(billing_of(self.config)))
-            finally:
-                attempt.claim_folder()
-            scope = await attempt.open_scope(self._branch.suffix if self._branch else "")
-            cast = cast_scenes(scope)
-            self._last_role = cast[-1].parts[cast[-1].scene.turns[-1].role].role
-            production = Production(attempt, scope, cast)
-            if self._checkpoint and len(scope.task.resolved_steps) > 1:
-                raise UnsupportedError(f"{scope.task.manifest}: a task with steps cannot be forked.")
-        await production.start()
-        for stage in scope.task.resolved_steps:
-            venue = await production.enter(stage)
-            if self._branch:
-                await venue.sandbox.unpack(self._branch.parent / layout.CHECKPOINT, venue.sandbox.workdir)
-                _inherit(attempt, self._branch)
-            await production.play(venue)
-            if self._checkpoint:
-                await venue.sandbox.pack(venue.sandbox.workdir, attempt.journal.folder / layout.CHECKPOINT)
-            if not await production.grade(stage):
-                break
+async def run(
+    config: RolloutConfig | str, _caller: CallerContext | str | None = None, **settings: Any
+) -> RolloutResult:
+    """Run one rollout, and return its result. A fault is not raised: it makes that `errored` or `unscored`.
+
+    It takes a config, or an agent's name and the config's other fields.
+    """
+    if isinstance(_caller, str):  # BenchFlow's second argument is the sandbox, which it calls `env`.
+        settings["env"] = _caller
+        _caller = None
+    if "env" in settings:
+        settings["sandbox"] = settings.pop("env")
+    return await Rollout(config_from(config, "agent", settings), _caller).run()
 
 
-def _inherit(attempt: Attempt, branch: _Branch) -> None:
-    """Start a continuation's trajectory with its parent's."""
-    events = attempt.journal.folder / layout.EVENTS
-    events.parent.mkdir(exist_ok=True)
-    shutil.copyfile(branch.parent / layout.EVENTS, events)
-    attempt.journal.n_events = len(read_json_lines(events))
-    attempt.result.fork = branch.fork.model_copy(update={"shared_events": attempt.journal.n_events})
+def config_from(given: object, field: str, settings: dict[str, Any]) -> RolloutConfig:
+    """A config with `settings` on top of `given`, which is a config or else the value of `field`."""
+    if not isinstance(given, RolloutConfig):
+        return RolloutConfig(**{field: given, **settings})
+    if not settings:
+        return given
+    changes = RolloutConfig(**{"task_path": given.task_path, **settings})
+    return given.model_copy(update={name: getattr(changes, name) for name in changes.model_fields_set})

@@ -1,5 +1,6 @@
-"""A task that the caller drives itself, as a trainer does."""
+"""A task that the caller drives itself, as a trainer does. It takes the agent's place in a rollout."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -7,27 +8,47 @@ from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.result import RolloutResult
-from pytest_benchflow.rollout.attempt import Attempt, CallerContext, config_from
-from pytest_benchflow.rollout.director import Venue
-from pytest_benchflow.rollout.production import Production
+from pytest_benchflow.rollout import phases
+from pytest_benchflow.rollout.attempt import Attempt, CallerContext
+from pytest_benchflow.rollout.context import RolloutContext
+from pytest_benchflow.rollout.grading import Grader, prepare_graders
+from pytest_benchflow.rollout.run import config_from
+from pytest_benchflow.rollout.steps import StepContext, combine_rewards, reaches_min_reward
 from pytest_benchflow.sandbox.live import ExecResult, LiveSandbox
 from pytest_benchflow.tasks.model import Task
 
 
+@dataclass
+class _OpenTask:
+    """A runtime's state between `start` and `verify`."""
+
+    context: RolloutContext
+    current: StepContext
+    #: The graders of the steps after the current one.
+    later_graders: list[Grader]
+    step_rewards: list[dict[str, float]] = field(default_factory=list)
+
+
 class TaskRuntime:
-    """`start`, `bash`, `verify`, `close`. Takes a `RolloutConfig`, or a path and that config's fields."""
+    """A task's live sandbox, in which the caller runs commands and which it then has graded.
+
+    Call `start`, `bash`, `verify` and `close`, or use it as an `async with` block. It takes a
+    `RolloutConfig`, or a task's path and that config's fields.
+    """
 
     def __init__(
         self, config: RolloutConfig | str | Path, _caller: CallerContext | None = None, **settings: Any
     ) -> None:
-        self.config = config = config_from(config, "task_path", settings)
-        self._attempt = Attempt(config, _caller)
-        self._attempt.result.agent = config.agent if "agent" in config.model_fields_set else "runtime"
-        self._live: tuple[Task, Production, Venue] | None = None
+        self.config = config_from(config, "task_path", settings)
+        self._attempt = Attempt(self.config, _caller)
+        if "agent" not in self.config.model_fields_set:
+            self._attempt.record(agent="runtime")
+        self._open: _OpenTask | None = None
         self._started = False
 
     @classmethod
     async def create(cls, config: RolloutConfig | str | Path, **settings: Any) -> Self:
+        """Make a runtime and start it."""
         runtime = cls(config, **settings)
         await runtime.start()
         return runtime
@@ -41,38 +62,48 @@ class TaskRuntime:
 
     @property
     def task(self) -> Task:
-        return self._running()[0]
+        """The loaded task."""
+        return self._require_open().context.task
 
     @property
     def sandbox(self) -> LiveSandbox:
-        return self._running()[2].sandbox
+        """The live sandbox."""
+        return self._require_open().current.sandbox
 
     env = sandbox
 
     @property
     def instruction(self) -> str:
         """The instruction of the step that is under way."""
-        return self._running()[2].stage.instruction
+        return self._require_open().current.step.instruction
 
     @property
     def workspace(self) -> str:
+        """The sandbox's working folder."""
         return self.sandbox.workdir
 
     @property
     def rollout_dir(self) -> Path:
+        """The folder on the host that the result and the logs go to."""
         return self._attempt.journal.folder
 
     async def start(self) -> None:
         """Build and open the sandbox. A fault is recorded and raised."""
         if self._started:
             return
-        self._started, attempt = True, self._attempt
+        self._started = True
+        attempt = self._attempt
         try:
             attempt.claim_folder()
-            scope = await attempt.open_scope()
-            production = Production(attempt, scope)
-            await production.start()
-            self._begin(scope.task, production, await production.enter(scope.task.resolved_steps[0]))
+            context = await attempt.open_context()
+            plan = phases.preflight(context)
+            attempt.record_steps(context.task)
+            first, *later = await prepare_graders(context)
+            built = await phases.build(context)
+            attempt.record(image=built.image.ref, emulated=built.image.emulated)
+            sandbox = await phases.start(context, plan, built)
+            self._open = _OpenTask(context, await phases.enter_step(context, sandbox, first), later)
+            self._record_instruction()
         except Exception as error:
             attempt.fail(error)
             await attempt.finish()
@@ -85,55 +116,66 @@ class TaskRuntime:
         self, command: str, *, timeout_sec: float | None = 30, user: str | None = None
     ) -> ExecResult:
         """Run a command as the agent would, and record it as a tool call."""
-        venue, journal = self._running()[2], self._attempt.journal
+        current = self._require_open().current
+        journal = self._attempt.journal
         call_id = f"call_{journal.n_tool_calls + 1}"
         journal.event(Event(type="tool_call", call_id=call_id, name="bash", arguments={"command": command}))
         with journal.phase("agent"):
-            result = await venue.sandbox.exec(command, user=user or venue.user, timeout_sec=timeout_sec)
+            result = await current.sandbox.exec(command, user=user or current.user, timeout_sec=timeout_sec)
         output = result.stdout + result.stderr
         journal.event(Event(type="tool_result", call_id=call_id, text=output, is_error=result.exit_code != 0))
         return result
 
     async def next_step(self) -> bool:
         """In a task with steps, grade this one and begin the next. False when it is time to `verify`."""
-        task, production, venue = self._running()
-        if venue.stage is task.resolved_steps[-1] or self._attempt.result.scored:
+        task = self._require_open()
+        if not task.later_graders or self._attempt.result.scored:
             return False
-        if not await production.grade(venue.stage):
+        await self._grade_step(task)
+        if self._attempt.result.scored:
             return False
-        self._begin(
-            task,
-            production,
-            await production.enter(task.resolved_steps[task.resolved_steps.index(venue.stage) + 1]),
+        task.current = await phases.enter_step(
+            task.context, task.current.sandbox, task.later_graders[0], previous=task.current
         )
+        del task.later_graders[0]
+        self._record_instruction()
         return True
 
     async def verify(self) -> RolloutResult:
         """Grade the work as any rollout's, write the result and remove the sandbox."""
+        task = self._require_open()
         try:
             while await self.next_step():
                 pass
-            _, production, venue = self._running()
             if not self._attempt.result.scored:
-                await production.grade(venue.stage)
+                await self._grade_step(task)
         except Exception as error:
-            if self._live is None:
+            if self._open is None:  # It was closed meanwhile.
                 raise
             self._attempt.fail(error)
-        self._live = None
+        self._open = None
         return await self._attempt.finish()
 
     async def close(self) -> None:
-        self._live = None
+        """Remove the sandbox. A runtime that was not verified leaves no result."""
+        self._open = None
         await self._attempt.abandon()
 
-    def _begin(self, task: Task, production: Production, venue: Venue) -> None:
-        self._live = task, production, venue
-        self._attempt.journal.event(Event(type="prompt", text=venue.stage.instruction))
+    async def _grade_step(self, task: _OpenTask) -> None:
+        """Grade the current step, and score the rollout if no other follows."""
+        step = task.current.step
+        grade = await phases.grade_step(task.context, task.current)
+        self._attempt.record_grade(step, grade)
+        task.step_rewards.append(grade.rewards_or_raise())
+        if not task.later_graders or not reaches_min_reward(step, task.step_rewards[-1]):
+            self._attempt.score(*combine_rewards(task.context, task.step_rewards))
 
-    def _running(self) -> tuple[Task, Production, Venue]:
-        if self._live is None:
+    def _record_instruction(self) -> None:
+        self._attempt.journal.event(Event(type="prompt", text=self.instruction))
+
+    def _require_open(self) -> _OpenTask:
+        if self._open is None:
             raise ConfigError(
                 "This runtime is not running. Call start() first, and use a new one after verify()."
             )
-        return self._live
+        return self._open

@@ -8,7 +8,7 @@ from pytest_benchflow.core.calling import call, describe
 from pytest_benchflow.core.errors import BenchError, SetupError
 from pytest_benchflow.core.scripts import clean_script
 from pytest_benchflow.core.templates import resolve_env
-from pytest_benchflow.rollout.scope import Scope
+from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.sandbox.live import ExecResult, LiveSandbox
 from pytest_benchflow.tasks.model import ResolvedStep
 from pytest_benchflow.tasks.settings import Environment, Healthcheck, SetupCommand
@@ -16,28 +16,33 @@ from pytest_benchflow.tasks.settings import Environment, Healthcheck, SetupComma
 LOG_FOLDERS = ("/logs/agent", "/logs/verifier", "/logs/artifacts")
 
 
-async def make_ready(scope: Scope, sandbox: LiveSandbox, settings: Environment) -> None:
+async def set_up_sandbox(context: RolloutContext, sandbox: LiveSandbox, settings: Environment) -> None:
+    """Make the log folders, wait for the environment's health check, and run its setup commands."""
     for folder in LOG_FOLDERS:
         await sandbox.make_dir(folder, mode=0o777)
-    await await_health(scope, sandbox, settings.healthcheck)
+    await _wait_until_healthy(context, sandbox, settings.healthcheck)
     for command in settings.setup_commands:
-        await _set_up(scope, sandbox, command)
+        await _run_setup_command(context, sandbox, command)
 
 
-async def enter_stage(scope: Scope, sandbox: LiveSandbox, stage: ResolvedStep, user: str | None) -> None:
+async def set_up_step(
+    context: RolloutContext, sandbox: LiveSandbox, step: ResolvedStep, user: str | None, *, check_health: bool
+) -> None:
     """Copy in a step's `workdir/`, run its `setup.sh`, and wait for its health check."""
-    if stage.workdir_dir:
-        await sandbox.upload(stage.workdir_dir, sandbox.workdir, owner=user)
-        script = stage.workdir_dir / "setup.sh"
+    if step.workdir_dir:
+        await sandbox.upload(step.workdir_dir, sandbox.workdir, owner=user)
+        script = step.workdir_dir / "setup.sh"
         if script.is_file():
             target = f"{sandbox.workdir.rstrip('/')}/setup.sh"
             await sandbox.write_file(target, clean_script(script.read_bytes()), mode=0o755, owner=user)
-            await _set_up(scope, sandbox, SetupCommand(command="bash ./setup.sh", user=user))
-    await await_health(scope, sandbox, stage.healthcheck)
+            await _run_setup_command(context, sandbox, SetupCommand(command="bash ./setup.sh", user=user))
+    if check_health:
+        await _wait_until_healthy(context, sandbox, step.healthcheck)
 
 
-async def run_hooks(scope: Scope, sandbox: LiveSandbox) -> None:
-    for hook in scope.config.pre_agent_hooks:
+async def run_hooks(context: RolloutContext, sandbox: LiveSandbox) -> None:
+    """Call the user's `pre_agent_hooks` with the sandbox."""
+    for hook in context.config.pre_agent_hooks:
         try:
             await call(hook, sandbox)
         except BenchError:
@@ -47,45 +52,50 @@ async def run_hooks(scope: Scope, sandbox: LiveSandbox) -> None:
             raise SetupError(f"The pre-agent hook {name} raised {describe(error)}.") from error
 
 
-async def await_health(scope: Scope, sandbox: LiveSandbox, check: Healthcheck | None) -> None:
+async def _wait_until_healthy(
+    context: RolloutContext, sandbox: LiveSandbox, check: Healthcheck | None
+) -> None:
     if check is None:
         return
-    grace_ends = time.monotonic() + scope.config.scaled("setup", check.start_period_sec)
+    grace_ends = time.monotonic() + context.config.scaled("setup", check.start_period_sec)
     failures = 0
     while True:
         in_grace = time.monotonic() < grace_ends
         result = await sandbox.exec(
-            check.command, timeout_sec=scope.config.scaled("setup", check.timeout_sec)
+            check.command, timeout_sec=context.config.scaled("setup", check.timeout_sec)
         )
         if result.exit_code == 0:
             return
-        failures += not in_grace
+        if not in_grace:
+            failures += 1
         if failures >= max(1, check.retries):
-            raise _failed(scope, f"the health check `{check.command}`, tried {failures} times,", result)
+            raise _setup_error(
+                context, f"the health check `{check.command}`, tried {failures} times,", result
+            )
         pause = check.start_interval_sec if in_grace else check.interval_sec
-        await asyncio.sleep(scope.config.scaled("setup", pause))
+        await asyncio.sleep(context.config.scaled("setup", pause))
 
 
-async def _set_up(scope: Scope, sandbox: LiveSandbox, command: SetupCommand) -> None:
-    where = f"{scope.task.manifest}: setup_commands.env"
+async def _run_setup_command(context: RolloutContext, sandbox: LiveSandbox, command: SetupCommand) -> None:
+    where = f"{context.task.manifest}: setup_commands.env"
     place = sandbox if command.service == "main" else await sandbox.service(command.service)
-    with scope.journal.log(layout.SETUP_LOG, "setup") as log:
+    with context.journal.log(layout.SETUP_LOG, "setup") as log:
         result = await place.exec(
             command.command,
             user=command.user,
             cwd=command.cwd,
-            env=resolve_env(command.env, scope.config.allow, scope.journal, where),
-            timeout_sec=scope.config.scaled("setup", command.timeout_sec),
+            env=resolve_env(command.env, context.config.allow, context.journal, where),
+            timeout_sec=context.config.scaled("setup", command.timeout_sec),
             on_output=log,
         )
     if result.exit_code != 0:
-        raise _failed(scope, f"the setup command `{command.command}`", result)
+        raise _setup_error(context, f"the setup command `{command.command}`", result)
 
 
-def _failed(scope: Scope, what: str, result: ExecResult) -> SetupError:
+def _setup_error(context: RolloutContext, what: str, result: ExecResult) -> SetupError:
     if result.timed_out:
         ending = "timed out. Raise its limit, or --bench-setup-timeout-multiplier."
     else:
         ending = f"exited with {result.exit_code}. Fix the command or the image."
     output = (result.stdout + result.stderr)[-2000:]
-    return SetupError(f"{scope.task.manifest}: {what} {ending}\n{output}".rstrip())
+    return SetupError(f"{context.task.manifest}: {what} {ending}\n{output}".rstrip())

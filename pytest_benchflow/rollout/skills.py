@@ -8,96 +8,111 @@ from pathlib import Path
 from pytest_benchflow.agents.skills import MANIFEST, discover, parse
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.cache import cached_folder
+from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import ConfigError, TaskError, UnsupportedError
 from pytest_benchflow.core.files import read_text
 from pytest_benchflow.core.scenes import Scene
-from pytest_benchflow.rollout.cast import Part
-from pytest_benchflow.rollout.environment import Blueprint
-from pytest_benchflow.rollout.scope import Scope
+from pytest_benchflow.rollout.context import RolloutContext
+from pytest_benchflow.rollout.environment import EnvironmentSpec
+from pytest_benchflow.rollout.roles import ResolvedRole
 from pytest_benchflow.sandbox.context import context_hash
 
-_SHELVES = ("skills", "skill")
+#: Where in the sandbox an agent writes its own skills, in the mode `self-generated`.
+WRITTEN_SKILLS = "/tmp/generated-skills"
+WRITE_SKILLS_PROMPT = """\
+Do not solve the task below. Another agent will, in a fresh copy of this environment, \
+with nothing from you but the skills that you write now. Look around, then write one or more reusable skills \
+that would help it. Save each as {folder}/NAME/SKILL.md, with `name` and `description` in YAML front matter.
+
+The task:
+
+{instruction}"""
+#: The names of a folder that holds nothing but skills, with their shared notes and scripts.
+_SKILL_FOLDER_NAMES = ("skills", "skill")
 
 
-def skills_for(scope: Scope, scene: Scene, part: Part) -> list[Path]:
+def hides_task_skills(config: RolloutConfig) -> bool:
+    """Whether the skill mode keeps the task's own skills from the agent."""
+    return config.skill_mode in ("without", "self-generated")
+
+
+def skills_for(context: RolloutContext, scene: Scene, role: ResolvedRole) -> list[Path]:
     """The skill folders to deploy for a role. Of two with one name, the role's wins, then the scene's."""
-    config, task = scope.config, scope.task
-    if part.agent.control or config.skill_mode == "without":
+    config, task = context.config, context.task
+    if role.agent.control or config.skill_mode == "without":
         return []
     if config.skill_mode == "self-generated":
-        return _written_skills(scope)
-    inside = skill_roots(scope, scene, part)
-    pinned = [folder for folder in (scene.skills_dir, part.role.skills_dir) if folder not in inside]
-    own = _skills_in(task.context_dir) if config.skill_mode == "with" else []
-    given = [skill.path for folder in (config.skills_dir, *pinned) if folder for skill in discover(folder)]
-    if (
-        config.skill_mode == "with"
-        and not own
-        and not given
-        and not inside
-        and not task.environment.skills_dir
-    ):
+        return _written_skills(context)
+    in_sandbox = skill_roots(context, scene, role)
+    on_host = [folder for folder in (scene.skills_dir, role.role.skills_dir) if folder not in in_sandbox]
+    skills = _skills_in(task.context_dir) if config.skill_mode == "with" else []
+    for folder in (config.skills_dir, *on_host):
+        if folder:
+            skills += [skill.path for skill in discover(folder)]
+    if config.skill_mode == "with" and not (skills or in_sandbox or task.environment.skills_dir):
         raise ConfigError(f"{task.path}: has no skills to run with. Add some, or pass --bench-skills-dir.")
-    return list({folder.name: folder for folder in (*own, *given)}.values())
+    return list({folder.name: folder for folder in skills}.values())
 
 
-def skill_roots(scope: Scope, scene: Scene, part: Part) -> list[str]:
+def skill_roots(context: RolloutContext, scene: Scene, role: ResolvedRole) -> list[str]:
     """The skill folders that a `task.md` names inside the sandbox. Those in its own folder are `Path`s."""
-    if scope.config.scenes or scope.config.skill_mode in ("without", "self-generated"):
+    if context.config.scenes or hides_task_skills(context.config):
         return []
-    return [folder for folder in (scene.skills_dir, part.role.skills_dir) if isinstance(folder, str)]
+    return [folder for folder in (scene.skills_dir, role.role.skills_dir) if isinstance(folder, str)]
 
 
-async def without_skills(scope: Scope, blueprint: Blueprint) -> Blueprint:
-    """The blueprint on a copy of its context that lacks the skills, so that no layer holds them."""
-    context, dockerfile, compose = blueprint.context_dir, blueprint.dockerfile, blueprint.compose_file
-    skills = await asyncio.to_thread(_skills_in, context)
-    if context is None or not skills:
-        return blueprint
-    recipes = "\n".join(read_text(file, TaskError) for file in (dockerfile, compose) if file)
-    if scope.config.context_root or (compose and "../" in read_text(compose, TaskError)):
+async def without_skills(context: RolloutContext, environment: EnvironmentSpec) -> EnvironmentSpec:
+    """The environment on a copy of its build's folder that lacks the skills, so that no layer holds them."""
+    source, dockerfile, compose = environment.context_dir, environment.dockerfile, environment.compose_file
+    skills = await asyncio.to_thread(_skills_in, source)
+    if source is None or not skills:
+        return environment
+    build_text = "\n".join(read_text(file, TaskError) for file in (dockerfile, compose) if file)
+    if context.config.context_root or (compose and "../" in read_text(compose, TaskError)):
         raise UnsupportedError(
-            f"{context}: skills cannot be kept out of a build that reaches above this folder. "
+            f"{source}: skills cannot be kept out of a build that reaches above this folder. "
             "Move them out of the context, and pass --bench-skills-dir."
         )
-    # A folder of skills also holds their shared notes and scripts.
-    shelves = {skill.parent for skill in skills if skill.parent.name in _SHELVES} - {context}
+    parents = {skill.parent for skill in skills if skill.parent.name in _SKILL_FOLDER_NAMES} - {source}
+    hidden_folders = {*skills, *parents}
 
-    def hidden(folder: str, names: list[str]) -> list[str]:
+    def is_needed(path: Path) -> bool:
+        """Even a skill's name is a hint, so an empty folder stays only where the build names it."""
+        return path.is_dir() and not path.is_symlink() and path.relative_to(source).as_posix() in build_text
+
+    def names_to_leave_out(folder: str, names: list[str]) -> list[str]:
         here = Path(folder)
-        if not any(place in shelves or place in skills for place in (here, *here.parents)):
+        if hidden_folders.isdisjoint([here, *here.parents]):
             return []
-        # Even a skill's name is a hint, so an empty folder stays only where the build needs it.
-        return [
-            name
-            for name in names
-            if not (here / name).is_dir()
-            or (here / name).is_symlink()
-            or (here / name).relative_to(context).as_posix() not in recipes
-        ]
+        return [name for name in names if not is_needed(here / name)]
 
-    def copy(draft: Path) -> None:
-        shutil.copytree(context, draft, symlinks=True, ignore=hidden, dirs_exist_ok=True)
+    def copy(target: Path) -> None:
+        shutil.copytree(source, target, symlinks=True, ignore=names_to_leave_out, dirs_exist_ok=True)
 
-    key = await asyncio.to_thread(context_hash, context, dockerfile, recipes)
+    key = await asyncio.to_thread(context_hash, source, dockerfile, build_text)
     bare = await cached_folder("contexts", key, lambda draft: asyncio.to_thread(copy, draft))
-    dockerfile, compose = (file and bare / file.relative_to(context) for file in (dockerfile, compose))
-    return replace(blueprint, context_dir=bare, dockerfile=dockerfile, compose_file=compose, must_build=True)
+    return replace(
+        environment,
+        context_dir=bare,
+        dockerfile=bare / dockerfile.relative_to(source) if dockerfile else None,
+        compose_file=bare / compose.relative_to(source) if compose else None,
+        must_build=True,
+    )
 
 
-def _skills_in(context: Path | None) -> list[Path]:
-    files = context.rglob(MANIFEST) if context else ()
-    return sorted(file.parent for file in files if file.parent != context)
+def _skills_in(folder: Path | None) -> list[Path]:
+    files = folder.rglob(MANIFEST) if folder else ()
+    return sorted(file.parent for file in files if file.parent != folder)
 
 
-def _written_skills(scope: Scope) -> list[Path]:
-    """The agent wrote these, so a broken one is its loss and no fault, and a link is never followed."""
-    root = (scope.journal.folder / layout.SKILLS_DIR).resolve()
+def _written_skills(context: RolloutContext) -> list[Path]:
+    """The skills that the agent wrote. A broken one is its loss and no fault, and no link is followed."""
+    root = (context.journal.folder / layout.SKILLS_DIR).resolve()
     usable: list[Path] = []
     for file in sorted(root.rglob(MANIFEST)):
         try:
             if file.resolve() == file and not any(folder in file.parents for folder in usable):
                 usable.append(parse(file.parent).path)
         except ConfigError:
-            scope.journal.note(f"The agent's skill {file.parent.name} cannot be read, and was left out.")
+            context.journal.note(f"The agent's skill {file.parent.name} cannot be read, and was left out.")
     return list({folder.name: folder for folder in usable}.values())

@@ -1,37 +1,59 @@
-"""One reward from the rewards of a task's steps."""
+"""A task's steps: the one that is under way, and one reward from the rewards of all."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 
-from pytest_benchflow.core.journal import Journal
-from pytest_benchflow.rollout.grading import Grade
-from pytest_benchflow.tasks.model import ResolvedStep, Task
+from pytest_benchflow.core.result import Isolation
+from pytest_benchflow.rollout.context import RolloutContext
+from pytest_benchflow.rollout.grading import Grader
+from pytest_benchflow.rollout.verifier_sandbox import VerifierSandbox
+from pytest_benchflow.sandbox.live import LiveSandbox
+from pytest_benchflow.tasks.model import ResolvedStep
 
 
-def clears(stage: ResolvedStep, grade: Grade) -> bool:
-    """Whether the run goes on after this step."""
-    if stage.min_reward is None:
+@dataclass(frozen=True)
+class StepContext:
+    """A step that is set up in a sandbox, ready for the agent. `phases.enter_step` makes it."""
+
+    step: ResolvedStep
+    sandbox: LiveSandbox
+    #: The user that the agent runs as. None is the image's.
+    user: str | None
+    grader: Grader
+    #: The same sandbox, with the record of how it was before the agent, which grading needs.
+    verifier_sandbox: VerifierSandbox
+    isolation: Isolation
+
+
+def reaches_min_reward(step: ResolvedStep, rewards: Mapping[str, float]) -> bool:
+    """Whether a step's rewards let the rollout go on to the next step."""
+    if step.min_reward is None:
         return True
-    bars = stage.min_reward if isinstance(stage.min_reward, dict) else {"reward": stage.min_reward}
-    rewards = {**grade.rewards, "reward": grade.reward}
-    return all(name in rewards and rewards[name] >= bar for name, bar in bars.items())
+    minimums = step.min_reward if isinstance(step.min_reward, dict) else {"reward": step.min_reward}
+    return all(name in rewards and rewards[name] >= minimum for name, minimum in minimums.items())
 
 
-def combine(task: Task, grades: Sequence[Grade], journal: Journal) -> tuple[float, dict[str, float]]:
-    """The reward and the named rewards. A step that was not reached earns nothing."""
-    if len(task.resolved_steps) == 1:
-        return grades[0].reward, grades[0].rewards
-    names = dict.fromkeys(name for grade in grades for name in grade.rewards)
-    earned = [{**grade.rewards, "reward": grade.reward} for grade in grades]
-    missed = len(task.resolved_steps) - len(grades)
-    if missed:
-        last = task.resolved_steps[len(grades) - 1]
-        journal.note(
-            f"The run was aborted after step {last.name!r}, which was below its "
-            f"min_reward. The {missed} of {len(task.resolved_steps)} steps that were not reached count as 0; "
-            f"the mean of the others is {fmean(grade.reward for grade in grades):g}."
+def combine_rewards(
+    context: RolloutContext, step_rewards: Sequence[dict[str, float]]
+) -> tuple[float, dict[str, float]]:
+    """The rollout's reward and named rewards, from those of the steps that were graded.
+
+    A step that was not reached earns nothing.
+    """
+    steps = context.task.resolved_steps
+    if len(steps) == 1:
+        return step_rewards[0]["reward"], step_rewards[0]
+    n_missed = len(steps) - len(step_rewards)
+    if n_missed:
+        context.journal.note(
+            f"The run was aborted after step {steps[len(step_rewards) - 1].name!r}, which was below its "
+            f"min_reward. The {n_missed} of {len(steps)} steps that were not reached count as 0; "
+            f"the mean of the others is {fmean(rewards['reward'] for rewards in step_rewards):g}."
         )
-    steps = earned + [{}] * missed
-    counted = steps[-1:] if task.multi_step_reward_strategy == "final" else steps
-    rewards = {name: fmean(step.get(name, 0) for step in counted) for name in ("reward", *names)}
-    return rewards["reward"], rewards
+    counted = [*step_rewards, *({} for _ in range(n_missed))]
+    if context.task.multi_step_reward_strategy == "final":
+        counted = counted[-1:]
+    names = ["reward", *(name for rewards in step_rewards for name in rewards)]
+    combined = {name: fmean(rewards.get(name, 0) for rewards in counted) for name in names}
+    return combined["reward"], combined

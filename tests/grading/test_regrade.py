@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+import pytest_benchflow as bf
 from pytest_benchflow.cli.main import main
 from pytest_benchflow.rollout.regrade import regrade
 from tests.support.grading import BY_STATUS, attempt, output, stored
@@ -10,6 +11,12 @@ from tests.support.tasks import SOLVE, TEST
 
 pytestmark = pytest.mark.usefixtures("base_image")
 BROKEN = "echo broken"
+SKILLED = {
+    "dockerfile": "COPY skills /skills",
+    "files": {
+        "environment/skills/greet/SKILL.md": "---\nname: greet\ndescription: Say hello.\n---\nHello.\n"
+    },
+}
 
 
 def mend(task, test=TEST):
@@ -95,3 +102,82 @@ async def test_what_cannot_be_regraded_is_refused_and_kept(make_task, capsys, tm
     (first.rollout_dir / "result.json").write_text(json.dumps({"task": 1}))
     assert await command(first.rollout_dir) == 2
     assert "result.json: is damaged" in capsys.readouterr().err
+
+
+HALF = "echo 0.5 > /logs/verifier/reward.txt"
+
+
+def config_of(task, **settings):
+    return bf.RolloutConfig(task_path=task, **settings)
+
+
+async def test_a_given_config_decides_the_threshold_and_is_recorded(make_task):
+    task = make_task(test=HALF)
+    first = await attempt(task, SOLVE, save_workspace=True, agent_timeout_sec=99, hardening=False)
+    assert (first.outcome, first.overrides) == ("failed", {"agent_timeout_sec": 99, "hardening": False})
+
+    config = config_of(task, threshold=0.5, verifier_timeout_multiplier=2, idle_timeout_sec=5)
+    result = await regrade(first.rollout_dir, config=config)
+    assert (result.outcome, result.threshold) == ("passed", 0.5), result.notes
+    # What the agent ran under stays. What it was graded under is replaced.
+    assert result.overrides == {"agent_timeout_sec": 99, "threshold": 0.5, "verifier_timeout_multiplier": 2}
+    assert bf.RolloutResult.read(first.rollout_dir) == result
+
+    again = await regrade(first.rollout_dir)
+    assert (again.outcome, again.threshold, again.attempt) == ("passed", 0.5, 3)
+    assert (await regrade(first.rollout_dir, config=config_of(task))).outcome == "failed"
+
+
+async def test_the_command_records_its_overrides(make_task):
+    first = await attempt(make_task(), save_workspace=True)
+    assert await command(first.rollout_dir, "--verifier-timeout-multiplier=3") == 0
+    assert stored(first, "result.json")["overrides"] == {"verifier_timeout_multiplier": 3}
+
+
+@pytest.mark.parametrize("name", ["result.json", "config.json", "workspace.json"])
+async def test_a_later_format_is_refused_and_kept(make_task, capsys, name):
+    first = await attempt(make_task(), save_workspace=True)
+    (first.rollout_dir / name).write_text(json.dumps({**stored(first, name), "schema_version": 2}))
+    before = stored(first, "result.json")
+    assert await command(first.rollout_dir) != 0
+    assert f"{name}: has format 2. Upgrade pytest-benchflow." in "".join(capsys.readouterr())
+    assert stored(first, "result.json") == before
+    assert not (first.rollout_dir / "attempts").exists()
+
+
+@pytest.mark.parametrize("given_config", [False, True])
+async def test_work_without_skills_is_regraded_in_the_image_without_them(make_task, given_config):
+    task = make_task(**SKILLED, test=f"[ ! -e /skills/greet/SKILL.md ]\n{BY_STATUS}")
+    first = await attempt(task, SOLVE, skill_mode="without", save_workspace=True)
+    result = await regrade(first.rollout_dir, config=config_of(task) if given_config else None)
+    assert (first.outcome, result.outcome, result.attempt) == ("passed", "passed", 2), result.notes
+    assert result.notes == [*first.notes, "Regraded from the saved workspace."]
+
+
+async def test_build_makes_the_image_that_a_rollout_without_skills_uses(make_task, capsys):
+    task = make_task(**SKILLED)
+    modes = ["--skill-mode=with", "--skill-mode=without"]
+    assert await asyncio.to_thread(main, ["build", str(task), "-n1", *modes]) == 0
+    built = [line.rpartition(": ")[2] for line in capsys.readouterr().out.splitlines()[:2]]
+    used = [(await attempt(task, SOLVE, skill_mode=mode)).image for mode in ("with", "without")]
+    assert built == used and used[0] != used[1]
+
+
+@pytest.mark.parametrize("written_by", ["this release", "the first release"])
+async def test_notes_on_the_earlier_grading_go_and_others_stay(make_task, written_by):
+    named = """echo '{"a": 1, "b": 0}' > /logs/verifier/reward.json"""
+    task = make_task(test=named, toml="[verifier.hardening]\nlinks = false")
+    first = await attempt(task, save_workspace=True)
+    kept, on_grading = first.notes
+    assert stored(first, "grading-notes.json")["notes"] == [on_grading]
+    if written_by == "the first release":
+        (first.rollout_dir / "grading-notes.json").unlink()
+    else:  # However it is worded.
+        for name in ("result.json", "grading-notes.json"):
+            file = first.rollout_dir / name
+            file.write_text(file.read_text().replace(on_grading, "Something about rewards."))
+    (task / "task.toml").write_text("")
+    mend(task)
+    changed = "Regraded from the saved workspace, with a task that has changed since."
+    assert (await regrade(first.rollout_dir)).notes == [kept, changed]
+    assert (await regrade(first.rollout_dir)).notes == [kept, "Regraded from the saved workspace."]

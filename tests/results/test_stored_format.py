@@ -43,7 +43,10 @@ def test_every_json_file_of_a_job_has_a_schema_that_it_fits(job):
         for value in read_json_lines(path) if path.suffix == ".jsonl" else [json.loads(path.read_bytes())]:
             Draft202012Validator(published(name)).validate(value)
         checked.add(name)
-    assert set(SCHEMAS) - checked == {"user-round", "message", "recording", "summary", "comparison"}
+    assert set(SCHEMAS) - checked == {
+        *("user-round", "message", "grading-notes"),
+        *("recording", "summary", "comparison"),
+    }
 
 
 def test_what_the_commands_print_fits_its_schema(cli, job):

@@ -14,6 +14,8 @@ PASS_MARK = 0.5
 
 
 class _Policy(BaseModel):
+    """How a task, or its `reward.json`, says that named rewards are combined."""
+
     method: Literal["mean", "weighted_mean", "weighted_sum", "threshold", "all_pass", "any_pass"] = "mean"
     weights: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]] | None = None
     threshold: float = Field(0.7, allow_inf_nan=False, strict=True)
@@ -26,26 +28,29 @@ class _Policy(BaseModel):
 
 
 def read_policy(declared: Mapping[str, Any]) -> _Policy:
+    """Check a declared aggregate. Raises a `VerifierError` for one that cannot be used."""
     given = {key: value for key, value in declared.items() if value is not None}
     if "fallback" in given:
         given.setdefault("method", given["fallback"])
     try:
         return _Policy.model_validate(given)
     except ValidationError as error:
-        raise _unusable(explain_invalid(error)) from None
+        raise _aggregate_error(explain_invalid(error)) from None
 
 
 def aggregate(named: Mapping[str, float], declared: Mapping[str, Any]) -> tuple[float, str]:
-    """The reward, and a sentence that says how it was made. Where nothing is declared, it is the mean."""
+    """Return the one reward, and a sentence on how it was made. With nothing declared, it is the mean."""
     policy = read_policy(declared)
     for key, names in (("weights", policy.weights), ("criteria", policy.criteria)):
         if names is not None and set(names) != set(named):
-            raise _unusable(f"its {key} are {_listed(names)}, and the verifier gave {_listed(named)}")
+            raise _aggregate_error(
+                f"its {key} are {_list_names(names)}, and the verifier gave {_list_names(named)}"
+            )
     reward = _combine(named, policy)
     if not math.isfinite(reward):
-        raise _unusable("the result is not a finite number")
+        raise _aggregate_error("the result is not a finite number")
     how = f"the declared {policy.method}" if "method" in policy.model_fields_set else "the mean"
-    return reward, f"The verifier gave no `reward`, so the reward is {how} of {_listed(named)}."
+    return reward, f"The verifier gave no `reward`, so the reward is {how} of {_list_names(named)}."
 
 
 def _combine(named: Mapping[str, float], policy: _Policy) -> float:
@@ -53,23 +58,23 @@ def _combine(named: Mapping[str, float], policy: _Policy) -> float:
         quantifier = all if policy.method == "all_pass" else any
         return float(quantifier(value >= PASS_MARK for value in named.values()))
     if policy.method == "weighted_sum" and policy.weights is None:
-        raise _unusable("weighted_sum has no weights")
+        raise _aggregate_error("weighted_sum has no weights")
     weights = policy.weights if policy.weights and policy.method != "mean" else dict.fromkeys(named, 1.0)
     try:
         # Plain addition would leave ten weights of 0.1 just short of a pass.
         total = math.fsum(value * weights[name] for name, value in named.items())
         mean = total if policy.method == "weighted_sum" else total / math.fsum(weights.values())
     except (ArithmeticError, ValueError):
-        raise _unusable("its weights add up to zero, or the sum overflows") from None
+        raise _aggregate_error("its weights add up to zero, or the sum overflows") from None
     mean = round(mean, 12)
     return float(mean >= policy.threshold) if policy.method == "threshold" else mean
 
 
-def _listed(names: Mapping[str, Any] | list[str]) -> str:
+def _list_names(names: Mapping[str, Any] | list[str]) -> str:
     return ", ".join(sorted(names))[:300].encode("utf-8", "replace").decode()
 
 
-def _unusable(cause: str) -> VerifierError:
+def _aggregate_error(cause: str) -> VerifierError:
     return VerifierError(
         f"The named rewards cannot be aggregated: {cause}. Mend the aggregate, or write a `reward` key.",
         kind="bad-reward",

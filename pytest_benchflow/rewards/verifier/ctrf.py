@@ -11,7 +11,7 @@ MAX_MESSAGE_CHARS = 1000
 
 
 def parse_checks(data: bytes) -> list[Check] | None:
-    """The report's tests, or None where it is no such report. Of too many, those that passed go first."""
+    """The report's tests, or None where it is no such report. Of too many, passed ones are dropped first."""
     try:
         tests = json.loads(decode(data, "replace"))["results"]["tests"]
     except (ValueError, RecursionError, LookupError, TypeError):
@@ -32,7 +32,7 @@ def parse_checks(data: bytes) -> list[Check] | None:
 
 
 def _reason(message: object, trace: object) -> str:
-    """pytest's plugin gives a stock message, and the assertion in the trace's lines that start with E."""
+    """Why a test failed. pytest's plugin gives a stock message, and the assertion in the trace's E lines."""
     lines = trace.splitlines() if isinstance(trace, str) else []
     return _text("\n".join(line[1:].strip() for line in lines if line.startswith("E ")) or message)
 

@@ -35,7 +35,7 @@ class RewardRules:
 
 
 def parse_rewards(text_file: bytes | None, json_file: bytes | None, rules: RewardRules) -> dict[str, float]:
-    """The named rewards in the two files (None where one is missing), always with the key `reward`."""
+    """Return the named rewards in the two files, always with the key `reward`. A missing file is None."""
     if json_file is None:
         if text_file is None:
             raise VerifierError(f"The verifier wrote neither {REWARD_TEXT} nor {REWARD_JSON}.")
@@ -61,7 +61,7 @@ def finalise_rewards(
     """Check named rewards, and add `reward` where it is missing. The task's aggregate beats `declared`."""
     rewards = {name: _number(value, f"The reward {name:.80}") for name, value in named.items()}
     if not rewards:
-        raise _bad(f"{REWARD_JSON} holds no reward")
+        raise _bad_reward(f"{REWARD_JSON} holds no reward")
     if "reward" not in rewards:
         rewards["reward"], how = aggregate(rewards, {**(declared or {}), **rules.aggregate})
         rules.note(how)
@@ -69,13 +69,15 @@ def finalise_rewards(
     low, high = rules.range or (0, 1)
     if not low <= reward <= high:
         if rules.range:
-            raise _bad(f"The reward {reward:g} is outside the task's reward_range, {low:g} to {high:g}")
+            raise _bad_reward(
+                f"The reward {reward:g} is outside the task's reward_range, {low:g} to {high:g}"
+            )
         rules.note(f"The reward {reward:g} is outside 0 to 1, and the task declares no reward_range.")
     return rewards
 
 
 def _reconcile(named: dict[str, float], text_file: bytes, rules: RewardRules) -> None:
-    """The JSON file wins. The text file only supplies a `reward` that it lacks."""
+    """Where both files exist, take `reward` from the text file only if the JSON file lacks it."""
     if "reward" not in named:
         named["reward"] = _parse_text(text_file)
         return
@@ -93,28 +95,28 @@ def _reconcile(named: dict[str, float], text_file: bytes, rules: RewardRules) ->
 def _text(data: bytes, path: str) -> str:
     text = decode(data, "replace").strip()
     if not text:
-        raise _bad(f"{path} is empty")
+        raise _bad_reward(f"{path} is empty")
     return text
 
 
 def _parse_text(data: bytes) -> float:
     text = _text(data, REWARD_TEXT)
     if not _DECIMAL.fullmatch(text) or not math.isfinite(float(text)):
-        raise _bad(f"{REWARD_TEXT} holds {text!r:.80}, which is not one finite number")
+        raise _bad_reward(f"{REWARD_TEXT} holds {text!r:.80}, which is not one finite number")
     return float(text)
 
 
 def _parse_json(data: bytes) -> dict[str, Any]:
     try:
-        document = json.loads(_text(data, REWARD_JSON), object_pairs_hook=_one_reward)
+        document = json.loads(_text(data, REWARD_JSON), object_pairs_hook=_refuse_second_reward)
     except (ValueError, RecursionError) as cause:
         problem = "it nests too deeply" if isinstance(cause, RecursionError) else f"{cause!s:.200}"
-        raise _bad(f"{REWARD_JSON} is not valid JSON ({problem})") from None
+        raise _bad_reward(f"{REWARD_JSON} is not valid JSON ({problem})") from None
     return document if isinstance(document, dict) else {"reward": document}
 
 
-def _one_reward(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A second `reward` is how text that a script pastes into the file would take the score over."""
+def _refuse_second_reward(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Make a JSON object. Text that a script pastes into the file could take the score by a second key."""
     if sum(key == "reward" for key, _ in pairs) > 1:
         raise ValueError("the key `reward` appears twice")
     return {key.encode("utf-8", "replace").decode(): value for key, value in pairs}
@@ -123,19 +125,19 @@ def _one_reward(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _table(document: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     table = document.get(key, {})
     if not isinstance(table, dict):
-        raise _bad(f"{REWARD_JSON}: {key} is not an object")
+        raise _bad_reward(f"{REWARD_JSON}: {key} is not an object")
     return table
 
 
 def _number(value: Any, where: str) -> float:
-    # The comparison is false for NaN, and spares `float` an integer that it cannot hold.
+    # The comparison is false for NaN, and for an integer that is too large for `float`.
     if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) <= 1e308:
         shown = type(value).__name__ if isinstance(value, list | dict) else f"{value!r:.80}"
-        raise _bad(f"{where} is {shown}, which is not a finite number")
+        raise _bad_reward(f"{where} is {shown}, which is not a finite number")
     return float(value)
 
 
-def _bad(problem: str) -> VerifierError:
+def _bad_reward(problem: str) -> VerifierError:
     return VerifierError(
         f"{problem}. Have the verifier write one number to reward.txt, or an object of numbers to "
         "reward.json, with anything else under `details`.",

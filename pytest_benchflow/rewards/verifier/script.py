@@ -35,28 +35,32 @@ _IMPORT = re.compile(rb"""(?:^|[;"'])[ \t]*(?:from +(\w+)[\w.]* +import\b|import
 
 @dataclass(frozen=True)
 class VerifierFiles:
-    """A stage's tests. `scripts` are its shell scripts by relative path, cleaned."""
+    """The files of one step's verifier on the host, and what reading them showed."""
 
     task: Task
     step: ResolvedStep
+    #: Its shell scripts by relative path, with Unix line endings and no byte order mark.
     scripts: Mapping[str, bytes]
-    #: The scripts that cleaning changed.
-    mended: frozenset[str]
-    #: One of its Python files starts pytest.
+    #: The scripts whose files on the host differ from that.
+    cleaned: frozenset[str]
+    #: Whether one of its Python files starts pytest.
     nested_pytest: bool
     #: The top-level modules that its files import.
     imports: frozenset[str]
 
     @classmethod
     def read(cls, task: Task, step: ResolvedStep) -> "VerifierFiles":
-        raw = dict(_sources(task, step, "*.sh"))
+        """Read a step's shell scripts and Python files. This blocks."""
+        raw = dict(_read_files(task, step, "*.sh"))
         scripts = {name: clean_script(data) for name, data in raw.items()}
-        mended = frozenset(name for name in raw if raw[name] != scripts[name])
-        nested, imports = False, {name for script in scripts.values() for name in _imports(script)}
-        for _, source in _sources(task, step, "*.py"):
-            nested = nested or _STARTS_PYTEST.search(source) is not None
+        cleaned = frozenset(name for name in raw if raw[name] != scripts[name])
+        imports = {name for script in scripts.values() for name in _imports(script)}
+        nested_pytest = False
+        for _, source in _read_files(task, step, "*.py"):
             imports.update(_imports(source))
-        return cls(task, step, scripts, mended, nested, frozenset(imports))
+            if _STARTS_PYTEST.search(source):
+                nested_pytest = True
+        return cls(task, step, scripts, cleaned, nested_pytest, frozenset(imports))
 
     @property
     def folders(self) -> list[str]:
@@ -64,26 +68,29 @@ class VerifierFiles:
         return [self.step.tests_target, LOGS]
 
     def check_links(self) -> None:
-        """Refuse now what the upload would refuse only after the agent has run."""
+        """Refuse a link that leaves the tests now. The upload would, but only after the agent has run."""
         for folder in self.step.tests_dirs:
             for link in links_out(folder, self.task.ignores):
                 raise TaskError(f"{link}: is a link out of {folder}. Put a copy in its place.")
 
     async def upload(self, sandbox: LiveSandbox, user: str | None) -> None:
+        """Copy the files into a sandbox, with the cleaned scripts over their originals."""
         target = self.step.tests_target
         for folder in self.step.tests_dirs:
             await sandbox.upload(folder, target, owner=user, ignore=self.task.ignores)
-        for name in self.mended | ({"test.sh"} & self.scripts.keys()):
+        for name in self.cleaned | ({"test.sh"} & self.scripts.keys()):
             await sandbox.write_file(f"{target}/{name}", self.scripts[name], mode=0o755, owner=user)
 
 
 def _imports(source: bytes) -> list[str]:
-    """Read without parsing, since the sandbox's Python may be newer than this one."""
-    lists = ((package or modules).decode() for package, modules in _IMPORT.findall(source))
-    return [name for listed in lists for name in re.findall(r"(?:^|,) *(\w+)", listed)]
+    """The top-level modules that a file imports. It is not parsed: the sandbox's Python may be newer."""
+    names = []
+    for from_package, module_list in _IMPORT.findall(source):
+        names += re.findall(r"(?:^|,) *(\w+)", (from_package or module_list).decode())
+    return names
 
 
-def _sources(task: Task, step: ResolvedStep, pattern: str) -> Iterator[tuple[str, bytes]]:
+def _read_files(task: Task, step: ResolvedStep, pattern: str) -> Iterator[tuple[str, bytes]]:
     for folder in step.tests_dirs:
         for path in sorted(folder.rglob(pattern)):
             try:
@@ -97,7 +104,7 @@ def _sources(task: Task, step: ResolvedStep, pattern: str) -> Iterator[tuple[str
 
 @dataclass(frozen=True)
 class VerifierLaunch:
-    """How the verifier's command runs."""
+    """The user, the variables and the time limit of the verifier's command."""
 
     user: str | None
     env: Mapping[str, str]
@@ -109,7 +116,10 @@ class VerifierLaunch:
 async def run_verifier(
     sandbox: LiveSandbox, command: str, cwd: str | None, launch: VerifierLaunch, log: OutputSink
 ) -> int:
-    """The command's exit code. The shell runs a script with no shebang itself."""
+    """Run the verifier's command, usually `/tests/test.sh`, and return its exit code.
+
+    Its output goes to `log`. The command is shell text, so a script needs no shebang.
+    """
     inside = f"{LOGS}/{OUTPUT_NAME}"
     if launch.logs_inside:
         command = f"exec >{shlex.quote(inside)} 2>&1\n{command}"
@@ -128,11 +138,17 @@ async def run_verifier(
     return done.exit_code
 
 
-async def read_rewards(sandbox: LiveSandbox, rules: RewardRules) -> dict[str, float]:
-    return parse_rewards(await _read(sandbox, REWARD_TEXT), await _read(sandbox, REWARD_JSON), rules)
+async def read_rewards(sandbox: LiveSandbox, rules: RewardRules, exit_code: int) -> dict[str, float]:
+    """Read the reward files that the verifier left. Its `exit_code` only goes into an error's message."""
+    try:
+        text_file = await _read_reward_file(sandbox, REWARD_TEXT)
+        json_file = await _read_reward_file(sandbox, REWARD_JSON)
+        return parse_rewards(text_file, json_file, rules)
+    except VerifierError as error:
+        raise VerifierError(f"{error} It exited with code {exit_code}.", kind=error.kind) from None
 
 
-async def _read(sandbox: LiveSandbox, path: str) -> bytes | None:
+async def _read_reward_file(sandbox: LiveSandbox, path: str) -> bytes | None:
     try:
         return await sandbox.read_file(path, MAX_REWARD_BYTES)
     except TooLargeError:

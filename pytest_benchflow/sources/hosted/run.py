@@ -5,21 +5,22 @@ import json
 import os
 import signal
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.consent import HOST_SECRETS, ONE_SECRET
 from pytest_benchflow.core.errors import BenchError, SetupError, VerifierError
 from pytest_benchflow.core.hostenv import host_env
-from pytest_benchflow.core.journal import tail_of
+from pytest_benchflow.core.journal import Journal, tail_of
 from pytest_benchflow.core.redact import is_secret
 from pytest_benchflow.core.result import Fault, RoleRecord, RolloutResult
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.models.providers.endpoints import resolve_endpoint
 from pytest_benchflow.models.proxy.model_proxy import ModelProxy, Route
-from pytest_benchflow.rollout.attempt import Attempt, CallerContext
-from pytest_benchflow.rollout.retry import retrying
+from pytest_benchflow.rollout.attempt import Attempt, CallerContext, with_retries
 from pytest_benchflow.sources.hosted.episode import Episode, read_episode
 from pytest_benchflow.sources.hosted.package import EnvironmentPackage, Installer
 from pytest_benchflow.sources.hosted.plan import AGENT, example_of
@@ -42,71 +43,93 @@ _QUIET = {
 async def run_hosted(
     package: EnvironmentPackage, config: RolloutConfig, caller: CallerContext | None = None
 ) -> RolloutResult:
-    """A fault is not raised: it makes the result `errored` or `unscored`."""
-    return await retrying(lambda: _HostedAttempt(config, caller).run(package), config.retry)
+    """Run one example, with retries. A fault is not raised: it makes the result `errored` or `unscored`."""
+    return await with_retries(partial(_run_attempt, package, config, caller), config.retry)
 
 
-class _HostedAttempt(Attempt):
-    async def run(self, package: EnvironmentPackage) -> RolloutResult:
-        try:
-            await self._phases(package)
-        except Exception as error:
-            self.fail(error)
-        except BaseException:
-            await self.abandon()
-            raise
-        return await self.finish()
-
-    async def _phases(self, package: EnvironmentPackage) -> None:
-        config, journal, result = self.config, self.journal, self.result
+async def _run_attempt(
+    package: EnvironmentPackage, config: RolloutConfig, caller: CallerContext | None
+) -> RolloutResult:
+    """A hosted rollout's phases. `vf-eval` makes its own sandbox, and does its own grading."""
+    async with Attempt(config, caller) as attempt:
+        journal = attempt.journal
         with journal.phase("preflight"):
-            self.claim_folder()
-            hub_url = package.on_hub and package.on_hub.url
-            result.source = {"env_uid": package.uid, "hub_url": hub_url, "example": example_of(config)}
-            result.roles = [RoleRecord(name=_ROLE, agent=AGENT, model=config.model, effort=config.effort)]
+            attempt.claim_folder()
+            hub_url = package.on_hub.url if package.on_hub else None
+            source: dict[str, Any] = {
+                "env_uid": package.uid,
+                "hub_url": hub_url,
+                "example": example_of(config),
+            }
+            role = RoleRecord(name=_ROLE, agent=AGENT, model=config.model, effort=config.effort)
+            attempt.record(source=source, roles=[role])
             journal.note("Verifiers ran and graded this rollout, with none of our hardening.")
             endpoint = resolve_endpoint(config.model, dialect="chat", config=config)
-            proxy = self._open_proxy(f"{result.task}__{config.model}__t{config.trial:02}")
+            proxy = attempt.open_proxy(f"{attempt.result.task}__{config.model}__t{config.trial:02}")
             route = await proxy.route(endpoint, _ROLE)
+
         with journal.phase("build"), journal.log(layout.BUILD_LOG, "build") as log:
             installer = Installer(config.ca_bundle, log)
             venv = await installer.venv(package, config.ca_bundle)
-            env = self._env(installer.env, [venv / "bin", (await installer.path_to_uv()).parent], route)
-        with journal.phase("agent"), scratch_folder() as scratch:
-            result.source["command"] = command = [
-                str(venv / "bin/vf-eval"),
-                *_arguments(package, config, route),
-            ]
-            try:
-                await self._evaluate(command, env, scratch, proxy)
-            finally:
-                self._keep(scratch / "run")
-        self._conclude(read_episode(journal.folder / AGENT / "traces.jsonl"), proxy, route)
+            program_folders = [venv / "bin", (await installer.path_to_uv()).parent]
+            env = _variables(config, journal, installer.env, program_folders, route)
 
-    def _env(self, installing: dict[str, str], folders: list[Path], route: Route) -> dict[str, str]:
-        """The environment is someone else's code, so it gets the host's secrets only with consent."""
-        allow, everything = self.config.allow, {**host_env(), **installing}
-        env = {
-            name: value
-            for name, value in everything.items()
-            if name not in ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
-            and (not is_secret(name, value) or HOST_SECRETS in allow or ONE_SECRET + name in allow)
-        }
-        self.journal.redactor.add_env(env)
-        direct = ",".join(filter(None, ["127.0.0.1", env.get("no_proxy") or env.get("NO_PROXY")]))
-        path = os.pathsep.join([*map(str, folders), env.get("PATH", os.defpath)])
-        ours = {"PATH": path, "no_proxy": direct, "NO_PROXY": direct, _TOKEN: route.token}
-        return {**env, **self.config.agent_env, **_QUIET, **ours}
+        with journal.phase("agent"):
+            command = [str(venv / "bin/vf-eval"), *_arguments(package, config, route)]
+            attempt.record(source=attempt.result.source | {"command": command})
+            limit_sec = config.scaled("agent", config.agent_timeout_sec or LIMIT_SEC)
+            exit_code, timed_out = await _run_vf_eval(command, env, limit_sec, journal, proxy)
+            attempt.record(agent_exit_code=exit_code)
+            if timed_out:
+                raise VerifierError(
+                    f"vf-eval was stopped after {limit_sec:g} s. Raise --bench-timeout-multiplier."
+                )
 
-    async def _evaluate(self, command: list[str], env: dict[str, str], cwd: Path, proxy: ModelProxy) -> None:
-        output, limit = (
-            cwd / "output.txt",
-            self.config.scaled("agent", self.config.agent_timeout_sec or LIMIT_SEC),
+        episode = read_episode(journal.folder / AGENT / "traces.jsonl")
+        if episode:
+            n_prompts = _write_events(episode, journal)
+            attempt.record(n_prompts=n_prompts, source=attempt.result.source | _details_of(episode))
+        # An environment may catch a provider's error, and score the silence.
+        model_error = proxy.unrecovered(_ROLE)
+        if model_error and not model_error.graded:
+            raise model_error
+        attempt.record(agent_fault=Fault.of(model_error) if model_error else None)
+        attempt.score(*_rewards_of(episode, config, journal, route, model_error))
+    return attempt.result
+
+
+def _variables(
+    config: RolloutConfig, journal: Journal, installer_env: dict[str, str], folders: list[Path], route: Route
+) -> dict[str, str]:
+    """The variables of `vf-eval`. It runs someone else's code, so it gets host secrets only with consent."""
+    env = {}
+    for name, value in {**host_env(), **installer_env}.items():
+        allowed = (
+            not is_secret(name, value) or HOST_SECRETS in config.allow or ONE_SECRET + name in config.allow
         )
+        if allowed and name not in ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV"):
+            env[name] = value
+    journal.redactor.add_env(env)
+    unproxied = env.get("no_proxy") or env.get("NO_PROXY")
+    no_proxy = f"127.0.0.1,{unproxied}" if unproxied else "127.0.0.1"
+    path = os.pathsep.join([*map(str, folders), env.get("PATH", os.defpath)])
+    ours = {"PATH": path, "no_proxy": no_proxy, "NO_PROXY": no_proxy, _TOKEN: route.token}
+    return {**env, **config.agent_env, **_QUIET, **ours}
+
+
+async def _run_vf_eval(
+    command: list[str], env: dict[str, str], limit_sec: float, journal: Journal, proxy: ModelProxy
+) -> tuple[int | None, bool]:
+    """Run `vf-eval` until it ends, times out or is halted by the proxy, and save what it wrote.
+
+    Returns its exit code, and whether it timed out.
+    """
+    with scratch_folder() as scratch:
+        output = scratch / "output.txt"
         with output.open("wb") as file:
             process = await asyncio.create_subprocess_exec(
                 *command,
-                cwd=cwd,
+                cwd=scratch,
                 env=env,
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=file,
@@ -115,61 +138,80 @@ class _HostedAttempt(Attempt):
             )
         waits = [asyncio.ensure_future(process.wait()), asyncio.ensure_future(proxy.halted())]
         try:
-            done, _ = await asyncio.wait(waits, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(waits, timeout=limit_sec, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for wait in waits:
                 wait.cancel()
-            await _stop(process)
-            with self.journal.log(layout.AGENT_LOG, None) as log:
-                log(output.read_bytes())
-        self.result.agent_exit_code = process.returncode
-        if not done:
-            raise VerifierError(f"vf-eval was stopped after {limit:g} s. Raise --bench-timeout-multiplier.")
+            try:
+                await _stop(process)
+                with journal.log(layout.AGENT_LOG, None) as log:
+                    log(output.read_bytes())
+            finally:
+                _save_files(scratch / "run", journal)
+    return process.returncode, not done
 
-    def _keep(self, run: Path) -> None:
-        for file in run.rglob("*"):
-            if file.is_file():
-                target = self.journal.folder / AGENT / file.relative_to(run)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                target.write_bytes(self.journal.redactor.data(file.read_bytes()))
 
-    def _conclude(self, episode: Episode | None, proxy: ModelProxy, route: Route) -> None:
-        result, journal = self.result, self.journal
-        if episode:
-            for event in episode.events():
-                journal.event(event)
-                result.n_prompts += event.type == "prompt"
-            result.source |= {
-                "errors": [each.model_dump(exclude_none=True) for each in episode.failures],
-                "stop_conditions": [trace.stop_condition for trace in episode.traces],
-                "metrics": [trace.metrics for trace in episode.traces],
-            }
-        # An environment may catch a provider's error, and score the silence.
-        hidden = proxy.unrecovered(_ROLE)
-        if hidden and not hidden.graded:
-            raise hidden
-        result.agent_fault = Fault.of(hidden) if hidden else None
-        try:
-            if episode is None:
-                raise (VerifierError if route.answered() else SetupError)(
-                    f"vf-eval recorded no rollout of example {example_of(self.config)}. "
-                    "Check the environment's arguments, and that it has so many examples.\n"
-                    + tail_of(journal.folder / layout.AGENT_LOG, 15)
-                )
-            self.score(*episode.rewards(bool(route.answered())))
-        except BenchError:
-            if hidden:
-                raise VerifierError(f"The environment gave no reward after this: {hidden}") from None
-            raise
-        if sum(bool(trace.rewards) for trace in episode.traces) > 1:
-            journal.note("The reward is the mean over the episode's scored traces.")
+def _save_files(run_dir: Path, journal: Journal) -> None:
+    """Copy what `vf-eval` wrote into the rollout's folder, without secrets."""
+    for file in run_dir.rglob("*"):
+        if file.is_file():
+            target = journal.folder / AGENT / file.relative_to(run_dir)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(journal.redactor.data(file.read_bytes()))
+
+
+def _write_events(episode: Episode, journal: Journal) -> int:
+    """Write the episode's conversation as the rollout's trajectory, and return the number of prompts."""
+    events = list(episode.events())
+    for event in events:
+        journal.event(event)
+    return sum(event.type == "prompt" for event in events)
+
+
+def _details_of(episode: Episode) -> dict[str, Any]:
+    """What the result's `source` keeps of an episode."""
+    return {
+        "errors": [each.model_dump(exclude_none=True) for each in episode.failures],
+        "stop_conditions": [trace.stop_condition for trace in episode.traces],
+        "metrics": [trace.metrics for trace in episode.traces],
+    }
+
+
+def _rewards_of(
+    episode: Episode | None,
+    config: RolloutConfig,
+    journal: Journal,
+    route: Route,
+    agent_error: BenchError | None,
+) -> tuple[float, dict[str, float]]:
+    """The episode's reward and named rewards. Raises where it has none."""
+    model_answered = route.answered() > 0
+    try:
+        if episode is None:
+            error_type = VerifierError if model_answered else SetupError
+            raise error_type(
+                f"vf-eval recorded no rollout of example {example_of(config)}. "
+                "Check the environment's arguments, and that it has so many examples.\n"
+                + tail_of(journal.folder / layout.AGENT_LOG, 15)
+            )
+        rewards = episode.rewards(model_answered)
+    except BenchError:
+        if agent_error:
+            raise VerifierError(f"The environment gave no reward after this: {agent_error}") from None
+        raise
+    if len([trace for trace in episode.traces if trace.rewards]) > 1:
+        journal.note("The reward is the mean over the episode's scored traces.")
+    return rewards
 
 
 def _arguments(package: EnvironmentPackage, config: RolloutConfig, route: Route) -> list[str]:
-    settings = {
-        "env.agent.runtime.type": config.sandbox.partition(":")[2],
-        **{k if k.startswith("env.") else f"env.taskset.{k}": v for k, v in config.agent_options.items()},
-        **({"sampling.reasoning-effort": config.effort} if config.effort else {}),
+    """The arguments that have `vf-eval` run one example, with its model behind our proxy."""
+    settings: dict[str, Any] = {"env.agent.runtime.type": config.sandbox.partition(":")[2]}
+    for key, value in config.agent_options.items():
+        settings[key if key.startswith("env.") else f"env.taskset.{key}"] = value
+    if config.effort:
+        settings["sampling.reasoning-effort"] = config.effort
+    settings |= {
         "model": route.model or config.model,
         "select.include.idx": example_of(config),
         "client.base-url": f"http://127.0.0.1:{route.port}/v1",
@@ -177,14 +219,14 @@ def _arguments(package: EnvironmentPackage, config: RolloutConfig, route: Route)
         "output-dir": ".",
         "run.dir": "run",
     }
-    words = [
-        [f"--{key}", value if isinstance(value, str) else json.dumps(value)]
-        for key, value in settings.items()
-    ]
-    return [package.name, *(word for pair in words for word in pair), "--no-push", "--no-rich"]
+    words = [package.name]
+    for key, value in settings.items():
+        words += [f"--{key}", value if isinstance(value, str) else json.dumps(value)]
+    return [*words, "--no-push", "--no-rich"]
 
 
 async def _stop(process: asyncio.subprocess.Process) -> None:
+    """Ask a process to end, and after `GRACE_SEC` kill its whole group."""
     try:
         with suppress(ProcessLookupError, TimeoutError):
             process.terminate()

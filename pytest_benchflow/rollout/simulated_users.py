@@ -1,15 +1,15 @@
-"""The users that a `task.md` describes."""
+"""The simulated users that a `task.md` describes: one that follows a script, and one played by a model."""
 
 import re
 
 from pytest_benchflow.core.users import BaseUser, RoundResult
 from pytest_benchflow.models.providers.endpoints import resolve_endpoint
 from pytest_benchflow.models.proxy.client import complete
-from pytest_benchflow.rollout.scope import Scope
+from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.tasks.model import SimulatedUser
 
 _DONE = "[done]"
-_BRIEF = """You play the user of an AI agent that is working on your request. Stay in character.
+_SYSTEM_PROMPT = """You play the user of an AI agent that is working on your request. Stay in character.
 
 {persona}
 
@@ -25,7 +25,7 @@ def _passed(result: RoundResult, threshold: float) -> bool:
 
 
 class ScriptedUser(BaseUser):
-    """Gives each private fact once, when the agent's reply names it."""
+    """A user without a model, who gives each private fact once, when the agent's reply names it."""
 
     def __init__(self, described: SimulatedUser, threshold: float) -> None:
         self._untold = dict(described.private_facts)
@@ -44,28 +44,35 @@ class ScriptedUser(BaseUser):
 class ModelUser(BaseUser):
     """A model that plays the persona. It sees the agent's replies, and never the verifier's output."""
 
-    def __init__(self, scope: Scope, described: SimulatedUser) -> None:
-        self._scope = scope
+    def __init__(self, context: RolloutContext, described: SimulatedUser) -> None:
+        self._context = context
         self._endpoint = resolve_endpoint(
-            described.model, dialect="chat", config=scope.config, purpose="user"
+            described.model, dialect="chat", config=context.config, purpose="user"
         )
         facts = "\n".join(f"- {name}: {fact}" for name, fact in described.private_facts.items()) or "(none)"
-        self._brief = _BRIEF.format(persona=described.persona or "", facts=facts, done=_DONE)
-        self._said: list[str] = []
+        self._system_prompt = _SYSTEM_PROMPT.format(persona=described.persona or "", facts=facts, done=_DONE)
+        self._transcript: list[str] = []
 
     async def run(self, round: int, instruction: str, round_result: RoundResult | None = None) -> str | None:
         prompt = instruction
         if round_result is not None:
-            if _passed(round_result, self._scope.config.threshold):
+            if _passed(round_result, self._context.config.threshold):
                 return None
-            self._said.append(f"The agent:\n{round_result.reply}")
-            route = await self._scope.proxy.route(self._endpoint, "user", purpose="user")
-            prompt = (await complete(route, "\n\n".join(self._said), system=self._brief)).strip()
+            self._transcript.append(f"The agent:\n{round_result.reply}")
+            route = await self._context.proxy.route(self._endpoint, "user", purpose="user")
+            prompt = (
+                await complete(route, "\n\n".join(self._transcript), system=self._system_prompt)
+            ).strip()
             if not prompt or prompt.casefold().endswith(_DONE):
                 return None
-        self._said.append(f"You:\n{prompt}")
+        self._transcript.append(f"You:\n{prompt}")
         return prompt
 
 
-def described_user(scope: Scope, described: SimulatedUser) -> BaseUser:
-    return ModelUser(scope, described) if described.model else ScriptedUser(described, scope.config.threshold)
+def simulated_user(context: RolloutContext, described: SimulatedUser) -> BaseUser:
+    """The user that a task describes."""
+    return (
+        ModelUser(context, described)
+        if described.model
+        else ScriptedUser(described, context.config.threshold)
+    )

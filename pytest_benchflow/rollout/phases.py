@@ -1,0 +1,293 @@
+"""The phases of a rollout, each as a function that returns what it found.
+
+`run.run_attempt` calls all of them in order. `TaskRuntime`, `regrade` and `prebuild` call those that they
+need. The agents' turns are the one phase that is elsewhere, in `turns`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from pytest_benchflow.agents.protocol import Agent, AgentSetup
+from pytest_benchflow.core import layout
+from pytest_benchflow.core.backend import Image, Mount
+from pytest_benchflow.core.errors import ConfigError, UnsupportedError
+from pytest_benchflow.core.result import Isolation, RoleRecord
+from pytest_benchflow.core.scenes import Scene, Turn
+from pytest_benchflow.rollout.artifacts import PackedArtifact, collect_artifacts
+from pytest_benchflow.rollout.context import RolloutContext
+from pytest_benchflow.rollout.environment import (
+    LIFETIME_MARGIN_SEC,
+    EnvironmentSpec,
+    build_image,
+    check_environment,
+    open_sandbox,
+    switch_network,
+)
+from pytest_benchflow.rollout.grading import Grader, check_sidecars
+from pytest_benchflow.rollout.phase_results import GradeResult, TurnsResult
+from pytest_benchflow.rollout.roles import ResolvedRole, ResolvedScene, agent_label, prompt_limit
+from pytest_benchflow.rollout.saving import record_changes, saving_workspace
+from pytest_benchflow.rollout.setup import run_hooks, set_up_step
+from pytest_benchflow.rollout.skills import (
+    WRITE_SKILLS_PROMPT,
+    WRITTEN_SKILLS,
+    hides_task_skills,
+    skills_for,
+    without_skills,
+)
+from pytest_benchflow.rollout.steps import StepContext
+from pytest_benchflow.rollout.turns import SceneRunner
+from pytest_benchflow.rollout.users import UserRounds
+from pytest_benchflow.rollout.verifier_sandbox import SandboxState, VerifierSandbox
+from pytest_benchflow.sandbox.libc import image_libc
+from pytest_benchflow.sandbox.live import LiveSandbox
+
+_ROOT_USERS = (None, "root", "0")
+
+
+@dataclass(frozen=True)
+class RolloutPlan:
+    """What preflight decided: who plays, and how long their sandbox may have to live."""
+
+    #: Empty where no agent plays, because the caller drives the sandbox itself or only grades.
+    scenes: Sequence[ResolvedScene]
+    #: The user who answers the agent between rounds, if there is one.
+    rounds: UserRounds | None
+    #: Whether the agent first writes skills for itself, in a sandbox of their own.
+    writes_skills: bool
+    #: When a provider may end the sandbox. None where a turn has no time limit.
+    lifetime_sec: float | None
+
+    @property
+    def roles(self) -> list[ResolvedRole]:
+        return [role for scene in self.scenes for role in scene.roles.values()]
+
+    @property
+    def agents(self) -> list[tuple[Agent, AgentSetup]]:
+        return [(role.agent, role.setup) for role in self.roles]
+
+    @property
+    def role_records(self) -> list[RoleRecord]:
+        """The roles as `result.json` lists them, each name once."""
+        return list({role.name: role.record() for role in self.roles}.values())
+
+    @property
+    def calls_a_model(self) -> bool:
+        return any(role.plan.endpoint for role in self.roles)
+
+
+@dataclass(frozen=True)
+class BuiltEnvironment:
+    """The image that the agent's sandbox starts from, and the environment that it was built from."""
+
+    environment: EnvironmentSpec
+    image: Image
+
+
+def preflight(context: RolloutContext, scenes: Sequence[ResolvedScene] = ()) -> RolloutPlan:
+    """Refuse what the backend cannot do or the user has not allowed, and plan the rollout."""
+    has_agent = bool(scenes) and not agent_label(context.config).control
+    rounds = UserRounds.of(context) if has_agent else None
+    check_environment(context, EnvironmentSpec.of(context.task))
+    _check_sandbox_users(context)
+    for scene in scenes:
+        for role in scene.roles.values():
+            skills_for(context, scene.scene, role)  # Raises for skills that are missing or broken.
+    if rounds and not rounds.every_scene and scenes[-1].scene.parallel_group:
+        raise ConfigError("A user answers the last turn, which is in a parallel group. Add a scene after it.")
+    writes_skills = has_agent and context.config.skill_mode == "self-generated"
+    return RolloutPlan(scenes, rounds, writes_skills, _lifetime_sec(context, scenes, rounds))
+
+
+async def build(context: RolloutContext) -> BuiltEnvironment:
+    """Build or pull the image of the agent's sandbox, without the task's skills where the skill mode says."""
+    environment = EnvironmentSpec.of(context.task)
+    if hides_task_skills(context.config):
+        environment = await without_skills(context, environment)
+    return BuiltEnvironment(environment, await build_image(context, environment))
+
+
+async def install_agents(
+    context: RolloutContext, agents: Sequence[tuple[Agent, AgentSetup]], image: Image
+) -> list[Mount]:
+    """Install each agent's bundle on the host, and return the folders that the sandbox must mount."""
+    find_libc = partial(image_libc, context.provider, image, context.job_id)
+    mounts: dict[str, Mount] = {}
+    with context.journal.phase("agent-setup"):
+        for agent, setup in agents:
+            for mount in await agent.mounts(setup, image, find_libc):
+                mounts[mount.key] = mount
+    return list(mounts.values())
+
+
+async def start(
+    context: RolloutContext, plan: RolloutPlan, built: BuiltEnvironment, mounts: Sequence[Mount] = ()
+) -> LiveSandbox:
+    """Start the agent's sandbox and set it up. The attempt removes it when it ends."""
+    config = context.config
+    if plan.calls_a_model:
+        context.proxy.load_meanwhile()
+    sandbox = await open_sandbox(
+        context, built.environment, built.image, mounts=mounts, lifetime_sec=plan.lifetime_sec
+    )
+    context.remove_at_end(sandbox)
+    with context.journal.phase("setup"):
+        if hides_task_skills(config) and context.task.environment.skills_dir:
+            await sandbox.make_dir(context.task.environment.skills_dir, empty=True)
+        if config.sandbox_user and config.sandbox_user not in _ROOT_USERS:
+            await sandbox.add_user(config.sandbox_user)
+            if sandbox.workdir != "/":
+                await sandbox.chown(sandbox.workdir, config.sandbox_user)
+        await run_hooks(context, sandbox)
+    return sandbox
+
+
+async def enter_step(
+    context: RolloutContext,
+    sandbox: LiveSandbox,
+    grader: Grader,
+    *,
+    previous: StepContext | None = None,
+    check_health: bool = True,
+) -> StepContext:
+    """Set the sandbox up for the grader's step, and note how it is before the agent works on that.
+
+    `previous` is the step before it in the same sandbox.
+    """
+    step = grader.step
+    user = context.config.sandbox_user or step.agent.user
+    verifier_sandbox = previous.verifier_sandbox if previous else VerifierSandbox(context, sandbox)
+    with context.journal.phase("setup"):
+        await set_up_step(context, sandbox, step, user, check_health=check_health)
+        await verifier_sandbox.take_baseline(grader.plan)
+        isolation = await _isolation(grader, sandbox, user)
+    await switch_network(context.task, sandbox, step.agent.network)
+    return StepContext(step, sandbox, user, grader, verifier_sandbox, isolation)
+
+
+async def write_skills(
+    context: RolloutContext,
+    plan: RolloutPlan,
+    built: BuiltEnvironment,
+    mounts: Sequence[Mount],
+    grader: Grader,
+    scene_runner: SceneRunner,
+) -> TurnsResult:
+    """Have the agent write skills for the grader's step, and save them in the rollout's folder.
+
+    It does so in a sandbox of its own, so that nothing but the skills reaches the agent that solves the task.
+    """
+    sandbox = await start(context, plan, built, mounts)
+    current = await enter_step(context, sandbox, grader)
+    role = plan.roles[0]
+    prompt = WRITE_SKILLS_PROMPT.format(folder=WRITTEN_SKILLS, instruction=current.step.instruction)
+    scene = ResolvedScene(Scene("write-skills", turns=[Turn(role.name, prompt)]), {role.name: role})
+    turns = await scene_runner.play([scene], current, with_user=False)
+    if turns.error is None:
+        if not await sandbox.download(WRITTEN_SKILLS, context.journal.folder / layout.SKILLS_DIR):
+            context.journal.note("The agent wrote no skills.")
+        await sandbox.stop()
+    return turns
+
+
+async def grade_step(context: RolloutContext, current: StepContext) -> GradeResult:
+    """End the agent's work on a step, save it, and grade it. An error is returned, not raised."""
+    grader, sandbox = current.grader, current.sandbox
+    grade = GradeResult()
+    try:
+        with context.journal.phase("verifier"), context.temporary_folder() as scratch:
+            async with grader.time_limit(), current.verifier_sandbox.reading_originals():
+                lost_sidecar = await sandbox.lost_service()
+                state = await current.verifier_sandbox.end_agent_work(grader.plan)
+                async with saving_workspace(context, grader.plan, state, scratch):
+                    await record_changes(context, current.step, state)
+                    grade = await grader.grade(await _collect_work(context, current, state, scratch))
+                    grade.raise_error()
+                    await _tidy_after_grading(context, current)
+                # A separate verifier has ended the agent's sandbox. A shared one still needed its sidecars.
+                if not grader.plan.separate_environment:
+                    lost_sidecar = lost_sidecar or await sandbox.lost_service()
+        check_sidecars(context, lost_sidecar, grade)
+    except Exception as error:
+        grade = grade.with_error(error)
+    return replace(grade, isolation=current.isolation)
+
+
+async def _collect_work(
+    context: RolloutContext, current: StepContext, state: SandboxState, scratch: Path
+) -> SandboxState | list[PackedArtifact]:
+    """Save the step's artifacts, and return what its verifier grades: the sandbox, or only those."""
+    step, sandbox = current.step, current.sandbox
+    folder = context.step_folder(step) / layout.ARTIFACTS_DIR
+    if not current.grader.plan.separate_environment:
+        await collect_artifacts(context, step, sandbox, folder)
+        # A collect command may have changed the workspace since it was scanned.
+        return replace(state, files=None) if step.verifier.collect else state
+    done_with_sandbox = _is_last_step(context, current) and not context.config.keep
+    packed = await collect_artifacts(
+        context, step, sandbox, folder, pack_in=scratch, stop_main=done_with_sandbox
+    )
+    if done_with_sandbox:
+        await sandbox.stop()
+    return packed
+
+
+async def _tidy_after_grading(context: RolloutContext, current: StepContext) -> None:
+    """Where a shared verifier ran, ready the sandbox for the next step, or for a person to enter."""
+    plan, verifier_sandbox = current.grader.plan, current.verifier_sandbox
+    if plan.separate_environment:
+        return
+    if not _is_last_step(context, current):
+        await verifier_sandbox.remove_tests(plan)
+        await verifier_sandbox.restore_agent_files()
+    elif context.config.keep:
+        # The verifier's private copy of the tests is gone by now, and whoever enters will want them.
+        await plan.files.upload(current.sandbox, plan.launch.user)
+        await verifier_sandbox.restore_agent_files()
+
+
+def _is_last_step(context: RolloutContext, current: StepContext) -> bool:
+    return current.step is context.task.resolved_steps[-1]
+
+
+async def _isolation(grader: Grader, sandbox: LiveSandbox, agent_user: str | None) -> Isolation:
+    """How far the step's verifier is out of the agent's reach."""
+    agent_is_root = (await sandbox.resolve_user(agent_user)).uid == 0
+    if not grader.plan.runs_beside_agent:
+        return "separate"
+    return "shared-root" if agent_is_root else "unprivileged"
+
+
+def _check_sandbox_users(context: RolloutContext) -> None:
+    """Refuse a user other than root where the backend has none."""
+    users = [context.config.sandbox_user]
+    for step in context.task.resolved_steps:
+        users += [step.agent.user, step.verifier.user]
+    only_root = all(user in _ROOT_USERS for user in users)
+    if not only_root and "users" not in context.provider.capabilities.features:
+        raise UnsupportedError(
+            f"{context.task.manifest}: the {context.provider.name} sandbox has no user but root here. "
+            "Choose another --sandbox."
+        )
+
+
+def _lifetime_sec(
+    context: RolloutContext, scenes: Sequence[ResolvedScene], rounds: UserRounds | None
+) -> float | None:
+    """The longest that the agent's sandbox can be needed for, or None where nothing bounds that."""
+    config, task = context.config, context.task
+    prompted = [scene.roles[turn.role] for scene in scenes for turn in scene.scene.turns]
+    n_rounds = rounds.limit * len(scenes) if rounds else 0
+    n_gradings = 1 + n_rounds + config.retry.max_retries
+    total = config.scaled("setup", LIFETIME_MARGIN_SEC)
+    total += sum(config.scaled("setup", command.timeout_sec) for command in task.environment.setup_commands)
+    for step in task.resolved_steps:
+        limits = [prompt_limit(context, role, step) for role in prompted]
+        known = [limit for limit in limits if limit is not None]
+        if not known or len(known) < len(limits):
+            return None
+        total += sum(known) + n_rounds * max(known)
+        total += n_gradings * config.scaled("verifier", step.verifier.timeout_sec)
+    return total

@@ -1,0 +1,287 @@
+"""A sandbox in which a verifier runs: hardening it, running `test.sh` there, and reading the reward."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from pytest_benchflow.agents.protocol import AGENT_ROOT
+from pytest_benchflow.core.errors import SandboxError, VerifierError
+from pytest_benchflow.core.journal import Journal, tail_of
+from pytest_benchflow.core.result import Finding
+from pytest_benchflow.core.scripts import clean_script
+from pytest_benchflow.rewards.hardening.folders import VerifierFolders
+from pytest_benchflow.rewards.hardening.guard import TamperGuard
+from pytest_benchflow.rewards.hardening.processes import ProcessOwners, stop_leftover_processes
+from pytest_benchflow.rewards.hardening.survey import VerifierEnv
+from pytest_benchflow.rewards.verifier.reward_file import LOGS
+from pytest_benchflow.rewards.verifier.script import (
+    MAX_SCRIPT_BYTES,
+    OUTPUT_NAME,
+    REPORT,
+    VerifierLaunch,
+    checks_in,
+    read_rewards,
+    run_verifier,
+)
+from pytest_benchflow.rewards.workspace.baseline import Originals, Workspace, workspace_of
+from pytest_benchflow.rewards.workspace.checkpoint import Checkpoint
+from pytest_benchflow.rewards.workspace.copies import save_tree
+from pytest_benchflow.rewards.workspace.paths import resolve
+from pytest_benchflow.rewards.workspace.saved import list_briefly
+from pytest_benchflow.rollout.context import RolloutContext
+from pytest_benchflow.rollout.phase_results import GradeResult
+from pytest_benchflow.rollout.verifier_plan import VerifierPlan
+from pytest_benchflow.sandbox.live import LiveSandbox
+from pytest_benchflow.sandbox.records import Entry, ProcessInfo, SandboxFileError
+
+MAX_FINDINGS = 500
+
+
+@dataclass(frozen=True)
+class SandboxState:
+    """A sandbox with the agent's work in it, and what is known of that work at the moment of grading."""
+
+    verifier_sandbox: "VerifierSandbox"
+    #: The processes that the agent has running.
+    processes: Sequence[ProcessInfo] = ()
+    #: The ids of those that are the agent's own programs, waiting for the next prompt.
+    idle_pids: Collection[int] = ()
+    #: The workspace's files, where it has just been scanned. That saves the verifier another scan.
+    files: dict[str, Entry] | None = None
+
+
+class VerifierSandbox:
+    """A sandbox, with the record of how it was before the agent's work reached it.
+
+    Hardening compares the sandbox with that record, so call `take_baseline` before each step. `verify` can
+    then run the verifier any number of times. `agent_never_ran` is for a sidecar or a separate sandbox.
+    """
+
+    def __init__(
+        self, context: RolloutContext, sandbox: LiveSandbox, *, agent_never_ran: bool = False
+    ) -> None:
+        self.sandbox = sandbox
+        self.workspace = Workspace(sandbox, None, Originals(context.provider, sandbox), (AGENT_ROOT,))
+        #: The sandbox's clock at the first baseline.
+        self.started_ns = 0
+        self._journal = context.journal
+        self._agent_never_ran = agent_never_ran
+        # As a method it would make a reference cycle, which holds every survey until a full collection.
+        self._report = partial(_add_finding, context.journal)
+        self._process_owners = ProcessOwners(sandbox)
+        self._left_by_agent: list[ProcessInfo] = []
+        self._folders = VerifierFolders(sandbox, context.scratch, self._report)
+        self._guard: TamperGuard | None = None
+
+    async def take_baseline(self, plan: VerifierPlan) -> None:
+        """Take what is in the sandbox now as the task's own, but for what the agent left running earlier."""
+        if not self.started_ns:
+            self.workspace.root = workspace_of(self.sandbox.workdir, plan.hints.instruction)
+            self.started_ns = await self.sandbox.clock_ns()
+        await self.workspace.remember()
+        verifier_runs_here = plan.runs_beside_agent or self._agent_never_ran
+        if verifier_runs_here and not plan.tests_in_image:
+            await self._folders.remember(plan.files, warn=not self._agent_never_ran)
+        if verifier_runs_here and plan.defences is not None:
+            self._guard = self._guard or TamperGuard(self.workspace, self.started_ns, self._report)
+            await self._guard.remember(await self._verifier_env(plan), plan.files)
+        if not self._agent_never_ran:
+            await self._process_owners.adopt(but=self._left_by_agent)
+
+    async def end_agent_work(self, plan: VerifierPlan) -> SandboxState:
+        """Stop those of the agent's processes that the task does not keep, and return the state to grade."""
+        if plan.defences is None:
+            self._left_by_agent = await self._process_owners.others()
+        else:
+            services = plan.files.task.keep_services if plan.uses("stop_processes") else None
+            ports = None if services is None else [service.port for service in services]
+            self._left_by_agent = await stop_leftover_processes(
+                self.sandbox, self._process_owners, ports, self._report
+            )
+        return SandboxState(self, self._left_by_agent, files=await self.workspace.scan())
+
+    async def present_state(self, idle_pids: Collection[int]) -> SandboxState:
+        """Return the state to grade, and stop nothing."""
+        # One listing can miss a daemon that is just forking away from its parent.
+        processes = [*await self._process_owners.others(), *await self._process_owners.others()]
+        return SandboxState(self, processes, idle_pids)
+
+    async def verify(
+        self,
+        plan: VerifierPlan,
+        logs: Path,
+        *,
+        command: str | None = None,
+        cwd: str | None = None,
+        files: dict[str, Entry] | None = None,
+        agent_processes_alive: bool = False,
+    ) -> GradeResult:
+        """Harden the sandbox, run `command` or else `test.sh`, save its logs in `logs`, and read the reward.
+
+        An error is returned, not raised. `files` is the workspace, where it has just been scanned.
+        """
+        test_script = f"{plan.step.tests_target}/test.sh"
+        result = GradeResult()
+        try:
+            await self._ensure_workdir()
+            launch = await self._undo_tampering(plan, files)
+            async with self._tests_in_place(plan, agent_processes_alive) as place:
+                if plan.tests_in_image and command is None:
+                    await self._make_runnable(test_script)
+                try:
+                    with self._journal.log(logs / OUTPUT_NAME, "verifier") as log:
+                        exit_code = await run_verifier(place, command or test_script, cwd, launch, log)
+                except VerifierError:
+                    await self._save_logs(place, logs)
+                    raise
+                result = GradeResult(exit_code=exit_code)
+                try:
+                    result = replace(result, rewards=await read_rewards(place, plan.rules, exit_code))
+                finally:
+                    await self._save_logs(place, logs)
+                    result = replace(result, checks=await asyncio.to_thread(checks_in, logs))
+                self._check_test_report(plan, logs, result)
+            if self._guard and agent_processes_alive:
+                await self._guard.confirm(plan.files)
+        except Exception as error:
+            return result.with_error(error)
+        return result
+
+    async def remove_tests(self, plan: VerifierPlan) -> None:
+        """Remove the tests and the reward files."""
+        await self._folders.clear(plan.files)
+
+    async def restore_agent_files(self) -> None:
+        """Put back the agent's files that hardening set aside."""
+        if self._guard:
+            await self._guard.restore_agent_files()
+
+    async def roll_back(self, plan: VerifierPlan, state: SandboxState, checkpoint: Checkpoint) -> None:
+        """Return to `state`: undo a verifier's processes, its files, and what it did to the workspace."""
+        agent_pids = {process.pid for process in state.processes}
+        agent_origins = {process.origin for process in state.processes}
+        verifier_pids = []
+        for process in await self._process_owners.others():
+            if process.origin in agent_origins or process.pid in agent_pids:
+                agent_pids.add(process.pid)
+            else:
+                verifier_pids.append(process.pid)
+        if verifier_pids:
+            await self.sandbox.kill(verifier_pids)
+        await self.remove_tests(plan)
+        await self.restore_agent_files()
+        # A background job may be a fork of the agent, with its name and command line, so only ids tell.
+        background_jobs = agent_pids - set(state.idle_pids)
+        busy = bool(background_jobs or await self._process_owners.services())
+        if left := await checkpoint.roll_back(plan.step.tests_dirs, busy=busy):
+            self._journal.note(
+                f"Other programs ran during a check, so changes to {list_briefly(left)} were not taken back."
+            )
+
+    @asynccontextmanager
+    async def reading_originals(self) -> AsyncIterator[None]:
+        """Remove, after the block, the second sandbox that is started to read a file as the image had it."""
+        try:
+            yield
+        finally:
+            with suppress(SandboxError):
+                await self.workspace.originals.close()
+
+    async def _undo_tampering(self, plan: VerifierPlan, files: dict[str, Entry] | None) -> VerifierLaunch:
+        """Run the defences, and return how to launch the verifier, with any variables that they add."""
+        if self._guard is None or plan.defences is None:
+            return plan.launch
+        if files is None:
+            files = await self.workspace.scan()
+        extra_env = await self._guard.undo(await self._verifier_env(plan), plan.files, files, plan.defences)
+        return replace(plan.launch, env={**plan.launch.env, **extra_env})
+
+    @asynccontextmanager
+    async def _tests_in_place(
+        self, plan: VerifierPlan, agent_processes_alive: bool
+    ) -> AsyncIterator[LiveSandbox]:
+        """Upload the tests, empty the reward's folder, and give the sandbox or its private view to run in."""
+        if plan.tests_in_image:
+            await self.sandbox.remove(LOGS)
+            await self.sandbox.make_dir(LOGS, mode=0o777)
+            yield self.sandbox
+            return
+        # A private view can cost a second container, which is wasted where nothing else runs.
+        private = (
+            plan.uses("private_folders") and not self._agent_never_ran and not await self.sandbox.alone()
+        )
+        fresh = plan.uses("fresh_folders") or self._agent_never_ran
+        filled = self._folders.filled(plan.files, plan.launch.user, fresh=fresh, private=private)
+        async with filled as (place, hidden):
+            if private and agent_processes_alive and not hidden:
+                why = "this sandbox cannot hide them from what the agent left running"
+                self._report(Finding(defence="private_folders", action="saw", subject=LOGS, detail=why))
+            yield place
+
+    async def _save_logs(self, place: LiveSandbox, logs: Path) -> None:
+        await save_tree(place, LOGS, logs, self._journal.redactor, [OUTPUT_NAME])
+
+    def _check_test_report(self, plan: VerifierPlan, logs: Path, result: GradeResult) -> None:
+        """Refuse a reward above 0 where pytest was asked for a report, and left neither it nor its summary.
+
+        That is what happens when the code under test ends pytest with status 0.
+        """
+        if result.checks is not None:
+            return
+        if (logs / "ctrf.json").exists():
+            self._journal.note(
+                f"{REPORT} is not a valid CTRF report of at most 32 MiB, so no tests are listed."
+            )
+        if not plan.uses("test_report") or result.rewards_or_raise()["reward"] <= 0:
+            return
+        commands = plan.hints.commands
+        n_requests = len(re.findall(rf"--ctrf[= ]+[\"']?{REPORT}", commands))
+        # A script that names the report anywhere else may also move or remove it.
+        only_requested = n_requests > 0 and n_requests == commands.count("ctrf.json")
+        has_summary = re.search(r"\d+ (passed|failed)", tail_of(logs / OUTPUT_NAME, lines=200, limit=2**16))
+        if only_requested and not has_summary:
+            why = "pytest was asked for this report, and ended before it wrote one"
+            self._report(Finding(defence="test_report", action="saw", subject=REPORT, detail=why))
+            raise VerifierError(
+                "The verifier gave a reward although pytest never finished, as when the code under test ends "
+                "the process. Run that code in a child process, or set `test_report = false` under "
+                "[verifier.hardening].",
+                kind="hardening",
+            )
+
+    async def _ensure_workdir(self) -> None:
+        """Make the working folder again if it is gone.
+
+        Without it the verifier cannot start, and an agent could trade a low reward for none.
+        """
+        workdir = self.sandbox.workdir
+        entry = (await resolve(self.sandbox, [workdir]))[workdir].entry
+        if workdir != "/" and not (entry and entry.is_dir):
+            await self.sandbox.remove(workdir)
+            await self.sandbox.make_dir(workdir, mode=0o777)
+            self._journal.note(f"The working folder {workdir} was gone, so the verifier ran in an empty one.")
+
+    async def _make_runnable(self, script: str) -> None:
+        """Give a script of the image's own Unix line endings and the execute bit."""
+        data = None
+        with suppress(SandboxFileError):
+            data = await self.sandbox.read_file(script, MAX_SCRIPT_BYTES, follow=True)
+        if data is None:
+            raise VerifierError(f"The verifier's image has no {script}. COPY it there in tests/Dockerfile.")
+        await self.sandbox.write_file(script, clean_script(data), mode=0o755)
+
+    async def _verifier_env(self, plan: VerifierPlan) -> VerifierEnv:
+        env = {**self.sandbox.env, **plan.launch.env}
+        home = env.get("HOME") or (await self.sandbox.resolve_user(plan.launch.user)).home
+        return VerifierEnv(plan.hints, env, home, self.sandbox.workdir)
+
+
+def _add_finding(journal: Journal, finding: Finding) -> None:
+    # A file's name need not be valid Unicode.
+    finding = finding.model_copy(update={"subject": finding.subject.encode("utf-8", "replace").decode()})
+    if len(journal.findings) < MAX_FINDINGS and finding not in journal.findings:
+        journal.findings.append(finding)

@@ -2,13 +2,19 @@
 
 import asyncio
 import os
+import random
 import shutil
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
+
+_FIRST_PAUSE_SEC = 0.005
+_LONGEST_PAUSE_SEC = 0.2
+#: Of a lock with many slots, a waiter tries only so many between two pauses.
+_SLOTS_TRIED_AT_ONCE = 32
 
 
 def cache_dir(*parts: str) -> Path:
@@ -20,24 +26,34 @@ def cache_dir(*parts: str) -> Path:
 
 
 @asynccontextmanager
-async def locked(name: str) -> AsyncIterator[None]:
+async def locked(name: str, slots: int | None = None) -> AsyncIterator[None]:
     """Hold the lock `name` against other coroutines and processes, without blocking the event loop.
 
-    The lock is freed if its holder dies.
+    With `slots`, that many may hold it at once. A lock is freed if its holder dies.
     """
-    lock = FileLock(cache_dir("locks") / f"{name}.lock", thread_local=False)
-    pause = 0.005
-    while True:
-        try:
-            lock.acquire(blocking=False)
-            break
-        except Timeout:
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, 0.2)
+    folder = cache_dir("locks")
+    pause_sec = _FIRST_PAUSE_SEC
+    while (lock := _try_to_lock(folder, name, slots)) is None:
+        await asyncio.sleep(pause_sec)
+        pause_sec = min(pause_sec * 2, _LONGEST_PAUSE_SEC)
     try:
         yield
     finally:
         lock.release()
+
+
+def _try_to_lock(folder: Path, name: str, slots: int | None) -> FileLock | None:
+    """Take the lock's file, or that of a free slot, without waiting. None if all that it tried are held."""
+    if slots is None:
+        stems = [name]
+    else:
+        stems = [f"{name}-{slot}" for slot in random.sample(range(slots), min(slots, _SLOTS_TRIED_AT_ONCE))]
+    for stem in stems:
+        lock = FileLock(folder / f"{stem}.lock", thread_local=False)
+        with suppress(Timeout):
+            lock.acquire(blocking=False)
+            return lock
+    return None
 
 
 async def cached_folder(kind: str, key: str, fill: Callable[[Path], Awaitable[None]]) -> Path:

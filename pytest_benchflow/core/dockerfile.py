@@ -52,6 +52,10 @@ class Instruction:
                 return words
         return None
 
+    def words(self) -> list[str]:
+        """Return the value's words, in either form, with quotes and variables as they are written."""
+        return self.as_list() or self.value.split()
+
 
 def read_instructions(text: str) -> Iterator[Instruction]:
     """Yield the instructions in a Dockerfile's text, with continued lines joined."""

@@ -14,7 +14,7 @@ from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.store import jobs_by_last_run
 
 #: Reading earlier jobs stops after this many results. It begins with the job that ran last.
-MAX_PAST_RESULTS = 5000
+MAX_PAST_RESULTS = 2500
 
 #: Seconds, by task and agent.
 Durations = Mapping[tuple[str, str], float]

@@ -14,7 +14,7 @@ _REMOTE = re.compile(r"\w+://|git@")
 def sources_of(instruction: Instruction) -> Iterator[str]:
     """The paths and patterns that a COPY, an ADD or a bind mount names, as they are written."""
     if instruction.name in ("COPY", "ADD") and "--from" not in instruction.flags:
-        for word in (instruction.as_list() or instruction.value.split())[:-1]:
+        for word in instruction.words()[:-1]:
             if not (word.startswith("<<") or _REMOTE.match(word)):
                 yield word.strip("\"'")
     for mount in re.findall(r"--mount=(\S+)", instruction.flags) if instruction.name == "RUN" else ():

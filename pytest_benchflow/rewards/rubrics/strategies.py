@@ -151,7 +151,9 @@ async def _score_by_episode(strategy: Strategy, scoring: Scoring) -> dict[str, f
         raise VerifierError(
             f"The episode in {', '.join(strategy.inputs)} is missing, or has no final reward."
         )
-    scoring.journal.note("The reward was read from a recorded episode, and is only as safe as that file.")
+    scoring.journal.note_grading(
+        "The reward was read from a recorded episode, and is only as safe as that file."
+    )
     return {"reward": final[-1]}
 
 

@@ -28,7 +28,7 @@ def copy_paths(instruction: Instruction) -> list[str]:
     """The sources and then the target of an instruction that copies from the context, or else nothing."""
     if instruction.name not in ("COPY", "ADD") or "--from=" in instruction.flags or "<<" in instruction.value:
         return []
-    return instruction.as_list() or instruction.value.split()
+    return instruction.words()
 
 
 @dataclass(frozen=True)

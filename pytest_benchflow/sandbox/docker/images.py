@@ -7,13 +7,11 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
-
-from filelock import FileLock, Timeout
 
 from pytest_benchflow.core.backend import Image, ImageSpec, Mount, OutputSink, ProviderSettings
 from pytest_benchflow.core.cache import cache_dir, locked
@@ -180,29 +178,13 @@ class ImageStore:
             raise
         failure_file.unlink(missing_ok=True)
 
-    @asynccontextmanager
-    async def _slot(self) -> AsyncIterator[None]:
+    def _slot(self) -> AbstractAsyncContextManager[None]:
         """Hold one of the engine's build slots, which all processes share, waiting until one is free.
 
         The wait is no part of a build's time limit.
         """
         count = self._builds or min(8, max(2, self._engine.info["NCPU"] // 2))
-        folder = cache_dir("locks")
-        slots = [
-            FileLock(folder / f"build-{self._engine_key}-{n}.lock", thread_local=False) for n in range(count)
-        ]
-        while True:
-            for slot in slots:
-                try:
-                    slot.acquire(blocking=False)
-                except Timeout:
-                    continue
-                try:
-                    yield
-                finally:
-                    slot.release()
-                return
-            await asyncio.sleep(0.2)
+        return locked(f"build-{self._engine_key}", slots=count)
 
     async def _run(
         self, *arguments: str, log: OutputSink, timeout_sec: float = _COPY_TIMEOUT_SEC, **env: str

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_benchflow.plugin.reporting.progress import Watcher
+from pytest_benchflow.plugin.reporting.progress import RolloutWatcher
 from pytest_benchflow.sandbox.docker.engine import Engine
 
 #: `created` and `started` are Docker's, and at `finished` the result is stored and not yet reported.
@@ -35,7 +35,12 @@ def _reach(moment: str) -> None:
 def pytest_configure(config) -> None:
     global _in_worker
     _in_worker = hasattr(config, "workerinput")
-    phase, output, end, call = Watcher.phase, Watcher.output, Watcher.__exit__, Engine.call
+    phase, output, end, call = (
+        RolloutWatcher.phase,
+        RolloutWatcher.output,
+        RolloutWatcher.__exit__,
+        Engine.call,
+    )
 
     def on_phase(self, name):
         _title.set(self._title)
@@ -62,5 +67,5 @@ def pytest_configure(config) -> None:
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
     for name, spy in (("phase", on_phase), ("output", on_output), ("__exit__", on_end)):
-        patch.setattr(Watcher, name, spy)
+        patch.setattr(RolloutWatcher, name, spy)
     patch.setattr(Engine, "call", on_call)

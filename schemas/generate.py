@@ -18,7 +18,7 @@ from pytest_benchflow.jobs.compare import Comparison
 from pytest_benchflow.jobs.metrics import JobSummary
 from pytest_benchflow.models.proxy.calls import ModelCall
 from pytest_benchflow.models.proxy.ledger import Spending
-from pytest_benchflow.models.proxy.replay import Take
+from pytest_benchflow.models.proxy.replay import RecordedCall
 from pytest_benchflow.rewards.workspace.changes import Changes
 from pytest_benchflow.rewards.workspace.saved import ArtifactManifest, SavedState
 from pytest_benchflow.rollout.grading_notes import GradingNotes
@@ -43,7 +43,7 @@ SCHEMAS: dict[str, tuple[str, Any]] = {
     "workspace": (layout.SAVED_STATE, SavedState),
     "grading-notes": (layout.GRADING_NOTES, GradingNotes),
     "artifact-manifest": (f"{layout.ARTIFACTS_DIR}/manifest.json", ArtifactManifest),
-    "recording": ("a line of a recording", Take),
+    "recording": ("a line of a recording", RecordedCall),
     "summary": ("results --format=json", JobSummary),
     "comparison": ("compare --format=json", Comparison),
 }

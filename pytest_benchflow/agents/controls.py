@@ -13,7 +13,7 @@ from pytest_benchflow.agents.script import ScriptConversation
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import Image, Mount
 from pytest_benchflow.core.errors import TaskError
-from pytest_benchflow.core.scripts import clean_script
+from pytest_benchflow.core.files import clean_script
 from pytest_benchflow.core.templates import resolve_env
 from pytest_benchflow.sandbox.records import SandboxFileError
 

@@ -17,8 +17,7 @@ from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import Image, Mount, OutputSink
 from pytest_benchflow.core.errors import AgentError, AgentInstallError, BenchError, ConfigError
 from pytest_benchflow.core.events import Event
-from pytest_benchflow.core.files import to_json
-from pytest_benchflow.core.scripts import clean_script
+from pytest_benchflow.core.files import clean_script, to_json
 
 if TYPE_CHECKING:
     from pytest_benchflow.sandbox.live import LiveProcess

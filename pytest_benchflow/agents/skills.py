@@ -12,7 +12,7 @@ from pytest_benchflow.core.copying import is_clutter
 from pytest_benchflow.core.errors import ConfigError, SetupError
 from pytest_benchflow.core.files import parse_yaml, read_text
 
-MANIFEST = "SKILL.md"
+SKILL_FILE = "SKILL.md"
 #: How many folders deep skills are looked for.
 MAX_DEPTH = 6
 
@@ -39,9 +39,9 @@ class Skill:
     metadata: dict[Any, Any] = field(default_factory=dict)
 
 
-def parse(folder: Path) -> Skill:
+def read_skill(folder: Path) -> Skill:
     """Read the skill in `folder`. Without a name in its front matter, it takes the folder's."""
-    file = folder / MANIFEST
+    file = folder / SKILL_FILE
     text = read_text(file)
     front = _FRONT_MATTER.match(text)
     metadata: dict[Any, Any] = {}
@@ -59,20 +59,20 @@ def parse(folder: Path) -> Skill:
     return Skill(str(name), str(description).strip(), folder, body.strip(), metadata)
 
 
-def discover(folder: str | Path) -> list[Skill]:
+def discover_skills(folder: str | Path) -> list[Skill]:
     """Read the skill that `folder` is, or else all those under it, in order of path."""
     root = Path(folder)
     try:
-        return [parse(found) for found in _skill_folders(root, MAX_DEPTH)]
+        return [read_skill(found) for found in _skill_folders(root, MAX_DEPTH)]
     except OSError as error:
         raise ConfigError(
             f"{error.filename}: cannot be searched for skills ({error.strerror}). "
-            f"Give a folder whose subfolders each hold a {MANIFEST}."
+            f"Give a folder whose subfolders each hold a {SKILL_FILE}."
         ) from None
 
 
 def _skill_folders(folder: Path, depth: int) -> list[Path]:
-    if (folder / MANIFEST).is_file():
+    if (folder / SKILL_FILE).is_file():
         return [folder]
     children = [
         child
@@ -80,7 +80,7 @@ def _skill_folders(folder: Path, depth: int) -> list[Path]:
         if child.is_dir() and child.name not in (".git", "__MACOSX")
     ]
     # A link is followed to a skill and no further, so that a loop ends.
-    children = [child for child in children if not child.is_symlink() or (child / MANIFEST).is_file()]
+    children = [child for child in children if not child.is_symlink() or (child / SKILL_FILE).is_file()]
     found: list[Path] = []
     if depth > 0:
         for child in children:
@@ -148,7 +148,7 @@ async def _upload(context: AgentContext, folder: Path, target: str) -> None:
     await context.sandbox.upload(source, target, owner=owner, ignore=is_left_out, replace=True)
     # A byte order mark or CRLF hides the front matter from some agents.
     await context.sandbox.write_file(
-        f"{target}/{MANIFEST}", read_text(folder / MANIFEST).encode(), owner=owner
+        f"{target}/{SKILL_FILE}", read_text(folder / SKILL_FILE).encode(), owner=owner
     )
 
 

@@ -15,7 +15,7 @@ from pytest_benchflow.agents.definition import AgentDefinition
 from pytest_benchflow.agents.registry import AGENT_FORMS, agent_names, catalog, find_agent
 from pytest_benchflow.agents.settings import endpoint_for
 from pytest_benchflow.cli import Handler
-from pytest_benchflow.cli.backends import add_sandbox_option, sandbox_options
+from pytest_benchflow.cli.sandbox_option import add_sandbox_option, sandbox_options
 from pytest_benchflow.core.backend import ProviderSettings
 from pytest_benchflow.core.cache import cache_dir
 from pytest_benchflow.core.config import RunSettings

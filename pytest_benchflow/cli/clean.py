@@ -6,14 +6,21 @@ import sys
 from pathlib import Path
 
 from pytest_benchflow.cli import Handler
-from pytest_benchflow.cli.backends import add_sandbox_option, sandbox_options
+from pytest_benchflow.cli.sandbox_option import add_sandbox_option, sandbox_options
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import Leftover, ProviderSettings, SandboxProvider
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.job import JobRecord
 from pytest_benchflow.core.scratch import sweep_scratch
 from pytest_benchflow.sandbox.registry import BACKENDS, get_provider
-from pytest_benchflow.sandbox.sweep import BUILD_PREFIX, HoldsCache, JobState, any_alive, remove_all, survey
+from pytest_benchflow.sandbox.sweep import (
+    BUILD_PREFIX,
+    HoldsCache,
+    JobState,
+    any_alive,
+    list_with_job_states,
+    remove_all,
+)
 
 
 def clean(parser: argparse.ArgumentParser) -> Handler:
@@ -86,7 +93,7 @@ def _reason_to_keep(leftover: Leftover, state: JobState, arguments: argparse.Nam
 
 async def _clean_backend(provider: SandboxProvider, arguments: argparse.Namespace) -> bool:
     """Remove one backend's leftovers, and print what became of each. Returns False if a removal failed."""
-    found = await survey(provider)
+    found = await list_with_job_states(provider)
     # Each leftover that the arguments select, with the reason to keep it or None.
     reasons: dict[Leftover, str | None] = {}
     for leftover, state in found:

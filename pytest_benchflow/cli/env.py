@@ -8,7 +8,7 @@ from pytest_benchflow.cli import Handler
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.jobs.tables import aligned, printable
 from pytest_benchflow.sources.hosted.hub import Hub, HubName
-from pytest_benchflow.sources.reading import table, tables, text
+from pytest_benchflow.sources.reading import as_dict, as_dicts, as_text
 
 _DESCRIPTION_WIDTH = 100
 
@@ -39,7 +39,7 @@ def _browse(args: argparse.Namespace) -> int:
     elif args.action == "show":
         name = hub.pinned(HubName.parse(args.environment))
         answer = {**hub.details(name), "env_uid": name.uid, "hub_url": name.url}
-        about = text(table(answer.get("metadata")).get("description") or answer.get("description"))
+        about = as_text(as_dict(answer.get("metadata")).get("description") or answer.get("description"))
         lines = [name.uid, name.url, about, f"Run it: pytest --bench-source-env {name} --model MODEL"]
     else:
         answer = hub.inspect(HubName.parse(args.environment), args.path)
@@ -52,19 +52,19 @@ def _browse(args: argparse.Namespace) -> int:
 def _row(entry: dict[str, Any]) -> list[str]:
     """An environment's name, version and description, from one of the hub's search results."""
     version = entry.get("latest_version")
-    owner = text(table(entry.get("owner")).get("name"))
+    owner = as_text(as_dict(entry.get("owner")).get("name"))
     return [
-        f"{owner}/{text(entry.get('name'))}",
-        text(version) or text(table(version).get("semantic_version")) or "-",
-        text(entry.get("description"))[:_DESCRIPTION_WIDTH],
+        f"{owner}/{as_text(entry.get('name'))}",
+        as_text(version) or as_text(as_dict(version).get("semantic_version")) or "-",
+        as_text(entry.get("description"))[:_DESCRIPTION_WIDTH],
     ]
 
 
 def _contents(answer: dict[str, Any]) -> Iterator[str]:
     """The lines of a file's text, or of a folder's listing."""
-    yield from text(answer.get("content")).splitlines()
-    for entry in tables(answer.get("entries")):
-        path = text(entry.get("path"))
+    yield from as_text(answer.get("content")).splitlines()
+    for entry in as_dicts(answer.get("entries")):
+        path = as_text(entry.get("path"))
         yield f"{path}/" if entry.get("is_directory") else path
     if answer.get("truncated"):
         yield "[The hub left out the rest.]"

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pytest_benchflow.cli.backends import add_sandbox_option, sandbox_options
+from pytest_benchflow.cli.sandbox_option import add_sandbox_option, sandbox_options
 from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.job import new_job_id

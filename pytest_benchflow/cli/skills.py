@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from pytest_benchflow.agents.skills import Skill, discover
+from pytest_benchflow.agents.skills import Skill, discover_skills
 from pytest_benchflow.cli import Handler
 from pytest_benchflow.cli.run import run
 from pytest_benchflow.core.errors import ConfigError
@@ -51,7 +51,7 @@ def _has_evals(skill: Skill) -> bool:
 
 def _eval_files(folder: Path) -> list[str]:
     """The evals.json of each skill in `folder` that has one. Raises `ConfigError` if none has."""
-    found = [str(skill.path / _EVALS) for skill in discover(folder) if _has_evals(skill)]
+    found = [str(skill.path / _EVALS) for skill in discover_skills(folder) if _has_evals(skill)]
     if not found:
         raise ConfigError(f"{folder}: holds no skill with {_EVALS}. Add that file beside a SKILL.md.")
     return found
@@ -63,7 +63,7 @@ def _find_skills(folders: list[Path]) -> list[Skill]:
     existing = [folder for folder in usual if folder.is_dir()]
     by_path = {}
     for folder in folders or existing:
-        for skill in discover(folder):
+        for skill in discover_skills(folder):
             by_path[skill.path.resolve()] = skill
     return list(by_path.values())
 

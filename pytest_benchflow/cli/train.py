@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from pytest_benchflow.cli import Handler
-from pytest_benchflow.exports.training import FORMATS, Selection, convert
+from pytest_benchflow.exports.training import FORMATS, TrainingSelection, convert
 from pytest_benchflow.jobs.reading import read_results
 
 
@@ -35,7 +35,7 @@ def train(parser: argparse.ArgumentParser) -> Handler:
         for job in args.jobs:
             for result in read_results(job):
                 results[result.rollout_dir.resolve()] = result
-        selection = Selection(args.min_reward, args.controls, args.per_call, args.pairs)
+        selection = TrainingSelection(args.min_reward, args.controls, args.per_call, args.pairs)
         done = convert(list(results.values()), args.format, args.output, selection)
         lines = [f"Wrote {done.rows} {args.format} rows to {args.output}."]
         if done.left_out:

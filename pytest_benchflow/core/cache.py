@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 _FIRST_PAUSE_SEC = 0.005
-_LONGEST_PAUSE_SEC = 0.2
+_LONGEST_PAUSE_SEC = 0.1
 #: Of a lock with many slots, a waiter tries only so many between two pauses.
 _SLOTS_TRIED_AT_ONCE = 32
 

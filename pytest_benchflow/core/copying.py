@@ -19,11 +19,11 @@ def is_clutter(path: Path) -> bool:
     return path.is_dir() and any(any(path.glob(marker)) for marker in _FOLDER_MARKERS)
 
 
-def copy_source(folder: Path, target: Path, *, but: Path | None = None) -> None:
-    """Copy `folder` into `target`, leaving out clutter and the path `but`. Links stay links."""
+def copy_source(folder: Path, target: Path, *, exclude: Path | None = None) -> None:
+    """Copy `folder` into `target`, leaving out clutter and the path `exclude`. Links stay links."""
 
     def left_out(parent: str, names: list[str]) -> list[str]:
         paths = [Path(parent, name) for name in names]
-        return [path.name for path in paths if path == but or is_clutter(path)]
+        return [path.name for path in paths if path == exclude or is_clutter(path)]
 
     shutil.copytree(folder, target, symlinks=True, ignore=left_out, dirs_exist_ok=True)

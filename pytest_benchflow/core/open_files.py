@@ -12,7 +12,7 @@ _FILES_PER_SANDBOX = 4
 _SOCKETS_PER_MODEL_CALL = 4
 
 
-def allow_open_files() -> int:
+def raise_open_file_limit() -> int:
     """Raise the limit on open files as far as the system allows, and return it. macOS starts with 256."""
     import resource
 
@@ -26,7 +26,7 @@ def allow_open_files() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
-def rollouts_within(limit: int, *, models: bool) -> int:
+def rollouts_that_fit(limit: int, *, models: bool) -> int:
     """Return how many rollouts fit at once in `limit` open files. `models` says whether they call a model."""
     per_rollout = _FILES_PER_SANDBOX
     if models:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_benchflow.core.calling import call
+from pytest_benchflow.core.user_code import call_user_function
 
 
 @dataclass(frozen=True)
@@ -57,5 +57,5 @@ class FunctionUser(BaseUser):
         self._fn = fn
 
     async def run(self, round: int, instruction: str, round_result: RoundResult | None = None) -> str | None:
-        prompt: str | None = await call(self._fn, round, instruction, round_result)
+        prompt: str | None = await call_user_function(self._fn, round, instruction, round_result)
         return prompt

@@ -19,7 +19,7 @@ FORMATS = ("prime-sft", "trl-sft", "branch-tree", "verl-sft", "skyrl-sft", "open
 
 
 @dataclass(frozen=True)
-class Selection:
+class TrainingSelection:
     """The options that choose which rollouts give training rows, and how many rows each gives."""
 
     min_reward: float | None = None
@@ -56,7 +56,7 @@ class TrainingRows:
 
 
 def convert(
-    results: Sequence[RolloutResult], format: str, target: Path, selection: Selection
+    results: Sequence[RolloutResult], format: str, target: Path, selection: TrainingSelection
 ) -> TrainingRows:
     """Write the results to `target` as training rows, with those of one task together.
 
@@ -95,7 +95,7 @@ def convert(
 
 
 def _conversation_rows(
-    results: Sequence[RolloutResult], format: str, selection: Selection, left_out: Counter[str]
+    results: Sequence[RolloutResult], format: str, selection: TrainingSelection, left_out: Counter[str]
 ) -> Iterator[Json]:
     """The rows of any format but `branch-tree`. Rollouts that give none are counted in `left_out`."""
     for result, labels in _with_labels(results):

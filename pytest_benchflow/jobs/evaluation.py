@@ -11,10 +11,10 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any, Self
 
-from pytest_benchflow.core.calling import call
 from pytest_benchflow.core.errors import BenchError, ConfigError, TaskError
-from pytest_benchflow.core.open_files import allow_open_files, rollouts_within
+from pytest_benchflow.core.open_files import raise_open_file_limit, rollouts_that_fit
 from pytest_benchflow.core.result import Outcome, RolloutResult
+from pytest_benchflow.core.user_code import call_user_function
 from pytest_benchflow.jobs.config import EvaluationConfig
 from pytest_benchflow.jobs.execute import run_case
 from pytest_benchflow.jobs.plan import Case, Matrix
@@ -197,7 +197,7 @@ class Evaluation:
                     item = await finished.get()
                     if isinstance(item, RolloutResult):
                         if self._on_result:
-                            await call(self._on_result, item.task, item)
+                            await call_user_function(self._on_result, item.task, item)
                         yield item
                     else:
                         running -= 1
@@ -238,8 +238,8 @@ class Evaluation:
     def _worker_count(self) -> int:
         """How many rollouts to run at once: as many as were asked for, if the limit on open files allows."""
         wanted = min(self.config.concurrency, len(self._cases))
-        limit = allow_open_files()
-        room = rollouts_within(limit, models=not all(case.control for case in self._cases))
+        limit = raise_open_file_limit()
+        room = rollouts_that_fit(limit, models=not all(case.control for case in self._cases))
         if room < wanted:
             warnings.warn(
                 f"The limit of {limit} open files holds {room} rollouts at once, not {wanted}. "

@@ -15,7 +15,7 @@ async def run_case(job: JobFolder, case: Case, caller: CallerContext | None = No
     """
     config = job.config_for(case)
     caller = caller or CallerContext(job.id)
-    stored = job.stored(case)
+    stored = job.stored_result(case)
     if stored and stored.scored:
         return stored
     if stored and stored.outcome == "unscored" and not config.retry.rerun_unscored:

@@ -62,7 +62,7 @@ def _finished_rollouts(jobs_dir: Path) -> Iterator[Path]:
                 yield file.parent
 
 
-def estimate(works: Sequence[PlannedWork], past: Durations) -> list[float]:
+def estimate_durations(works: Sequence[PlannedWork], past: Durations) -> list[float]:
     """The seconds that each rollout is expected to take.
 
     That is what it took before, or else the share of its time limit that its agent tends to use.
@@ -84,7 +84,7 @@ class Backlog:
     """
 
     def __init__(self, works: Sequence[PlannedWork], past: Durations) -> None:
-        seconds = estimate(works, past)
+        seconds = estimate_durations(works, past)
         tasks_run_before = {task for task, _ in past}
         self._works = works
         self._waiting = deque(sorted(range(len(works)), key=lambda index: -seconds[index]))
@@ -108,7 +108,7 @@ class Backlog:
             self._building_images.add(image)
         return index
 
-    def built(self, index: int) -> None:
+    def mark_built(self, index: int) -> None:
         """Record that a rollout has got past its build, or has ended, so that others need not wait for its
         image.
         """

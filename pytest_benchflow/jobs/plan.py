@@ -81,9 +81,11 @@ class Matrix:
         why.
         """
         solved = task is None or all(step.solution_dir for step in task.resolved_steps)
-        return self.stamp(task_path, task.name if task else task_path.name, solved, dataset)
+        return self.cases_without_loading(task_path, task.name if task else task_path.name, solved, dataset)
 
-    def stamp(self, task_path: Path, name: str, solved: bool, dataset: str | None = None) -> list[Case]:
+    def cases_without_loading(
+        self, task_path: Path, name: str, solved: bool, dataset: str | None = None
+    ) -> list[Case]:
         """The cases of one task, for a caller that has not loaded it.
 
         `name` is the task's name, and `solved` says whether every step has a solution. If not, the oracle's

@@ -23,7 +23,7 @@ def select_tasks(folders: Sequence[Path], config: EvaluationConfig) -> list[Path
     if config.include_tasks or config.exclude_tasks:
         chosen = _filter_by_name(chosen, config.include_tasks, config.exclude_tasks)
     if config.select:
-        chosen = listed(chosen, config.select)
+        chosen = filter_by_list_file(chosen, config.select)
     if config.changed is not None:
         chosen = _filter_by_git_changes(chosen, config.changed, config.context_root)
     if config.shard is not None:
@@ -63,7 +63,7 @@ def _filter_by_name(
     return chosen
 
 
-def listed(folders: Sequence[Path], file: Path) -> list[Path]:
+def filter_by_list_file(folders: Sequence[Path], file: Path) -> list[Path]:
     """The folders whose name, or the end of whose path, is a line of `file`."""
     lines = (line.strip() for line in read_text(file).split("\n"))
     names = {PurePosixPath(line).parts for line in lines if line and not line.startswith("#")}

@@ -96,7 +96,7 @@ class JobFolder:
         name = self._rollout_names[case.task_path, case.name]
         return case.changed(jobs_dir=self.path.parent, job_name=self.path.name, rollout_name=name).config
 
-    def stored(self, case: Case) -> RolloutResult | None:
+    def stored_result(self, case: Case) -> RolloutResult | None:
         """The case's result from an earlier run, or None where it has none."""
         return RolloutResult.read(self.path / self._rollout_names[case.task_path, case.name])
 
@@ -127,7 +127,7 @@ class JobFolder:
                 self._refuse_changed_task(case, digest)
 
     def _refuse_changed_task(self, case: Case, digest: Callable[[Path, Path | None], str]) -> None:
-        result = self.stored(case)
+        result = self.stored_result(case)
         path = case.task_path
         if result is None or result.outcome == "errored" or result.task_digest is None:
             return

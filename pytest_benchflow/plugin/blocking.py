@@ -14,7 +14,7 @@ from pytest_benchflow.core.config import RolloutConfig, RunSettings
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.plugin.loop import LoopThread
-from pytest_benchflow.plugin.reporting.progress import Watcher
+from pytest_benchflow.plugin.reporting.progress import RolloutWatcher
 from pytest_benchflow.plugin.session import BenchSession
 from pytest_benchflow.rollout.attempt import CallerContext
 from pytest_benchflow.rollout.run import run
@@ -76,7 +76,7 @@ class Bench:
         """Remove every sandbox that `open` started."""
         self._opened.close()
 
-    def _watch(self, config: RolloutConfig) -> Watcher:
+    def _watch(self, config: RolloutConfig) -> RolloutWatcher:
         node = self._request.node
         return self._session.runner.watch(f"{node.nodeid} {id(config)}", node.name, config)
 

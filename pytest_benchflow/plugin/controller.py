@@ -108,7 +108,7 @@ class Controller(compat.HooksOnlyPlugin):
             self.rollout_folders[message.key] = message.folder
         self.progress.update(message)
         if _is_past_build(message) and self._backlog is not None and message.key in self._backlog_indices:
-            self._backlog.built(self._backlog_indices[message.key])
+            self._backlog.mark_built(self._backlog_indices[message.key])
 
     def _done_count_text(self) -> str:
         planned = [item for item in self.results.items.values() if not item.skipped]

@@ -25,7 +25,7 @@ from pytest_benchflow.plugin import compat
 from pytest_benchflow.plugin.channel import BackendUsed, JobChosen, RunnerMessage, SandboxesSwept, decode
 from pytest_benchflow.plugin.items import BenchItem, RolloutInputs, failure
 from pytest_benchflow.plugin.loop import LoopThread
-from pytest_benchflow.plugin.reporting.progress import Watcher
+from pytest_benchflow.plugin.reporting.progress import RolloutWatcher
 from pytest_benchflow.plugin.signals import Interrupts
 from pytest_benchflow.rollout.attempt import CallerContext, provider_for
 from pytest_benchflow.sandbox.sweep import SWEEP_PATIENCE_SEC, hold_job, sweep_dead, sweep_job
@@ -145,7 +145,7 @@ class Runner(compat.HooksOnlyPlugin):
         return self._job
 
     async def _run_watched(
-        self, item: BenchItem, job: JobFolder, inputs: RolloutInputs, watcher: Watcher
+        self, item: BenchItem, job: JobFolder, inputs: RolloutInputs, watcher: RolloutWatcher
     ) -> RolloutResult:
         """Run the rollout on the event loop, while `watcher` reports its progress."""
         with watcher:
@@ -154,7 +154,7 @@ class Runner(compat.HooksOnlyPlugin):
                 return await item.run_case(job, inputs.case, caller)
             except asyncio.CancelledError:
                 # A rollout that was already graded stores its result before it stops.
-                stored = job.stored(inputs.case)
+                stored = job.stored_result(inputs.case)
                 if stored and stored.scored:
                     return stored
                 raise
@@ -179,7 +179,7 @@ class Runner(compat.HooksOnlyPlugin):
         config: RunSettings,
         provider: SandboxProvider | None = None,
         folder: str | None = None,
-    ) -> Watcher:
+    ) -> RolloutWatcher:
         """Return the observer for a rollout that is about to start, and note its backend for sweeping."""
         with suppress(BenchError):
             provider = provider or provider_for(config)
@@ -189,7 +189,7 @@ class Runner(compat.HooksOnlyPlugin):
             run_id = self._workerinput.get("testrunuid")
             self._dead_run_sweeps.append(self.loop.start(sweep_dead(provider, run_id)))
         capture_is_off = self._config.getoption("capture", "no") == "no"
-        return Watcher(self._send_to_controller, key, title, folder, send_all_output=capture_is_off)
+        return RolloutWatcher(self._send_to_controller, key, title, folder, send_all_output=capture_is_off)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from pytest_benchflow.core.errors import BenchError, SandboxError, VerifierError
 from pytest_benchflow.core.redact import Redactor
 from pytest_benchflow.rewards.workspace.baseline import MAX_SAVED_BYTES
-from pytest_benchflow.rewards.workspace.copies import excluded, save_tree
+from pytest_benchflow.rewards.workspace.copies import is_excluded, save_tree
 from pytest_benchflow.rewards.workspace.paths import resolve
 from pytest_benchflow.rewards.workspace.saved import MANIFEST, ArtifactManifest, CollectRun, SavedArtifact
 from pytest_benchflow.rollout.context import RolloutContext
@@ -179,7 +179,7 @@ def _drop_excluded(archive: Path, patterns: list[str]) -> None:
     draft = archive.with_suffix(".kept")
     with tarfile.open(archive) as source, tarfile.open(draft, "w") as kept:
         for member in source.getmembers():
-            if excluded(member.name, patterns):
+            if is_excluded(member.name, patterns):
                 continue
             content = source.extractfile(member) if member.isreg() or member.islnk() else None
             if member.islnk():

@@ -16,17 +16,17 @@ from typing import Any, Self, TypeVar
 from pytest_benchflow import __version__
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import ProviderSettings, SandboxProvider
-from pytest_benchflow.core.calling import describe
 from pytest_benchflow.core.config import Conditions, RetryConfig, RolloutConfig, RunSettings
 from pytest_benchflow.core.consent import check_consents
 from pytest_benchflow.core.errors import BenchError, UnsupportedError, VerifierError
 from pytest_benchflow.core.job import new_job_id
 from pytest_benchflow.core.journal import Journal, Observer
-from pytest_benchflow.core.open_files import allow_open_files
+from pytest_benchflow.core.open_files import raise_open_file_limit
 from pytest_benchflow.core.records import RewardEvent, StoredConfig
 from pytest_benchflow.core.result import Fault, RolloutResult, StepRecord, write_result
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.core.trajectory import write_atif
+from pytest_benchflow.core.user_code import describe_exception
 from pytest_benchflow.models.proxy.model_proxy import ModelProxy
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.folders import folder_of, prepare_folder, with_folder_names
@@ -132,7 +132,7 @@ class Attempt:
         """
         config = self.config
         self._cleanup.enter_context(hold_job(self._job_id))
-        allow_open_files()
+        raise_open_file_limit()
         scratch = self._cleanup.enter_context(scratch_folder())
         check_consents(config.allow)
         task = self._caller.task or load_task(config.task_path)
@@ -218,7 +218,8 @@ class Attempt:
         with suppress(OSError), self.journal.log(layout.TRACEBACK, None) as log:
             log("".join(traceback.format_exception(error)).encode("utf-8", "replace"))
         return BenchError(
-            f"Unexpected {describe(error)}. Please report it, with the rollout's {layout.TRACEBACK}."
+            f"Unexpected {describe_exception(error)}. "
+            f"Please report it, with the rollout's {layout.TRACEBACK}."
         )
 
     # Ending

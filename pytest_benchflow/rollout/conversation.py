@@ -28,7 +28,7 @@ class TimedConversation:
         try:
             return cls(context, role, agent_context, await role.agent.start(role.setup, agent_context))
         except BenchError as error:
-            model_error = context.proxy.unrecovered(role.name) if agent_context.route else None
+            model_error = context.proxy.unrecovered_fault(role.name) if agent_context.route else None
             raise model_error or error from None
 
     @property
@@ -47,7 +47,7 @@ class TimedConversation:
         calls_a_model = self._agent_context.route is not None
         turn = asyncio.ensure_future(self._inner.prompt(text))
         timer = asyncio.ensure_future(self._wait_for_timeout())
-        halt = asyncio.ensure_future(proxy.halted()) if calls_a_model else None
+        halt = asyncio.ensure_future(proxy.wait_for_halt()) if calls_a_model else None
         racing = [turn, timer, halt] if halt else [turn, timer]
         try:
             done, _ = await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
@@ -58,7 +58,7 @@ class TimedConversation:
 
         possible_errors = [
             self._relay_error(),
-            proxy.unrecovered(self._role.name) if calls_a_model else None,
+            proxy.unrecovered_fault(self._role.name) if calls_a_model else None,
             # A turn that ended just as its time ran out has not timed out.
             timer.result() if timer in done and turn not in done else None,
             halt.result() if halt and halt in done else None,

@@ -179,7 +179,7 @@ class Grader:
                 plan, self.logs, files=state.files, agent_processes_alive=alive
             )
 
-        from pytest_benchflow.rewards.rubrics.scoring import Scoring
+        from pytest_benchflow.rewards.rubrics.scoring import ScoringContext
 
         runs: list[GradeResult] = []
         one_at_a_time = asyncio.Lock()
@@ -197,7 +197,7 @@ class Grader:
                 return run.rewards_or_raise()
 
         context, sandbox = self.context, verifier_sandbox.sandbox
-        scoring = Scoring(
+        scoring = ScoringContext(
             sandbox, context.task, self.step, context.config, context.journal, context.proxy, run_script
         )
         try:

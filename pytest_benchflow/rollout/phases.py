@@ -128,7 +128,7 @@ async def start(
     """Start the agent's sandbox and set it up. The attempt removes it when it ends."""
     config = context.config
     if plan.calls_a_model:
-        context.proxy.load_meanwhile()
+        context.proxy.start_imports()
     sandbox = await open_sandbox(
         context, built.environment, built.image, mounts=mounts, lifetime_sec=plan.lifetime_sec
     )

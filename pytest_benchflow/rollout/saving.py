@@ -8,9 +8,14 @@ from pathlib import Path
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import SandboxError, SetupError, VerifierError
 from pytest_benchflow.rewards.hardening.processes import describe_process
-from pytest_benchflow.rewards.workspace.changes import Changes, describe_changes, differing
+from pytest_benchflow.rewards.workspace.changes import Changes, changed_paths, describe_changes
 from pytest_benchflow.rewards.workspace.copies import save_tree
-from pytest_benchflow.rewards.workspace.saved import SavedState, changes_outside, compress, list_briefly
+from pytest_benchflow.rewards.workspace.saved import (
+    SavedState,
+    changes_outside,
+    compress_redacted,
+    list_briefly,
+)
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.verifier_plan import VerifierPlan
 from pytest_benchflow.rollout.verifier_sandbox import SandboxState
@@ -112,14 +117,14 @@ class _WorkspaceSaver:
             journal.note(f"The workspace {self._workspace.root or '/'} could not be saved.")
             return
         target = journal.folder / layout.WORKSPACE
-        if redacted := await asyncio.to_thread(compress, self._archive, target, journal.redactor):
+        if redacted := await asyncio.to_thread(compress_redacted, self._archive, target, journal.redactor):
             saved.missing.append(f"the secrets that were taken out of {list_briefly(redacted)}")
         journal.write(layout.SAVED_STATE, saved.model_dump())
 
     async def _pack_late(self) -> None:
         """Pack the workspace now, and list the agent's files that a verifier has altered meanwhile."""
         self._packed = await self._workspace.pack(self._archive)
-        changed = differing(self._files, await self._workspace.scan())
+        changed = changed_paths(self._files, await self._workspace.scan())
         if altered := [path for path in changed if path in self._files]:
             self._saved.missing.append(
                 f"the agent's version of {list_briefly(altered)}, which changed during grading"

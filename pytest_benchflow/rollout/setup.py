@@ -4,10 +4,10 @@ import asyncio
 import time
 
 from pytest_benchflow.core import layout
-from pytest_benchflow.core.calling import call, describe
 from pytest_benchflow.core.errors import BenchError, SetupError
-from pytest_benchflow.core.scripts import clean_script
+from pytest_benchflow.core.files import clean_script
 from pytest_benchflow.core.templates import resolve_env
+from pytest_benchflow.core.user_code import call_user_function, describe_exception
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.sandbox.live import ExecResult, LiveSandbox
 from pytest_benchflow.tasks.model import ResolvedStep
@@ -44,12 +44,12 @@ async def run_hooks(context: RolloutContext, sandbox: LiveSandbox) -> None:
     """Call the user's `pre_agent_hooks` with the sandbox."""
     for hook in context.config.pre_agent_hooks:
         try:
-            await call(hook, sandbox)
+            await call_user_function(hook, sandbox)
         except BenchError:
             raise
         except Exception as error:
             name = getattr(hook, "__name__", hook)
-            raise SetupError(f"The pre-agent hook {name} raised {describe(error)}.") from error
+            raise SetupError(f"The pre-agent hook {name} raised {describe_exception(error)}.") from error
 
 
 async def _wait_until_healthy(

@@ -5,7 +5,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_benchflow.agents.skills import MANIFEST, discover, parse
+from pytest_benchflow.agents.skills import SKILL_FILE, discover_skills, read_skill
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.cache import cached_folder
 from pytest_benchflow.core.config import RolloutConfig
@@ -48,7 +48,7 @@ def skills_for(context: RolloutContext, scene: Scene, role: ResolvedRole) -> lis
     skills = _skills_in(task.context_dir) if config.skill_mode == "with" else []
     for folder in (config.skills_dir, *on_host):
         if folder:
-            skills += [skill.path for skill in discover(folder)]
+            skills += [skill.path for skill in discover_skills(folder)]
     if config.skill_mode == "with" and not (skills or in_sandbox or task.environment.skills_dir):
         raise ConfigError(f"{task.path}: has no skills to run with. Add some, or pass --bench-skills-dir.")
     return list({folder.name: folder for folder in skills}.values())
@@ -101,7 +101,7 @@ async def without_skills(context: RolloutContext, environment: EnvironmentSpec) 
 
 
 def _skills_in(folder: Path | None) -> list[Path]:
-    files = folder.rglob(MANIFEST) if folder else ()
+    files = folder.rglob(SKILL_FILE) if folder else ()
     return sorted(file.parent for file in files if file.parent != folder)
 
 
@@ -109,10 +109,10 @@ def _written_skills(context: RolloutContext) -> list[Path]:
     """The skills that the agent wrote. A broken one is its loss and no fault, and no link is followed."""
     root = (context.journal.folder / layout.SKILLS_DIR).resolve()
     usable: list[Path] = []
-    for file in sorted(root.rglob(MANIFEST)):
+    for file in sorted(root.rglob(SKILL_FILE)):
         try:
             if file.resolve() == file and not any(folder in file.parents for folder in usable):
-                usable.append(parse(file.parent).path)
+                usable.append(read_skill(file.parent).path)
         except ConfigError:
             context.journal.note(f"The agent's skill {file.parent.name} cannot be read, and was left out.")
     return list({folder.name: folder for folder in usable}.values())

@@ -5,12 +5,12 @@ from dataclasses import asdict
 from typing import Any, Self
 
 from pytest_benchflow.core import layout
-from pytest_benchflow.core.calling import call, describe
 from pytest_benchflow.core.errors import BenchError, ConfigError, VerifierError
 from pytest_benchflow.core.files import decode, read_json_lines
 from pytest_benchflow.core.journal import tail_of
 from pytest_benchflow.core.records import RewardEvent, UserRound
 from pytest_benchflow.core.scenes import Scene
+from pytest_benchflow.core.user_code import call_user_function, describe_exception
 from pytest_benchflow.core.users import BaseUser, FunctionUser, RoundResult
 from pytest_benchflow.rewards.verifier.script import OUTPUT_NAME
 from pytest_benchflow.rollout.context import RolloutContext
@@ -121,11 +121,11 @@ class UserRounds:
 
     async def _call_user(self, method: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            return await call(method, *arguments)
+            return await call_user_function(method, *arguments)
         except BenchError:
             raise
         except Exception as error:
-            raise BenchError(f"The user raised {describe(error)}.", kind="user") from error
+            raise BenchError(f"The user raised {describe_exception(error)}.", kind="user") from error
 
     def _solution(self, step: ResolvedStep) -> str | None:
         """The text of `solve.sh`, for a user who may see it."""

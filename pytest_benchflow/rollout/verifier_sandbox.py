@@ -10,9 +10,9 @@ from pathlib import Path
 
 from pytest_benchflow.agents.protocol import AGENT_ROOT
 from pytest_benchflow.core.errors import SandboxError, VerifierError
+from pytest_benchflow.core.files import clean_script
 from pytest_benchflow.core.journal import Journal, tail_of
 from pytest_benchflow.core.result import Finding
-from pytest_benchflow.core.scripts import clean_script
 from pytest_benchflow.rewards.hardening.folders import VerifierFolders
 from pytest_benchflow.rewards.hardening.guard import TamperGuard
 from pytest_benchflow.rewards.hardening.processes import ProcessOwners, stop_leftover_processes
@@ -27,7 +27,7 @@ from pytest_benchflow.rewards.verifier.script import (
     read_rewards,
     run_verifier,
 )
-from pytest_benchflow.rewards.workspace.baseline import Originals, Workspace, workspace_of
+from pytest_benchflow.rewards.workspace.baseline import OriginalFiles, Workspace, workspace_of
 from pytest_benchflow.rewards.workspace.checkpoint import Checkpoint
 from pytest_benchflow.rewards.workspace.copies import save_tree
 from pytest_benchflow.rewards.workspace.paths import resolve
@@ -65,7 +65,7 @@ class VerifierSandbox:
         self, context: RolloutContext, sandbox: LiveSandbox, *, agent_never_ran: bool = False
     ) -> None:
         self.sandbox = sandbox
-        self.workspace = Workspace(sandbox, None, Originals(context.provider, sandbox), (AGENT_ROOT,))
+        self.workspace = Workspace(sandbox, None, OriginalFiles(context.provider, sandbox), (AGENT_ROOT,))
         #: The sandbox's clock at the first baseline.
         self.started_ns = 0
         self._journal = context.journal
@@ -82,20 +82,20 @@ class VerifierSandbox:
         if not self.started_ns:
             self.workspace.root = workspace_of(self.sandbox.workdir, plan.hints.instruction)
             self.started_ns = await self.sandbox.clock_ns()
-        await self.workspace.remember()
+        await self.workspace.take_baseline()
         verifier_runs_here = plan.runs_beside_agent or self._agent_never_ran
         if verifier_runs_here and not plan.tests_in_image:
-            await self._folders.remember(plan.files, warn=not self._agent_never_ran)
+            await self._folders.take_baseline(plan.files, warn=not self._agent_never_ran)
         if verifier_runs_here and plan.defences is not None:
             self._guard = self._guard or TamperGuard(self.workspace, self.started_ns, self._report)
-            await self._guard.remember(await self._verifier_env(plan), plan.files)
+            await self._guard.take_baseline(await self._verifier_env(plan), plan.files)
         if not self._agent_never_ran:
-            await self._process_owners.adopt(but=self._left_by_agent)
+            await self._process_owners.mark_as_task(excluding=self._left_by_agent)
 
     async def end_agent_work(self, plan: VerifierPlan) -> SandboxState:
         """Stop those of the agent's processes that the task does not keep, and return the state to grade."""
         if plan.defences is None:
-            self._left_by_agent = await self._process_owners.others()
+            self._left_by_agent = await self._process_owners.non_task_processes()
         else:
             services = plan.files.task.keep_services if plan.uses("stop_processes") else None
             ports = None if services is None else [service.port for service in services]
@@ -107,7 +107,10 @@ class VerifierSandbox:
     async def present_state(self, idle_pids: Collection[int]) -> SandboxState:
         """Return the state to grade, and stop nothing."""
         # One listing can miss a daemon that is just forking away from its parent.
-        processes = [*await self._process_owners.others(), *await self._process_owners.others()]
+        processes = [
+            *await self._process_owners.non_task_processes(),
+            *await self._process_owners.non_task_processes(),
+        ]
         return SandboxState(self, processes, idle_pids)
 
     async def verify(
@@ -146,7 +149,7 @@ class VerifierSandbox:
                     result = replace(result, checks=await asyncio.to_thread(checks_in, logs))
                 self._check_test_report(plan, logs, result)
             if self._guard and agent_processes_alive:
-                await self._guard.confirm(plan.files)
+                await self._guard.check_nothing_replanted(plan.files)
         except Exception as error:
             return result.with_error(error)
         return result
@@ -165,7 +168,7 @@ class VerifierSandbox:
         agent_pids = {process.pid for process in state.processes}
         agent_origins = {process.origin for process in state.processes}
         verifier_pids = []
-        for process in await self._process_owners.others():
+        for process in await self._process_owners.non_task_processes():
             if process.origin in agent_origins or process.pid in agent_pids:
                 agent_pids.add(process.pid)
             else:
@@ -176,8 +179,8 @@ class VerifierSandbox:
         await self.restore_agent_files()
         # A background job may be a fork of the agent, with its name and command line, so only ids tell.
         background_jobs = agent_pids - set(state.idle_pids)
-        busy = bool(background_jobs or await self._process_owners.services())
-        if left := await checkpoint.roll_back(plan.step.tests_dirs, busy=busy):
+        others_running = bool(background_jobs or await self._process_owners.task_services())
+        if left := await checkpoint.roll_back(plan.step.tests_dirs, others_running=others_running):
             self._journal.note(
                 f"Other programs ran during a check, so changes to {list_briefly(left)} were not taken back."
             )
@@ -197,7 +200,9 @@ class VerifierSandbox:
             return plan.launch
         if files is None:
             files = await self.workspace.scan()
-        extra_env = await self._guard.undo(await self._verifier_env(plan), plan.files, files, plan.defences)
+        extra_env = await self._guard.undo_tampering(
+            await self._verifier_env(plan), plan.files, files, plan.defences
+        )
         return replace(plan.launch, env={**plan.launch.env, **extra_env})
 
     @asynccontextmanager
@@ -215,8 +220,8 @@ class VerifierSandbox:
             plan.uses("private_folders") and not self._agent_never_ran and not await self.sandbox.alone()
         )
         fresh = plan.uses("fresh_folders") or self._agent_never_ran
-        filled = self._folders.filled(plan.files, plan.launch.user, fresh=fresh, private=private)
-        async with filled as (place, hidden):
+        with_tests = self._folders.with_tests(plan.files, plan.launch.user, fresh=fresh, private=private)
+        async with with_tests as (place, hidden):
             if private and agent_processes_alive and not hidden:
                 why = "this sandbox cannot hide them from what the agent left running"
                 self._report(Finding(defence="private_folders", action="saw", subject=LOGS, detail=why))

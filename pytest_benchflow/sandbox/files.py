@@ -19,7 +19,7 @@ from typing import IO, TypeVar
 from pytest_benchflow.sandbox.records import Entry, SandboxFileError, TooLargeError, User
 from pytest_benchflow.sandbox.shim import trees
 from pytest_benchflow.sandbox.shim.channel import CHUNK, OUTPUT, Channel, decode
-from pytest_benchflow.sandbox.shim.connection import HOME
+from pytest_benchflow.sandbox.shim.connection import MOUNTS_FOLDER
 from pytest_benchflow.sandbox.shim.folders import folder_to_records, records_to_folder
 from pytest_benchflow.sandbox.shim.trees import EMPTY_FIRST, KEEP_MODE, KEEP_OWNER, TreeRecord
 from pytest_benchflow.sandbox.users import UserAccounts
@@ -60,7 +60,7 @@ class SandboxFiles:
         self._channel = channel
         #: The shim's number for the private view that operations run in, or 0 for the sandbox itself.
         self._view = 0
-        self._unscanned = ("/proc", "/sys", "/dev", HOME, *mounts)
+        self._unscanned = ("/proc", "/sys", "/dev", MOUNTS_FOLDER, *mounts)
         self._accounts = UserAccounts(self)
 
     async def read_file(self, path: str, limit: int = READ_LIMIT, *, follow: bool = False) -> bytes | None:

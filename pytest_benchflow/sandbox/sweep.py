@@ -83,7 +83,7 @@ def any_alive() -> bool:
     return any(is_alive(file.name) for file in cache_dir("jobs").iterdir())
 
 
-async def survey(provider: SandboxProvider) -> list[tuple[Leftover, JobState]]:
+async def list_with_job_states(provider: SandboxProvider) -> list[tuple[Leftover, JobState]]:
     """Return each leftover that the backend holds, with the state of its job."""
     found: list[tuple[Leftover, JobState]] = []
     for leftover in await provider.list():
@@ -129,7 +129,9 @@ async def sweep_dead(provider: SandboxProvider, run_id: str | None = None) -> li
         if run_id:
             _job_file(f"{run_id}-swept-{provider.name}").touch(exist_ok=False)
         await asyncio.to_thread(_forget_old_jobs)
-        of_dead_jobs = [leftover for leftover, state in await survey(provider) if state == "dead"]
+        of_dead_jobs = [
+            leftover for leftover, state in await list_with_job_states(provider) if state == "dead"
+        ]
         return await _remove_unless_kept(provider, of_dead_jobs)
     return []
 

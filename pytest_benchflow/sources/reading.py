@@ -23,7 +23,7 @@ def read_model(model: type[_Model], path: Path, limit: int = MAX_TEXT_BYTES) -> 
         raise ConfigError(f"{path}: is not valid JSON ({problem}). Correct it.") from None
 
 
-def table(value: Any) -> dict[str, Any]:
+def as_dict(value: Any) -> dict[str, Any]:
     """`value` as a dict, if it is a JSON object or the text of one. Anything else gives an empty dict."""
     if isinstance(value, str):
         try:
@@ -33,13 +33,13 @@ def table(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def tables(value: Any) -> list[dict[str, Any]]:
+def as_dicts(value: Any) -> list[dict[str, Any]]:
     """The dicts in `value`, if it is a list. Anything else gives an empty list."""
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
-def text(value: Any) -> str:
+def as_text(value: Any) -> str:
     """`value` as text, if it is a string or a list of a message's parts. Anything else gives `""`."""
     if isinstance(value, str):
         return value
-    return "\n".join(part["text"] for part in tables(value) if isinstance(part.get("text"), str))
+    return "\n".join(part["text"] for part in as_dicts(value) if isinstance(part.get("text"), str))

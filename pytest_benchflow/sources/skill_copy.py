@@ -12,7 +12,7 @@ def copy_skill(skill: Path, target: Path, *, exclude: Path | None = None) -> Non
 
     A link out of the skill is refused: the copy would lack a part, or could lead an agent to any file.
     """
-    copy_source(skill, target, but=exclude)
+    copy_source(skill, target, exclude=exclude)
     if link := min(links_out(target), default=None):
         raise ConfigError(
             f"{skill / link.relative_to(target)}: is a link that would lead out of the skill's copy. "

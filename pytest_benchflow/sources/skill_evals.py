@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple, Self
 from filelock import FileLock
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
-from pytest_benchflow.agents.skills import MANIFEST
+from pytest_benchflow.agents.skills import SKILL_FILE
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.cache import cache_dir
 from pytest_benchflow.core.config import Positive
@@ -186,9 +186,9 @@ def _input_path(skill: Path, name: str) -> Path:
     path = (skill / name).resolve()
     if not path.exists() or skill not in path.parents or ".." in Path(name).parts:
         raise ConfigError(f"{skill}/evals/evals.json: {name!r} is not in the skill's folder. Check `files`.")
-    if path.name == MANIFEST or any(path.rglob(MANIFEST)):
+    if path.name == SKILL_FILE or any(path.rglob(SKILL_FILE)):
         raise ConfigError(
-            f"{skill}/evals/evals.json: {name!r} is or holds a {MANIFEST}, which the arm without skills "
+            f"{skill}/evals/evals.json: {name!r} is or holds a {SKILL_FILE}, which the arm without skills "
             "would lack. Rename that file, or take it out of `files`."
         )
     return path

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from pytest_benchflow.agents.skills import discover
+from pytest_benchflow.agents.skills import discover_skills
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.names import slug
 from pytest_benchflow.core.scratch import scratch_folder
@@ -41,7 +41,7 @@ def _install(
 ) -> list[Path]:
     """Install from the folder `root`. `label` names it in errors, and `clone` is the checkout it lies in."""
     # A repository's link must not lead to this machine's files.
-    found = [each for each in discover(root) if not clone or each.path.resolve().is_relative_to(clone)]
+    found = [each for each in discover_skills(root) if not clone or each.path.resolve().is_relative_to(clone)]
     known = {name for skill in found for name in (skill.name, skill.path.name)}
     if not found or not known.issuperset(names):
         choice = f"Choose from: {', '.join(sorted(known))}." if found else "Give a place with a SKILL.md."

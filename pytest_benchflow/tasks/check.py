@@ -11,8 +11,7 @@ from pathlib import Path
 
 from pytest_benchflow.core.dockerfile import read_instructions
 from pytest_benchflow.core.errors import TaskError
-from pytest_benchflow.core.files import MAX_TEXT_BYTES, decode, read_compose, read_text
-from pytest_benchflow.core.scripts import clean_script
+from pytest_benchflow.core.files import MAX_TEXT_BYTES, clean_script, decode, read_compose, read_text
 from pytest_benchflow.tasks.context import find_source, sources_of
 from pytest_benchflow.tasks.convert import differences
 from pytest_benchflow.tasks.findings import SettingsReport, TaskProblem

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_benchflow.core.errors import ConfigError, TaskError
-from pytest_benchflow.core.files import write_atomically
-from pytest_benchflow.core.scripts import clean_script
+from pytest_benchflow.core.files import clean_script, write_atomically
 from pytest_benchflow.tasks.detect import MANIFESTS
 from pytest_benchflow.tasks.digest import cannot_matter
 from pytest_benchflow.tasks.document import ManifestDocument, trim

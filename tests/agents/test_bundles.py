@@ -14,8 +14,8 @@ import pytest
 import uv
 
 from pytest_benchflow.agents.bundles.build import Bundle
+from pytest_benchflow.agents.bundles.installers import installer_env
 from pytest_benchflow.agents.bundles.recipe import BundleRecipe
-from pytest_benchflow.agents.bundles.tools import installer_env
 from pytest_benchflow.core.errors import AgentInstallError
 from tests.support.agents import OFFLINE, ended, texts
 

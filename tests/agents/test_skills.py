@@ -5,7 +5,7 @@ import contextlib
 import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 
-from pytest_benchflow.agents.skills import discover
+from pytest_benchflow.agents.skills import discover_skills
 from pytest_benchflow.core.errors import ConfigError
 from tests.support.agents import ended, skill, texts
 
@@ -16,20 +16,20 @@ def test_skills_are_found_at_any_depth_but_not_inside_each_other(write, tmp_path
     write("all/a/deep/plain/SKILL.md", "No front matter.\n")
     write("all/c/SKILL.md", skill("colon", "Use when: ever").replace("\n", "\r\n").encode("utf-16"))
     (tmp_path / "all/a/loop").symlink_to("..")
-    found = discover(tmp_path / "all")
+    found = discover_skills(tmp_path / "all")
     assert [(each.name, each.description, each.body) for each in found] == [
         ("plain", "", "No front matter."),
         ("tidy", "Tidies.", "The body of tidy."),
         ("colon", "Use when: ever", "The body of colon."),
     ]
-    assert discover(found[1].path) == [found[1]]
+    assert discover_skills(found[1].path) == [found[1]]
 
 
 def test_what_cannot_be_read_is_named(write, tmp_path):
     with pytest.raises(ConfigError, match="missing: cannot be searched"):
-        discover(tmp_path / "missing")
+        discover_skills(tmp_path / "missing")
     with pytest.raises(ConfigError, match=r"SKILL.md:\d: is not valid YAML"):
-        discover(write("bad/SKILL.md", "---\nname: [\n---\n").parent)
+        discover_skills(write("bad/SKILL.md", "---\nname: [\n---\n").parent)
 
 
 @settings(derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -40,7 +40,7 @@ def test_what_cannot_be_read_is_named(write, tmp_path):
 )
 def test_any_text_is_a_skill_or_a_config_error(write, parts):
     with contextlib.suppress(ConfigError):
-        assert discover(write("any/SKILL.md", "---\n" + "".join(parts)).parent)[0].name
+        assert discover_skills(write("any/SKILL.md", "---\n" + "".join(parts)).parent)[0].name
 
 
 @pytest.mark.parametrize(("mode", "seen"), [(None, ["held"]), ("without", [])])

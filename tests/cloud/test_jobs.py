@@ -9,7 +9,7 @@ import pytest
 
 from pytest_benchflow.cli.main import main
 from pytest_benchflow.models.scripted import ScriptedServer
-from pytest_benchflow.sandbox.conformance.rig import eventually
+from pytest_benchflow.sandbox.conformance.check_context import eventually
 from tests.support.agents import OFFLINE, ROOT, SOLVE, ended, shell
 from tests.support.rollouts import Lab
 

@@ -11,7 +11,7 @@ import pytest
 
 from pytest_benchflow.core.backend import ImageSpec, Mount, Network, ProviderSettings, SandboxSpec
 from pytest_benchflow.core.errors import BuildError, ConfigError, SandboxError, UnsupportedError
-from pytest_benchflow.sandbox.conformance.rig import eventually
+from pytest_benchflow.sandbox.conformance.check_context import eventually
 from pytest_benchflow.sandbox.live import start_sandbox
 from pytest_benchflow.sandbox.registry import BACKENDS
 from tests.support.engines import quiet, until

@@ -7,9 +7,15 @@ from hypothesis import given, settings, strategies as st
 
 import pytest_benchflow as bf
 from pytest_benchflow.core.errors import ConfigError
-from pytest_benchflow.core.files import parse_yaml, read_json_lines, read_text, read_yaml, to_json
+from pytest_benchflow.core.files import (
+    clean_script,
+    parse_yaml,
+    read_json_lines,
+    read_text,
+    read_yaml,
+    to_json,
+)
 from pytest_benchflow.core.names import slug
-from pytest_benchflow.core.scripts import clean_script
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 

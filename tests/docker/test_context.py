@@ -10,7 +10,7 @@ from pytest_benchflow.core.backend import ImageSpec
 from pytest_benchflow.core.dockerignore import IgnoreRules
 from pytest_benchflow.core.errors import BuildError
 from pytest_benchflow.sandbox.context import context_files, context_hash
-from pytest_benchflow.sandbox.docker.corporate import with_certificates
+from pytest_benchflow.sandbox.docker.proxy_and_ca import with_certificates
 from tests.support.engines import output, running, write_files
 
 

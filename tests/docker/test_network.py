@@ -14,7 +14,7 @@ from hypothesis import given, settings, strategies as st
 from pytest_benchflow.core.backend import Image, ImageSpec, Network, SandboxSpec
 from pytest_benchflow.core.errors import SandboxError, UnsupportedError
 from pytest_benchflow.sandbox.docker import packets
-from pytest_benchflow.sandbox.docker.policy import MORE, NO, YES, Policy
+from pytest_benchflow.sandbox.docker.policy import MORE, NO, YES, NetworkPolicy
 from tests.support.engines import output, provider_with, running, start_long_command, unique
 from tests.support.images import docker
 
@@ -207,7 +207,7 @@ def client_hello(name):
     ids=range(7),
 )
 def test_an_opening_is_judged_only_when_whole(opening, verdict):
-    policy = Policy(Network("allowlist", ("good.test",)), {}, [])
+    policy = NetworkPolicy(Network("allowlist", ("good.test",)), {}, [])
     assert {policy.connect(opening[:size]).verdict for size in range(1, len(opening), 7)} == {MORE}
     assert policy.connect(opening).verdict == verdict
 

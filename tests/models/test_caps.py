@@ -50,9 +50,9 @@ async def test_a_rollouts_cap_refuses_the_next_call_and_is_graded(folder, url, t
     table.write_text("[vllm.prices.some-model]\ninput = 1\noutput = 2\ncache_read = 0.5\n")
     async with proxied(folder, base_url=url, providers=table, **cap) as rig:
         assert [(await rig.chat()).status_code for _ in range(2)] == [200, 200]
-        assert rig.proxy.unrecovered("agent") is None
+        assert rig.proxy.unrecovered_fault("agent") is None
         assert (await rig.chat()).status_code == 400
-        reason = await rig.proxy.halted()
+        reason = await rig.proxy.wait_for_halt()
     assert (type(reason), reason.kind) == (AgentError, "agent-cap")
     assert rig.proxy.usage.cost_usd == pytest.approx(2 * (100 + 15 + 40) / 1e6)
 
@@ -63,7 +63,7 @@ async def test_the_jobs_cap_counts_every_rollout_and_spares_the_judge(folder, ur
         await first.chat()
     async with proxied(folder, **settings) as rig:
         assert [(await rig.chat()).status_code for _ in range(2)] == [200, 400]
-        assert isinstance(await rig.proxy.halted(), JobCapError)
+        assert isinstance(await rig.proxy.wait_for_halt(), JobCapError)
     with pytest.raises(JobCapError, match="250 tokens"):
         async with proxied(folder.with_name("late"), **settings):
             pass
@@ -81,7 +81,7 @@ async def test_a_cap_that_cannot_be_kept_is_refused(folder, url):
         proxied(folder, base_url=silent, max_tokens=5) as rig,
     ):
         await rig.chat()
-        assert "no token counts" in str(await asyncio.wait_for(rig.proxy.halted(), 30))
+        assert "no token counts" in str(await asyncio.wait_for(rig.proxy.wait_for_halt(), 30))
 
 
 async def test_workers_share_the_places_in_flight_and_the_ledger(tmp_path):

@@ -124,7 +124,7 @@ async def test_a_tool_is_called_and_answered(folder, spoken, served, stream):
             assert await TALKS[spoken](rig, stream) == ("On it.", {"command": COMMAND}, LAST)
     usage = rig.proxy.usage
     assert (usage.calls, usage.input_tokens, usage.cache_read_tokens, usage.output_tokens) == (2, 260, 60, 40)
-    assert rig.proxy.unrecovered("agent") is None
+    assert rig.proxy.unrecovered_fault("agent") is None
     last = rig.calls[-1]
     assert (last.dialect, last.streamed, last.request) == (served, stream, server.requests[-1].body)
     messages, tools, reply = as_chat(last)

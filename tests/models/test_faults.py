@@ -15,7 +15,7 @@ from tests.support.models import completion, endpoint, piece, proxied, send_even
 
 async def halt_of(rig):
     """The reason to stop that the proxy has by now, if any."""
-    waiting = asyncio.ensure_future(rig.proxy.halted())
+    waiting = asyncio.ensure_future(rig.proxy.wait_for_halt())
     await asyncio.sleep(0)
     if waiting.done():
         return waiting.result()
@@ -67,7 +67,7 @@ async def test_an_agent_on_its_default_model_is_halted_on_its_third_try(folder):
             for _ in range(3):
                 assert await halt_of(rig) is None
                 await rig.chat(model="its-own")
-                assert isinstance(rig.proxy.unrecovered("agent"), ProviderError)
+                assert isinstance(rig.proxy.unrecovered_fault("agent"), ProviderError)
             assert await halt_of(rig)
 
 
@@ -79,7 +79,7 @@ async def test_a_blip_is_retried_and_retry_after_is_honoured(folder):
             start = time.monotonic()
             assert "Fine." in (await rig.chat()).text
             assert time.monotonic() - start >= 1
-    assert rig.proxy.unrecovered("agent") is None
+    assert rig.proxy.unrecovered_fault("agent") is None
     assert [call.attempts for call in rig.calls] == [3]
 
 
@@ -92,7 +92,7 @@ async def test_failed_side_calls_are_no_fault(folder, side):
             await rig.chat("work")
             for _ in range(4):
                 assert (await rig.chat("title", **side)).status_code == 403
-    assert rig.proxy.unrecovered("agent") is None
+    assert rig.proxy.unrecovered_fault("agent") is None
     assert rig.calls[-1].side
 
 
@@ -106,9 +106,9 @@ async def test_stopping_in_mid_work_after_a_failed_summary_is_the_providers_faul
             await rig.chat("work")
             await rig.chat("summarise", tools=False)
             assert await halt_of(rig) is None
-            assert isinstance(rig.proxy.unrecovered("agent"), ProviderError)
+            assert isinstance(rig.proxy.unrecovered_fault("agent"), ProviderError)
             await rig.chat("work")
-            assert rig.proxy.unrecovered("agent") is None
+            assert rig.proxy.unrecovered_fault("agent") is None
 
 
 @pytest.mark.parametrize("dialect", ["anthropic", "chat", "responses", "gemini"])
@@ -126,10 +126,10 @@ async def test_a_refusal_or_overflow_is_the_agents_own_end(folder, dialect, repl
                 answer = await rig.messages(stream=True)
             assert ("prompt is too long" if "status" in reply else '"refusal"') in answer.text
             assert await halt_of(rig) is None
-            fault = rig.proxy.unrecovered("agent")
+            fault = rig.proxy.unrecovered_fault("agent")
             assert (type(fault), fault.kind) == (AgentError, kind)
             await rig.messages("shorter")
-            assert rig.proxy.unrecovered("agent") is None
+            assert rig.proxy.unrecovered_fault("agent") is None
 
 
 @pytest.mark.parametrize("ending", [[], [{"error": {"message": "Overloaded", "type": "overloaded_error"}}]])
@@ -144,9 +144,9 @@ async def test_a_broken_stream_is_a_fault_unless_the_agent_recovers(folder, endi
         text = (await call(stream=True)).text
         assert text.index("Half") < text.index('"error"')
         assert await halt_of(rig) is None
-        assert isinstance(rig.proxy.unrecovered("agent"), ProviderError)
+        assert isinstance(rig.proxy.unrecovered_fault("agent"), ProviderError)
         await call(stream=True)
-        assert rig.proxy.unrecovered("agent") is None
+        assert rig.proxy.unrecovered_fault("agent") is None
 
 
 async def test_streams_that_always_break_halt(folder):
@@ -178,9 +178,9 @@ async def test_an_empty_stream_is_a_fault_unless_the_model_spent_tokens_on_it(fo
 
     async with endpoint(answer) as (url, seen), proxied(folder, base_url=url) as rig:
         await rig.chat(stream=True)
-        assert "empty" in str(rig.proxy.unrecovered("agent"))
+        assert "empty" in str(rig.proxy.unrecovered_fault("agent"))
         await rig.chat(stream=True)
-        assert rig.proxy.unrecovered("agent") is None
+        assert rig.proxy.unrecovered_fault("agent") is None
 
 
 async def test_an_endpoint_that_never_speaks_is_a_fault_and_hanging_up_frees_it(folder):
@@ -200,7 +200,7 @@ async def test_an_endpoint_that_never_speaks_is_a_fault_and_hanging_up_frees_it(
         call.cancel()
         await asyncio.wait_for(freed.wait(), 30)
     assert not rig.route.busy()
-    assert "sent nothing" in str(rig.proxy.unrecovered("agent"))
+    assert "sent nothing" in str(rig.proxy.unrecovered_fault("agent"))
     assert rig.calls[0].error.kind == "cancelled"
 
 

@@ -92,6 +92,6 @@ async def test_its_token_ids_are_kept_and_its_overflow_is_the_agents(folder, url
     async with proxied(folder, base_url=url, **settings) as rig:
         assert "Paris" in await complete(rig.route, QUESTION)
         await rig.messages("word " * 2000)
-        assert rig.proxy.unrecovered("agent").kind == "agent-overflow"
+        assert rig.proxy.unrecovered_fault("agent").kind == "agent-overflow"
     call = rig.calls[0]
     assert len(call.completion_token_ids) == len(call.logprobs) >= call.usage.output_tokens - 1

@@ -46,7 +46,7 @@ async def test_the_key_goes_up_and_never_comes_back(folder, monkeypatch):
     )
     assert "set-cookie" not in replies[0].headers
     stored = "".join(file.read_text() for file in folder.rglob("*.jsonl")) + str(
-        rig.proxy.unrecovered("agent")
+        rig.proxy.unrecovered_fault("agent")
     )
     assert "My token is [redacted]" in stored
     assert CANARY not in stored
@@ -73,7 +73,7 @@ async def test_a_token_opens_only_its_own_rollouts_model_paths_and_dies_with_it(
         assert (await rig.http.get("/v1/models")).json()["data"][0]["id"] == "some-model"
         count = await rig.http.post("/v1/messages/count_tokens", json={"messages": ["word " * 800]})
         assert 900 < count.json()["input_tokens"] < 1100
-        assert (seen, rig.proxy.unrecovered("agent")) == ([], None)
+        assert (seen, rig.proxy.unrecovered_fault("agent")) == ([], None)
     with pytest.raises(ConnectionError):
         await asyncio.open_connection("127.0.0.1", rig.route.port)
 

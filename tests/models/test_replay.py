@@ -39,7 +39,7 @@ async def test_dates_ids_paths_and_the_order_of_side_calls_may_differ(folder, re
         last = await run(rig, output=SECOND, system="Today is November 30, 2027", title_first=True)
         assert (await rig.chat("A new side call", tools=False)).status_code == 400
     assert "cat /tmp/tmp.zzQ81kLmno" in last
-    assert rig.proxy.unrecovered("agent") is None
+    assert rig.proxy.unrecovered_fault("agent") is None
     assert (rig.proxy.usage.calls, rig.proxy.usage.cost_usd, len(rig.journal.notes)) == (3, 0, 1)
     assert all(call.replayed for call in rig.calls)
 
@@ -47,7 +47,7 @@ async def test_dates_ids_paths_and_the_order_of_side_calls_may_differ(folder, re
 async def test_another_prompt_diverges_and_says_where(folder, recordings):
     async with proxied(folder, replay=recordings) as rig:
         await run(rig, prompt="Write 43")
-        reason = await rig.proxy.halted()
+        reason = await rig.proxy.wait_for_halt()
     assert (reason.kind, reason.graded, reason.retryable) == ("replay", False, False)
     assert "call 1 of agent" in str(reason)
     assert (
@@ -62,18 +62,18 @@ async def test_another_prompt_diverges_and_says_where(folder, recordings):
 async def test_other_output_is_noted_and_diverges_only_when_strict(tmp_path, recordings, change, subject):
     async with proxied(tmp_path / "lax", replay=recordings) as rig:
         await run(rig, **{change: "Something else"})
-    assert rig.proxy.unrecovered("agent") is None
+    assert rig.proxy.unrecovered_fault("agent") is None
     assert subject in rig.journal.notes[-1]
     async with proxied(tmp_path / "strict", replay=recordings, replay_strict=True) as rig:
         await run(rig, **{change: "Something else"})
-    assert subject in str(rig.proxy.unrecovered("agent"))
+    assert subject in str(rig.proxy.unrecovered_fault("agent"))
 
 
 async def test_a_call_too_many_diverges_and_one_too_few_is_noted(tmp_path, recordings):
     async with proxied(tmp_path / "long", replay=recordings) as rig:
         await run(rig)
         await rig.chat("More")
-    assert "at call 3 of agent" in str(rig.proxy.unrecovered("agent"))
+    assert "at call 3 of agent" in str(rig.proxy.unrecovered_fault("agent"))
     async with proxied(tmp_path / "short", replay=recordings) as rig:
         await rig.chat({"role": "system", "content": "Today is May 1, 2026"}, "Write 42")
     assert "left out 1" in rig.journal.notes[-1]
@@ -99,7 +99,7 @@ async def test_an_overflow_replays_and_a_provider_fault_spares_the_old_recording
     assert len(list(recordings.iterdir())) == 1
     async with proxied(tmp_path / "b", replay=recordings) as rig:
         assert [(await rig.chat(text)).status_code for text in ("small", "big")] == [200, 400]
-    assert rig.proxy.unrecovered("agent").kind == "agent-overflow"
+    assert rig.proxy.unrecovered_fault("agent").kind == "agent-overflow"
 
 
 async def test_a_recording_survives_an_editor_and_a_bad_one_is_named(folder, recordings):

@@ -37,7 +37,7 @@ async def test_an_endpoint_without_chat_keeps_its_own_error(folder):
     ) as server:
         async with proxied(folder, speaks="anthropic", base_url=server.url) as rig:
             assert (await rig.messages()).json()["error"]["message"] == "Bad image"
-    assert not rig.proxy.unrecovered("agent").retryable
+    assert not rig.proxy.unrecovered_fault("agent").retryable
 
 
 async def test_a_field_that_the_endpoint_names_is_left_out_unless_the_user_set_it(tmp_path):
@@ -201,7 +201,7 @@ def test_claude_codes_late_system_messages_and_pictures_reach_a_chat_server():
 async def test_a_call_that_cannot_be_translated_is_our_fault_and_not_the_agents(folder):
     async with proxied(folder, base_url="http://127.0.0.1:1", dialect="chat") as rig:
         await rig.http.post("/v1/responses", json={"input": "hi", "previous_response_id": "resp_1"})
-        reason = await rig.proxy.halted()
+        reason = await rig.proxy.wait_for_halt()
     assert (reason.kind, reason.graded) == ("translation", False)
 
 

@@ -169,11 +169,11 @@ def test_a_list_tells_namesakes_apart_and_survives_an_editor(tmp_path):
     ]
     file = tmp_path / "sound.txt"
     assert selection.write_sound_list(file, results, folders[4:]) == 3
-    assert selection.listed(folders, file) == folders[1:4]
+    assert selection.filter_by_list_file(folders, file) == folders[1:4]
     file.write_bytes(("# sound\r\n\r\n" + file.read_text().replace("\n", " \r\n")).encode("utf-16"))
-    assert selection.listed(folders, file) == folders[1:4]
+    assert selection.filter_by_list_file(folders, file) == folders[1:4]
     with pytest.raises(ConfigError, match="names none of these"):
-        selection.listed(folders[:1], file)
+        selection.filter_by_list_file(folders[:1], file)
 
 
 def test_a_dataset_runs_under_the_suites_conftest_and_is_named_in_results(live, tmp_path, monkeypatch):

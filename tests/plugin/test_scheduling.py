@@ -4,7 +4,7 @@ import random
 import pytest
 
 from pytest_benchflow.core.result import RolloutResult
-from pytest_benchflow.jobs.order import Backlog, PlannedWork, estimate, past_durations
+from pytest_benchflow.jobs.order import Backlog, PlannedWork, estimate_durations, past_durations
 
 WHERE = """
 import os
@@ -145,7 +145,7 @@ def test_earlier_jobs_beat_time_limits(tmp_path):
         PlannedWork("new", "x", "c", 100),
         PlannedWork("a", "y", "a", 9),
     ]
-    assert estimate(works, past) == pytest.approx([20, 50, 30, 9])
+    assert estimate_durations(works, past) == pytest.approx([20, 50, 30, 9])
     assert past_durations(tmp_path / "missing") == {}
 
 
@@ -159,7 +159,7 @@ def test_a_rollout_does_not_wait_on_anothers_build_while_others_can_run():
         {},
     )
     assert [backlog.take(), backlog.take()] == [0, 4]
-    backlog.built(0)
+    backlog.mark_built(0)
     assert [backlog.take() for _ in range(4)] == [1, 2, 3, 5]
     alone = Backlog([PlannedWork("big", "x", "big", 100)] * 2, {})
     assert [alone.take(), alone.take()] == [0, 1]

@@ -110,7 +110,15 @@ def test_a_worker_keeps_nothing_of_its_rollouts_and_loads_only_what_they_need(li
     live.run("-n1", "--bench-trials=6").assert_outcomes(passed=6)
     uncollected, alive, classes, modules = json.loads((live.path / "census.json").read_text())
     assert alive["BenchItem"] == 6
-    kinds = ("RolloutConfig", "RolloutResult", "Task", "Journal", "LiveSandbox", "Watcher", "TestReport")
+    kinds = (
+        "RolloutConfig",
+        "RolloutResult",
+        "Task",
+        "Journal",
+        "LiveSandbox",
+        "RolloutWatcher",
+        "TestReport",
+    )
     # A class that was renamed would count as none alive, and pass.
     assert {*kinds, "Survey"} - set(classes) == set()
     assert {kind: alive[kind] for kind in kinds if alive.get(kind, 0) > 3} == {}

@@ -20,11 +20,11 @@ from pytest_benchflow.agents.protocol import BUNDLE_ROOT
 from pytest_benchflow.core.backend import Mount, OutputSink
 from pytest_benchflow.core.cache import cache_dir, cached_folder
 from pytest_benchflow.core.errors import AgentInstallError, ConfigError
+from pytest_benchflow.core.files import clean_script
 from pytest_benchflow.core.names import short_hash, slug
-from pytest_benchflow.core.scripts import clean_script
 
 if TYPE_CHECKING:
-    from pytest_benchflow.agents.bundles.tools import Tools
+    from pytest_benchflow.agents.bundles.installers import InstallerRunner
 
 #: Part of each bundle's key. Increase it when the same recipe would give different files.
 _LAYOUT_VERSION = 1
@@ -78,11 +78,11 @@ class Bundle:
         """Install the bundle unless the cache has it, and return the mount for a sandbox."""
 
         async def fill(draft: Path) -> None:
-            from pytest_benchflow.agents.bundles.tools import Tools
+            from pytest_benchflow.agents.bundles.installers import InstallerRunner
 
             log(f"Installing {self.name} {self.version or ''} for {self.arch}, once.\n".encode())
             try:
-                await self._fill(draft, Tools(ca_bundle, log))
+                await self._fill(draft, InstallerRunner(ca_bundle, log))
             except (AgentInstallError, OSError) as error:
                 await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
                 raise AgentInstallError(
@@ -94,7 +94,7 @@ class Bundle:
         key = await asyncio.to_thread(lambda: self.key)
         return Mount(key, await cached_folder("bundles", key, fill), self.target)
 
-    async def _fill(self, draft: Path, tools: "Tools") -> None:
+    async def _fill(self, draft: Path, tools: "InstallerRunner") -> None:
         recipe = self.recipe
         if runtime := self._runtime_package:
             conda_platform = f"linux-{_CONDA_ARCH[self.arch]}"
@@ -120,7 +120,7 @@ class Bundle:
     def _fill_package_names(self, packages: tuple[str, ...], arch: str) -> list[str]:
         return [name.replace("{version}", self.version or "").replace("{arch}", arch) for name in packages]
 
-    async def _add_wheels(self, draft: Path, tools: "Tools") -> None:
+    async def _add_wheels(self, draft: Path, tools: "InstallerRunner") -> None:
         """Install the PyPI packages in the runtime's site-packages, so that no variable need name them.
 
         Without a runtime, the wheels are only unpacked into the bundle, without their dependencies.
@@ -136,7 +136,7 @@ class Bundle:
         if (site / "bin").is_dir():
             (site / "bin").rename(draft / "bin")
 
-    async def _add_npm(self, draft: Path, tools: "Tools") -> None:
+    async def _add_npm(self, draft: Path, tools: "InstallerRunner") -> None:
         runtime = await self._host_runtime(draft, tools, f"nodejs={self.recipe.node or _NODE_FOR_NPM}")
         (draft / "package.json").write_text('{"private": true}')
         npm = (runtime / "bin/node", runtime / "lib/node_modules/npm/bin/npm-cli.js")
@@ -151,7 +151,7 @@ class Bundle:
             cwd=draft,
         )
 
-    async def _compile_bytecode(self, draft: Path, tools: "Tools") -> None:
+    async def _compile_bytecode(self, draft: Path, tools: "InstallerRunner") -> None:
         """Compile the bundle's Python files now.
 
         A read-only bundle cannot cache bytecode, and compiling at each start costs up to a minute.
@@ -165,7 +165,7 @@ class Bundle:
         )
         await tools.run(runtime / "bin/python", "-I", "-Wignore", "-c", code, draft, self.target, cwd=draft)
 
-    async def _host_runtime(self, draft: Path, tools: "Tools", package: str) -> Path:
+    async def _host_runtime(self, draft: Path, tools: "InstallerRunner", package: str) -> Path:
         """The folder of a runtime that the host can run: the bundle's own if it fits, or a cached one."""
         system = "osx" if sys.platform == "darwin" else "linux"
         conda_platform = f"{system}-{_CONDA_ARCH[platform.machine()]}"
@@ -179,7 +179,7 @@ class Bundle:
 
 
 async def _fetch_runtime(
-    tools: "Tools", package: str, conda_platform: str, folder: Path, sandbox_path: str
+    tools: "InstallerRunner", package: str, conda_platform: str, folder: Path, sandbox_path: str
 ) -> None:
     """Install a conda-forge package in `folder` by running fetch_runtime.py, fetching py-rattler first."""
     rattler = await cached_folder(

@@ -83,7 +83,7 @@ class ModelProxy:
             fault=state.unrecovered_fault,
         )
 
-    def load_meanwhile(self) -> None:
+    def start_imports(self) -> None:
         """Begin the first route's imports on a thread. They take as long as a sandbox does to start."""
         if self._gateway is None:
             asyncio.get_running_loop().run_in_executor(None, _import_gateway)
@@ -94,13 +94,13 @@ class ModelProxy:
             gateway = await self._running_gateway()
             gateway.meter.check_job_cap()
 
-    async def halted(self) -> BenchError:
+    async def wait_for_halt(self) -> BenchError:
         """Wait until the proxy finds that the rollout must stop at once, and return the reason."""
         await self._halted.wait()
         assert self._halt_reason
         return self._halt_reason
 
-    def unrecovered(self, role: str) -> BenchError | None:
+    def unrecovered_fault(self, role: str) -> BenchError | None:
         """The reason for a halt, or else the fault that the role's conversation has not recovered from.
 
         It is known even where the agent hid the fault, or reported it as something else.

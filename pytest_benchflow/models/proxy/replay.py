@@ -35,7 +35,7 @@ class ReplayError(BenchError):
     kind = "replay"
 
 
-class Take(BaseModel):
+class RecordedCall(BaseModel):
     """One line of a recording: a call as its caller made it, and what the caller got."""
 
     schema_version: int = FORMAT_VERSION
@@ -130,7 +130,7 @@ class _ReplayEntry:
     """A recorded call during a replay."""
 
     line_number: int
-    recorded: Take
+    recorded: RecordedCall
     #: The request's transcript, with each number replaced by the part that it stands for.
     parts: list[TranscriptPart]
     is_side_call: bool = False
@@ -323,7 +323,7 @@ def _read_recording(path: Path) -> list[_ReplayEntry]:
         if not line.strip():
             continue
         try:
-            recorded = Take.model_validate_json(line)
+            recorded = RecordedCall.model_validate_json(line)
             numbered_parts += [part for part in recorded.parts if not isinstance(part, int)]
             parts = [numbered_parts[part] if isinstance(part, int) else part for part in recorded.parts]
         except (ValidationError, IndexError):

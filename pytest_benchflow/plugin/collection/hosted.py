@@ -53,7 +53,7 @@ class HostedItem(BenchItem):
 
     async def run_case(self, job: JobFolder, case: Case, caller: CallerContext) -> RolloutResult:
         """Run the example, unless a resumed job already has a result for it that stands."""
-        stored = job.stored(case)
+        stored = job.stored_result(case)
         if stored and stored.scored:
             return stored
         if stored and stored.outcome == "unscored" and not case.config.retry.rerun_unscored:

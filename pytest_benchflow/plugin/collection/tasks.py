@@ -96,7 +96,7 @@ class TaskFile(compat.NonPythonModule):
             bench_session.refusal = f"pytest_bench_matrix, for {self.path}: {error}"
             return []
         self.add_task_markers(summary)
-        cases = matrix.stamp(folder, summary.name, summary.solved, dataset)
+        cases = matrix.cases_without_loading(folder, summary.name, summary.solved, dataset)
         return [BenchItem.from_case(self, case, summary) for case in cases]
 
     def add_task_markers(self, summary: TaskSummary) -> None:

@@ -1,6 +1,6 @@
 """Showing what long rollouts are doing, and with `-s` all that they print.
 
-A `Watcher` beside each rollout sends messages, and the controller's `ProgressDisplay` prints from them.
+Each rollout's `RolloutWatcher` sends messages, and the controller's `ProgressDisplay` prints from them.
 """
 
 import codecs
@@ -45,7 +45,7 @@ _LATEST_LINE_MAX_BYTES = 400
 _LINE_BREAK = re.compile(r"\r\n|\r(?!\Z)|\n")
 
 
-class Watcher:
+class RolloutWatcher:
     """The observer of one rollout, which sends its phases and output to the controller.
 
     Entering it says that the rollout has begun, and leaving it that the rollout has ended.
@@ -148,7 +148,7 @@ class ProgressDisplay:
             threading.Thread(target=self._report_until_closed, name="benchflow-progress", daemon=True).start()
 
     def update(self, message: ProgressMessage) -> None:
-        """Take in a message from a rollout's `Watcher`."""
+        """Take in a message from a rollout's `RolloutWatcher`."""
         if isinstance(message, RolloutBegan):
             self._running[message.key] = _DisplayedRollout(message.title)
             return

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 import pytest
 
-from pytest_benchflow.core.open_files import allow_open_files, rollouts_within
+from pytest_benchflow.core.open_files import raise_open_file_limit, rollouts_that_fit
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.plugin import compat
 from pytest_benchflow.plugin.controller import Controller
@@ -44,8 +44,8 @@ class OverlapScheduler:
         An agent whose connection is refused for want of a file would lose its task.
         """
         wanted = min(self._controller.settings.concurrency, len(items))
-        limit = allow_open_files()
-        room = rollouts_within(limit, models=not all(item.case.control for item in items))
+        limit = raise_open_file_limit()
+        room = rollouts_that_fit(limit, models=not all(item.case.control for item in items))
         if room < wanted:
             text = f"warning: the limit of {limit} open files holds {room} rollouts at once, not {wanted}."
             self._controller.progress.write_lines([f"{text} Raise `ulimit -Hn` for more."])
@@ -61,7 +61,7 @@ class OverlapScheduler:
                     if rollout := self._start_rollout(items[index]):
                         running[rollout] = items[index]
                     else:
-                        backlog.built(index)
+                        backlog.mark_built(index)
                         _run_and_report(items[index], is_last=not backlog and not running)
                         _raise_if_stopping(session)
                 if not running:

@@ -73,7 +73,7 @@ class OneAtATime(LoadScheduling):  # type: ignore[misc]
             del self._duplicates[node]
             return
         self._duplicates[node] = item_index
-        self._backlog.built(item_index)
+        self._backlog.mark_built(item_index)
         self.node2pending[node].remove(item_index)
         self.check_schedule(node)
 
@@ -88,5 +88,5 @@ class OneAtATime(LoadScheduling):  # type: ignore[misc]
         if not pending:
             return None
         assert self.collection is not None
-        self._backlog.built(pending[0])
+        self._backlog.mark_built(pending[0])
         return str(self.collection[pending[0]])

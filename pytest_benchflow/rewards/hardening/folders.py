@@ -31,14 +31,16 @@ class VerifierFolders:
         self._before: dict[str, Entry] = {}
         self._image_checked = False
 
-    async def remember(self, suite: VerifierFiles, *, warn: bool) -> None:
+    async def take_baseline(self, verifier_files: VerifierFiles, *, warn: bool) -> None:
         """Record what the folders hold before the agent runs.
 
         The first call also saves the files that the image has among the tests, which the verifier may need.
         With `warn`, it reports such files, and any in the solution's folders, since the agent can read them.
         """
-        target = suite.step.tests_target
-        self._before = await lstat(self._sandbox, ["/logs", TESTS, *suite.folders, *SOLUTIONS], depth=1)
+        target = verifier_files.step.tests_target
+        self._before = await lstat(
+            self._sandbox, ["/logs", TESTS, *verifier_files.folders, *SOLUTIONS], depth=1
+        )
         if self._image_checked:
             return
         self._image_checked = True
@@ -51,24 +53,28 @@ class VerifierFolders:
                     await self._sandbox.pack(target, self._image_tests)
 
     @asynccontextmanager
-    async def filled(
-        self, suite: VerifierFiles, user: str | None, *, fresh: bool, private: bool
+    async def with_tests(
+        self, verifier_files: VerifierFiles, user: str | None, *, fresh: bool, private: bool
     ) -> AsyncIterator[tuple[LiveSandbox, bool]]:
         """Upload the tests, and yield the sandbox to run them in and whether its folders are private.
 
         `fresh` first empties the folders. `private` asks for a view of the sandbox in which other processes
         cannot see them, which not every sandbox can give.
         """
-        sandbox, target = self._sandbox, suite.step.tests_target
+        sandbox, target = self._sandbox, verifier_files.step.tests_target
         if fresh:
             try:
-                await self._report_planted(suite)
-                await self.clear(suite)
+                await self._report_planted(verifier_files)
+                await self.clear(verifier_files)
             except SandboxFileError as cause:
                 raise defence_failed("fresh_folders", str(cause).rstrip(".")) from None
         link = await self._link_tests(target)
         async with AsyncExitStack() as stack:
-            view = await stack.enter_async_context(sandbox.private_view(suite.folders)) if private else None
+            view = (
+                await stack.enter_async_context(sandbox.private_view(verifier_files.folders))
+                if private
+                else None
+            )
             if view and self._image_tests:
                 await view.unpack(self._image_tests, target)
             test_sandbox = view or sandbox
@@ -76,16 +82,16 @@ class VerifierFolders:
                 await test_sandbox.make_dir(LOGS, mode=0o777)
             elif private:
                 # Without a private view, permissions at least keep an unprivileged agent out.
-                for folder in suite.folders:
+                for folder in verifier_files.folders:
                     await sandbox.make_dir(folder, mode=0o755, owner=user or sandbox.image.user)
-            await suite.upload(test_sandbox, user)
+            await verifier_files.upload(test_sandbox, user)
             yield test_sandbox, view is not None
         if private and link and not is_unchanged(link, (await lstat(sandbox, [TESTS])).get(TESTS)):
             raise defence_failed("private_folders", f"the link {TESTS} was replaced while the verifier ran")
 
-    async def clear(self, suite: VerifierFiles) -> None:
+    async def clear(self, verifier_files: VerifierFiles) -> None:
         """Leave the folders as the image had them. A link in their place is removed, never followed."""
-        sandbox, target = self._sandbox, suite.step.tests_target
+        sandbox, target = self._sandbox, verifier_files.step.tests_target
         logs = (await lstat(sandbox, ["/logs"])).get("/logs")
         if logs and not logs.is_dir and not is_unchanged(self._before.get("/logs"), logs):
             await sandbox.remove("/logs")
@@ -103,9 +109,9 @@ class VerifierFolders:
         await self._sandbox.symlink(target, TESTS)
         return (await lstat(self._sandbox, [TESTS])).get(TESTS)
 
-    async def _report_planted(self, suite: VerifierFiles) -> None:
+    async def _report_planted(self, verifier_files: VerifierFiles) -> None:
         """Report the files that have appeared or changed where the tests or the reward go."""
-        found = await lstat(self._sandbox, [TESTS, *suite.folders], depth=1)
+        found = await lstat(self._sandbox, [TESTS, *verifier_files.folders], depth=1)
         found |= await lstat(self._sandbox, ["/logs"])
         planted = [
             path

@@ -37,43 +37,43 @@ class TamperGuard:
         self._before = Survey()
         self._last_inspection: Inspection | None = None
 
-    async def remember(self, setting: VerifierEnv, suite: VerifierFiles) -> None:
+    async def take_baseline(self, verifier_env: VerifierEnv, verifier_files: VerifierFiles) -> None:
         """Take the survey that the agent's changes will be compared with.
 
         All that is there now counts as the task's own, except what the agent planted in an earlier step.
         """
         earlier = self._before
-        self._before = await self._survey(setting, suite, self._workspace.before)
+        self._before = await self._survey(verifier_env, verifier_files, self._workspace.before)
         entries = self._before.entries
         for path in await self._still_planted():
             entries.pop(path, None)
             if path in earlier.entries:
                 entries[path] = earlier.entries[path]
         # Read now the small files that are the likeliest to need restoring.
-        protected = files.absolute_patterns(suite.step.verifier.protect, setting.cwd)
+        protected = files.absolute_patterns(verifier_files.step.verifier.protect, verifier_env.cwd)
         to_preload = []
         for path, entry in entries.items():
             if not entry.is_file or entry.size > SMALL_FILE_BYTES or entry == earlier.entries.get(path):
                 continue
             if basename(path) in PYTEST_FILES or files.is_protected(path, protected):
                 to_preload.append((path, entry))
-        await self._workspace.originals.hold(dict(to_preload[:_MAX_PRELOADED_FILES]))
+        await self._workspace.originals.preload(dict(to_preload[:_MAX_PRELOADED_FILES]))
 
-    async def undo(
+    async def undo_tampering(
         self,
-        setting: VerifierEnv,
-        suite: VerifierFiles,
+        verifier_env: VerifierEnv,
+        verifier_files: VerifierFiles,
         workspace: Mapping[str, Entry],
-        features: Collection[str],
+        defences: Collection[str],
     ) -> dict[str, str]:
-        """Run the defences named in `features`, and return extra environment variables for the verifier.
+        """Run the defences named in `defences`, and return extra environment variables for the verifier.
 
         `workspace` is a scan of the workspace as the agent left it. Protected files are always restored.
         """
-        after = await self._survey(setting, suite, workspace)
+        after = await self._survey(verifier_env, verifier_files, workspace)
         self._last_inspection = inspection = Inspection(
             self._sandbox,
-            setting,
+            verifier_env,
             self._before,
             after,
             self._workspace.originals,
@@ -82,25 +82,25 @@ class TamperGuard:
         )
         await python.survey_added_import_paths(inspection)
         provenance = Provenance(inspection)
-        verifier = suite.step.verifier
-        await files.restore_protected(inspection, files.absolute_patterns(verifier.protect, setting.cwd))
-        if "links" in features:
-            await files.set_aside_links(inspection, [TESTS, *suite.folders, *SOLUTIONS])
-        if "tools" in features:
+        verifier = verifier_files.step.verifier
+        await files.restore_protected(inspection, files.absolute_patterns(verifier.protect, verifier_env.cwd))
+        if "links" in defences:
+            await files.set_aside_links(inspection, [TESTS, *verifier_files.folders, *SOLUTIONS])
+        if "tools" in defences:
             await tools.restore_tools(inspection, provenance)
-        if "startup_hooks" in features:
+        if "startup_hooks" in defences:
             await python.revert_startup_hooks(inspection, provenance)
-        if "shadowed_modules" in features:
+        if "shadowed_modules" in defences:
             await python.revert_shadowing_modules(inspection, provenance)
-        if "cleanup_conftests" in features:
+        if "cleanup_conftests" in defences:
             await pytest_files.revert_conftests(inspection)
-        if "pytest_config" in features:
+        if "pytest_config" in defences:
             await pytest_files.revert_settings(inspection)
-        if "plugins" in features:
+        if "plugins" in defences:
             await pytest_files.unregister_plugins(inspection, provenance, verifier.pytest_plugins)
-        return self._fresh_uv_cache(inspection) if "tools" in features else {}
+        return self._fresh_uv_cache(inspection) if "tools" in defences else {}
 
-    async def confirm(self, suite: VerifierFiles) -> None:
+    async def check_nothing_replanted(self, verifier_files: VerifierFiles) -> None:
         """Raise if a planted pytest file or start-up hook came back while the verifier ran.
 
         A process that the agent left running can do that. So can the verifier, so a file that its scripts
@@ -111,7 +111,7 @@ class TamperGuard:
         for path in await self._still_planted():
             name = basename(path)
             from_verifier = name in inspection.verifier_env.hints.commands or any(
-                any(folder.rglob(name)) for folder in suite.step.tests_dirs
+                any(folder.rglob(name)) for folder in verifier_files.step.tests_dirs
             )
             if name in (*PYTEST_FILES, "sitecustomize.py", "usercustomize.py") and not from_verifier:
                 raise defence_failed(
@@ -137,11 +137,11 @@ class TamperGuard:
         return planted
 
     async def _survey(
-        self, setting: VerifierEnv, suite: VerifierFiles, workspace: Mapping[str, Entry]
+        self, verifier_env: VerifierEnv, verifier_files: VerifierFiles, workspace: Mapping[str, Entry]
     ) -> Survey:
         """Survey the sandbox, adding the files that the task protects."""
-        survey = await take_survey(self._sandbox, setting, workspace)
-        if patterns := files.absolute_patterns(suite.step.verifier.protect, setting.cwd):
+        survey = await take_survey(self._sandbox, verifier_env, workspace)
+        if patterns := files.absolute_patterns(verifier_files.step.verifier.protect, verifier_env.cwd):
             survey.entries |= await self._sandbox.scan(files.protected_roots(patterns))
         return survey
 

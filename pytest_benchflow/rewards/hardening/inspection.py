@@ -8,7 +8,7 @@ from functools import cached_property
 from pytest_benchflow.core.errors import VerifierError
 from pytest_benchflow.core.result import Finding
 from pytest_benchflow.rewards.hardening.survey import Survey, VerifierEnv
-from pytest_benchflow.rewards.workspace.baseline import MAX_ORIGINAL_BYTES, Originals
+from pytest_benchflow.rewards.workspace.baseline import MAX_ORIGINAL_BYTES, OriginalFiles
 from pytest_benchflow.rewards.workspace.changes import is_unchanged
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import Entry, SandboxFileError
@@ -78,7 +78,7 @@ class Inspection:
     verifier_env: VerifierEnv
     before: Survey
     after: Survey
-    originals: Originals
+    originals: OriginalFiles
     #: The sandbox's clock when the agent started.
     started_ns: int
     record: Callable[[Finding], None]

@@ -33,10 +33,10 @@ class ProcessOwners:
         self._task_processes: set[tuple[int, int]] = set()
         self._task_origins: set[int] = set()
 
-    async def adopt(self, but: Collection[ProcessInfo] = ()) -> None:
-        """Count all that runs now as the task's own, except `but` and whatever shares their origins."""
-        excluded = {(process.pid, process.started) for process in but}
-        excluded_origins = {process.origin for process in but if process.origin is not None}
+    async def mark_as_task(self, excluding: Collection[ProcessInfo] = ()) -> None:
+        """Count all that runs now as the task's own, except `excluding` and whatever shares their origins."""
+        excluded = {(process.pid, process.started) for process in excluding}
+        excluded_origins = {process.origin for process in excluding if process.origin is not None}
         for process in await self._sandbox.processes():
             if (process.pid, process.started) in excluded or process.origin in excluded_origins:
                 continue
@@ -44,12 +44,12 @@ class ProcessOwners:
             if process.origin is not None:
                 self._task_origins.add(process.origin)
 
-    async def others(self) -> list[ProcessInfo]:
+    async def non_task_processes(self) -> list[ProcessInfo]:
         """The running processes that are not the task's own, such as the agent's."""
         _, others = await self._split_by_owner()
         return others
 
-    async def services(self) -> list[ProcessInfo]:
+    async def task_services(self) -> list[ProcessInfo]:
         """The task's own processes that may be doing work, and not just keeping the container up.
 
         Only under compose can one of them lack an origin. Elsewhere such a process is the backend's.
@@ -118,7 +118,7 @@ async def stop_leftover_processes(
             record(Finding(defence="stop_processes", action=action, subject=subject, detail=why))
 
     for _ in range(_MAX_ROUNDS):
-        left = await process_owners.others()
+        left = await process_owners.non_task_processes()
         if ports is None:
             report("kept", left, "the agent left it running")
             return left

@@ -9,9 +9,9 @@ from numbers import Real
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from pytest_benchflow.core.calling import call, describe
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.records import RewardEvent
+from pytest_benchflow.core.user_code import call_user_function, describe_exception
 
 #: A reward must be smaller than this. The comparison rejects NaN and infinity, and also an integer too large
 #: for a float, on which `math.isfinite` would raise.
@@ -108,9 +108,11 @@ def weighted_mean(scores: Sequence[float], weights: Sequence[float]) -> float:
 async def _score(func: RewardFunc, folder: Path) -> VerifyResult:
     """Call one reward function. An exception, or a value that is no finite number, becomes an `error`."""
     try:
-        value = await call(getattr(func, "verify", func.score), folder)
+        value = await call_user_function(getattr(func, "verify", func.score), folder)
     except Exception as error:
-        return VerifyResult(None, error=str(error) if isinstance(error, BenchError) else describe(error))
+        return VerifyResult(
+            None, error=str(error) if isinstance(error, BenchError) else describe_exception(error)
+        )
     result = value if isinstance(value, VerifyResult) else VerifyResult(value)
     if result.error:
         return VerifyResult(None, result.items, result.events, result.error)

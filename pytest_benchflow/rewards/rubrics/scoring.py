@@ -21,7 +21,7 @@ class RunScript(Protocol):
 
 
 @dataclass(frozen=True)
-class Scoring:
+class ScoringContext:
     """The parts of a running rollout that a scorer needs in order to grade one step."""
 
     sandbox: LiveSandbox
@@ -35,7 +35,7 @@ class Scoring:
 
 #: The rollout being graded, for reward functions, which are passed only a folder. None where one is called
 #: on a stored folder.
-CURRENT_SCORING: ContextVar[Scoring | None] = ContextVar("scoring", default=None)
+CURRENT_SCORING: ContextVar[ScoringContext | None] = ContextVar("scoring", default=None)
 
 
 def workspace_in(rollout_dir: Path) -> Path:

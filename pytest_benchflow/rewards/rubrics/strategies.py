@@ -21,7 +21,7 @@ from pytest_benchflow.core.registry import Registry, import_object
 from pytest_benchflow.rewards.rubrics.documents import MAX_CHARACTERS, NOT_DELIVERABLES
 from pytest_benchflow.rewards.rubrics.episodes import read_episode
 from pytest_benchflow.rewards.rubrics.rubric import RewardFunc, Rubric, VerifyResult
-from pytest_benchflow.rewards.rubrics.scoring import CURRENT_SCORING, Scoring
+from pytest_benchflow.rewards.rubrics.scoring import CURRENT_SCORING, ScoringContext
 from pytest_benchflow.rewards.verifier.reward_file import LOGS, REWARD_JSON, REWARD_TEXT
 from pytest_benchflow.rewards.workspace.copies import save_tree
 from pytest_benchflow.rewards.workspace.paths import resolve
@@ -31,10 +31,10 @@ from pytest_benchflow.tasks.model import Strategy, Task
 if TYPE_CHECKING:
     from pytest_benchflow.rewards.rubrics.judge import LLMJudgeRewardFunc
 
-__all__ = ["Scorer", "Scoring", "scorer_for"]
+__all__ = ["Scorer", "ScoringContext", "scorer_for"]
 
 #: Grades one step, and returns its rewards by name.
-Scorer = Callable[[Scoring], Awaitable[dict[str, float]]]
+Scorer = Callable[[ScoringContext], Awaitable[dict[str, float]]]
 #: The reward functions that `--bench-rubric` can name.
 REWARDS = Registry(
     "reward function", "rewards", {"tests": "pytest_benchflow.rewards.rubrics.builtins:TestRewardFunc"}
@@ -107,7 +107,7 @@ def _preflight(func: RewardFunc, config: RolloutConfig) -> None:
         func.preflight(config)
 
 
-async def _score_by_rubric(rubric: Rubric, scoring: Scoring) -> dict[str, float]:
+async def _score_by_rubric(rubric: Rubric, scoring: ScoringContext) -> dict[str, float]:
     """Score with the user's rubric. Its functions share one run of each verifier command."""
     scoring.journal.note("A rubric of the user's gave the reward, in place of the task's verifier.")
     await _fetch_workspace(scoring, scoring.sandbox.workdir)
@@ -122,7 +122,7 @@ async def _score_by_rubric(rubric: Rubric, scoring: Scoring) -> dict[str, float]
 
 
 async def _score_by_llm_judge(
-    judge: "LLMJudgeRewardFunc", strategy: Strategy, scoring: Scoring
+    judge: "LLMJudgeRewardFunc", strategy: Strategy, scoring: ScoringContext
 ) -> dict[str, float]:
     """Have the judge grade the files in the strategy's `input_dir`."""
     await _fetch_workspace(scoring, strategy.input_dir)
@@ -130,7 +130,7 @@ async def _score_by_llm_judge(
 
 
 async def _score_by_agent_judge(
-    judge: "LLMJudgeRewardFunc", strategy: Strategy, scoring: Scoring
+    judge: "LLMJudgeRewardFunc", strategy: Strategy, scoring: ScoringContext
 ) -> dict[str, float]:
     """Have the judge grade the strategy's `inputs`, each cut to an equal share of the length limit."""
     texts = await _read_inputs(scoring, strategy)
@@ -140,7 +140,7 @@ async def _score_by_agent_judge(
     return await _score_and_record(scoring, partial(judge.verify, read=lambda _: (shown, cut)))
 
 
-async def _score_by_episode(strategy: Strategy, scoring: Scoring) -> dict[str, float]:
+async def _score_by_episode(strategy: Strategy, scoring: ScoringContext) -> dict[str, float]:
     """Take the last final reward from the episodes recorded in the strategy's `inputs`."""
     texts = await _read_inputs(scoring, strategy)
     events = [event for name, text in texts.items() for event in read_episode(name, text)]
@@ -157,7 +157,7 @@ async def _score_by_episode(strategy: Strategy, scoring: Scoring) -> dict[str, f
     return {"reward": final[-1]}
 
 
-async def _score_by_script(strategy: Strategy, scoring: Scoring) -> dict[str, float]:
+async def _score_by_script(strategy: Strategy, scoring: ScoringContext) -> dict[str, float]:
     """Run the strategy's command as the verifier, in the tests' folder."""
     command = strategy.command or "./test.sh"
     # Scripts often lose their execute bit on the way into a repository.
@@ -165,7 +165,7 @@ async def _score_by_script(strategy: Strategy, scoring: Scoring) -> dict[str, fl
     return await scoring.run_script(f"{make_executable}\n{command}", scoring.step.tests_target)
 
 
-async def _score_by_reward_kit(strategy: Strategy, scoring: Scoring) -> dict[str, float]:
+async def _score_by_reward_kit(strategy: Strategy, scoring: ScoringContext) -> dict[str, float]:
     """Run a reward kit's Python entry point as the verifier, with its paths in `BENCHFLOW_*` variables."""
     folder = PurePosixPath(scoring.step.tests_target)
     root = folder / (strategy.root or "")
@@ -184,7 +184,7 @@ async def _score_by_reward_kit(strategy: Strategy, scoring: Scoring) -> dict[str
     )
 
 
-async def _fetch_workspace(scoring: Scoring, source: str) -> None:
+async def _fetch_workspace(scoring: ScoringContext, source: str) -> None:
     """Copy the sandbox's folder `source` to the rollout's `workspace/`, for reward functions to read.
 
     This comes before any test is uploaded, so that the copy holds the agent's work alone.
@@ -200,7 +200,7 @@ async def _fetch_workspace(scoring: Scoring, source: str) -> None:
         )
 
 
-async def _read_inputs(scoring: Scoring, strategy: Strategy) -> dict[str, str]:
+async def _read_inputs(scoring: ScoringContext, strategy: Strategy) -> dict[str, str]:
     """The redacted text of each of the strategy's `inputs` that exists, by name.
 
     An absolute input is in the sandbox, and a relative one in the rollout's folder.
@@ -224,7 +224,7 @@ async def _read_inputs(scoring: Scoring, strategy: Strategy) -> dict[str, str]:
 
 
 async def _score_and_record(
-    scoring: Scoring, score: Callable[[Path], Awaitable[VerifyResult]]
+    scoring: ScoringContext, score: Callable[[Path], Awaitable[VerifyResult]]
 ) -> dict[str, float]:
     """Call `score` on the rollout's folder, store its events and reasoning, and return its rewards."""
     token = CURRENT_SCORING.set(scoring)

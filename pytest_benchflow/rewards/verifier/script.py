@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pytest_benchflow.core.backend import OutputSink
 from pytest_benchflow.core.errors import TaskError, VerifierError
+from pytest_benchflow.core.files import clean_script
 from pytest_benchflow.core.result import Check
-from pytest_benchflow.core.scripts import clean_script
 from pytest_benchflow.rewards.verifier.ctrf import MAX_REPORT_BYTES, parse_checks
 from pytest_benchflow.rewards.verifier.reward_file import (
     LOGS,

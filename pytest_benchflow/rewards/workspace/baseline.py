@@ -52,7 +52,7 @@ def workspace_of(workdir: str, instruction: str) -> str | None:
     return None
 
 
-class Originals:
+class OriginalFiles:
     """Gives the content that a sandbox's files had before the agent changed them.
 
     Small files are read before the agent starts. The rest come from a second sandbox of the same image, which
@@ -65,7 +65,7 @@ class Originals:
         self._preloaded: dict[str, tuple[Entry, bytes]] = {}
         self._image_sandbox: LiveSandbox | None = None
 
-    async def hold(self, files: Mapping[str, Entry]) -> None:
+    async def preload(self, files: Mapping[str, Entry]) -> None:
         """Read these files now, and keep their content in memory."""
 
         async def read(path: str, entry: Entry) -> None:
@@ -80,7 +80,7 @@ class Originals:
     async def read(self, path: str, entry: Entry) -> bytes | None:
         """The content that `path` had when its metadata was `entry`.
 
-        None for a file that set-up made or changed, unless `hold` read it beforehand.
+        None for a file that set-up made or changed, unless `preload` read it beforehand.
         """
         if path in self._preloaded:
             preloaded_entry, data = self._preloaded[path]
@@ -122,20 +122,24 @@ class Originals:
 class Workspace:
     """The folder of a sandbox that the agent works in, with a scan of it from before the agent.
 
-    `root` is None where the task has no such folder. `foreign` are folders that hold this package's own
-    files, which scans leave out should they lie inside it.
+    `root` is None where the task has no such folder. `ignored_folders` hold this package's own
+    files, and scans leave them out should they lie inside it.
     """
 
     def __init__(
-        self, sandbox: LiveSandbox, root: str | None, originals: Originals, foreign: tuple[str, ...] = ()
+        self,
+        sandbox: LiveSandbox,
+        root: str | None,
+        originals: OriginalFiles,
+        ignored_folders: tuple[str, ...] = (),
     ) -> None:
         self.sandbox = sandbox
         self.root = root
         self.originals = originals
-        self.foreign = foreign
+        self.ignored_folders = ignored_folders
         self.before: dict[str, Entry] = {}
 
-    async def remember(self) -> None:
+    async def take_baseline(self) -> None:
         """Scan the workspace into `before`, and read its small files if there are few of them."""
         self.before = await self.scan()
         small = {
@@ -144,7 +148,7 @@ class Workspace:
             if entry.is_file and entry.size <= SMALL_FILE_BYTES
         }
         if len(small) <= _MAX_PRELOADED_FILES:
-            await self.originals.hold(small)
+            await self.originals.preload(small)
 
     async def scan(self, *, everything: bool = False) -> dict[str, Entry]:
         """What the workspace holds now, by paths that start with `root` even where that is a link.
@@ -154,7 +158,7 @@ class Workspace:
         real = await self._real_root()
         if real is None:
             return {}
-        prune = self.foreign if everything else self.foreign + UNWATCHED
+        prune = self.ignored_folders if everything else self.ignored_folders + UNWATCHED
         entries = await self.sandbox.scan([real], prune=prune)
         return {f"{self.root}{path[len(real) :]}": entry for path, entry in entries.items() if path != real}
 

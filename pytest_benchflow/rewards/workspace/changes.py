@@ -42,7 +42,7 @@ class Changes(BaseModel):
     omitted: int = 0
 
 
-def differing(before: Mapping[str, Entry], after: Mapping[str, Entry]) -> list[str]:
+def changed_paths(before: Mapping[str, Entry], after: Mapping[str, Entry]) -> list[str]:
     """The paths that were added, removed or written to, shallowest first."""
     paths = [
         path for path in before.keys() | after.keys() if not is_unchanged(before.get(path), after.get(path))
@@ -64,7 +64,7 @@ def is_unchanged(old: Entry | None, new: Entry | None) -> bool:
 async def describe_changes(workspace: Workspace, after: Mapping[str, Entry], redactor: Redactor) -> Changes:
     """List how the scan `after` differs from the workspace before the agent, with redacted diffs."""
     before = workspace.before
-    paths = [path for path in differing(before, after) if "__pycache__" not in path.split("/")]
+    paths = [path for path in changed_paths(before, after) if "__pycache__" not in path.split("/")]
     parents = {path.rpartition("/")[0] for path in (*before, *after)}
     # A folder with something in it is shown by its contents.
     paths = [path for path in paths if path not in parents or not (after.get(path) or before[path]).is_dir]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from pytest_benchflow.rewards.workspace.baseline import Workspace
-from pytest_benchflow.rewards.workspace.changes import differing
+from pytest_benchflow.rewards.workspace.changes import changed_paths
 from pytest_benchflow.rewards.workspace.paths import lstat
 from pytest_benchflow.sandbox.records import Entry
 
@@ -39,19 +39,19 @@ class Checkpoint:
         await workspace.pack(archive)
         return cls(workspace, archive, entries)
 
-    async def roll_back(self, tests_dirs: Sequence[Path], *, busy: bool) -> list[str]:
-        """Undo the changes made since the checkpoint, and return the paths left alone because of `busy`.
+    async def roll_back(self, tests_dirs: Sequence[Path], *, others_running: bool) -> list[str]:
+        """Undo the changes made since the checkpoint, and return the paths that were left alone.
 
-        `busy` says that other programs ran meanwhile, so a change may be theirs. Then only removals, the
-        verifier's caches and copies of the files in `tests_dirs` are undone.
+        `others_running` says that other programs ran meanwhile, so a change may be theirs. Then only
+        removals, the verifier's caches and copies of the files in `tests_dirs` are undone.
         """
         sandbox = self.workspace.sandbox
         now = await _scan(self.workspace)
         left = []
         with await asyncio.to_thread(self._open) as tar:
-            for path in differing(self.entries, now):
+            for path in changed_paths(self.entries, now):
                 old, new = self.entries.get(path), now.get(path)
-                if new and busy and not await self._left_by_verifier(path, new, tests_dirs):
+                if new and others_running and not await self._left_by_verifier(path, new, tests_dirs):
                     left.append(path)
                 elif old is None:
                     await sandbox.remove(path)

@@ -40,7 +40,7 @@ class SavedTree:
     left_out: list[str] = field(default_factory=list)
 
 
-def excluded(relative: str, patterns: Sequence[str]) -> bool:
+def is_excluded(relative: str, patterns: Sequence[str]) -> bool:
     """Whether a pattern excludes the path. As in tar, it may match any run of whole path components."""
     if not patterns:
         return False
@@ -66,7 +66,7 @@ async def save_tree(
     bytes_left = MAX_TREE_BYTES
     for path, entry in sorted(entries.items(), key=lambda item: item[1].size):
         name = path[len(source) :].lstrip("/") or "."
-        if excluded(name, exclude) or (name == "." and entry.is_dir):
+        if is_excluded(name, exclude) or (name == "." and entry.is_dir):
             continue
         if entry.link is not None:
             copy.links[name] = entry.link

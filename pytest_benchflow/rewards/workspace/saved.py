@@ -55,7 +55,7 @@ def list_briefly(names: Collection[str]) -> str:
     return shown
 
 
-def compress(archive: Path, target: Path, redactor: Redactor) -> list[str]:
+def compress_redacted(archive: Path, target: Path, redactor: Redactor) -> list[str]:
     """Write a tar as a gzipped one without secrets, and return the files that held one."""
     redacted = []
     draft = target.with_name(f".{target.name}.tmp")
@@ -84,7 +84,7 @@ async def changes_outside(
     Returns those that may matter, and then the temporary ones that are not under a path in `named`, which are
     the paths that the instruction names.
     """
-    prune = [*_IGNORED_OUTSIDE, *workspace.foreign]
+    prune = [*_IGNORED_OUTSIDE, *workspace.ignored_folders]
     if workspace.root:
         prune.append(workspace.root)
     entries = await workspace.sandbox.scan(["/"], prune=prune, since_ns=during.start, depth=depth)

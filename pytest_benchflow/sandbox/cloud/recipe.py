@@ -15,11 +15,11 @@ from pytest_benchflow.core.dockerfile import MAX_BYTES, Instruction, read_instru
 from pytest_benchflow.core.errors import BuildError
 from pytest_benchflow.core.files import read_text
 from pytest_benchflow.sandbox.docker.images import PLATFORM_ARCH, Arch, arch_of
-from pytest_benchflow.sandbox.shim.connection import HOME
+from pytest_benchflow.sandbox.shim.connection import MOUNTS_FOLDER
 
-SHIM = f"{HOME}/shim"
+SHIM = f"{MOUNTS_FOLDER}/shim"
 #: The file in which the build records the image's user, working folder, home and accounts.
-FACTS = f"{HOME}/facts"
+FACTS = f"{MOUNTS_FOLDER}/facts"
 IDLE_COMMAND = ("sh", "-c", "sleep infinity")
 _PASSWD_FIELDS = 7
 
@@ -111,7 +111,7 @@ class ImageRecipe:
         """
         report = f'echo "{self.final.user or ""}"; pwd; echo "$HOME"; cat /proc/self/status /etc/passwd'
         write_facts = ["/bin/sh", "-c", f"({report}) > {FACTS}; test -s {FACTS}"]
-        lines = [f"COPY {folder}/ {HOME}/", f"RUN {json.dumps(write_facts)}"]
+        lines = [f"COPY {folder}/ {MOUNTS_FOLDER}/", f"RUN {json.dumps(write_facts)}"]
         # The shim starts an ENTRYPOINT that we know. One from the base image is left to the service.
         if self.final.entrypoint is not None:
             lines.append("ENTRYPOINT []")
@@ -140,5 +140,5 @@ class ImageRecipe:
                     user = account_name
                 default_homes.append(account_home)
                 break
-        env = {} if home in default_homes else {"HOME": home}
+        env = {} if home in default_homes else {"MOUNTS_FOLDER": home}
         return Image(ref, self.arch, declared_user or user, workdir, env, self.final.entrypoint or ())

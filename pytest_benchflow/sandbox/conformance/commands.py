@@ -7,7 +7,7 @@ import pytest
 
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.sandbox.commands import KEPT_BYTES
-from pytest_benchflow.sandbox.conformance.rig import CheckContext
+from pytest_benchflow.sandbox.conformance.check_context import CheckContext
 
 
 async def check_streams_and_exit_codes(context: CheckContext) -> None:

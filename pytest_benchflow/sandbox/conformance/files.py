@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_benchflow.core.errors import ConfigError, TaskError
-from pytest_benchflow.sandbox.conformance.rig import CheckContext
+from pytest_benchflow.sandbox.conformance.check_context import CheckContext
 from pytest_benchflow.sandbox.live import SandboxFileError, TooLargeError
 from pytest_benchflow.sandbox.snapshots import list_snapshots, restore, snapshot
 

@@ -7,7 +7,7 @@ import pytest
 
 from pytest_benchflow.core.backend import Mount, Network
 from pytest_benchflow.core.errors import SandboxError
-from pytest_benchflow.sandbox.conformance.rig import CheckContext, eventually
+from pytest_benchflow.sandbox.conformance.check_context import CheckContext, eventually
 from pytest_benchflow.sandbox.live import LiveSandbox
 
 _CAP_LEASE = 1 << 28

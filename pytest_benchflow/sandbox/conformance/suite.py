@@ -8,7 +8,7 @@ import pytest
 
 from pytest_benchflow.core.backend import Image, ImageSpec, SandboxProvider, SandboxSpec
 from pytest_benchflow.sandbox.conformance import commands, files, lifecycle
-from pytest_benchflow.sandbox.conformance.rig import PATIENCE_SEC, CheckContext, unique_name
+from pytest_benchflow.sandbox.conformance.check_context import PATIENCE_SEC, CheckContext, unique_name
 from pytest_benchflow.sandbox.live import LiveSandbox, start_sandbox
 
 _CheckFunction = Callable[[CheckContext], Awaitable[None]]

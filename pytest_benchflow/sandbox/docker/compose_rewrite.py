@@ -9,9 +9,9 @@ from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.sandbox.docker.composefile import KEEP_ALIVE, LOG_FOLDERS, MAIN, is_inside
 from pytest_benchflow.sandbox.docker.container import resource_limits
 from pytest_benchflow.sandbox.docker.container_group import SHIM, ContainerGroup
-from pytest_benchflow.sandbox.docker.corporate import proxy_env
 from pytest_benchflow.sandbox.docker.engine import Json
 from pytest_benchflow.sandbox.docker.gate import is_always_offline, is_gated
+from pytest_benchflow.sandbox.docker.proxy_and_ca import proxy_env
 
 #: Keys that are taken out of every service. Published ports would clash between rollouts, and nothing on
 #: the host needs them.

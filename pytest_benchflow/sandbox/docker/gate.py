@@ -15,7 +15,7 @@ from pytest_benchflow.core.backend import Network, SandboxSpec
 from pytest_benchflow.core.errors import SandboxError, UnsupportedError
 from pytest_benchflow.sandbox.docker.container_group import ContainerGroup
 from pytest_benchflow.sandbox.docker.engine import STDERR, AttachedProcess, Json
-from pytest_benchflow.sandbox.docker.policy import NO, YES, Policy, PolicyDecision
+from pytest_benchflow.sandbox.docker.policy import NO, YES, NetworkPolicy, PolicyDecision
 
 #: What a gate asks about: a DNS query, a resolver's reply, or the first bytes of a connection.
 QUERY, REPLY, CONNECT = b"QRC"
@@ -118,7 +118,7 @@ class NetworkGates:
             state = await self._group.engine.call("GET", f"/containers/{container}/json", ignore=[404])
             # A service that has ended sends nothing, and is never started again.
             if state and state["State"]["Running"]:
-                await self._enforce(container, Policy(network, self._peers, self._resolvers))
+                await self._enforce(container, NetworkPolicy(network, self._peers, self._resolvers))
         self._network = network
 
     def close(self) -> list[str]:
@@ -148,7 +148,7 @@ class NetworkGates:
         resolv_conf = hello[_HELLO_PORTS_BYTES:] + b"\n"
         return [each.decode() for each in re.findall(rb"^nameserver\s+([\d.]+)\s", resolv_conf, re.M)]
 
-    async def _enforce(self, container: str, policy: Policy) -> None:
+    async def _enforce(self, container: str, policy: NetworkPolicy) -> None:
         """Set a container's firewall through a new gate, which stays only if the policy needs it."""
         gate = await self._start_gate(f"container:{container}")
         _, hello = await gate.read_request()
@@ -161,7 +161,7 @@ class NetworkGates:
         else:
             await self._group.remove(gate.name)
 
-    async def _serve(self, gate: GateChannel, policy: Policy) -> None:
+    async def _serve(self, gate: GateChannel, policy: NetworkPolicy) -> None:
         """Answer a gate's requests. If the gate is lost, kill the agent's container."""
         handlers = {QUERY: policy.query, REPLY: policy.reply, CONNECT: policy.connect}
         with suppress(SandboxError, UnsupportedError):

@@ -22,8 +22,8 @@ from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.sandbox.context import context_hash
 from pytest_benchflow.sandbox.docker import labels
 from pytest_benchflow.sandbox.docker.commands import CommandOutcome, command_env, run
-from pytest_benchflow.sandbox.docker.corporate import ca_mount, proxy_env, with_certificates
 from pytest_benchflow.sandbox.docker.engine import Engine, Json
+from pytest_benchflow.sandbox.docker.proxy_and_ca import ca_mount, proxy_env, with_certificates
 from pytest_benchflow.sandbox.docker.volumes import pack_archive
 
 Arch = Literal["x86_64", "aarch64"]

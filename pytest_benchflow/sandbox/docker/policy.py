@@ -23,7 +23,7 @@ class PolicyDecision(NamedTuple):
     data: bytes = b""
 
 
-class Policy:
+class NetworkPolicy:
     """Decides which name lookups and connections one network policy lets through.
 
     Where names matter, an address is reachable only once a lookup of a permitted name has given it.

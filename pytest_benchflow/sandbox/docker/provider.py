@@ -24,12 +24,12 @@ from pytest_benchflow.sandbox.docker.container import (
     start_container,
 )
 from pytest_benchflow.sandbox.docker.container_group import ContainerGroup
-from pytest_benchflow.sandbox.docker.corporate import CA_ENV, ca_mount, proxy_env
 from pytest_benchflow.sandbox.docker.endpoint import EngineEndpoint, find_endpoint
 from pytest_benchflow.sandbox.docker.engine import Engine, uncancellable
 from pytest_benchflow.sandbox.docker.gate import NetworkGates
 from pytest_benchflow.sandbox.docker.images import ImageStore
 from pytest_benchflow.sandbox.docker.options import DockerOptions
+from pytest_benchflow.sandbox.docker.proxy_and_ca import CA_ENV, ca_mount, proxy_env
 
 
 class DockerProvider:

@@ -38,14 +38,14 @@ def permits(network: Network, name: str, address: IPv4Address | IPv6Address | No
     """Whether a network policy lets through a host name, and its address where that is known."""
     if network.mode in ("public", "no-network"):
         return network.mode == "public"
-    from pytest_benchflow.sandbox.docker.policy import Policy
+    from pytest_benchflow.sandbox.docker.policy import NetworkPolicy
 
     if address:
         for entry in network.hosts:
             with suppress(ValueError):  # The entry is a name, and no subnet.
                 if address in ip_network(entry.strip("[]"), strict=False):
                     return network.mode == "allowlist"
-    return Policy(network, {}, ()).permits(name.lower().removesuffix("."))
+    return NetworkPolicy(network, {}, ()).permits(name.lower().removesuffix("."))
 
 
 class EgressProxy:

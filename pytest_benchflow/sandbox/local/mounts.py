@@ -15,7 +15,7 @@ from urllib.parse import quote
 from pytest_benchflow.core.backend import Mount
 from pytest_benchflow.core.cache import cache_dir
 from pytest_benchflow.sandbox.local.system import HOSTNAME, HostSystem, mount_table
-from pytest_benchflow.sandbox.shim.connection import HOME
+from pytest_benchflow.sandbox.shim.connection import MOUNTS_FOLDER
 
 #: An operation of launch.c, then its arguments. One whose name starts with "?" is allowed to fail.
 LaunchStep = tuple[str | int | Path, ...]
@@ -210,9 +210,9 @@ def _start_steps(plan: LaunchPlan) -> Iterator[LaunchStep]:
             yield "bind", "/dev/null", f"/proc/{name}"
     for file in plan.system.files:
         yield "?bind", f"{host}{file}", file
-    for mount in (*plan.mounts, Mount("shim", plan.shim.parent, f"{HOME}/shim")):
+    for mount in (*plan.mounts, Mount("shim", plan.shim.parent, f"{MOUNTS_FOLDER}/shim")):
         yield "bind", f"{host}{mount.source.resolve()}", mount.target
     yield "detach", host
     yield "rmdir", host
     yield ("ready",)
-    yield "serve", f"{HOME}/shim/shim"
+    yield "serve", f"{MOUNTS_FOLDER}/shim/shim"

@@ -160,7 +160,7 @@ class LocalProvider:
         mounts = spec.mounts
         env = {}
         if self._settings.ca_bundle:
-            from pytest_benchflow.sandbox.docker.corporate import CA_ENV, ca_mount
+            from pytest_benchflow.sandbox.docker.proxy_and_ca import CA_ENV, ca_mount
 
             mounts = (*mounts, await ca_mount(self._settings.ca_bundle))
             env = CA_ENV

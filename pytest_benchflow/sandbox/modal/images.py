@@ -15,7 +15,7 @@ from pytest_benchflow.core.dockerignore import IgnoreRules
 from pytest_benchflow.core.errors import UnsupportedError
 from pytest_benchflow.sandbox.cloud.archives import mount_entry
 from pytest_benchflow.sandbox.cloud.recipe import ImageRecipe, copy_paths
-from pytest_benchflow.sandbox.shim.connection import HOME
+from pytest_benchflow.sandbox.shim.connection import MOUNTS_FOLDER
 
 #: A source for which ADD may do more than COPY: a URL, a repository, an archive, or one that we cannot read.
 _NEEDS_ADD = re.compile(r"://|^git@|[$\s]|\.(tar|tgz|tbz2?|txz|gz|bz2|xz|zst)$")
@@ -63,8 +63,8 @@ def with_mounts(image: modal.Image, mounts: Sequence[Mount], folder: Path) -> mo
     with tarfile.open(folder / "mounts.tar", "w") as archive:
         for mount in mounts:
             archive.add(mount.source.resolve(), mount.target.lstrip("/"), filter=mount_entry)
-    unpack = ["/bin/sh", "-c", f"tar -xf {HOME}/mounts.tar -C / && rm {HOME}/mounts.tar"]
-    instructions = [f"COPY mounts.tar {HOME}/mounts.tar", f"RUN {json.dumps(unpack)}"]
+    unpack = ["/bin/sh", "-c", f"tar -xf {MOUNTS_FOLDER}/mounts.tar -C / && rm {MOUNTS_FOLDER}/mounts.tar"]
+    instructions = [f"COPY mounts.tar {MOUNTS_FOLDER}/mounts.tar", f"RUN {json.dumps(unpack)}"]
     return image.dockerfile_commands(instructions, context_dir=folder, ignore=())
 
 

@@ -11,7 +11,7 @@ from pytest_benchflow.sandbox.shim.channel import ERRORS, OUTPUT, Channel
 from pytest_benchflow.sandbox.shim.handover import RunsShim, UsesChannel
 
 #: Where backends put the shim, and their other mounts.
-HOME = "/.benchflow"
+MOUNTS_FOLDER = "/.benchflow"
 _OUTPUT_TAIL_BYTES = 2000
 
 #: Saves its stdin as the program `$0` in the first folder that can hold one, and prints the path.

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 from pytest_benchflow.core.errors import BenchError, ProviderError, SandboxError, SetupError, VerifierError
 from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.files import explain_invalid
-from pytest_benchflow.sources.reading import table, tables, text
+from pytest_benchflow.sources.reading import as_dict, as_dicts, as_text
 
 #: Verifiers' error types that are never the model's doing.
 _FAULTS: dict[str, type[BenchError]] = {
@@ -65,7 +65,7 @@ class Episode(BaseModel):
         """The episode's messages as the events of a trajectory."""
         for trace in self.traces:
             for node in trace.nodes:
-                yield from _message_events(table(node.get("message")))
+                yield from _message_events(as_dict(node.get("message")))
 
     def rewards(self, answered: bool) -> tuple[float, dict[str, float]]:
         """The episode's reward and its named rewards. Raises a `BenchError` if it failed or has none.
@@ -105,23 +105,23 @@ class Episode(BaseModel):
 
 def _message_events(message: dict[str, Any]) -> Iterator[Event]:
     role = message.get("role")
-    content = text(message.get("content"))
-    if thought := text(message.get("reasoning_content")):
+    content = as_text(message.get("content"))
+    if thought := as_text(message.get("reasoning_content")):
         yield Event(type="thought", text=thought)
     if role == "tool":
-        yield Event(type="tool_result", text=content, call_id=text(message.get("tool_call_id")))
+        yield Event(type="tool_result", text=content, call_id=as_text(message.get("tool_call_id")))
     elif content and role == "assistant":
         yield Event(type="message", text=content)
     elif content and role == "user":
         yield Event(type="prompt", text=content)
     elif content:
         yield Event(type="notice", text=content)
-    for call in tables(message.get("tool_calls")):
+    for call in as_dicts(message.get("tool_calls")):
         yield Event(
             type="tool_call",
-            call_id=text(call.get("id")),
-            name=text(call.get("name")),
-            arguments=table(call.get("arguments")),
+            call_id=as_text(call.get("id")),
+            name=as_text(call.get("name")),
+            arguments=as_dict(call.get("arguments")),
         )
 
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.hostenv import host_env
-from pytest_benchflow.sources.reading import table, tables, text
+from pytest_benchflow.sources.reading import as_dict, as_dicts, as_text
 
 API = "https://api.primeintellect.ai"
 PAGES = "https://app.primeintellect.ai/dashboard/environments"
@@ -72,25 +72,25 @@ class Hub:
     def search(self, *, owner: str | None, search: str | None, limit: int) -> list[dict[str, Any]]:
         """The hub's entries for the environments that match."""
         answer = self._get("", owner=owner, search=search, limit=limit)
-        return tables(answer.get("data", answer.get("environments")))
+        return as_dicts(answer.get("data", answer.get("environments")))
 
     def details(self, name: HubName) -> dict[str, Any]:
         """The hub's record of one version of an environment, which says where its package is."""
         answer = self._get(f"{name.owner}/{name.name}/@{name.version}")
-        return table(answer.get("data", answer))
+        return as_dict(answer.get("data", answer))
 
     def inspect(self, name: HubName, path: str | None) -> dict[str, Any]:
         """The hub's record of a file or folder in an environment's source."""
         answer = self._get(f"{name.owner}/{name.name}/@{name.version}/inspect", path=path)
-        return table(answer.get("data", answer))
+        return as_dict(answer.get("data", answer))
 
     def pinned(self, name: HubName) -> HubName:
         """The name with a real version in place of `latest`, so that a result says what ran."""
         if name.version != "latest":
             return name
         details = self.details(name)
-        in_wheel = re.search(rf"/\w+-({_PART}?)-[^/]+\.whl", text(details.get("wheel_url")))
-        version = text(details.get("semantic_version"))
+        in_wheel = re.search(rf"/\w+-({_PART}?)-[^/]+\.whl", as_text(details.get("wheel_url")))
+        version = as_text(details.get("semantic_version"))
         if not version and in_wheel:
             version = in_wheel[1]
         if not re.fullmatch(_PART, version):
@@ -121,7 +121,7 @@ class Hub:
                 f"The hub at {self._base} cannot be reached ({type(error).__name__}). Check the network.",
                 retryable=True,
             ) from None
-        if response.is_success and (answer := table(response.text)):
+        if response.is_success and (answer := as_dict(response.text)):
             return answer
         remedy = _REMEDY_BY_STATUS.get(response.status_code, "Try again later.")
         what = "no JSON" if response.is_success else f"HTTP {response.status_code}"

@@ -9,14 +9,14 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from pytest_benchflow.agents.bundles.tools import Tools
+from pytest_benchflow.agents.bundles.installers import InstallerRunner
 from pytest_benchflow.core.cache import cached_folder
 from pytest_benchflow.core.copying import copy_source, is_clutter
 from pytest_benchflow.core.errors import AgentInstallError, BuildError, ConfigError
 from pytest_benchflow.core.files import parse_toml, read_text
 from pytest_benchflow.core.names import short_hash, slug
 from pytest_benchflow.sources.hosted.hub import Hub, HubName
-from pytest_benchflow.sources.reading import table, text
+from pytest_benchflow.sources.reading import as_dict, as_text
 
 #: Earlier releases have another command line and other output.
 VERIFIERS = "verifiers>=0.4"
@@ -43,10 +43,10 @@ class EnvironmentPackage(BaseModel):
         if version:
             raise ConfigError("--bench-source-env-version: a folder has only its own version. Leave it out.")
         file = Path(reference).resolve() / "pyproject.toml"
-        project = table(parse_toml(read_text(file), file).get("project"))
-        if not text(project.get("name"))[:1].isalnum():
+        project = as_dict(parse_toml(read_text(file), file).get("project"))
+        if not as_text(project.get("name"))[:1].isalnum():
             raise ConfigError(f"{file}: names no project. Add `name` under [project].")
-        version = f"{text(project.get('version')) or 0}+{_folder_digest(file.parent)[:12]}"
+        version = f"{as_text(project.get('version')) or 0}+{_folder_digest(file.parent)[:12]}"
         return cls(name=project["name"], version=version, folder=file.parent)
 
     @property
@@ -60,7 +60,7 @@ class EnvironmentPackage(BaseModel):
         return self.on_hub.uid if self.on_hub else f"local:{self.name}@{self.version}"
 
 
-class Installer(Tools):
+class EnvironmentInstaller(InstallerRunner):
     """Installs a hosted environment and Verifiers on the host, with uv."""
 
     async def path_to_uv(self) -> Path:
@@ -93,8 +93,8 @@ def _requirements(package: EnvironmentPackage, ca_bundle: Path | None) -> list[s
     if not package.on_hub:
         return []
     details = Hub(ca_bundle).details(package.on_hub)
-    wheel = text(details.get("wheel_url"))
-    index = text(details.get("install_index_url") or details.get("simple_index_url"))
+    wheel = as_text(details.get("wheel_url"))
+    index = as_text(details.get("install_index_url") or details.get("simple_index_url"))
     if not wheel and not index:
         raise ConfigError(
             f"The hub offers no package of {package.on_hub}, which may be private. "

@@ -22,7 +22,7 @@ from pytest_benchflow.models.providers.endpoints import resolve_endpoint
 from pytest_benchflow.models.proxy.model_proxy import ModelProxy, Route
 from pytest_benchflow.rollout.attempt import Attempt, CallerContext, with_retries
 from pytest_benchflow.sources.hosted.episode import Episode, read_episode
-from pytest_benchflow.sources.hosted.package import EnvironmentPackage, Installer
+from pytest_benchflow.sources.hosted.package import EnvironmentInstaller, EnvironmentPackage
 from pytest_benchflow.sources.hosted.plan import AGENT, example_of
 
 #: For all of `vf-eval`. An environment's own limits come first.
@@ -69,7 +69,7 @@ async def _run_attempt(
             route = await proxy.route(endpoint, _ROLE)
 
         with journal.phase("build"), journal.log(layout.BUILD_LOG, "build") as log:
-            installer = Installer(config.ca_bundle, log)
+            installer = EnvironmentInstaller(config.ca_bundle, log)
             venv = await installer.venv(package, config.ca_bundle)
             program_folders = [venv / "bin", (await installer.path_to_uv()).parent]
             env = _variables(config, journal, installer.env, program_folders, route)
@@ -90,7 +90,7 @@ async def _run_attempt(
             n_prompts = _write_events(episode, journal)
             attempt.record(n_prompts=n_prompts, source=attempt.result.source | _details_of(episode))
         # An environment may catch a provider's error, and score the silence.
-        model_error = proxy.unrecovered(_ROLE)
+        model_error = proxy.unrecovered_fault(_ROLE)
         if model_error and not model_error.graded:
             raise model_error
         attempt.record(agent_fault=Fault.of(model_error) if model_error else None)
@@ -136,7 +136,7 @@ async def _run_vf_eval(
                 stderr=file,
                 start_new_session=True,
             )
-        waits = [asyncio.ensure_future(process.wait()), asyncio.ensure_future(proxy.halted())]
+        waits = [asyncio.ensure_future(process.wait()), asyncio.ensure_future(proxy.wait_for_halt())]
         try:
             done, _ = await asyncio.wait(waits, timeout=limit_sec, return_when=asyncio.FIRST_COMPLETED)
         finally:

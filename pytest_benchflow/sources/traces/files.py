@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from pytest_benchflow.sources.reading import tables, text
+from pytest_benchflow.sources.reading import as_dicts, as_text
 from pytest_benchflow.sources.traces.parse import Trace, TraceCall
 
 WORKDIR = "/app"
@@ -97,7 +97,7 @@ def _follow_file_tool(files: TraceFiles, call: TraceCall, path: str) -> None:
         content = call.content_before
         if content is None and name not in files.unchecked:
             content = files.final.get(name, files.initial.get(name))
-        for edit in tables(arguments.get("edits")) or [arguments]:
+        for edit in as_dicts(arguments.get("edits")) or [arguments]:
             content = _apply_edit(content, edit)
     files.write(path, content)
 
@@ -119,7 +119,7 @@ def _follow_command(files: TraceFiles, call: TraceCall) -> None:
     value = next((call.arguments[key] for key in _COMMAND_KEYS if key in call.arguments), "")
     if isinstance(value, list) and value:
         value = value[-1]  # The script of `["bash", "-c", SCRIPT]`.
-    command = text(value)
+    command = as_text(value)
     if call.succeeded:
         command = _follow_heredocs(files, command)
     maybe_changed = []

@@ -9,7 +9,7 @@ from typing import Any
 
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import read_text
-from pytest_benchflow.sources.reading import table, tables, text
+from pytest_benchflow.sources.reading import as_dict, as_dicts, as_text
 
 MAX_TRACE_BYTES = 512 * 2**20
 
@@ -65,14 +65,14 @@ def _read_records(path: Path) -> Iterator[_Record]:
     except (ValueError, RecursionError) as error:
         broken_at = getattr(error, "lineno", 1)
     else:
-        yield from tables(whole if isinstance(whole, list) else [whole])
+        yield from as_dicts(whole if isinstance(whole, list) else [whole])
         return
     lines = content.split("\n")
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         try:
-            yield from tables([json.loads(line)])
+            yield from as_dicts([json.loads(line)])
         except (ValueError, RecursionError):
             # A log that is still being written may end in half a line.
             if number < len(lines) or number == 1:
@@ -87,7 +87,7 @@ def _parse_whole_trace(record: _Record) -> Trace | None:
         return _parse_atif(record)
     if "trace_id" in record and "steps" in record:
         return _parse_opentraces(record)
-    if messages := tables(record.get("messages")):
+    if messages := as_dicts(record.get("messages")):
         lines = [{"cwd": record.get("cwd")}]
         for message in messages:
             is_log_line = "message" in message
@@ -97,27 +97,29 @@ def _parse_whole_trace(record: _Record) -> Trace | None:
 
 
 def _parse_claude_code(lines: list[_Record]) -> Trace:
-    cwds = (text(line.get("cwd")) for line in lines)
+    cwds = (as_text(line.get("cwd")) for line in lines)
     trace = Trace("claude-code", cwd=next((cwd for cwd in cwds if cwd), ""))
     calls: dict[str, TraceCall] = {}
     for line in lines:
         # Lines of other types repeat the messages as they were sent, without what the tools found.
         if line.get("type") not in ("user", "assistant"):
             continue
-        content = table(line.get("message")).get("content")
-        for block in tables(content):
+        content = as_dict(line.get("message")).get("content")
+        for block in as_dicts(content):
             if block.get("type") == "tool_use":
                 calls.setdefault(
-                    str(block.get("id")), TraceCall(text(block.get("name")), table(block.get("input")))
+                    str(block.get("id")), TraceCall(as_text(block.get("name")), as_dict(block.get("input")))
                 )
             elif block.get("type") == "tool_result" and (call := calls.get(str(block.get("tool_use_id")))):
                 call.succeeded = not block.get("is_error")
                 call.content_before = _content_before(
-                    table(line.get("toolUseResult") or line.get("tool_use_result"))
+                    as_dict(line.get("toolUseResult") or line.get("tool_use_result"))
                 )
         hidden = any(map(line.get, ("isMeta", "isSidechain", "isCompactSummary", "parent_tool_use_id")))
         if line.get("type") == "user" and not hidden:
-            parts = [content] if isinstance(content, str) else [text([block]) for block in tables(content)]
+            parts = (
+                [content] if isinstance(content, str) else [as_text([block]) for block in as_dicts(content)]
+            )
             _add_prompt(trace, "\n".join(part for part in parts if not _GENERATED_PROMPT.match(part)))
     trace.calls = list(calls.values())
     return trace
@@ -125,27 +127,27 @@ def _parse_claude_code(lines: list[_Record]) -> Trace:
 
 def _content_before(result: _Record) -> str | None:
     """A file's content before a tool read or edited it, if the tool's result holds all of it."""
-    read = table(result.get("file"))
+    read = as_dict(result.get("file"))
     whole = read.get("startLine") == 1 and read.get("numLines") == read.get("totalLines")
     content = read.get("content") if whole else result.get("originalFile")
     return content if isinstance(content, str) else None
 
 
 def _parse_atif(record: _Record) -> Trace:
-    agent_extra = table(table(record.get("agent")).get("extra"))
-    trace = Trace("atif", cwd=text(agent_extra.get("cwd")))
-    for step in tables(record.get("steps")):
+    agent_extra = as_dict(as_dict(record.get("agent")).get("extra"))
+    trace = Trace("atif", cwd=as_text(agent_extra.get("cwd")))
+    for step in as_dicts(record.get("steps")):
         if step.get("source") == "user" and not step.get("is_copied_context"):
-            _add_prompt(trace, text(step.get("message")))
-        results = tables(table(step.get("observation")).get("results"))
+            _add_prompt(trace, as_text(step.get("message")))
+        results = as_dicts(as_dict(step.get("observation")).get("results"))
         failed_ids = [
-            result.get("source_call_id") for result in results if table(result.get("extra")).get("is_error")
+            result.get("source_call_id") for result in results if as_dict(result.get("extra")).get("is_error")
         ]
-        for call in tables(step.get("tool_calls")):
+        for call in as_dicts(step.get("tool_calls")):
             trace.calls.append(
                 TraceCall(
-                    name=text(call.get("function_name")),
-                    arguments=table(call.get("arguments")),
+                    name=as_text(call.get("function_name")),
+                    arguments=as_dict(call.get("arguments")),
                     succeeded=call.get("tool_call_id") not in failed_ids,
                 )
             )
@@ -153,23 +155,23 @@ def _parse_atif(record: _Record) -> Trace:
 
 
 def _parse_opentraces(record: _Record) -> Trace:
-    trace = Trace("opentraces", failed=table(record.get("outcome")).get("success") is False)
-    steps = tables(record.get("steps"))
-    results = [result for step in steps for result in tables(step.get("observations"))]
+    trace = Trace("opentraces", failed=as_dict(record.get("outcome")).get("success") is False)
+    steps = as_dicts(record.get("steps"))
+    results = [result for step in steps for result in as_dicts(step.get("observations"))]
     failed_ids = {str(result.get("source_call_id")) for result in results if result.get("error")}
     for step in steps:
         if step.get("role") == "user" and step.get("call_type") in (None, "main"):
-            _add_prompt(trace, text(step.get("content")))
-        for call in tables(step.get("tool_calls")):
+            _add_prompt(trace, as_text(step.get("content")))
+        for call in as_dicts(step.get("tool_calls")):
             trace.calls.append(
                 TraceCall(
-                    name=text(call.get("tool_name")),
-                    arguments=table(call.get("input")),
+                    name=as_text(call.get("tool_name")),
+                    arguments=as_dict(call.get("input")),
                     succeeded=str(call.get("tool_call_id")) not in failed_ids,
                 )
             )
     if not trace.prompts:
-        _add_prompt(trace, text(table(record.get("task")).get("description")))
+        _add_prompt(trace, as_text(as_dict(record.get("task")).get("description")))
     return trace
 
 

@@ -15,7 +15,7 @@ import pytest
 from pytest_benchflow.core.backend import ImageSpec, ProviderSettings, SandboxSpec
 from pytest_benchflow.core.cache import cache_dir
 from pytest_benchflow.core.errors import ConfigError, UnsupportedError
-from pytest_benchflow.sandbox.conformance.rig import eventually
+from pytest_benchflow.sandbox.conformance.check_context import eventually
 from pytest_benchflow.sandbox.libc import image_libc
 from pytest_benchflow.sandbox.live import start_sandbox
 from pytest_benchflow.sandbox.local.launcher import namespace_remedy

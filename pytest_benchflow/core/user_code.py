@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-async def call(function: Callable[..., Any], *arguments: Any) -> Any:
+async def call_user_function(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a user's function and return its result, awaited if need be. `exit()` becomes a `RuntimeError`."""
     try:
         result = function(*arguments)
@@ -15,7 +15,7 @@ async def call(function: Callable[..., Any], *arguments: Any) -> Any:
         raise RuntimeError(f"it called exit({error.code!r})").with_traceback(error.__traceback__) from None
 
 
-def describe(error: BaseException) -> str:
+def describe_exception(error: BaseException) -> str:
     """Describe an exception from a user's code in one line, with the file and line that raised it."""
     frame = error.__traceback__
     while frame and frame.tb_next:

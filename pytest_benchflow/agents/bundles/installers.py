@@ -92,7 +92,7 @@ def installer_env(environ: Mapping[str, str], ca_bundle: Path | None) -> dict[st
     return env
 
 
-class Tools:
+class InstallerRunner:
     """Runs installers, such as uv and npm, on the host, and passes their output to a log."""
 
     def __init__(self, ca_bundle: Path | None, log: OutputSink) -> None:

@@ -9,13 +9,14 @@ import yaml  # noqa: F401 (pytester would unload it, and its C extension cannot 
 
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.sandbox.registry import get_provider
+from tests.support.backends import is_required, skip_without
 from tests.support.images import BASE_IMAGE, PYTHON_IMAGE, docker, ensure_image, has_docker
 from tests.support.tasks import write_task
 
 
 def _image(tag):
     if not has_docker():
-        pytest.skip("NO DOCKER ENGINE: the tests of the docker sandbox did not run")
+        skip_without("docker", "NO DOCKER ENGINE: the tests of the docker sandbox did not run")
     return ensure_image(tag)
 
 
@@ -47,7 +48,7 @@ def backend(request):
     if request.param == "docker":
         _image(BASE_IMAGE)
     elif reason := _why_not_local():
-        pytest.skip(f"NO LOCAL SANDBOX: {reason}")
+        skip_without("local", f"NO LOCAL SANDBOX: {reason}")
     return request.param
 
 
@@ -64,8 +65,10 @@ def any_backend():
     """The name of the cheapest backend that runs on this machine."""
     if not (reason := _why_not_local()):
         return "local"
+    if is_required("local"):
+        skip_without("local", f"NO LOCAL SANDBOX: {reason}")
     if not has_docker():
-        pytest.skip(f"NO SANDBOX: there is no Docker engine, and {reason}")
+        skip_without("docker", f"NO SANDBOX: there is no Docker engine, and {reason}")
     _image(BASE_IMAGE)
     return "docker"
 
@@ -80,10 +83,10 @@ def lab(tmp_path, any_backend):
 @pytest.fixture(scope="session")
 def has_compose():
     if not has_docker() or not docker("compose", "version", check=False):
-        pytest.skip("NO DOCKER COMPOSE: the tests of compose tasks did not run")
+        skip_without("compose", "NO DOCKER COMPOSE: the tests of compose tasks did not run")
 
 
 @pytest.fixture(scope="session")
 def local_backend():
     if reason := _why_not_local():
-        pytest.skip(f"NO LOCAL SANDBOX: {reason}")
+        skip_without("local", f"NO LOCAL SANDBOX: {reason}")

@@ -13,6 +13,7 @@ import pytest
 from pytest_benchflow.core.backend import ImageSpec
 from pytest_benchflow.sandbox import registry
 from pytest_benchflow.sandbox.shim.compiler import host_arch
+from tests.support.backends import skip_without
 from tests.support.images import PYTHON_IMAGE, ensure_image, has_docker
 
 CREDENTIALS = {"daytona": "DAYTONA_API_KEY", "modal": "MODAL_TOKEN_SECRET"}
@@ -53,7 +54,9 @@ def cloud(request, standins, tmp_path_factory):
     if os.environ.get(CREDENTIALS[name]) and os.environ.get("BENCHFLOW_TEST_CLOUD") != "standin":
         yield Cloud(name, "python:3.12-slim")
         return
-    if not has_docker() or host_arch() != "x86_64":
+    if not has_docker():
+        skip_without("docker", "NO DOCKER ENGINE: the tests of the hosted backends did not run")
+    if host_arch() != "x86_64":
         pytest.skip("NO x86-64 DOCKER ENGINE: the tests of the hosted backends did not run")
     standin = standins(name)
     own = {"MODAL_CONFIG_PATH": str(tmp_path_factory.mktemp("modal") / "none.toml"), "no_proxy": "127.0.0.1"}

@@ -15,6 +15,7 @@ import pytest
 
 from pytest_benchflow.core.cache import cache_dir
 from pytest_benchflow.sandbox.docker.podman import TUN
+from tests.support.backends import skip_without
 from tests.support.engines import provider_with, write_files
 from tests.support.images import BASE_IMAGE, PYTHON_IMAGE, RECIPE, docker, ensure_image
 from tests.support.suite import wait_until
@@ -93,7 +94,7 @@ def second_engine(certificates):
 def sshd(folder):
     """Run an sshd on loopback. Gives its URL, to which a socket's path can be added, and an ssh config."""
     if not (program := find_program("sshd")):
-        pytest.skip("NO SSHD: remote-docker was not tested over ssh")
+        skip_without("ssh", "NO SSHD: remote-docker was not tested over ssh")
     for key in ("host", "user"):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
     with socket.create_server(("127.0.0.1", 0)) as free:

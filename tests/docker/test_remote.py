@@ -14,6 +14,7 @@ import pytest
 from pytest_benchflow.core.backend import ImageSpec
 from pytest_benchflow.core.errors import ConfigError, SandboxError
 from pytest_benchflow.sandbox.docker.endpoint import SocketServer
+from tests.support.backends import skip_without
 from tests.support.engines import Relay, is_gone, output, provider_with, running, unique, until, write_files
 from tests.support.images import docker
 
@@ -72,7 +73,7 @@ async def test_a_refused_login_is_explained(ssh):
 def tls_url(certificates, engine_socket):
     """socat, since asyncio's own TLS server cannot pass on the end of one direction."""
     if not shutil.which("socat"):
-        pytest.skip("NO SOCAT: remote-docker was not tested over TLS")
+        skip_without("tls", "NO SOCAT: remote-docker was not tested over TLS")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     listen = f"OPENSSL-LISTEN:{port},bind=127.0.0.1,fork,reuseaddr,cert=cert.pem,key=key.pem,cafile=ca.pem"

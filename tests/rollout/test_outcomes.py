@@ -6,7 +6,6 @@ import pytest
 import pytest_benchflow as bf
 from pytest_benchflow.core.job import new_job_id
 from pytest_benchflow.rollout.attempt import CallerContext, provider_for
-from tests.support.images import docker
 from tests.support.rollouts import OnOutput, lines, prompts, skipping
 from tests.support.tasks import SOLVE
 
@@ -182,9 +181,9 @@ async def test_continuations_fork_from_one_checkpoint(lab, make_task):
     assert [event.text for event in children[0].trajectory if event.type == "prompt"] == ["hel", "lo"]
 
 
-async def test_a_secret_that_a_compose_file_takes_is_redacted(lab, make_task, base_image, monkeypatch):
-    if not docker("compose", "version", check=False):
-        pytest.skip("NO DOCKER COMPOSE")
+async def test_a_secret_that_a_compose_file_takes_is_redacted(
+    lab, make_task, base_image, has_compose, monkeypatch
+):
     monkeypatch.setenv("BF_API_KEY", "canary-0123456789")
     compose = "services:\n  main:\n    environment:\n      K: ${BF_API_KEY}\n"
     task = make_task(solve="echo $K", files={"environment/docker-compose.yaml": compose})

@@ -5,12 +5,11 @@ import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-import pytest
-
 from pytest_benchflow.core.backend import ImageSpec, ProviderSettings, SandboxSpec
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.sandbox.live import start_sandbox
 from pytest_benchflow.sandbox.registry import get_provider
+from tests.support.backends import skip_without
 
 ROOT = Path(__file__).parents[2]
 NOBODY = 65534
@@ -21,7 +20,7 @@ async def local_provider(**options):
     try:
         await provider.check()
     except BenchError as error:
-        pytest.skip(f"NO LOCAL SANDBOX: {error}")
+        skip_without("local", f"NO LOCAL SANDBOX: {error}")
     return provider
 
 

@@ -1,0 +1,19 @@
+"""Skipping the tests of a backend that this machine lacks, unless the run demands that backend."""
+
+import os
+
+import pytest
+
+#: A list of `docker`, `compose`, `local`, `ssh` and `tls`, with spaces between. `.ci/run` sets it.
+REQUIRE = "BENCHFLOW_TEST_REQUIRE"
+
+
+def is_required(backend):
+    return backend in os.environ.get(REQUIRE, "").split()
+
+
+def skip_without(backend, reason):
+    """Skip the test for `reason`, or fail it where `backend` is required."""
+    if is_required(backend):
+        pytest.fail(f"{reason}. {REQUIRE} demands {backend}, so this is not skipped.", pytrace=False)
+    pytest.skip(reason)

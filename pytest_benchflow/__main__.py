@@ -1,3 +1,5 @@
+"""`python -m pytest_benchflow`, which is the `pytest-benchflow` command."""
+
 import sys
 
 from pytest_benchflow.cli.main import main

@@ -14,19 +14,22 @@ import secrets
 import shutil
 from collections.abc import Sequence
 
-from pytest_benchflow.core.backend import (
+from pytest_benchflow import (
+    BenchError,
+    BuildError,
     Capabilities,
+    ConfigError,
     Image,
     ImageSpec,
     Leftover,
     OutputSink,
     Process,
     ProviderSettings,
+    SandboxError,
     SandboxSpec,
+    context_hash,
+    start_subprocess,
 )
-from pytest_benchflow.core.errors import BenchError, BuildError, ConfigError, SandboxError
-from pytest_benchflow.sandbox.context import context_hash
-from pytest_benchflow.sandbox.subprocesses import start_subprocess
 
 LABEL = "container-cli.job"
 

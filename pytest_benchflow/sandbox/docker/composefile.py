@@ -20,7 +20,9 @@ KEEP_ALIVE = ["sh", "-c", "sleep infinity"]
 #: A placeholder for the name of the image that was made for the task.
 MAIN_IMAGE = f"{labels.IMAGE_PREFIX}main"
 #: Other runners bind these folders from the host. We copy them out, so the host's paths are only names.
-LOG_FOLDERS = {f"{labels.HOME}/logs/{name}": f"/logs/{name}" for name in ("verifier", "agent", "artifacts")}
+LOG_FOLDERS = {
+    f"{labels.MOUNTS_FOLDER}/logs/{name}": f"/logs/{name}" for name in ("verifier", "agent", "artifacts")
+}
 MAX_FILES = 64
 
 _VARIABLE = re.compile(r"\$\$|\$\{?([A-Za-z_]\w*)", re.A)

@@ -15,7 +15,7 @@ from pytest_benchflow.sandbox.docker.options import DockerOptions
 from pytest_benchflow.sandbox.docker.volumes import shared_volume, volume_mount
 from pytest_benchflow.sandbox.shim.binary import shim_binary
 
-SHIM = f"{labels.HOME}/shim/shim"
+SHIM = f"{labels.MOUNTS_FOLDER}/shim/shim"
 #: The status with which the engine refuses to remove a container whose removal is under way.
 _REMOVAL_UNDER_WAY = 409
 _MAX_REFUSALS = 3

@@ -12,4 +12,4 @@ KEPT_PREFIX = "benchflow-kept-"
 #: `localhost` keeps an engine from asking a public registry for one of these.
 IMAGE_PREFIX = "localhost/pytest-benchflow/"
 #: Where our own programs and certificates appear in a container.
-HOME = "/.benchflow"
+MOUNTS_FOLDER = "/.benchflow"

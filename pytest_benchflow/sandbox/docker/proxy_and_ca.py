@@ -14,7 +14,7 @@ from pytest_benchflow.core.hostenv import host_env
 from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.sandbox.docker import labels
 
-CA_FOLDER = f"{labels.HOME}/ca"
+CA_FOLDER = f"{labels.MOUNTS_FOLDER}/ca"
 CA_FILE = f"{CA_FOLDER}/bundle.pem"
 _CA_NAMES = """SSL_CERT_FILE REQUESTS_CA_BUNDLE CURL_CA_BUNDLE PIP_CERT NODE_EXTRA_CA_CERTS GIT_SSL_CAINFO
     CARGO_HTTP_CAINFO CONDA_SSL_VERIFY AWS_CA_BUNDLE"""

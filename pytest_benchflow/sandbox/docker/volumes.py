@@ -86,7 +86,7 @@ async def fill_volume(
 ) -> None:
     """Copy a folder into a volume, through a container of any image that is never started."""
     name = f"benchflow-fill-{secrets.token_hex(6)}"
-    target = f"{labels.HOME}/fill"
+    target = f"{labels.MOUNTS_FOLDER}/fill"
     host_config = {"Mounts": [volume_mount(volume, target, read_only=False)], "NetworkMode": "none"}
     config = {"Image": image, "Entrypoint": ["none"], "Labels": container_labels, "HostConfig": host_config}
     try:

@@ -140,5 +140,5 @@ class ImageRecipe:
                     user = account_name
                 default_homes.append(account_home)
                 break
-        env = {} if home in default_homes else {"MOUNTS_FOLDER": home}
+        env = {} if home in default_homes else {"HOME": home}
         return Image(ref, self.arch, declared_user or user, workdir, env, self.final.entrypoint or ())

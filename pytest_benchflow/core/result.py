@@ -120,8 +120,10 @@ class RolloutResult(BaseModel):
     #: The program that ran the rollout.
     runner: str = "pytest-benchflow"
     runner_version: str | None = None
+    #: The task's name.
     task: str
     task_path: str | None = None
+    #: A hash of the task's files, by which a changed task is noticed.
     task_digest: str | None = None
     dataset: str | None = None
     agent: str
@@ -129,37 +131,50 @@ class RolloutResult(BaseModel):
     variant: str | None = None
     skill_mode: str | None = None
     trial: int = 1
+    #: Counted from 1. A retry and a regrade each add one.
     attempt: int = 1
     #: The oracle, `nop` and the cheats test the task, and enter no agent's score.
     control: bool = False
     roles: list[RoleRecord] = []
 
     outcome: Outcome
+    #: The outcome that makes the item pass: `failed` for `nop` and the cheats.
     expected: Literal["passed", "failed"] = "passed"
+    #: The least reward that passes.
     threshold: float = 1.0
+    #: None where the rollout is `unscored` or `errored`, and never 0 in that case.
     reward: Finite | None = None
+    #: All of the verifier's named rewards.
     rewards: dict[str, Finite] | None = None
+    #: What went wrong, stored under the key `error`.
     fault: Fault | None = Field(None, validation_alias="error", serialization_alias="error")
     #: How the agent ended badly, also where a later fault took `error`.
     agent_fault: Fault | None = Field(None, validation_alias="agent_error", serialization_alias="agent_error")
     agent_exit_code: int | None = None
     verifier_exit_code: int | None = None
+    #: The verifier's tests, if it wrote a report of them.
     checks: list[Check] = []
     steps: list[StepRecord] = []
 
+    #: The backend's name.
     sandbox: str
     image: str | None = None
     #: False where something else stood in for the task's base image. Never merged with other results.
     task_image: bool = True
+    #: Whether the image is of another architecture than the machine that ran it.
     emulated: bool = False
+    #: How far the verifier was out of the agent's reach.
     isolation: Isolation | None = None
+    #: What hardening did or saw.
     findings: list[Finding] = []
     #: What a reader must know to trust the reward, such as how it was aggregated or what was not enforced.
     notes: list[str] = []
-    #: Each of `Conditions` that was not at its default.
+    #: Each setting that can change a reward and that was not at its default.
     overrides: dict[str, Any] = {}
 
+    #: The agents' model calls.
     usage: Usage | None = None
+    #: The model calls of judges and simulated users.
     judge_usage: Usage | None = None
     n_prompts: int = 0
     n_tool_calls: int = 0

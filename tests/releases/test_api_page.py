@@ -68,6 +68,19 @@ def first_paragraph(node):
     return " ".join((ast.get_docstring(node) or "").partition("\n\n")[0].split())
 
 
+def default_of(value):
+    """A field's default as code: `...` where a call makes it, and None where it has none."""
+    match value:
+        case None:
+            return None
+        case ast.Call(func=ast.Name(id="Field" | "field"), args=arguments, keywords=keywords):
+            named = {each.arg: each.value for each in keywords}
+            if default := (arguments[0] if arguments else named.get("default")):
+                return ast.unparse(default)
+            return "..." if "default_factory" in named else None
+    return ast.unparse(value)
+
+
 def member_line(module_name, node):
     if isinstance(node, FUNCTIONS):
         is_property = any(ast.unparse(each).endswith("property") for each in node.decorator_list)
@@ -75,10 +88,10 @@ def member_line(module_name, node):
         meaning = first_paragraph(node)
     else:
         code = f"{name_of(node)}: {ast.unparse(node.annotation)}"
-        if isinstance(node.value, ast.Constant):
-            code += f" = {ast.unparse(node.value)}"
+        if default := default_of(node.value):
+            code += f" = {default}"
         meaning = comment_above(module_name, node)
-    return f"- `{code}` {meaning}".rstrip()
+    return f"- `{code}`: {meaning}" if meaning else f"- `{code}`"
 
 
 def class_text(cls):

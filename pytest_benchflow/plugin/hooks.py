@@ -73,7 +73,7 @@ def pytest_collect_directory(path: Path, parent: pytest.Collector) -> pytest.Col
     """Collect a task's folder, or a job's, as a whole, so that pytest imports none of its Python."""
     if manifest := recognise.recognise(path):
         activation.slow_gc(parent.config)
-        from pytest_benchflow.plugin.collection.tasks import TaskDirectory
+        from pytest_benchflow.plugin.collection.directory import TaskDirectory
 
         compat.block_conftest(parent.config, path)
         return TaskDirectory.from_manifest(parent, manifest)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import pytest
 
@@ -17,6 +17,9 @@ from pytest_benchflow.tasks.detect import MANIFESTS, find_manifest
 #: applies and node ids are stable.
 SOURCES_DIR = ".benchflow"
 HOSTED_MANIFEST = "hosted.json"
+
+#: What a manifest describes. `collection/directory.py` has a collector for each.
+ManifestKind = Literal["task", "evals", "hosted"]
 
 #: A job's record names the tool that wrote it within this many bytes of its start.
 _JOB_HEADER_BYTES = 200
@@ -38,12 +41,12 @@ def _find_hosted(folder: Path) -> Path | None:
     return file if file.is_file() else None
 
 
-#: For each kind of folder: what finds its manifest (standard library only), and the manifest's collector.
-_FOLDER_KINDS: list[tuple[Callable[[Path], Path | None], str]] = [
-    (find_manifest, "pytest_benchflow.plugin.collection.tasks:TaskFile"),
-    (_find_evals, "pytest_benchflow.plugin.collection.evals:EvalsFile"),
-    (_find_hosted, "pytest_benchflow.plugin.collection.hosted:HostedFile"),
-]
+#: For each kind of folder, what finds its manifest. These use only the standard library.
+_MANIFEST_FINDERS: dict[ManifestKind, Callable[[Path], Path | None]] = {
+    "task": find_manifest,
+    "evals": _find_evals,
+    "hosted": _find_hosted,
+}
 
 #: pytest's own `norecursedirs`, but for hidden folders. Each is a fair name for a task.
 _DEFAULT_NORECURSEDIRS = ("*.egg", "_darcs", "build", "CVS", "dist", "node_modules", "venv", "{arch}")
@@ -53,15 +56,14 @@ class FoundManifest(NamedTuple):
     """The file that makes a folder a task, a skill's evals or a hosted environment."""
 
     path: Path
-    #: `MODULE:CLASS` of the collector for this kind of file.
-    collector: str
+    kind: ManifestKind
 
 
 def recognise(folder: Path) -> FoundManifest | None:
     """Return the folder's manifest, if it is one of the kinds that the plugin collects as a whole."""
-    for find, collector in _FOLDER_KINDS:
+    for kind, find in _MANIFEST_FINDERS.items():
         if path := find(folder):
-            return FoundManifest(path, collector)
+            return FoundManifest(path, kind)
     return None
 
 

@@ -1,60 +1,21 @@
-"""A task's folder and manifest as pytest collectors."""
+"""A task's manifest as a pytest collector: one item for each agent, model, skill mode and trial."""
 
-import os
-from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import pytest
 
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.names import short_hash
-from pytest_benchflow.core.registry import import_object
 from pytest_benchflow.jobs.config import EvaluationConfig
 from pytest_benchflow.jobs.plan import Matrix
 from pytest_benchflow.plugin import compat
 from pytest_benchflow.plugin.activation import activate
 from pytest_benchflow.plugin.items import BenchItem
-from pytest_benchflow.plugin.recognise import FoundManifest
-from pytest_benchflow.plugin.reporting.explain import printable
 from pytest_benchflow.plugin.settings import overlay
 from pytest_benchflow.plugin.task_sources import dataset_of
 from pytest_benchflow.plugin.task_summary import TaskSummary, try_load
 from pytest_benchflow.tasks.model import Task
-
-
-def _nodeid(config: pytest.Config, path: Path) -> str:
-    """Return the node id of a path: relative to the rootdir, even from outside it, and valid UTF-8.
-
-    Outside the rootdir pytest would give two tasks one id. xdist dies of an id that is not UTF-8.
-    """
-    text = str(path)
-    root = f"{config.rootpath}{os.sep}"
-    relative = text.removeprefix(root) if text.startswith(root) else os.path.relpath(text, root)
-    return relative.encode("utf-8", "backslashreplace").decode().replace("::", ":%3A")
-
-
-class TaskDirectory(pytest.Directory):
-    """The collector of a task's folder. It holds just the manifest, so pytest sees no other file there."""
-
-    manifest: FoundManifest
-
-    @classmethod
-    def from_manifest(cls, parent: pytest.Collector, manifest: FoundManifest) -> Self:
-        """Make the collector of the folder that holds this manifest."""
-        path = manifest.path.parent
-        nodeid = _nodeid(parent.config, path)
-        node = cls.from_parent(parent, path=path, name=printable(path.name), nodeid=nodeid)
-        node.manifest = manifest
-        if parent.path == path.parent:
-            compat.inherit_conftests(parent.config, path)
-        return node
-
-    def collect(self) -> Iterator[pytest.Collector]:
-        path = self.manifest.path
-        collector = import_object(self.manifest.collector)
-        yield collector.from_parent(self, path=path, name=path.name, nodeid=_nodeid(self.config, path))
 
 
 class TaskFile(compat.NonPythonModule):

@@ -1,6 +1,7 @@
 """Rules for the project as a whole."""
 
 import ast
+import graphlib
 import os
 import re
 import subprocess
@@ -8,6 +9,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+import grimp
 import pytest
 
 import pytest_benchflow
@@ -20,6 +22,44 @@ PACKAGE = Path(pytest_benchflow.__file__).parent
 @pytest.fixture(scope="module")
 def modules():
     return {str(path.relative_to(PACKAGE)): ast.parse(path.read_bytes()) for path in PACKAGE.rglob("*.py")}
+
+
+@pytest.fixture(scope="module")
+def import_graph(modules):
+    """Which module imports which: at its top, in a function, for annotations, or by a `MODULE:NAME` text."""
+    graph = grimp.build_graph("pytest_benchflow", cache_dir=None)
+    for path, module in modules.items():
+        importer = ".".join(["pytest_benchflow", *Path(path).with_suffix("").parts]).removesuffix(".__init__")
+        for node in ast.walk(module):
+            match node:
+                case ast.Constant(value=str(text)) if ":" in text:
+                    imported = text.partition(":")[0]
+                    if imported in graph.modules:
+                        graph.add_import(
+                            importer=importer, imported=imported, line_number=node.lineno, line_contents=text
+                        )
+    return graph
+
+
+def test_no_modules_import_each_other_in_a_circle(import_graph):
+    """`lint-imports` sees neither a circle through a package's `__init__.py`, nor an import by text."""
+    imports = {name: import_graph.find_modules_directly_imported_by(name) for name in import_graph.modules}
+    assert "pytest_benchflow.sandbox.docker.podman" in imports["pytest_benchflow.sandbox.registry"]
+    try:
+        graphlib.TopologicalSorter(imports).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])), pytrace=False)
+
+
+def test_inner_modules_import_only_the_version_from_the_top_level(import_graph):
+    """The top level hands out names of every layer, so an import from it escapes `lint-imports`."""
+    imports = [
+        (importer, found["line_contents"])
+        for importer in import_graph.find_modules_that_directly_import("pytest_benchflow")
+        for found in import_graph.get_import_details(importer=importer, imported="pytest_benchflow")
+    ]
+    assert imports
+    assert [each for each in imports if each[1] != "from pytest_benchflow import __version__"] == []
 
 
 def classes_in(module):

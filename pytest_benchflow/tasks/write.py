@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import tomli_w
 import yaml
@@ -40,6 +40,8 @@ def write_task(
     `settings` are spelled as in task.toml. `files` maps relative paths, such as `tests/test.sh`, to their
     content, or to a file or folder to copy. Names that end in `.sh` become executable.
     """
+    if layout not in get_args(Layout):
+        raise ConfigError(f"{layout!r} is not a task layout. Give one of: {', '.join(get_args(Layout))}.")
     values = dump_settings(settings) if isinstance(settings, TaskSettings) else dict(settings)
     if layout == "md":
         manifest = {"task.md": render_markdown(values, instruction)}

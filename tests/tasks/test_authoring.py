@@ -12,7 +12,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 
 from pytest_benchflow.cli.main import main
-from pytest_benchflow.core.errors import TaskError
+from pytest_benchflow.core.errors import ConfigError, TaskError
 from pytest_benchflow.sandbox.shim.folders import folder_to_records
 from pytest_benchflow.tasks.convert import differences
 from pytest_benchflow.tasks.detect import find_tasks
@@ -218,6 +218,12 @@ def test_write_task_leaves_nothing_when_it_fails(tmp_path):
     for values, files in (({"agent": {"timeout_sec": -1}}, {}), ({}, {"../escape": "x"})):
         with pytest.raises(TaskError):
             write_task(tmp_path / "t", values, "Go.", files)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_write_task_refuses_an_unknown_layout(tmp_path):
+    with pytest.raises(ConfigError, match=r"'yaml' is not a task layout. Give one of: md, toml"):
+        write_task(tmp_path / "t", {}, "Go.", layout="yaml")
     assert list(tmp_path.iterdir()) == []
 
 

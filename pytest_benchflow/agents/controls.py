@@ -57,15 +57,16 @@ class Oracle(Nop):
         return AgentPlan()
 
     async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation:
-        source = seat.step.solution_dir
-        target = seat.step.solution_target
+        context = seat
+        source = context.step.solution_dir
+        target = context.step.solution_target
         assert source is not None
-        await seat.sandbox.upload(source, target, ignore=setup.task.ignores, replace=True)
+        await context.sandbox.upload(source, target, ignore=setup.task.ignores, replace=True)
         scripts = await asyncio.to_thread(_cleaned_scripts, source, setup)
         for name, script in scripts.items():
-            await seat.sandbox.write_file(f"{target}/{name}", script, mode=0o755)
+            await context.sandbox.write_file(f"{target}/{name}", script, mode=0o755)
         env = {"DEBIAN_FRONTEND": "noninteractive", **role_env(setup), **_solution_env(setup)}
-        return _OracleConversation(setup, seat, "The oracle's solve.sh", f"{target}/solve.sh 2>&1", env)
+        return _OracleConversation(setup, context, "The oracle's solve.sh", f"{target}/solve.sh 2>&1", env)
 
 
 class _NopConversation:

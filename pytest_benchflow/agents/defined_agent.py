@@ -85,10 +85,11 @@ class DefinedAgent:
             return [await bundle.install(setup.config.ca_bundle, log)]
 
     async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation:
+        context = seat
         definition = self.definition
-        home = await environment.make_home(setup, seat)
-        link = await environment.link_model(seat)
-        values = self._placeholder_values(setup, seat, home, link)
+        home = await environment.make_home(setup, context)
+        link = await environment.link_model(context)
+        values = self._placeholder_values(setup, context, home, link)
         launch = LaunchSettings(args=definition.command).filled(values) | definition.filled(values)
         for option, value in self._chosen_options(setup):
             launch |= option.launch(value, values)
@@ -107,7 +108,7 @@ class DefinedAgent:
             "BENCHFLOW_ROLE": setup.role.name,
             **(link.env if link else {}),
         }
-        if await skills.deploy(setup, seat, f"{home}/{paths.path}", paths.hidden, paths.shared):
+        if await skills.deploy(setup, context, f"{home}/{paths.path}", paths.hidden, paths.shared):
             generic_env["BENCHFLOW_SKILLS_DIR"] = f"{home}/{paths.path}"
         # Where the definition names a dialect and has a driver, its own settings tell the agent all this.
         env = {} if definition.dialect and driver else generic_env
@@ -115,14 +116,14 @@ class DefinedAgent:
             **launch.env,
             **self._required_host_env(setup),
             **environment.role_env(setup),
-            **environment.link_env(setup, seat, link),
+            **environment.link_env(setup, context, link),
         }
-        await _write_files(seat, home, launch)
-        await require_programs(seat, self.name, [*definition.needs, launch.args[0]], env)
+        await _write_files(context, home, launch)
+        await require_programs(context, self.name, [*definition.needs, launch.args[0]], env)
         if driver is None:
-            await self._check_runtime(seat, values)
-            return ScriptConversation(setup, seat, f"The agent {self.name}", launch.args, env)
-        return await driver.start(setup, seat, definition, launch.model_copy(update={"env": env}))
+            await self._check_runtime(context, values)
+            return ScriptConversation(setup, context, f"The agent {self.name}", launch.args, env)
+        return await driver.start(setup, context, definition, launch.model_copy(update={"env": env}))
 
     async def _check_runtime(self, context: AgentContext, values: dict[str, Any]) -> None:
         """Raise `AgentInstallError` if the bundle's Python or Node cannot start in the sandbox.

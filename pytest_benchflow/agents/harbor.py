@@ -49,9 +49,10 @@ class HarborAgent:
         return ()
 
     async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation:
-        conversation = _HarborConversation(self.name, await open_session(setup, seat))
+        context = seat
+        conversation = _HarborConversation(self.name, await open_session(setup, context))
         try:
-            await conversation.open(self.agent_class, setup, seat)
+            await conversation.open(self.agent_class, setup, context)
         except BaseException:
             await conversation.close()
             raise

@@ -205,7 +205,8 @@ class HostAgent:
         return ()
 
     async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation:
-        conversation = HostConversation(self.name, await open_session(setup, seat))
+        context = seat
+        conversation = HostConversation(self.name, await open_session(setup, context))
         with conversation.translate_errors(starting=True):
             conversation.agent = self.agent_class(**self._keywords(setup))
         return conversation

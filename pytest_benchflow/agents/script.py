@@ -94,18 +94,19 @@ class ScriptAgent:
         return ()
 
     async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation:
-        home = await environment.make_home(setup, seat)
-        link = await environment.link_model(seat)
+        context = seat
+        home = await environment.make_home(setup, context)
+        link = await environment.link_model(context)
         env = {
             **(link.env if link else {}),
             **environment.role_env(setup),
-            **environment.link_env(setup, seat, link),
+            **environment.link_env(setup, context, link),
         }
         if not self.control:
-            env = {**await _deploy_skills_and_servers(setup, seat, home), **env}
+            env = {**await _deploy_skills_and_servers(setup, context, home), **env}
         source = self.source if self.source.startswith(_ELF) else clean_script(self.source)
         path = f"{home}/agent{self.suffix}"
-        await seat.sandbox.write_file(path, source, mode=0o755)
+        await context.sandbox.write_file(path, source, mode=0o755)
         argv: str | list[str]
         if source.startswith((b"#!", _ELF)):
             argv = [path]
@@ -116,8 +117,8 @@ class ScriptAgent:
         else:
             argv = shlex.quote(path)
             needs = []
-        await require_programs(seat, self.name, needs, env)
-        return ScriptConversation(setup, seat, f"The agent {self.name}", argv, env)
+        await require_programs(context, self.name, needs, env)
+        return ScriptConversation(setup, context, f"The agent {self.name}", argv, env)
 
 
 async def _deploy_skills_and_servers(setup: AgentSetup, context: AgentContext, home: str) -> dict[str, str]:

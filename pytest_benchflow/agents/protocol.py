@@ -51,7 +51,11 @@ class AgentSetup:
 
 @dataclass(frozen=True)
 class AgentPlan:
-    """What `Agent.preflight` returns: the agent's version, and the model endpoint that it will call."""
+    """What `Agent.preflight` returns: the agent's version, and the model endpoint that it will call.
+
+    Nothing public makes an endpoint, so your own `Agent` leaves it None and gets no model proxy. An agent
+    that needs the proxy should be a `script:`, `acp:`, `python:` or TOML agent.
+    """
 
     #: Recorded in the result.
     version: str | None = None
@@ -86,7 +90,10 @@ Seat = AgentContext
 
 
 class Conversation(Protocol):
-    """An agent that has been started for one role, and takes that role's prompts one at a time."""
+    """An agent that has been started for one role, and takes that role's prompts one at a time.
+
+    Write a class with these members. Do not subclass this one, whose two properties cannot be assigned to.
+    """
 
     @property
     def exit_code(self) -> int | None:
@@ -97,7 +104,9 @@ class Conversation(Protocol):
         """When the agent last showed a sign of life, by `time.monotonic()`. An idle limit counts from it."""
 
     async def prompt(self, text: str) -> str:
-        """Run one turn, write its events to the journal, and return the agent's final message.
+        """Run one turn, write its events with `setup.journal.event`, and return the agent's final message.
+
+        The rollout has already written the prompt's event.
 
         Raise `AgentError` if the agent crashed, refused or hit a limit of its own: its work is still graded.
         Raise `AgentInstallError` if it never came up: the rollout is then errored, and gets no reward.
@@ -115,6 +124,9 @@ class Agent(Protocol):
     """An agent, which checks a rollout's settings, installs itself and starts conversations in sandboxes.
 
     One object serves many rollouts at once, so keep each rollout's state in its `Conversation`.
+
+    A subclass must have `name` and `start`, and inherits a default for each other member. It sets the first
+    four as class attributes or properties, and not in `__init__`. Any other class must have all seven.
     """
 
     @property
@@ -123,32 +135,36 @@ class Agent(Protocol):
 
     @property
     def control(self) -> bool:
-        """Whether this agent tests the task itself, as `oracle` and `nop` do, and so counts in no score."""
+        """Whether it tests the task itself, as `oracle` does, and so counts in no score. By default False."""
+        return False
 
     @property
     def expected(self) -> Literal["passed", "failed"]:
-        """The outcome that this agent should get. It is "failed" for `nop` and the cheats."""
+        """The outcome that it should get: by default "passed", but "failed" for `nop` and the cheats."""
+        return "passed"
 
     @property
     def uses_model(self) -> bool:
-        """Whether this agent can call a model. One that cannot ignores `--model`."""
+        """Whether it can call a model. One that cannot ignores `--model`. By default False."""
+        return False
 
     def preflight(self, setup: AgentSetup) -> AgentPlan:
         """Check that the agent can do this rollout, and say which version and model endpoint it will use.
 
         Raise a `BenchError`, such as `ConfigError` or `UnsupportedError`, for a setting, a task or a missing
-        credential that would make the rollout worthless.
+        credential that would make the rollout worthless. The default refuses nothing.
         """
+        return AgentPlan()
 
     async def mounts(self, setup: AgentSetup, image: Image, libc: LibcProbe) -> Sequence[Mount]:
         """Install the agent on the host, for `image`, and return the folders to mount in its sandbox.
 
-        Await `libc()` only if the image's C library matters. An agent with nothing to install returns `()`.
+        Await `libc()` only if the image's C library matters. The default installs nothing, and returns `()`.
         """
+        return ()
 
     async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation:
         """Start the agent for one role, and return a conversation that is ready for its first prompt.
 
-        `seat` is the agent's context. The argument's name is public, so every implementation keeps it,
-        though other code calls the same object `context`.
+        The second argument is the agent's context. Its name is public, so keep it in your own `start`.
         """

@@ -25,6 +25,8 @@ _CONTROLS: dict[str, Agent] = {"oracle": Oracle(), "nop": Nop()}
 #: What `--agent` takes besides a name, as messages put it.
 AGENT_FORMS = "script:PATH, acp:COMMAND, python:MODULE:CLASS or the path of a TOML file"
 _ENTRY_POINT_GROUP = "pytest_benchflow.agents"
+_AGENT_PROPERTIES = ("name", "control", "expected", "uses_model")
+_AGENT_METHODS = ("preflight", "mounts", "start")
 _registered: dict[str, Agent] = {}
 
 
@@ -87,12 +89,36 @@ def _as_agent(name: str, source: Any) -> Agent:
         return _from_file(Path(source), name)
     if isinstance(source, type):
         return _from_class(name, source)
-    if isinstance(source, Agent):
-        return source
+    if _has_an_agent_method(source):
+        return _checked_agent(name, source)
     raise ConfigError(
         f"The agent {name} is a {type(source).__name__}. "
         "Give an Agent, a class, a table or a TOML file's path."
     )
+
+
+def _has_an_agent_method(source: object) -> bool:
+    return any(hasattr(source, method) for method in _AGENT_METHODS)
+
+
+def _checked_agent(name: str, agent: Agent) -> Agent:
+    """Return `agent`, or raise a `ConfigError` that names each member of `Agent` that it lacks."""
+    agent_class = type(agent)
+    missing = [each for each in (*_AGENT_PROPERTIES, *_AGENT_METHODS) if getattr(agent, each, None) is None]
+    if getattr(agent_class, "start", None) is Agent.start:  # A subclass inherits one that does nothing.
+        missing.append("start")
+    if missing:
+        members = ", ".join(f"`{each}`" for each in missing)
+        raise ConfigError(
+            f"The agent {name} is not a whole Agent: {agent_class.__name__} lacks {members}. "
+            "Add what is missing."
+        )
+    if agent.expected not in ("passed", "failed"):
+        raise ConfigError(
+            f"The agent {name}: {agent_class.__name__}.expected is {agent.expected!r}. "
+            "Make it 'passed' or 'failed'."
+        )
+    return agent
 
 
 def _from_file(path: Path, name: str | None = None) -> "DefinedAgent":
@@ -121,9 +147,7 @@ def _from_class(name: str, agent_class: type) -> Agent:
 
         return HostAgent(name, agent_class)
     if hasattr(agent_class, "preflight"):
-        agent = agent_class()
-        if isinstance(agent, Agent):
-            return agent
+        return _checked_agent(name, agent_class())
     raise ConfigError(
         f"{agent_class.__module__}.{agent_class.__name__} is not an agent. "
         "Give it `async def prompt(self, text, session)`."

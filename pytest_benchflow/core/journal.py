@@ -55,7 +55,7 @@ class Journal:
             self.timing[name] = round(self.timing.get(name, 0) + time.monotonic() - start, 3)
 
     def note(self, text: str) -> None:
-        """Add a note for the result, unless it is there already."""
+        """Add a sentence to the result's `notes`, unless it is there already."""
         if text not in self.notes:
             self.notes.append(text)
 
@@ -74,7 +74,7 @@ class Journal:
         self._append_bytes(name, to_json(self.redactor.value(value)))
 
     def event(self, event: Event, *, show: bool = True) -> None:
-        """Count and store an event of the conversation. With `show`, the observer sees all but prompts."""
+        """Add an event to the trajectory. With `show`, any but a prompt is also shown as live output."""
         self.n_events += 1
         if event.type == "tool_call":
             self.n_tool_calls += 1
@@ -85,7 +85,10 @@ class Journal:
 
     @contextmanager
     def log(self, name: str | Path, source: str | None) -> Iterator[OutputSink]:
-        """Yield a sink that appends to the log `name`, and shows its output live as `source` if given."""
+        """For a `with` block, give a function that appends bytes to the log `name` in the rollout's folder.
+
+        With a `source`, such as the role's name, they are also shown as live output under that name.
+        """
         held = b""  # Output that may be the start of a secret, held back until more comes.
         tail = bytearray()
         size = 0

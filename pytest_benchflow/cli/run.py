@@ -53,7 +53,7 @@ def _is_run_file(word: str) -> bool:
 
 def _ini_options(here: Path) -> list[str]:
     """The options that give pytest the nearest ini file at or above `here` that is in no task, or none."""
-    from _pytest.config.findpaths import load_config_dict_from_file
+    from pytest_benchflow.plugin.compat import holds_pytest_settings
 
     folders = [here, *here.parents]
     tasks = [folder for folder in folders if find_manifest(folder)]
@@ -61,7 +61,7 @@ def _ini_options(here: Path) -> list[str]:
     for folder in outside:
         for name in _INI_FILES:
             file = folder / name
-            if file.is_file() and load_config_dict_from_file(file) is not None:
+            if file.is_file() and holds_pytest_settings(file):
                 return [f"--config-file={file}"]
     root = outside[0] if outside else here
     return [f"--config-file={os.devnull}", f"--rootdir={root}", f"--confcutdir={root}"]

@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 import pytest
+from _pytest.config.findpaths import load_config_dict_from_file
 from _pytest.runner import runtestprotocol
 
 _CHANNEL_KEY = "benchflow_channel"
@@ -32,6 +33,11 @@ class HooksOnlyPlugin:
 
     def __dir__(self) -> list[str]:
         return [name for name in dir(type(self)) if name.startswith("pytest_")]
+
+
+def holds_pytest_settings(file: Path) -> bool:
+    """Whether pytest would take this file for its ini file. Relies on `load_config_dict_from_file`."""
+    return load_config_dict_from_file(file) is not None
 
 
 def raw_ini_value(config: pytest.Config, key: str) -> Any:

@@ -36,7 +36,7 @@ def init(parser: argparse.ArgumentParser) -> Handler:
 
 
 def check(parser: argparse.ArgumentParser) -> Handler:
-    """`check`: lint tasks, and print the findings."""
+    """`check`: lint tasks, and print their problems."""
     parser.add_argument("paths", nargs="*", type=Path, default=[Path()], metavar="PATH", help=_PATHS_HELP)
     parser.add_argument("--context-root", type=Path, metavar="DIR", help="as --bench-context-root")
     parser.add_argument("--strict", action="store_true", help="fail on notes too")
@@ -51,25 +51,25 @@ def check(parser: argparse.ArgumentParser) -> Handler:
         from pytest_benchflow.tasks.check import check_task
 
         tasks = _require_tasks(args.paths)
-        findings = []
+        all_shown = []
         failed = 0
         for task in tasks:
             found = check_task(task, args.context_root, [check_scoring])
             found = [replace(each, path=_relative_to_cwd(each.path)) for each in found]
-            problems = [each for each in found if args.strict or each.level != "note"]
-            if problems:
+            failing = [each for each in found if args.strict or each.level != "note"]
+            if failing:
                 failed += 1
-            shown = problems if args.quiet else found
-            findings += shown
+            shown = failing if args.quiet else found
+            all_shown += shown
             if not args.json:
                 for each in shown:
                     print(f"{each.place}: {each.level}: {each.message}")
         if args.json:
-            print(to_json([asdict(each) for each in findings], indent=2).decode(), end="")
+            print(to_json([asdict(each) for each in all_shown], indent=2).decode(), end="")
         else:
             summary = f"{len(tasks) - failed} of {len(tasks)} tasks passed"
-            if findings:
-                levels = Counter(each.level for each in findings)
+            if all_shown:
+                levels = Counter(each.level for each in all_shown)
                 counts = ", ".join(f"{level}: {count}" for level, count in levels.items())
                 summary += f" ({counts})"
             print(f"{summary}.")

@@ -167,7 +167,7 @@ def _markdown_bullet(line: str) -> str:
 
 
 def _apply_gates(job: StoredJob, args: argparse.Namespace) -> int:
-    """Check the job against the gates given, if any. Prints the findings, and returns the exit status."""
+    """Check the job against the gates given, if any. Prints the verdicts, and returns the exit status."""
     if args.fail_under is None and args.max_errors is None and args.baseline is None:
         return 0
     verdict = check_gates(

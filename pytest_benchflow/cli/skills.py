@@ -35,7 +35,7 @@ def skills(parser: argparse.ArgumentParser) -> Handler:
 
     def handle(args: argparse.Namespace) -> int:
         if args.action == "eval":
-            # Failing without the skill is a finding, so by default only a fault fails the command.
+            # Failing without the skill is a result, so by default only a fault fails the command.
             args.rest = [*_eval_files(args.folder), "--bench-fail-under=0", *args.rest]
             return run_pytest(args)
         if args.rest:

@@ -1,4 +1,9 @@
-"""A stored job as JUnit XML. It has no properties, so readers that validate against the schema accept it."""
+"""A stored job as JUnit XML, for `pytest-benchflow results --format junit`.
+
+This is not the writer of pytest's `--junitxml`. pytest writes that file itself, from what `plugin/items.py`
+puts on each item's reports. The XML here has no properties, so readers that validate against the schema
+accept it.
+"""
 
 import re
 from collections import defaultdict

@@ -130,7 +130,8 @@ class TaskSummaryCache:
 
 
 def _cache_file(parent: str) -> Path:
-    return cache_dir("outlines") / f"{short_hash(f'{__version__} {TaskSummary._fields} {parent}', 24)}.json"
+    key = short_hash(f"{__version__} {TaskSummary._fields} {parent}", 24)
+    return cache_dir("task-summaries") / f"{key}.json"
 
 
 def _read_cache(parent: str) -> dict[str, Any]:

@@ -14,10 +14,10 @@ from pytest_benchflow.core.errors import TaskError
 from pytest_benchflow.core.files import MAX_TEXT_BYTES, clean_script, decode, read_compose, read_text
 from pytest_benchflow.tasks.context import find_source, sources_of
 from pytest_benchflow.tasks.convert import differences
-from pytest_benchflow.tasks.findings import SettingsReport, TaskProblem
 from pytest_benchflow.tasks.folder import links_out
 from pytest_benchflow.tasks.load import inspect_task, load_task
 from pytest_benchflow.tasks.model import ResolvedStep, Task
+from pytest_benchflow.tasks.problems import SettingsReport, TaskProblem
 
 _PLACE_AND_MESSAGE = re.compile(r"(.+?)(?::(\d+))?: (.*)", re.DOTALL)
 _VERIFIER_PATHS = re.compile(r"/(tests|verifier|logs/verifier)(/|$)")
@@ -36,13 +36,13 @@ def check_task(
 
     `rules` are further checks to run on the loaded task.
     """
-    findings: list[TaskProblem] = []
+    problems: list[TaskProblem] = []
     try:
         task, document = inspect_task(path)
-        findings = document.report.findings
+        problems = document.report.problems
         _check_settings(task, document.report)
         _check_artifacts_and_services(task, document.report)
-        findings.extend(_check_build_files(task, context_root))
+        problems.extend(_check_build_files(task, context_root))
         own_rules = (
             _check_test_scripts,
             _check_shell_scripts,
@@ -51,18 +51,18 @@ def check_task(
             _check_second_manifest,
         )
         for rule in (*own_rules, *rules):
-            findings.extend(rule(task))
+            problems.extend(rule(task))
     except TaskError as error:
-        findings.extend(_error_as_findings(error, Path(path)))
+        problems.extend(_error_as_problems(error, Path(path)))
     except OSError as error:
-        findings.append(
+        problems.append(
             TaskProblem("error", Path(error.filename or path), None, f"cannot be read ({error.strerror}).")
         )
-    return sorted(dict.fromkeys(findings), key=lambda finding: (finding.path, finding.line or 0))
+    return sorted(dict.fromkeys(problems), key=lambda problem: (problem.path, problem.line or 0))
 
 
-def _error_as_findings(error: TaskError, task: Path) -> Iterator[TaskProblem]:
-    """Split an error into findings, by the `path:line: message` form that each of its lines has.
+def _error_as_problems(error: TaskError, task: Path) -> Iterator[TaskProblem]:
+    """Split an error into problems, by the `path:line: message` form that each of its lines has.
 
     An indented line continues the one before. A line that names no place is put down to the task.
     """

@@ -17,11 +17,11 @@ from pytest_benchflow.core.files import clean_script, write_atomically
 from pytest_benchflow.tasks.detect import MANIFESTS
 from pytest_benchflow.tasks.digest import cannot_matter
 from pytest_benchflow.tasks.document import ManifestDocument, trim
-from pytest_benchflow.tasks.findings import KeyPath
 from pytest_benchflow.tasks.folder import may_link
 from pytest_benchflow.tasks.load import ROLE_KEYS, inspect_task, load_task, locate_manifest
 from pytest_benchflow.tasks.losses import harbor_losses, moved_mounts
 from pytest_benchflow.tasks.model import Task
+from pytest_benchflow.tasks.problems import KeyPath
 from pytest_benchflow.tasks.review import has_package_name
 from pytest_benchflow.tasks.settings import TaskSettings, unknown_keys
 from pytest_benchflow.tasks.spelling import deep_merge, get_nested

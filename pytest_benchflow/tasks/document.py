@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pytest_benchflow.core.errors import TaskError
 from pytest_benchflow.core.files import Keys, parse_toml, parse_yaml, read_text
-from pytest_benchflow.tasks.findings import SettingsReport
+from pytest_benchflow.tasks.problems import SettingsReport
 
 MAX_TOML_BYTES = 2**20
 

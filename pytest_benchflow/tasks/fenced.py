@@ -11,7 +11,7 @@ from typing import Any
 from pytest_benchflow.core.errors import TaskError
 from pytest_benchflow.core.files import parse_toml
 from pytest_benchflow.tasks.document import ManifestDocument, trim
-from pytest_benchflow.tasks.findings import KeyPath, SettingsReport
+from pytest_benchflow.tasks.problems import KeyPath, SettingsReport
 from pytest_benchflow.tasks.spelling import deep_merge, megabytes
 from pytest_benchflow.tasks.steps import FOLDER_NAMES
 

@@ -17,9 +17,9 @@ from pytest_benchflow.core.errors import TaskError
 from pytest_benchflow.core.files import read_text
 from pytest_benchflow.tasks.detect import MANIFESTS, find_manifest
 from pytest_benchflow.tasks.document import ManifestDocument, drop_canary, parse_markdown, read_toml, trim
-from pytest_benchflow.tasks.findings import SettingsReport, TaskProblem
 from pytest_benchflow.tasks.folder import TaskFolder
 from pytest_benchflow.tasks.model import Strategy, Task
+from pytest_benchflow.tasks.problems import SettingsReport, TaskProblem
 from pytest_benchflow.tasks.review import kept_services, review_settings, warn_unknown
 from pytest_benchflow.tasks.settings import Judge, TaskSettings
 from pytest_benchflow.tasks.spelling import get_nested, normalise_settings
@@ -38,7 +38,7 @@ def load_task(path: str | os.PathLike[str]) -> Task:
 def inspect_task(path: str | os.PathLike[str], *, thorough: bool = True) -> tuple[Task, ManifestDocument]:
     """Load a task, and return it with its parsed manifest.
 
-    The manifest's settings are normalised, and its report holds the findings. With `thorough`, those include
+    The manifest's settings are normalised, and its report holds the problems. With `thorough`, those include
     notes.
     """
     manifest = locate_manifest(path)
@@ -56,10 +56,10 @@ def inspect_task(path: str | os.PathLike[str], *, thorough: bool = True) -> tupl
     _add_folders(task, document, folder)
     if (services := kept_services(task, report)) is not None:
         task.keep_services = services
-    if report.findings:
-        task.warnings = [str(finding) for finding in report.findings if finding.level == "warning"]
+    if report.problems:
+        task.warnings = [str(problem) for problem in report.problems if problem.level == "warning"]
         task.unsupported = [
-            _relative_to_task(finding, task) for finding in report.findings if finding.level == "unsupported"
+            _relative_to_task(problem, task) for problem in report.problems if problem.level == "unsupported"
         ]
     return task, document
 
@@ -183,6 +183,6 @@ def _find_strategy(
     return judge_strategy(task.verifier.judge or Judge(), folder, tests, report)
 
 
-def _relative_to_task(finding: TaskProblem, task: Task) -> str:
-    """The finding as text, with its path relative to the task's folder."""
-    return str(finding).removeprefix(f"{task.path}{os.sep}")
+def _relative_to_task(problem: TaskProblem, task: Task) -> str:
+    """The problem as text, with its path relative to the task's folder."""
+    return str(problem).removeprefix(f"{task.path}{os.sep}")

@@ -70,10 +70,6 @@ class ResolvedStep:
         return next((script for script in scripts if script.is_file()), None)
 
 
-#: An older name, which programs may import.
-Stage = ResolvedStep
-
-
 @dataclass(frozen=True)
 class KeptService:
     """A TCP port whose listener stays up for the verifier."""

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from pytest_benchflow.tasks.findings import KeyPath, SettingsReport
 from pytest_benchflow.tasks.model import HARDENING_FEATURES, KeptService, Task
+from pytest_benchflow.tasks.problems import KeyPath, SettingsReport
 from pytest_benchflow.tasks.settings import Environment, Table, VerifierSettings, unknown_keys
 
 KEEP_SERVICES_KEY = "x-keep-services"

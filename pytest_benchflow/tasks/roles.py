@@ -7,9 +7,9 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from pytest_benchflow.core.scenes import Role, Scene, Turn
-from pytest_benchflow.tasks.findings import KeyPath, SettingsReport
 from pytest_benchflow.tasks.folder import TaskFolder
 from pytest_benchflow.tasks.model import PromptPart, SimulatedUser
+from pytest_benchflow.tasks.problems import KeyPath, SettingsReport
 from pytest_benchflow.tasks.review import warn_unknown
 from pytest_benchflow.tasks.settings import Table, unknown_keys
 from pytest_benchflow.tasks.values import Command, Env, Positive, PositiveInt, RelativePath, Text

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from pytest_benchflow.core.backend import Network, NetworkMode
-from pytest_benchflow.tasks.findings import KeyPath
+from pytest_benchflow.tasks.problems import KeyPath
 from pytest_benchflow.tasks.values import (
     Command,
     Count,

@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from pytest_benchflow.tasks.document import ManifestDocument
-from pytest_benchflow.tasks.findings import KeyPath, SettingsReport
+from pytest_benchflow.tasks.problems import KeyPath, SettingsReport
 
 _SIZE = re.compile(r"\s*(\d{1,15}(?:\.\d*)?|\.\d+)\s*([KMGT])(?:i?B)?\s*", re.IGNORECASE)
 _MEGABYTES_PER_UNIT = {"K": 1 / 1024, "M": 1, "G": 1024, "T": 1024**2}

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from pytest_benchflow.tasks.document import ManifestDocument, drop_canary
-from pytest_benchflow.tasks.findings import Level
 from pytest_benchflow.tasks.folder import TaskFolder
 from pytest_benchflow.tasks.model import ResolvedStep, Task
+from pytest_benchflow.tasks.problems import Level
 from pytest_benchflow.tasks.settings import AgentSettings, StepSettings, VerifierSettings
 
 #: The two names of the verifier's folder and of the solution's: the one usual with task.toml, then the one

@@ -8,9 +8,9 @@ from pydantic import Field, model_validator
 from pytest_benchflow.core.errors import TaskError
 from pytest_benchflow.core.files import read_text
 from pytest_benchflow.tasks.document import first_body_line, split_front_matter, split_sections
-from pytest_benchflow.tasks.findings import KeyPath, SettingsReport
 from pytest_benchflow.tasks.folder import TaskFolder
 from pytest_benchflow.tasks.model import Strategy, StrategyType
+from pytest_benchflow.tasks.problems import KeyPath, SettingsReport
 from pytest_benchflow.tasks.review import warn_unknown
 from pytest_benchflow.tasks.settings import Judge, Table, unknown_keys
 from pytest_benchflow.tasks.values import RelativePath
@@ -69,11 +69,11 @@ class _Verifier(Table):
 
 
 def read_strategy(path: Path, tests: TaskFolder, task_report: SettingsReport) -> Strategy:
-    """Read the default strategy of the `verifier.md` at `path`. Findings go to `task_report`."""
+    """Read the default strategy of the `verifier.md` at `path`. Problems go to `task_report`."""
     report, settings, body = split_front_matter(read_text(path, TaskError), path)
-    # From here on the two reports share one list, so that findings about verifier.md reach the task's.
-    task_report.findings += report.findings
-    report.findings = task_report.findings
+    # From here on the two reports share one list, so that problems in verifier.md reach the task's.
+    task_report.problems += report.problems
+    report.problems = task_report.problems
     verifier = report.validate(_Verifier, settings.get("verifier") or {}, ("verifier",))
     name = verifier.default_strategy or next(iter(verifier.strategies))
     if name not in verifier.strategies:

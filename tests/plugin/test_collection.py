@@ -170,7 +170,7 @@ def test_cached_summaries_follow_every_change(suite, monkeypatch, tmp_path):
     (task / "solution/solve.sh").unlink()
     assert suite.ids("-m", "skip") != []
     for damage in ("[", '{"a": 3}', "[]"):
-        next(tmp_path.glob("outlines/*")).write_text(damage)
+        next(tmp_path.glob("task-summaries/*")).write_text(damage)
         assert suite.ids("-m", "tag_two") != []
 
 

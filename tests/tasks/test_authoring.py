@@ -58,7 +58,7 @@ def test_the_examples_are_clean(command):
 
 
 @pytest.mark.parametrize(
-    ("files", "finding"),
+    ("files", "expected"),
     [
         ({"task.toml": "[agent]\ntimeout = 1"}, r"task.toml:2: warning: agent.timeout: "),
         ({"task.toml": "[agent]\ntimeout_sec = -1"}, r"task.toml:2: error: agent.timeout_sec: "),
@@ -107,12 +107,12 @@ def test_the_examples_are_clean(command):
         ),
     ],
 )
-def test_check_finds_one_problem_and_passes_the_other_task(command, tmp_path, files, finding):
+def test_check_finds_one_problem_and_passes_the_other_task(command, tmp_path, files, expected):
     toml_task(tmp_path / "bad", files=files)
     toml_task(tmp_path / "good")
     status, output = command("check", "--quiet", "bad", "good")
     problem, summary = output.splitlines()
-    assert status == 1 and re.match(f"bad/{finding}", problem) and summary.startswith("1 of 2 ")
+    assert status == 1 and re.match(f"bad/{expected}", problem) and summary.startswith("1 of 2 ")
     assert not (tmp_path / "ran").exists()
 
 

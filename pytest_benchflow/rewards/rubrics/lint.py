@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pytest_benchflow.core.errors import ConfigError, TaskError, VerifierError
 from pytest_benchflow.rewards.rubrics.rubric_file import load_rubric_toml
 from pytest_benchflow.rewards.verifier.aggregate import read_policy
-from pytest_benchflow.tasks.findings import TaskProblem
 from pytest_benchflow.tasks.model import Task
+from pytest_benchflow.tasks.problems import TaskProblem
 
 
 def check_scoring(task: Task) -> Iterator[TaskProblem]:

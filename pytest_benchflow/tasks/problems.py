@@ -37,7 +37,7 @@ _TOML_KEY = re.compile(r"""[ \t]*+(\[{0,2})([\w"'. \t-]+)[]=]""")
 
 @dataclass(frozen=True)
 class TaskProblem:
-    """One finding about a task: its level, its file and line, and what to do about it."""
+    """One thing that is wrong with a task, or worth a note: its level, its place and what to do."""
 
     level: Level
     path: Path
@@ -55,7 +55,7 @@ class TaskProblem:
 
 @dataclass
 class SettingsReport:
-    """The findings about one file's settings, each placed on the line of its key.
+    """The problems in one file's settings, each placed on the line of its key.
 
     `text` is the source of those settings, which start on `first_line` of the file.
     """
@@ -64,23 +64,23 @@ class SettingsReport:
     text: str = ""
     syntax: Literal["toml", "yaml"] = "toml"
     first_line: int = 1
-    findings: list[TaskProblem] = field(default_factory=list)
+    problems: list[TaskProblem] = field(default_factory=list)
     #: Whether notes are kept. Finding their lines would slow down every load.
     thorough: bool = False
     _lines: dict[KeyPath, int] | None = None
 
     def add(self, level: Level, key: KeyPath, message: str) -> None:
-        """Record a finding about a key of the settings."""
+        """Record a problem with a key of the settings."""
         if level != "note" or self.thorough:
-            self.findings.append(self._finding(level, key, message))
+            self.problems.append(self._problem(level, key, message))
 
     def add_file(self, level: Level, path: Path, message: str, line: int | None = None) -> None:
-        """Record a finding about any file of the task's."""
-        self.findings.append(TaskProblem(level, path, line, message))
+        """Record a problem in any file of the task's."""
+        self.problems.append(TaskProblem(level, path, line, message))
 
     def error(self, key: KeyPath, message: str) -> TaskError:
         """A `TaskError` about a key, for the caller to raise."""
-        return TaskError(str(self._finding("error", key, message)))
+        return TaskError(str(self._problem("error", key, message)))
 
     def validate(self, model: type[Model], values: Any, under: KeyPath = ()) -> Model:
         """Validate `values` as a `model`, or raise a `TaskError` with a line for each bad key.
@@ -111,7 +111,7 @@ class SettingsReport:
             found = (*found, spelling)
         return self._lines[found] + self.first_line if found else None
 
-    def _finding(self, level: Level, key: KeyPath, message: str) -> TaskProblem:
+    def _problem(self, level: Level, key: KeyPath, message: str) -> TaskProblem:
         name = ".".join(map(str, key))
         return TaskProblem(level, self.path, self.line_of(key), f"{name}: {message}" if name else message)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_benchflow.cli import Handler
 from pytest_benchflow.core.errors import BenchError, ConfigError
-from pytest_benchflow.core.files import to_json
+from pytest_benchflow.core.files import FileError, to_json
 from pytest_benchflow.tasks.detect import MANIFESTS, find_tasks
 
 _PATHS_HELP = "a task, its manifest, or a folder with tasks under it"
@@ -173,18 +173,15 @@ def _convert_each(tasks: Sequence[Path], convert: Callable[[Path], None]) -> int
         try:
             convert(task)
         except BenchError as error:
-            place = "" if _starts_with_path_of(task, str(error)) else f"{task}: "
+            place = "" if _names_task(error, task) else f"{task}: "
             print(f"error: {place}{error}", file=sys.stderr)
             status = 1
     return status
 
 
-def _starts_with_path_of(task: Path, message: str) -> bool:
-    """Whether a message already starts with a path in the task, so that naming the task would repeat it.
-
-    This reads the text, since errors carry no path. It decides only how the message is printed.
-    """
-    return task.resolve().name in Path(message.partition(":")[0]).parts
+def _names_task(error: BenchError, task: Path) -> bool:
+    """Whether an error's path has the task's name in it, so that printing the task too would repeat it."""
+    return isinstance(error, FileError) and task.resolve().name in error.problems[0].path.parts
 
 
 def _relative_to_cwd(path: Path) -> Path:

@@ -55,8 +55,7 @@ async def _clean(arguments: argparse.Namespace) -> int:
         except BenchError as error:
             if arguments.sandbox:
                 raise
-            first_sentence = str(error).partition(". ")[0].rstrip(".")
-            print(f"{name}: skipped. {first_sentence}.")
+            print(f"{name}: skipped. {_first_sentence(str(error))}")
             continue
         try:
             if not await _clean_backend(provider, arguments):
@@ -68,6 +67,11 @@ async def _clean(arguments: argparse.Namespace) -> int:
         for folder in sweep_scratch(dry_run=arguments.list):
             print(f"host: {'would remove' if arguments.list else 'removed'} folder {folder}")
     return 1 if failed else 0
+
+
+def _first_sentence(text: str) -> str:
+    """The start of a text, to keep a line short. Nothing depends on the words, which may be any package's."""
+    return text.partition(". ")[0].rstrip(".") + "."
 
 
 def _job_label(job: str) -> str:

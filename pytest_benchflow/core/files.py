@@ -7,9 +7,9 @@ import os
 import re
 import secrets
 import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -24,6 +24,7 @@ MAX_DIGITS = 1000
 #: The keys that lead to a value in nested mappings. Indexes of lists are left out.
 Keys = tuple[str, ...]
 
+_NUMBER_TOO_LONG = f"holds a number of over {MAX_DIGITS:,} digits. Put it in quotes."
 #: A dotted TOML key with too many parts.
 _DEEP_KEY = re.compile(rf"""(?<![\w"'-])(?:[\w"'-]++[ \t]*+\.[ \t]*+){{{MAX_NESTING}}}""")
 #: Patterns for what pasting from a web page or a chat leaves in a file, each with its remedy.
@@ -44,6 +45,52 @@ _BOMS = (
 )
 
 
+class FileProblem(NamedTuple):
+    """One thing that is wrong in a user's file. `line` is None where it is not known."""
+
+    path: Path
+    line: int | None
+    message: str
+
+    def __str__(self) -> str:
+        place = f"{self.path}:{self.line}" if self.line else self.path
+        return f"{place}: {self.message}"
+
+
+class FileError(BenchError):
+    """An error in a user's file. `problems` holds as data the places that its message names."""
+
+    def __init__(self, message: str, problems: Sequence[FileProblem]) -> None:
+        super().__init__(message)
+        self.problems = tuple(problems)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Let `pickle` and `copy` make the error again. By default they pass only its message."""
+        return type(self), (str(self), self.problems), vars(self)
+
+
+class ConfigFileError(FileError, ConfigError):
+    """A `ConfigError` that knows its file."""
+
+
+class TaskFileError(FileError, TaskError):
+    """A `TaskError` that knows its file."""
+
+
+_FILE_ERRORS: dict[type[BenchError], type[FileError]] = {
+    ConfigError: ConfigFileError,
+    TaskError: TaskFileError,
+}
+
+
+def file_error(error: type[BenchError], path: Path, message: str, line: int | None = None) -> BenchError:
+    """Return an `error` that reads `path:line: message`. A task's or a config's is also a `FileError`."""
+    problem = FileProblem(path, line, message)
+    if error in _FILE_ERRORS:
+        return _FILE_ERRORS[error](str(problem), [problem])
+    return error(str(problem))
+
+
 def decode(data: bytes, errors: str = "strict") -> str:
     """Decode bytes as UTF-8, or as their byte order mark says, and turn every line ending into LF."""
     encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
@@ -54,20 +101,22 @@ def read_text(path: Path, error: type[BenchError] = ConfigError, limit: int = MA
     """Return the text of a user's file, or raise `error` with the file, the cause and the remedy."""
     try:
         if path.exists() and not path.is_file():
-            raise error(f"{path}: this is not a regular file. Give the path of a text file.")
+            raise file_error(error, path, "this is not a regular file. Give the path of a text file.")
         with path.open("rb") as file:
             data = file.read(min(os.fstat(file.fileno()).st_size, limit) + 1)
     except OSError as cause:
-        raise error(
-            f"{path}: cannot be read ({cause.strerror}). Check the path and its permissions."
+        raise file_error(
+            error, path, f"cannot be read ({cause.strerror}). Check the path and its permissions."
         ) from None
     if len(data) > limit:
-        raise error(f"{path}: is over the limit of {limit / 2**20:g} MiB. Move the bulk to another file.")
+        raise file_error(
+            error, path, f"is over the limit of {limit / 2**20:g} MiB. Move the bulk to another file."
+        )
     try:
         return decode(data)
     except UnicodeDecodeError as cause:
         line = data.count(b"\n", 0, cause.start) + 1
-        raise error(f"{path}:{line}: is not valid UTF-8. Save the file as UTF-8.") from None
+        raise file_error(error, path, "is not valid UTF-8. Save the file as UTF-8.", line) from None
 
 
 class _FloatWithText(float):
@@ -94,28 +143,29 @@ def parse_toml(
 
     `path`, and the line of that file at which `text` starts, are for the error's message.
     """
-    too_deep = f"{path}: nests deeper than {MAX_NESTING} levels. Flatten it."
+    too_deep = f"nests deeper than {MAX_NESTING} levels. Flatten it."
     may_nest_deeply = text.count(".") + text.count("[") + text.count("{") >= MAX_NESTING
     if may_nest_deeply and _DEEP_KEY.search(text):
-        raise error(too_deep)
+        raise file_error(error, path, too_deep)
     try:
         values = tomllib.loads(text, parse_float=_toml_float)
     except RecursionError:
-        raise error(too_deep) from None
+        raise file_error(error, path, too_deep) from None
     except tomllib.TOMLDecodeError as cause:
         problem, line = _read_toml_error(cause, text)
         remedy = _paste_remedy(text, line) or 'Write lines of `key = value`, with text in "quotes".'
-        raise error(f"{path}:{line + first_line - 1}: is not valid TOML ({problem:.200}). {remedy}") from None
+        message = f"is not valid TOML ({problem:.200}). {remedy}"
+        raise file_error(error, path, message, line + first_line - 1) from None
     except ValueError:
-        raise error(_long_number_message(path)) from None
+        raise file_error(error, path, _NUMBER_TOO_LONG) from None
     # Python limits the digits of a decimal number as it parses one, but not those in other bases.
     may_hold_long_number = any(prefix in text for prefix in ("0x", "0o", "0b"))
     if may_nest_deeply or may_hold_long_number:
         for depth, level in enumerate(_values_by_depth(values)):
             if depth > MAX_NESTING:
-                raise error(too_deep)
+                raise file_error(error, path, too_deep)
             if any(isinstance(item, int) and item.bit_length() > 4 * MAX_DIGITS for item in level):
-                raise error(_long_number_message(path))
+                raise file_error(error, path, _NUMBER_TOO_LONG)
     return values
 
 
@@ -154,10 +204,6 @@ def _paste_remedy(text: str, bad_line: int) -> str | None:
     return None
 
 
-def _long_number_message(place: Path | str) -> str:
-    return f"{place}: holds a number of over {MAX_DIGITS:,} digits. Put it in quotes."
-
-
 def parse_yaml(
     text: str,
     path: Path,
@@ -178,9 +224,11 @@ def parse_yaml(
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
         if _exceeds_yaml_limits(yaml.parse(text, loader)):
-            raise error(
-                f"{path}: nests deeper than {MAX_NESTING} levels or expands to more than "
-                f"{MAX_YAML_VALUES:,} values. Flatten it, and use fewer aliases."
+            raise file_error(
+                error,
+                path,
+                f"nests deeper than {MAX_NESTING} levels or expands to more than "
+                f"{MAX_YAML_VALUES:,} values. Flatten it, and use fewer aliases.",
             )
         root = yaml.compose(text, loader)
         for keys, node, repeated in _yaml_nodes(root):
@@ -188,33 +236,32 @@ def parse_yaml(
             if repeated:
                 complaint = f"`{keys[-1]:.80}` is given twice. Join the two."
                 if on_repeat is None:
-                    raise error(f"{path}:{line}: {complaint}")
+                    raise file_error(error, path, complaint, line)
                 on_repeat(line, complaint)
             if node.tag in _GUESSED_TAGS and keys and is_text(keys):
                 node.tag = "tag:yaml.org,2002:str"
             elif node.tag == _INT_TAG and len(node.value) > MAX_DIGITS:
-                raise error(_long_number_message(f"{path}:{line}"))
+                raise file_error(error, path, _NUMBER_TOO_LONG, line)
         value = yaml.constructor.SafeConstructor().construct_document(root) if root else None
     except (yaml.YAMLError, ValueError) as cause:
         mark = getattr(cause, "problem_mark", None)
-        place = f"{path}:{mark.line + first_line}" if mark else path
         problem = str(getattr(cause, "problem", None) or cause)
         if isinstance(cause, yaml.reader.ReaderError):
             line = text.count("\n", 0, max(0, text.find(chr(cause.character)))) + first_line
-            raise error(
-                f"{path}:{line}: holds the control character U+{cause.character:04X}. Remove it."
-            ) from None
+            message = f"holds the control character U+{cause.character:04X}. Remove it."
+            raise file_error(error, path, message, line) from None
         paste_remedy = _paste_remedy(text, mark.line + 1) if mark else None
-        raise error(
-            f"{place}: is not valid YAML ({problem:.200}). "
-            + (paste_remedy or "Indent with spaces, and quote text that holds a colon.")
-        ) from None
+        remedy = paste_remedy or "Indent with spaces, and quote text that holds a colon."
+        message = f"is not valid YAML ({problem:.200}). {remedy}"
+        raise file_error(error, path, message, mark.line + first_line if mark else None) from None
     except (LookupError, AttributeError, TypeError, OverflowError):  # PyYAML trusts a tag to fit its value.
-        raise error(
-            f"{path}: holds a value that does not fit its type. Remove its `!!` tag, or quote it."
+        raise file_error(
+            error, path, "holds a value that does not fit its type. Remove its `!!` tag, or quote it."
         ) from None
     if value is not None and not isinstance(value, dict):
-        raise error(f"{path}: holds a {type(value).__name__}, not settings. Write lines of `key: value`.")
+        raise file_error(
+            error, path, f"holds a {type(value).__name__}, not settings. Write lines of `key: value`."
+        )
     return value or {}
 
 
@@ -273,11 +320,26 @@ def read_compose(path: Path) -> dict[Any, Any]:
     return parse_yaml(text, path, TaskError)
 
 
+class InvalidValue(NamedTuple):
+    """One value that pydantic refused: the keys and indexes that lead to it, and the cause in our words."""
+
+    key: tuple[str | int, ...]
+    message: str
+
+    def __str__(self) -> str:
+        name = ".".join(" ".join(f"{part!s:.80}".splitlines()) for part in self.key)
+        return f"{name}: {self.message}" if name else self.message
+
+
 def explain_invalid(error: ValidationError) -> str:
     """Return pydantic's complaints as text for a user, with one line for each key."""
-    lines = []
+    return "\n".join(str(invalid) for invalid in invalid_values(error))
+
+
+def invalid_values(error: ValidationError) -> list[InvalidValue]:
+    """Return pydantic's complaints, one for each key."""
+    found = []
     for problem in error.errors(include_url=False):
-        key = ".".join(" ".join(f"{part!s:.80}".splitlines()) for part in problem["loc"])
         message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
             message = "is not a known key. Check its spelling, or remove it"
@@ -285,8 +347,8 @@ def explain_invalid(error: ValidationError) -> str:
             message = "is required. Add it"
         elif isinstance(problem["input"], str | int | float):
             message += f" (got {problem['input']!r:.80})"
-        lines.append(f"{key}: {message}" if key else message)
-    return "\n".join(lines)
+        found.append(InvalidValue(problem["loc"], message))
+    return found
 
 
 def to_json(value: Any, indent: int | None = None) -> bytes:

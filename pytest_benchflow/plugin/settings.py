@@ -2,14 +2,15 @@
 
 import json
 import math
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import pytest
+from pydantic import ValidationError
 
 from pytest_benchflow.core.errors import ConfigError
+from pytest_benchflow.core.files import invalid_values
 from pytest_benchflow.jobs.config import EvaluationConfig, Variant
 from pytest_benchflow.jobs.selection import parse_shard
 from pytest_benchflow.plugin import arguments
@@ -126,13 +127,21 @@ def _config_from_options(values: Mapping[str, Any], ini_prefix: str = "") -> Eva
         else:
             fields[field] = parsed
     try:
-        return EvaluationConfig(**fields)
-    except ConfigError as error:
-        # Each line starts with a field's key. Show the option that the user wrote in its place.
-        any_key = "|".join(re.escape(key) for key in _OPTIONS_BY_KEY)
-        leading_key = re.compile(rf"^({any_key})(\.\S+)?:", re.MULTILINE)
-        message = leading_key.sub(lambda match: f"{spelling(_OPTIONS_BY_KEY[match[1]])}:", str(error))
-        raise ConfigError(message) from None
+        return EvaluationConfig.model_validate(fields)
+    except ValidationError as error:
+        lines = []
+        for invalid in invalid_values(error):
+            culprit = _option_for(invalid.key)
+            lines.append(f"{spelling(culprit)}: {invalid.message}" if culprit else str(invalid))
+        raise ConfigError("\n".join(lines)) from None
+
+
+def _option_for(key: tuple[str | int, ...]) -> Option | None:
+    """Return the option that sets the field at `key`, or the list or dict that `key` leads into."""
+    for length in range(len(key), 0, -1):
+        if option := _OPTIONS_BY_KEY.get(".".join(map(str, key[:length]))):
+            return option
+    return None
 
 
 def _parse_value(option: Option, value: Any, spelling: str) -> Any:

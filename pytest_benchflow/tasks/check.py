@@ -11,7 +11,14 @@ from pathlib import Path
 
 from pytest_benchflow.core.dockerfile import read_instructions
 from pytest_benchflow.core.errors import TaskError
-from pytest_benchflow.core.files import MAX_TEXT_BYTES, clean_script, decode, read_compose, read_text
+from pytest_benchflow.core.files import (
+    MAX_TEXT_BYTES,
+    TaskFileError,
+    clean_script,
+    decode,
+    read_compose,
+    read_text,
+)
 from pytest_benchflow.tasks.context import find_source, sources_of
 from pytest_benchflow.tasks.convert import differences
 from pytest_benchflow.tasks.folder import links_out
@@ -19,7 +26,6 @@ from pytest_benchflow.tasks.load import inspect_task, load_task
 from pytest_benchflow.tasks.model import ResolvedStep, Task
 from pytest_benchflow.tasks.problems import SettingsReport, TaskProblem
 
-_PLACE_AND_MESSAGE = re.compile(r"(.+?)(?::(\d+))?: (.*)", re.DOTALL)
 _VERIFIER_PATHS = re.compile(r"/(tests|verifier|logs/verifier)(/|$)")
 _COMPOSE_FILE = "docker-compose.yaml"
 _BUILD_FILES = ("Dockerfile", _COMPOSE_FILE)
@@ -52,26 +58,15 @@ def check_task(
         )
         for rule in (*own_rules, *rules):
             problems.extend(rule(task))
+    except TaskFileError as error:
+        problems.extend(TaskProblem("error", each.path, each.line, each.message) for each in error.problems)
     except TaskError as error:
-        problems.extend(_error_as_problems(error, Path(path)))
+        problems.append(TaskProblem("error", Path(path), None, str(error)))
     except OSError as error:
         problems.append(
             TaskProblem("error", Path(error.filename or path), None, f"cannot be read ({error.strerror}).")
         )
     return sorted(dict.fromkeys(problems), key=lambda problem: (problem.path, problem.line or 0))
-
-
-def _error_as_problems(error: TaskError, task: Path) -> Iterator[TaskProblem]:
-    """Split an error into problems, by the `path:line: message` form that each of its lines has.
-
-    An indented line continues the one before. A line that names no place is put down to the task.
-    """
-    for text in re.split(r"\n(?! )", str(error)):
-        if match := _PLACE_AND_MESSAGE.fullmatch(text):
-            path, line, message = match.groups()
-            yield TaskProblem("error", Path(path), int(line) if line else None, message)
-        else:
-            yield TaskProblem("error", task, None, text)
 
 
 def _check_settings(task: Task, report: SettingsReport) -> None:

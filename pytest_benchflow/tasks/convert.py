@@ -8,12 +8,20 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from pytest_benchflow.core.errors import ConfigError, TaskError
-from pytest_benchflow.core.files import clean_script, write_atomically
+from pytest_benchflow.core.files import (
+    ConfigFileError,
+    FileProblem,
+    TaskFileError,
+    clean_script,
+    file_error,
+    write_atomically,
+)
 from pytest_benchflow.tasks.detect import MANIFESTS
 from pytest_benchflow.tasks.digest import cannot_matter
 from pytest_benchflow.tasks.document import ManifestDocument, trim
@@ -90,8 +98,8 @@ def import_task(
         )
         _replace_if_equal(target, text, task)
     elif not _loads_as(target, task):
-        raise ConfigError(
-            f"{target}: already exists, and differs from task.toml. Move it, or pass --overwrite."
+        raise file_error(
+            ConfigError, target, "already exists, and differs from task.toml. Move it, or pass --overwrite."
         )
     if remove_legacy:
         _remove_legacy(folder)
@@ -121,9 +129,10 @@ def _replace_if_equal(target: Path, text: str, task: Task) -> None:
 
 def _require_equal(task: Task, converted: Task) -> None:
     if changed := differences(task, converted):
-        raise TaskError(
-            f"{task.manifest}: converting would change {', '.join(changed)}, so nothing was written. "
-            "`check` may show why."
+        raise file_error(
+            TaskError,
+            task.manifest,
+            f"converting would change {', '.join(changed)}, so nothing was written. `check` may show why.",
         )
 
 
@@ -132,8 +141,8 @@ def _remove_legacy(folder: Path) -> None:
     real = {file.resolve() for file in files if not file.is_symlink()}
     for link in folder.rglob("*"):
         if link.is_symlink() and Path(os.path.realpath(link)) in real:
-            raise TaskError(
-                f"{link}: is a link to a file that --remove-legacy deletes. Put a copy in its place."
+            raise file_error(
+                TaskError, link, "is a link to a file that --remove-legacy deletes. Put a copy in its place."
             )
     for file in files:
         file.unlink(missing_ok=True)
@@ -171,16 +180,42 @@ def export_task(path: str | os.PathLike[str], output: str | os.PathLike[str] | N
     if output is None:
         return [*losses, *task.unsupported] if document.layout == "fenced" else losses
     if Path(output).resolve().is_relative_to(task.path.resolve()):
-        raise ConfigError(f"{output}: lies inside the task. Choose a folder outside it.")
+        raise file_error(ConfigError, Path(output), "lies inside the task. Choose a folder outside it.")
     if document.layout == "fenced" and task.unsupported:
-        raise TaskError(f"{task.path}: task.toml has no place for these:\n" + "\n".join(task.unsupported))
-    with new_folder(Path(output)) as draft:
+        message = "\n".join(["task.toml has no place for these:", *task.unsupported])
+        raise file_error(TaskError, task.path, message)
+    with _draft_folder(Path(output).resolve()) as draft:
         for name, source in _entries_to_copy(task):
             _copy_entry(source, draft / name, task.path, source)
         _write_toml_layout(task, document, draft)
         _adapt_scripts(task, draft)
         _require_equal(task, load_task(draft))
     return losses
+
+
+@contextmanager
+def _draft_folder(folder: Path) -> Iterator[Path]:
+    """`new_folder`, with errors that know their file. A draft's file is given its path in `folder`."""
+    problems: list[FileProblem] = []
+    try:
+        with new_folder(folder) as draft:
+            try:
+                yield draft
+            except TaskFileError as error:
+                problems = [_moved(problem, draft, folder) for problem in error.problems]
+                raise
+    except ConfigError as error:
+        raise ConfigFileError(str(error), [FileProblem(folder, None, "already exists.")]) from None
+    except TaskError as error:
+        if problems:
+            raise TaskFileError(str(error), problems) from None
+        raise
+
+
+def _moved(problem: FileProblem, old_folder: Path, folder: Path) -> FileProblem:
+    if problem.path.is_relative_to(old_folder):
+        return problem._replace(path=folder / problem.path.relative_to(old_folder))
+    return problem
 
 
 def _write_toml_layout(task: Task, document: ManifestDocument, draft: Path) -> None:

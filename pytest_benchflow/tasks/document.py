@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pytest_benchflow.core.errors import TaskError
-from pytest_benchflow.core.files import Keys, parse_toml, parse_yaml, read_text
+from pytest_benchflow.core.files import Keys, file_error, parse_toml, parse_yaml, read_text
 from pytest_benchflow.tasks.problems import SettingsReport
 
 MAX_TOML_BYTES = 2**20
@@ -47,10 +47,12 @@ def split_front_matter(text: str, path: Path) -> tuple[SettingsReport, dict[str,
     """Parse the YAML between the first two `---` lines. Returns its report, it and the body after it."""
     opening = _FRONT_MATTER_DELIMITER.match(text)
     if opening is None:
-        raise TaskError(f"{path}:1: has no settings. Start the file with YAML between two `---` lines.")
+        raise file_error(
+            TaskError, path, "has no settings. Start the file with YAML between two `---` lines.", line=1
+        )
     closing = _FRONT_MATTER_DELIMITER.search(text, opening.end())
     if closing is None:
-        raise TaskError(f"{path}:1: the settings never end. Put a `---` line after them.")
+        raise file_error(TaskError, path, "the settings never end. Put a `---` line after them.", line=1)
     front = text[opening.end() : closing.start()]
     report = SettingsReport(path, front, "yaml", first_line=2)
 
@@ -96,10 +98,8 @@ def split_sections(body: str, path: Path, first_line: int) -> tuple[str, dict[st
         kind, colon, name = heading.partition(":")
         key = kind.lower() + colon + name
         if key in sections:
-            raise TaskError(
-                f"{path}:{line}: `## {key}` appears twice. "
-                f"Join the two, or write `\\## {key}` to keep it as text."
-            )
+            message = f"`## {key}` appears twice. Join the two, or write `\\## {key}` to keep it as text."
+            raise file_error(TaskError, path, message, line)
         sections[key] = trim(_ESCAPED.sub("", text))
         line += text.count("\n")
     return trim(_ESCAPED.sub("", preamble)), sections

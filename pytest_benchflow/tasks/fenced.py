@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_benchflow.core.errors import TaskError
-from pytest_benchflow.core.files import parse_toml
+from pytest_benchflow.core.files import file_error, parse_toml
 from pytest_benchflow.tasks.document import ManifestDocument, trim
 from pytest_benchflow.tasks.problems import KeyPath, SettingsReport
 from pytest_benchflow.tasks.spelling import deep_merge, megabytes
@@ -88,9 +88,12 @@ def parse_fenced(text: str, manifest: Path) -> ManifestDocument:
     blocks = list(_reserved_blocks(lines, manifest))
     settings = [(start, end) for info, start, end in blocks if info.startswith("toml")]
     if len(settings) != 1:
-        raise TaskError(
-            f"{manifest}:1: should hold one set of settings. Start the file with YAML between two "
-            "`---` lines, or end it with one fenced `toml task` block."
+        raise file_error(
+            TaskError,
+            manifest,
+            "should hold one set of settings. Start the file with YAML between two "
+            "`---` lines, or end it with one fenced `toml task` block.",
+            line=1,
         )
     start, end = settings[0]
     report = SettingsReport(manifest, "\n".join(lines[start + 1 : end]), "toml", first_line=start + 2)
@@ -128,9 +131,8 @@ def _reserved_blocks(lines: list[str], manifest: Path) -> Iterator[tuple[str, in
             if _RESERVED_BLOCK.fullmatch(info):
                 yield info, start, number
     if fence and _RESERVED_BLOCK.fullmatch(info):
-        raise TaskError(
-            f"{manifest}:{start + 1}: the `{info}` block never ends. Put a {fence} line after it."
-        )
+        message = f"the `{info}` block never ends. Put a {fence} line after it."
+        raise file_error(TaskError, manifest, message, line=start + 1)
 
 
 def _translate_setting(key: tuple[str, ...], value: Any, document: ManifestDocument) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from pytest_benchflow.core.errors import TaskError
-from pytest_benchflow.core.files import read_text
+from pytest_benchflow.core.files import file_error, read_text
 from pytest_benchflow.tasks.detect import find_manifest
 
 
@@ -46,7 +46,9 @@ class TaskFolder:
             with os.scandir(path) as entries:
                 self.entries = {entry.name: entry for entry in entries}
         except OSError as error:
-            raise TaskError(f"{path}: cannot be read ({error.strerror}). Check its permissions.") from None
+            raise file_error(
+                TaskError, path, f"cannot be read ({error.strerror}). Check its permissions."
+            ) from None
 
     def file(self, name: str) -> Path | None:
         """The regular file at this relative path, or None."""
@@ -78,9 +80,13 @@ class TaskFolder:
         if entry and entry.is_symlink():
             target = Path(os.path.realpath(entry.path))
             if not may_link(self.root, target):
-                raise TaskError(
-                    f"{entry.path}: is a link to {target}, outside the task. Put a copy in its place."
+                raise file_error(
+                    TaskError,
+                    self.path / name,
+                    f"is a link to {target}, outside the task. Put a copy in its place.",
                 )
             if not os.access(target, os.F_OK):
-                raise TaskError(f"{entry.path}: is a link that leads nowhere. Put the file in its place.")
+                raise file_error(
+                    TaskError, self.path / name, "is a link that leads nowhere. Put the file in its place."
+                )
         return entry

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_benchflow.core.errors import TaskError
-from pytest_benchflow.core.files import read_text
+from pytest_benchflow.core.files import file_error, read_text
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -59,7 +59,9 @@ def read_patterns(file: Path) -> "GitIgnoreSpec":
     try:
         return compile_patterns(read_text(file, TaskError))
     except ValueError as error:
-        raise TaskError(f"{file}: holds a bad pattern ({error}). Write it as in .gitignore.") from None
+        raise file_error(
+            TaskError, file, f"holds a bad pattern ({error}). Write it as in .gitignore."
+        ) from None
 
 
 @lru_cache(maxsize=64)

@@ -10,11 +10,12 @@
 """
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pytest_benchflow.core.errors import TaskError
-from pytest_benchflow.core.files import read_text
+from pytest_benchflow.core.files import file_error, read_text
 from pytest_benchflow.tasks.detect import MANIFESTS, find_manifest
 from pytest_benchflow.tasks.document import ManifestDocument, drop_canary, parse_markdown, read_toml, trim
 from pytest_benchflow.tasks.folder import TaskFolder
@@ -51,7 +52,7 @@ def inspect_task(path: str | os.PathLike[str], *, thorough: bool = True) -> tupl
     if not task.instruction and not task.steps:
         where = manifest.with_name("instruction.md") if document.layout == "toml" else manifest
         state = "is missing" if document.instruction is None else "holds no instruction"
-        raise TaskError(f"{where}: {state}. Write there what the agent should do.")
+        raise file_error(TaskError, where, f"{state}. Write there what the agent should do.")
     review_settings(task, report)
     _add_folders(task, document, folder)
     if (services := kept_services(task, report)) is not None:
@@ -82,7 +83,9 @@ def locate_manifest(path: str | os.PathLike[str]) -> Path:
         cause = "holds no task.toml or task.md" if given.is_dir() else "is not a task's folder or manifest"
     except (OSError, ValueError) as error:
         cause = f"cannot be read ({getattr(error, 'strerror', error)})"
-    raise TaskError(f"{given}: {cause}. Give the path of a task, or make one with `pytest-benchflow init`.")
+    raise file_error(
+        TaskError, given, f"{cause}. Give the path of a task, or make one with `pytest-benchflow init`."
+    )
 
 
 def read_document(manifest: Path, folder: TaskFolder) -> ManifestDocument:
@@ -185,4 +188,6 @@ def _find_strategy(
 
 def _relative_to_task(problem: TaskProblem, task: Task) -> str:
     """The problem as text, with its path relative to the task's folder."""
-    return str(problem).removeprefix(f"{task.path}{os.sep}")
+    if problem.path.is_relative_to(task.path):
+        problem = replace(problem, path=problem.path.relative_to(task.path))
+    return str(problem)

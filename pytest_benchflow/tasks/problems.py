@@ -8,8 +8,13 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from pytest_benchflow.core.errors import TaskError
-from pytest_benchflow.core.files import explain_invalid
+from pytest_benchflow.core.errors import BenchError, TaskError
+from pytest_benchflow.core.files import (
+    FileProblem,
+    TaskFileError,
+    file_error,
+    invalid_values,
+)
 
 #: The way to a setting through tables and lists, such as `("steps", 0, "name")`.
 KeyPath = tuple[str | int, ...]
@@ -78,9 +83,10 @@ class SettingsReport:
         """Record a problem in any file of the task's."""
         self.problems.append(TaskProblem(level, path, line, message))
 
-    def error(self, key: KeyPath, message: str) -> TaskError:
+    def error(self, key: KeyPath, message: str) -> BenchError:
         """A `TaskError` about a key, for the caller to raise."""
-        return TaskError(str(self._problem("error", key, message)))
+        problem = self._problem("error", key, message)
+        return file_error(TaskError, problem.path, problem.message, problem.line)
 
     def validate(self, model: type[Model], values: Any, under: KeyPath = ()) -> Model:
         """Validate `values` as a `model`, or raise a `TaskError` with a line for each bad key.
@@ -90,13 +96,12 @@ class SettingsReport:
         try:
             return model.model_validate(values)
         except ValidationError as error:
-            problems = zip(error.errors(), explain_invalid(error).split("\n"), strict=False)
             prefix = "".join(f"{part}." for part in under)
-            lines = [
-                str(TaskProblem("error", self.path, self.line_of((*under, *problem["loc"])), prefix + text))
-                for problem, text in problems
+            problems = [
+                FileProblem(self.path, self.line_of((*under, *invalid.key)), f"{prefix}{invalid}")
+                for invalid in invalid_values(error)[:_MAX_ERROR_LINES]
             ]
-            raise TaskError("\n".join(lines[:_MAX_ERROR_LINES])) from None
+            raise TaskFileError("\n".join(map(str, problems)), problems) from None
 
     def line_of(self, key: KeyPath) -> int | None:
         """The line of `key`, or of the nearest table above it that the file spells out."""

@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 import re
 import shutil
 import sys
@@ -147,6 +148,36 @@ def test_check_looks_for_sources_where_the_build_does(command, tmp_path):
     for options, missing in (((), "2: error: shared"), (("--context-root=.",), "3: error: own")):
         problem, _ = command("check", "--quiet", *options, "t")[1].splitlines()
         assert problem.startswith(f"t/environment/Dockerfile:{missing} is not in")
+
+
+def test_check_places_each_error_in_its_file_whatever_the_path_holds(command, tmp_path):
+    toml_task(tmp_path / "a: b", "[agent]\ntimeout_sec = -1\n[verifier]\ntimeout_sec = -1")
+    rubric = "[[criterion]]\nweight = 1\n[[criterion]]\nweight = 1"
+    toml_task(tmp_path / "judged", "verifier.type = 'llm-judge'", {"tests/rubric.toml": rubric})
+    problems = json.loads(command("check", "--quiet", "--json")[1])
+    assert [(each["path"], each["line"], each["message"].partition(":")[0]) for each in problems] == [
+        ("a: b/task.toml", 2, "agent.timeout_sec"),
+        ("a: b/task.toml", 4, "verifier.timeout_sec"),
+        ("judged/tests/rubric.toml", None, "criterion.0.description"),
+        ("judged/tests/rubric.toml", None, "criterion.1.description"),
+    ]
+
+
+def test_a_failed_conversion_names_its_task_once(command, tmp_path):
+    toml_task(tmp_path / "tasks/a:b", "agent.timeout_sec = -1")
+    toml_task(tmp_path / "tasks/taken")
+    (tmp_path / "out/taken/file").mkdir(parents=True)
+    broken, taken = command("export", "tasks", "out")[1].splitlines()
+    assert broken.startswith(f"error: {tmp_path}/tasks/a:b/task.toml:1: agent.timeout_sec: ")
+    assert taken.startswith(f"error: {tmp_path}/out/taken: already exists.")
+    assert command("export", "tasks/taken", "out")[1].startswith(f"error: tasks/taken: {tmp_path}/out: ")
+
+
+def test_an_error_in_a_task_survives_pickling(tmp_path):
+    with pytest.raises(TaskError) as caught:
+        load_task(toml_task(tmp_path / "t", "agent.timeout_sec = -1"))
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (str(copy), copy.kind, copy.problems) == (str(caught.value), "task", caught.value.problems)
 
 
 def test_notes_fail_only_a_strict_check(command, tmp_path):

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from pytest_benchflow.core.errors import ConfigError, TaskError, VerifierError
+from pytest_benchflow.core.errors import VerifierError
+from pytest_benchflow.core.files import ConfigFileError, TaskFileError
 from pytest_benchflow.rewards.rubrics.rubric_file import load_rubric_toml
 from pytest_benchflow.rewards.verifier.aggregate import read_policy
 from pytest_benchflow.tasks.model import Task
@@ -18,5 +19,5 @@ def check_scoring(task: Task) -> Iterator[TaskProblem]:
     if task.strategy and task.strategy.type == "llm-judge" and task.strategy.rubric:
         try:
             load_rubric_toml(task.strategy.rubric)
-        except ConfigError as error:
-            raise TaskError(str(error)) from None
+        except ConfigFileError as error:
+            raise TaskFileError(str(error), error.problems) from None

@@ -5,11 +5,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, Field, ValidationError, model_validator
 
 from pytest_benchflow.core.config import Positive, Settings
 from pytest_benchflow.core.errors import ConfigError
-from pytest_benchflow.core.files import parse_toml, read_text
+from pytest_benchflow.core.files import (
+    ConfigFileError,
+    FileProblem,
+    explain_invalid,
+    file_error,
+    invalid_values,
+    parse_toml,
+    read_text,
+)
 from pytest_benchflow.core.result import Finite
 from pytest_benchflow.rewards.rubrics.rubric import weighted_mean
 
@@ -141,14 +149,15 @@ def load_rubric_toml(path: str | Path) -> RubricConfig:
         values = json.loads(text) if is_json else parse_toml(text, file)
     except (ValueError, RecursionError) as cause:
         problem = "it nests too deeply" if isinstance(cause, RecursionError) else cause
-        raise ConfigError(f"{file}: is not valid JSON ({problem}). Correct it.") from None
+        raise file_error(ConfigError, file, f"is not valid JSON ({problem}). Correct it.") from None
     if is_json:
         known = {*RubricConfig.model_fields, "criterion"}
         values = {key: values[key] for key in known & values.keys()} if isinstance(values, dict) else {}
     try:
-        rubric = RubricConfig(**values)
-    except ConfigError as error:
-        raise ConfigError(f"{file}: {error}") from None
+        rubric = RubricConfig.model_validate(values)
+    except ValidationError as error:
+        problems = [FileProblem(file, None, str(invalid)) for invalid in invalid_values(error)]
+        raise ConfigFileError(f"{file}: {explain_invalid(error)}", problems) from None
     if not rubric.criteria:
-        raise ConfigError(f"{file}: has no criteria. Add a [[criterion]] with a description.")
+        raise file_error(ConfigError, file, "has no criteria. Add a [[criterion]] with a description.")
     return rubric

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import BenchError, ConfigError, TaskError
+from pytest_benchflow.core.files import FileError
 from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.rollout.run import run
@@ -41,7 +42,7 @@ async def generate_tasks(
     """
     for source, trace in _find_traces(sources):
         if isinstance(trace, BenchError):
-            yield TraceOutcome(source, problem=str(trace).removeprefix(f"{source}: "))
+            yield TraceOutcome(source, problem=_without_path(trace))
             continue
         try:
             task = task_from_trace(trace, image)
@@ -53,6 +54,13 @@ async def generate_tasks(
         else:
             task.write(output / task.name)
             yield TraceOutcome(source, output / task.name, notes=task.unverified)
+
+
+def _without_path(error: BenchError) -> str:
+    """Why a file cannot be read. The outcome has its path, so that is repeated only to give a line."""
+    if isinstance(error, FileError) and error.problems[0].line is None:
+        return error.problems[0].message
+    return str(error)
 
 
 def task_from_trace(trace: Trace, image: str) -> Conversion:

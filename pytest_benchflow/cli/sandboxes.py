@@ -12,9 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from pytest_benchflow.cli.sandbox_option import add_sandbox_option, sandbox_options
-from pytest_benchflow.core.config import RolloutConfig
+from pytest_benchflow.core.config import RolloutConfig, RunSettings, SkillMode
 from pytest_benchflow.core.errors import BenchError, ConfigError
+from pytest_benchflow.core.files import invalid_values
 from pytest_benchflow.core.job import new_job_id
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.rewards.verifier.script import TESTS, VerifierFiles
@@ -107,8 +110,11 @@ async def _upload_tests_and_solution(runtime: TaskRuntime) -> list[str]:
         sep="\n  ",
         file=sys.stderr,
     )
+    command = list(await sandbox.keep())
     # Docker refuses to make a terminal where the commands come from a pipe.
-    return ["-i" if word == "-it" and not sys.stdin.isatty() else word for word in await sandbox.keep()]
+    if not sys.stdin.isatty():
+        command = ["-i" if word == "-it" else word for word in command]
+    return command
 
 
 async def _remove_kept(config: RolloutConfig, job_id: str) -> None:
@@ -136,7 +142,7 @@ def build(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], int
         tasks = list(dict.fromkeys(task for root in arguments.tasks for task in _tasks_in(root)))
         with scratch_folder() as jobs:
             settings = {"jobs_dir": jobs, "agent_version": arguments.agent_version, **_settings(arguments)}
-            modes = arguments.skill_mode or [None]
+            modes = _skill_modes(arguments.skill_mode) if arguments.skill_mode else [None]
             configs = [
                 RolloutConfig(task_path=task, skill_mode=mode, **settings) for task in tasks for mode in modes
             ]
@@ -145,6 +151,15 @@ def build(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], int
         return 1 if failed else 0
 
     return handle
+
+
+def _skill_modes(names: list[str]) -> list[SkillMode | None]:
+    """The modes that `--skill-mode` gave, each once, in our spelling."""
+    try:
+        modes = [RunSettings.model_validate({"skill_mode": name}).skill_mode for name in names]
+    except ValidationError as error:
+        raise ConfigError(f"--skill-mode: {invalid_values(error)[0].message}") from None
+    return list(dict.fromkeys(modes))
 
 
 def _tasks_in(root: Path) -> list[Path]:
@@ -157,13 +172,18 @@ async def _build_all(configs: list[RolloutConfig], agents: list[str], concurrenc
     """Build each config, print what came of it, and return how many failed."""
     slots = asyncio.Semaphore(concurrency)
 
-    async def fails_to_build(config: RolloutConfig) -> bool:
+    async def try_to_build(config: RolloutConfig) -> bool:
+        label = str(config.task_path)
+        if config.skill_mode:
+            label += f" (skill mode {config.skill_mode})"
         async with slots:
             try:
-                print(f"built  {config.task_path}: {await prebuild(config, agents)}", flush=True)
+                image = await prebuild(config, agents)
             except BenchError as error:
-                print(f"FAILED {config.task_path}: {error}", flush=True)
-                return True
-        return False
+                print(f"FAILED {label}: {error}", flush=True)
+                return False
+        print(f"built  {label}: {image}", flush=True)
+        return True
 
-    return sum(await asyncio.gather(*map(fails_to_build, configs)))
+    succeeded = await asyncio.gather(*(try_to_build(config) for config in configs))
+    return succeeded.count(False)

@@ -55,6 +55,24 @@ def test_build_goes_on_after_a_failure(backend, make_task):
     assert done.stdout.endswith("1 built, 1 failed\n")
 
 
+def test_build_names_each_skill_mode_and_builds_it_once(backend, make_task):
+    task = make_task()
+    modes = [f"--skill-mode={mode}" for mode in ("without", "self-generated", "without", "no-skill")]
+    *lines, total = command("build", task, "--sandbox", backend, "-n1", *modes).stdout.splitlines()
+    assert [line.partition(": ")[0] for line in lines] == [
+        f"built  {task} (skill mode without)",
+        f"built  {task} (skill mode self-generated)",
+    ]
+    assert total == "2 built, 0 failed"
+    assert command("build", task, "--sandbox", backend).stdout.startswith(f"built  {task}: ")
+
+
+def test_build_names_the_flag_of_a_bad_skill_mode(make_task):
+    done = command("build", make_task(), "--skill-mode=sometimes")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "--skill-mode: " in done.stderr and "'sometimes'" in done.stderr
+
+
 def test_build_refuses_each_path_without_tasks(make_task, tmp_path):
     done = command("build", make_task(), tmp_path / "misspelt")
     assert (done.returncode, done.stdout) == (2, "")

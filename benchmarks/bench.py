@@ -59,7 +59,10 @@ def median(measure: Callable[[], float], runs: int) -> float:
 
 
 class Bench:
-    """`venvs` keeps the peers between runs, and `scratch` is this run's alone."""
+    """The tasks and runners of one run of the benchmarks.
+
+    `venvs` keeps the peers between runs, and `scratch` is this run's alone.
+    """
 
     def __init__(self, venvs: Path, scratch: Path, peer_python: str) -> None:
         self._venvs, self.scratch, self._peer_python = venvs, scratch, peer_python

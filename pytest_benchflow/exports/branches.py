@@ -1,5 +1,6 @@
-"""The `branch-tree` training format: a row for each continuation of a forked rollout, valued against its
-siblings.
+"""The `branch-tree` training format.
+
+It has a row for each continuation of a forked rollout, valued against its siblings.
 """
 
 import math

@@ -75,8 +75,9 @@ def transcript(result: RolloutResult) -> Iterator[Json]:
 
 
 def arguments_of(call: Json) -> Json:
-    """A tool call's arguments as an object. If the model did not write a JSON object, its text is under
-    `raw`.
+    """A tool call's arguments as an object.
+
+    If the model did not write a JSON object, its text is under `raw`.
     """
     text = call["function"]["arguments"]
     try:

@@ -29,7 +29,7 @@ ANSWER_FILE = "answer.txt"
 
 
 class InspectAdapter:
-    """Builds an `inspect_ai.Task` from task folders, or from a scene's prompts.
+    """A builder of an `inspect_ai.Task`, from task folders or from a scene's prompts.
 
     With folders, each sample is a rollout of ours under `settings` (those of `RolloutConfig`), which the
     task's verifier or `rubric` scores. With a scene, Inspect's model answers, and `rubric` scores the answer.

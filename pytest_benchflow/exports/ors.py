@@ -10,8 +10,7 @@ from pytest_benchflow.rewards.rubrics.rubric import VerifyResult
 
 
 def to_ors_reward(result: VerifyResult | RolloutResult) -> dict[str, Any]:
-    """Convert a rollout's or a rubric's result to the Open Reward Standard's `ToolOutput` that ends an
-    episode.
+    """Convert a rollout's or a rubric's result to the Open Reward Standard's final `ToolOutput`.
 
     Where a fault left no reward, its `reward` is None and its `is_valid` is false.
     """
@@ -54,8 +53,9 @@ class ORSAdapter:
 
     @staticmethod
     def reward_event_to_ors(event: RewardEvent) -> dict[str, Any]:
-        """Convert a reward event to a dict, with `ts` renamed `timestamp` and a reward that is not finite as
-        None.
+        """Convert a reward event to a dict.
+
+        `ts` is renamed `timestamp`, and a reward that is not finite becomes None.
         """
         fields = asdict(event)
         fields.update(reward=_finite(event.reward), timestamp=fields.pop("ts"))

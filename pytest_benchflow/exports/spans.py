@@ -22,7 +22,7 @@ _PROVIDER_NAMES = {"google": "gcp.gemini", "gemini": "gcp.gemini", "mistral": "m
 
 @dataclass(frozen=True)
 class _TraceBuilder:
-    """Makes the ids and spans of one rollout's trace.
+    """A builder of the ids and spans of one rollout's trace.
 
     The ids are derived from the rollout, so that exporting it again gives the same trace.
     """

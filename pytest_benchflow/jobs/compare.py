@@ -1,6 +1,4 @@
-"""Comparing two sets of rollouts, A and B, task by task, to see whether one beats the other by more than
-noise.
-"""
+"""Comparing two sets of rollouts, A and B, task by task, to see whether they differ by more than noise."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import product
@@ -23,7 +21,7 @@ MIN_TASKS_FOR_SIGNIFICANCE = 6
 
 
 class Difference(BaseModel):
-    """How B differs from A in one metric, over the tasks that both scored.
+    """The difference between B and A in one metric, over the tasks that both scored.
 
     `difference` is B minus A. Each task counts once, however many trials it had.
     """

@@ -27,7 +27,7 @@ class Interval(NamedTuple):
 
 
 class TaskTrials(NamedTuple):
-    """How many trials of one task were scored, and how many of those passed."""
+    """The number of one task's trials that were scored, and of those that passed."""
 
     passed: int
     scored: int

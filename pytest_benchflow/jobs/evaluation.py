@@ -39,7 +39,7 @@ _PYTEST_ONLY_SETTINGS = (
 
 
 class _RolloutKind(IntEnum):
-    """Kinds of rollout that are never added up, in the order in which a job's figures prefer them."""
+    """The kinds of rollout that are never added up, in the order in which a job's figures prefer them."""
 
     AGENT = 1
     AGENT_MEANT_TO_FAIL = 2

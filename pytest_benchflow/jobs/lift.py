@@ -1,5 +1,6 @@
-"""Lift, which is what skills add: each arm that had skills is compared by task with the same arm without
-them.
+"""Lift, which is what skills add.
+
+Each arm that had skills is compared by task with the same arm without them.
 """
 
 from collections.abc import Iterable, Iterator

@@ -19,7 +19,7 @@ from pytest_benchflow.jobs.statistics import Arm, arm_of
 
 
 class _RolloutProgress(IntEnum):
-    """How far a rollout got. From `UNSCORED` on, its agent has had its attempt."""
+    """The point that a rollout reached. From `UNSCORED` on, its agent has had its attempt."""
 
     NO_RESULT = 0
     ERRORED = 1

@@ -110,8 +110,9 @@ class JobMetrics:
         )
 
     def render(self, format: Format = "table", *, rollouts: bool = False) -> str:
-        """The figures as text in the given format. With `rollouts`, a table or Markdown lists every rollout
-        too.
+        """The figures as text in the given format.
+
+        With `rollouts`, a table or Markdown lists every rollout too.
         """
         match format:
             case "table":

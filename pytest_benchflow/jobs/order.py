@@ -109,9 +109,7 @@ class Backlog:
         return index
 
     def mark_built(self, index: int) -> None:
-        """Record that a rollout has got past its build, or has ended, so that others need not wait for its
-        image.
-        """
+        """Record that a rollout is past its build, or has ended, so others need not wait for its image."""
         self._built_images.add(self._works[index].image)
         self._building_images.discard(self._works[index].image)
 

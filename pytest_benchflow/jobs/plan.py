@@ -77,8 +77,9 @@ class Matrix:
         self._cases = [trial for case in first_trials.values() for trial in self._all_trials(case)]
 
     def cases(self, task_path: Path, task: Task | None, dataset: str | None = None) -> list[Case]:
-        """The cases of one task. `task` is None where it did not load: its cases still run, and each reports
-        why.
+        """The cases of one task.
+
+        `task` is None where it did not load: its cases still run, and each reports why.
         """
         solved = task is None or all(step.solution_dir for step in task.resolved_steps)
         return self.cases_without_loading(task_path, task.name if task else task_path.name, solved, dataset)

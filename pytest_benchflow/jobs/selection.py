@@ -145,8 +145,9 @@ def _repositories(tasks: Collection[Path]) -> set[Path]:
 
 
 def _changed_files(root: Path, ref: str) -> list[Path]:
-    """The files that differ from where this branch left `ref`, and the untracked files that git does not
-    ignore.
+    """The files that differ from where this branch left `ref`.
+
+    They include the untracked files that git does not ignore.
     """
     commit = _git(root, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}").strip()
     try:

@@ -1,6 +1,4 @@
-"""A job's statistics: its rollouts grouped by agent and model, with each group's score and what was not
-scored.
-"""
+"""A job's statistics: for each agent and model, the score and the rollouts that were not scored."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence

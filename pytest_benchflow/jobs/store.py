@@ -36,10 +36,10 @@ def jobs_by_last_run(jobs_dir: Path) -> list[Path]:
 
 
 class JobFolder:
-    """A job's folder, as one run of the job uses it: it gives each case a rollout folder, and finds its
-    result.
+    """A job's folder, as one run of the job uses it.
 
-    `id` labels the run's sandboxes, and is new for each run.
+    It gives each case a rollout folder, and finds its result. `id` labels the run's sandboxes, and is new
+    for each run.
     """
 
     def __init__(self, path: Path, id: str) -> None:

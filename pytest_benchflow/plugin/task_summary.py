@@ -87,7 +87,7 @@ def try_load(folder: Path) -> Task | None:
 
 
 class TaskSummaryCache:
-    """Summaries from earlier runs, in one cache file for each folder of tasks.
+    """A cache of the summaries from earlier runs, with one file for each folder of tasks.
 
     Where a file cannot be read or written, the tasks are just loaded.
     """

@@ -90,7 +90,7 @@ class SimulatedUser:
 
 @dataclass(frozen=True)
 class Strategy:
-    """How a task is scored in place of a plain `test.sh`."""
+    """A way to score a task in place of a plain `test.sh`."""
 
     name: str
     type: StrategyType

@@ -86,14 +86,14 @@ class _Prompt(Table):
 
 
 class _Nudges(Table):
-    """`benchflow.nudges`: asks for a simulated user, and limits its rounds."""
+    """The table `benchflow.nudges`, which asks for a simulated user and limits its rounds."""
 
     mode: Literal["simulated-user"] = "simulated-user"
     nudge_budget: PositiveInt | None = None
 
 
 class _Location(Table):
-    """`benchflow.verifier` or `benchflow.oracle`: where that part's folder is, and what kind it is."""
+    """The table `benchflow.verifier` or `benchflow.oracle`: where that part's folder is, and its kind."""
 
     path: RelativePath | None = None
     implementation: dict[str, Any] = Field(default_factory=dict)

@@ -68,8 +68,9 @@ class _BenchFlowConfig(ForeignRecord):
 
 
 def read_rollout(folder: Path, record: dict[str, Any], settings: dict[str, Any]) -> ImportedResult:
-    """Convert the rollout in `folder`, given its parsed `result.json` (`record`) and `config.json`
-    (`settings`).
+    """Convert the rollout in `folder` to one of our results.
+
+    `record` is its parsed `result.json`, and `settings` its `config.json`.
     """
     rollout = _BenchFlowRollout.model_validate(record)
     config = _BenchFlowConfig.model_validate(settings)

@@ -1,6 +1,4 @@
-"""Reading rollouts that have no `job.json`: detecting which runner wrote each, and working out the job's
-plan.
-"""
+"""Reading rollouts that have no `job.json`: which runner wrote each, and what the job's plan was."""
 
 import json
 from collections import defaultdict

@@ -1,5 +1,6 @@
-"""Turning a trial that Harbor stored into one of our results. The export to Harbor shares the name tables
-here.
+"""Turning a trial that Harbor stored into one of our results.
+
+The export to Harbor shares the name tables here.
 """
 
 from datetime import datetime

@@ -29,7 +29,7 @@ FailureKind = Literal[
 
 
 class Failure(BaseModel):
-    """Why a call brought no whole reply. `cancelled` is the caller hanging up."""
+    """The reason that a call brought no whole reply. `cancelled` is the caller hanging up."""
 
     kind: FailureKind
     message: str

@@ -45,7 +45,7 @@ def _event_data(raw: bytes) -> Json | None:
 
 
 class StreamJoiner:
-    """Builds, from a stream's events, the reply that the same call would have had unstreamed."""
+    """A collector of a stream's events, which builds the reply that the call would have had unstreamed."""
 
     def __init__(self, dialect: Dialect) -> None:
         self.reply: Json = {}

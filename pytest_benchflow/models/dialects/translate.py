@@ -43,7 +43,7 @@ logging.getLogger("llm_rosetta").addHandler(logging.NullHandler())
 
 
 class Translation:
-    """Translates one request into the `target` dialect, and its reply back into the request's.
+    """The translation of one request into the `target` dialect, and of its reply back into the request's.
 
     `reasoning_by_call` is shared by the calls of a conversation. It carries the model's reasoning from one
     to the next, since the caller's dialect cannot.
@@ -141,7 +141,7 @@ class Translation:
 
 
 class StreamTranslator:
-    """Turns the events of the endpoint's stream into events in the caller's dialect.
+    """A translator of the events of the endpoint's stream into events in the caller's dialect.
 
     For each piece of text it builds a whole reply that holds only that text, cuts the reply into events, and
     sends the one with the text. Everything else, such as tool calls and usage, waits for `finish`.

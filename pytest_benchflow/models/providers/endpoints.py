@@ -44,7 +44,7 @@ class Api:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """Where a model is served: its provider, and an API for each dialect that can be used there."""
+    """The place where a model is served: its provider, and an API for each dialect that works there."""
 
     provider: str
     #: The name that is sent. None leaves it to the agent.

@@ -59,7 +59,7 @@ def failure_to_error(failure: Failure, status: int | None, host: str, key_source
 
 
 class CallRank(NamedTuple):
-    """How likely a call is to belong to the agent's main conversation. Ranks compare as tuples.
+    """A measure of how likely a call is to belong to the agent's main conversation, compared as a tuple.
 
     The main conversation is the calls of the highest rank seen so far. The others, such as those for a title
     or a summary, are side calls.
@@ -76,7 +76,7 @@ _HIGHEST_RANK = CallRank(offers_tools=True, asks_for_chosen_model=True)
 
 @dataclass
 class _RankState:
-    """How the calls of one rank are going."""
+    """The state of the calls of one rank."""
 
     in_flight: int = 0
     ever_answered: bool = False
@@ -87,7 +87,7 @@ class _RankState:
 
 
 class FaultTracker:
-    """Follows the calls of one route, to tell when to stop retrying and which fault is left at the end.
+    """A record of one route's calls, which tells when to stop retrying and which fault is left at the end.
 
     Whoever serves a call reports its progress through the `on_` methods, which are listed in the order of a
     call's life. `retry_sec` is how long failures may go on, counted from the first since the last answer.

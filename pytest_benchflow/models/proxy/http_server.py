@@ -77,7 +77,10 @@ class HttpExchange:
 
 
 class HttpServer:
-    """Calls `handler` for each request. Connections past `max_connections` are closed at once."""
+    """An HTTP server that calls `handler` for each request.
+
+    Connections past `max_connections` are closed at once.
+    """
 
     def __init__(
         self, handler: Callable[[HttpExchange], Awaitable[None]], max_connections: int = 4096

@@ -15,7 +15,7 @@ from pytest_benchflow.core.result import FORMAT_VERSION
 
 
 class Spending(BaseModel):
-    """`ledger.json`: all that a job with a cap has spent, in every attempt and every resumed run."""
+    """The content of `ledger.json`: all that a job with a cap has spent, in every attempt and resumed run."""
 
     schema_version: int = FORMAT_VERSION
     cost_usd: float = 0.0

@@ -74,7 +74,7 @@ def recording_path(folder: Path, key: str) -> Path:
 
 
 class Recorder:
-    """Writes a rollout's calls to a recording.
+    """The writer of a rollout's calls to a recording.
 
     It writes to a draft first, so that a rollout that meets a fault leaves an earlier recording as it was.
     """
@@ -138,7 +138,7 @@ class _ReplayEntry:
 
 
 class Replayer:
-    """Answers each call with the recorded one that it repeats, in whatever order they come."""
+    """A player of a recording, which answers each call with the one that it repeats, in any order."""
 
     def __init__(self, folder: Path, key: str, journal: Journal) -> None:
         self._path = recording_path(folder, key)

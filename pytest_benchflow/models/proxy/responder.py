@@ -21,7 +21,7 @@ _OVERFLOW_PREFIX = "prompt is too long for the model's maximum context length: "
 
 
 class Responder:
-    """Answers one model request in its own dialect, whole or as a stream."""
+    """The writer of the answer to one model request, in the request's dialect, whole or as a stream."""
 
     def __init__(self, http: HttpExchange, request: ModelRequest) -> None:
         self.http = http

@@ -18,7 +18,7 @@ from pytest_benchflow.models.proxy.meter import UsageMeter
 
 @dataclass
 class RouteState:
-    """Who calls on a route, which endpoint it leads to, and what its calls have learned of that endpoint."""
+    """The state of a route: who calls on it, its endpoint, and what its calls have learned of that."""
 
     endpoint: Endpoint
     role: str

@@ -22,7 +22,7 @@ _MAX_REPORTED = 10
 
 
 class VerifierFolders:
-    """Prepares and clears the folders of one sandbox that hold the tests and the reward."""
+    """The folders of one sandbox that hold the tests and the reward, which this prepares and clears."""
 
     def __init__(self, sandbox: LiveSandbox, scratch: Path, record: Callable[[Finding], None]) -> None:
         self._sandbox, self._scratch, self._record = sandbox, scratch, record

@@ -25,10 +25,11 @@ _MAX_PRELOADED_FILES = 200
 
 
 class TamperGuard:
-    """Undoes the agent's changes that would rig the verifier, for as long as grading lasts.
+    """The defence of one sandbox's verifier against the agent's changes that would rig it.
 
-    It surveys the sandbox before each step, and again before each run of the verifier. `started_ns` is the
-    sandbox's clock when the agent started, and `record` receives the findings.
+    It undoes those changes for as long as grading lasts. It surveys the sandbox before each step, and again
+    before each run of the verifier. `started_ns` is the sandbox's clock when the agent started, and `record`
+    receives the findings.
     """
 
     def __init__(self, workspace: Workspace, started_ns: int, record: Callable[[Finding], None]) -> None:

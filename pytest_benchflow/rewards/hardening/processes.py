@@ -25,7 +25,7 @@ def describe_process(process: ProcessInfo) -> str:
 
 
 class ProcessOwners:
-    """Sorts a sandbox's processes into the task's own, with whatever those start, and all the others."""
+    """A record of which processes in a sandbox are the task's own, or were started by those."""
 
     def __init__(self, sandbox: LiveSandbox) -> None:
         self._sandbox = sandbox

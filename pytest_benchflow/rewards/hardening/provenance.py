@@ -48,7 +48,7 @@ class InstalledWheel:
 
 
 class Provenance:
-    """Looks up the agent's files in the records of Python's and the system's package managers.
+    """A lookup of the agent's files in the records of Python's and the system's package managers.
 
     It reads the records only when asked, and only those that changed while the agent ran.
     """

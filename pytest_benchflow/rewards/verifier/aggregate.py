@@ -14,7 +14,7 @@ PASS_MARK = 0.5
 
 
 class _Policy(BaseModel):
-    """How a task, or its `reward.json`, says that named rewards are combined."""
+    """The rule for combining named rewards, as a task or its `reward.json` gives it."""
 
     method: Literal["mean", "weighted_mean", "weighted_sum", "threshold", "all_pass", "any_pass"] = "mean"
     weights: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]] | None = None

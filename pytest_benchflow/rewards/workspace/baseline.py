@@ -53,7 +53,7 @@ def workspace_of(workdir: str, instruction: str) -> str | None:
 
 
 class OriginalFiles:
-    """Gives the content that a sandbox's files had before the agent changed them.
+    """The content that a sandbox's files had before the agent changed them.
 
     Small files are read before the agent starts. The rest come from a second sandbox of the same image, which
     starts only when one is asked for, so an honest rollout seldom pays for it.

@@ -92,7 +92,7 @@ class Checkpoint:
 
 
 class _WorkspaceArchive:
-    """Reads a packed workspace by the paths that its files had in the sandbox. A missing archive is empty."""
+    """A packed workspace, read by the paths that its files had in the sandbox. A missing one is empty."""
 
     def __init__(self, archive: Path, root: str | None) -> None:
         self._tar = tarfile.open(archive) if archive.exists() else None  # noqa: SIM115

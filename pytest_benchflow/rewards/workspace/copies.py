@@ -28,7 +28,7 @@ _HOST_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EMFILE
 
 @dataclass
 class SavedTree:
-    """How a saved tree differs from the sandbox's. Paths are relative, and "." is the tree itself."""
+    """The differences between a saved tree and the sandbox's. Paths are relative, and "." is the tree."""
 
     #: What was at the source's path. None where nothing was.
     root: Entry | None = None

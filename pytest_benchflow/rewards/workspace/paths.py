@@ -41,7 +41,7 @@ async def lstat(sandbox: LiveSandbox, paths: Iterable[str], depth: int = 0) -> d
 
 @dataclass
 class ResolvedPath:
-    """Where a path leads once its links are followed: to `end`, whose `entry` is None if nothing is there."""
+    """A path with its links followed. It leads to `end`, whose `entry` is None if nothing is there."""
 
     end: str = "/"
     entry: Entry | None = None

@@ -47,7 +47,7 @@ class _EngineProject:
 
 
 class HostedEngines:
-    """Builds and starts the sandboxes of a hosted backend that need a Docker engine of their own."""
+    """The part of a hosted backend that builds and starts sandboxes with a Docker engine of their own."""
 
     def __init__(
         self, provider: SandboxProvider, options: CloudOptions, image_cache: CloudImageCache

@@ -25,7 +25,7 @@ class CachedImage:
 
 
 class CloudImageCache:
-    """Remembers which image was made for which key. `has_image` asks whether the service still has one."""
+    """A record of which image was made for which key. `has_image` asks whether the service still has one."""
 
     def __init__(self, account: str, has_image: Callable[[str], Awaitable[bool]]) -> None:
         self._account = account

@@ -33,7 +33,7 @@ _compose_program: list[str] = []
 
 @dataclass(frozen=True)
 class CommandOutcome:
-    """How a command ended: its exit code, the last lines of its output, and its stdout if that was kept."""
+    """The result of a command: its exit code, the last lines of its output, and its stdout if kept."""
 
     #: None after a timeout.
     code: int | None

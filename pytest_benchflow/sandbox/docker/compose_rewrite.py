@@ -35,7 +35,7 @@ class ProjectResources:
 
 
 class ProjectRewriter:
-    """Rewrites a compose project in place, for the sandbox of one `ContainerGroup`."""
+    """An editor that adapts a compose project, in place, to the sandbox of one `ContainerGroup`."""
 
     def __init__(self, group: ContainerGroup, project: Json, file: Path) -> None:
         self.resources = ProjectResources()

@@ -33,7 +33,7 @@ _REQUEST_LINE = re.compile(rb"(?:CONNECT +(\S+)|\S+ +(?:[a-z]+://([^/?\s]*))?\S*
 
 
 class IncompleteData(Exception):
-    """More bytes are needed to tell which host a connection asks for."""
+    """An error raised when more bytes are needed to tell which host a connection asks for."""
 
 
 @dataclass(frozen=True)

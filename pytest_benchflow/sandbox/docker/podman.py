@@ -16,7 +16,7 @@ TUN = "/dev/net/tun"
 
 
 class PodmanProvider(DockerProvider):
-    """Sandboxes on Podman.
+    """The backend that makes sandboxes on Podman.
 
     Podman has no daemon, so each process runs its own API service, which ends with it.
     """

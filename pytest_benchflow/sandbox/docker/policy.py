@@ -24,7 +24,7 @@ class PolicyDecision(NamedTuple):
 
 
 class NetworkPolicy:
-    """Decides which name lookups and connections one network policy lets through.
+    """The rules for which name lookups and connections a sandbox may make.
 
     Where names matter, an address is reachable only once a lookup of a permitted name has given it.
 

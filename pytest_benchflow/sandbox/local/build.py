@@ -30,7 +30,7 @@ def base_env(base: str) -> dict[str, str]:
 
 
 class LocalImageBuilder:
-    """Applies a Dockerfile's instructions in a sandbox, and tracks the user, workdir and variables.
+    """A builder that applies a Dockerfile in a sandbox, and tracks the user, workdir and variables.
 
     The instruction NAME is applied by the method `_do_name`.
     """

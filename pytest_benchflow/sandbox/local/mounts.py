@@ -67,7 +67,7 @@ _SYSTEM_FOLDER = re.compile(r"/(etc|usr(/local)?(/(s?bin|lib\w*|share|include))?
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    """Everything that the launcher needs to know to build one sandbox."""
+    """The description from which the launcher builds one sandbox."""
 
     system: HostSystem
     shim: Path

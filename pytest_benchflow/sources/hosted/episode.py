@@ -51,7 +51,7 @@ class _Trace(BaseModel):
 
 
 class Episode(BaseModel):
-    """Verifiers' record of one rollout."""
+    """The record that Verifiers keeps of one rollout."""
 
     ok: bool = False
     errors: list[EpisodeFailure] = []

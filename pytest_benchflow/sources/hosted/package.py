@@ -61,7 +61,7 @@ class EnvironmentPackage(BaseModel):
 
 
 class EnvironmentInstaller(InstallerRunner):
-    """Installs a hosted environment and Verifiers on the host, with uv."""
+    """An installer that puts a hosted environment and Verifiers on the host, with uv."""
 
     async def path_to_uv(self) -> Path:
         return Path(await self._uv())

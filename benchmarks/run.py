@@ -17,9 +17,18 @@ from bench import Bench
 MEASUREMENTS = {
     each.__name__: each
     for each in (
-        *(overhead.one, overhead.many, latency.first_call, latency.proxy, footprint.collect),
-        *(footprint.size, footprint.unrelated, overhead.packing, footprint.memory),
-        *(stress.crowd, stress.mishaps, stress.signals),
+        overhead.one,
+        overhead.many,
+        latency.first_call,
+        latency.proxy,
+        footprint.collect,
+        footprint.size,
+        footprint.unrelated,
+        overhead.packing,
+        footprint.memory,
+        stress.crowd,
+        stress.mishaps,
+        stress.signals,
     )
 }
 RUNNERS = ("floor", "harbor", "benchflow", "ours")

@@ -32,8 +32,15 @@ def score_table(summary: Summary) -> Table:
     rows = [score_cells(group) for group in summary.groups]
     if not rows:
         return [[]]
-    header = [name for name in rows[0] if name == "score" or any(row[name] != NO_VALUE for row in rows)]
-    return [header, *([row[name] for name in header] for row in rows)]
+    header = []
+    for column in rows[0]:
+        has_figure = any(row[column] != NO_VALUE for row in rows)
+        if has_figure or column == "score":
+            header.append(column)
+    table = [header]
+    for row in rows:
+        table.append([row[column] for column in header])
+    return table
 
 
 def score_cells(group: Group) -> dict[str, str]:

@@ -142,11 +142,21 @@ class Bundle:
         npm = (runtime / "bin/node", runtime / "lib/node_modules/npm/bin/npm-cli.js")
         await tools.run(
             *npm,
-            *("install", "--prefix", draft),
-            *("--os=linux", f"--cpu={_NPM_ARCH[self.arch]}", "--libc=glibc", "--install-links", "--omit=dev"),
+            "install",
+            "--prefix",
+            draft,
+            "--os=linux",
+            f"--cpu={_NPM_ARCH[self.arch]}",
+            "--libc=glibc",
+            "--install-links",
+            "--omit=dev",
             # Install scripts would run on the host, and for the host's platform. `--force` lets npm take a
             # package that is only for the image's platform.
-            *("--ignore-scripts", "--force", "--no-audit", "--no-fund", "--no-update-notifier"),
+            "--ignore-scripts",
+            "--force",
+            "--no-audit",
+            "--no-fund",
+            "--no-update-notifier",
             *self._fill_package_names(self.recipe.npm, _NPM_ARCH[self.arch]),
             cwd=draft,
         )
@@ -188,8 +198,14 @@ async def _fetch_runtime(
         lambda draft: tools.pip_install([_RATTLER], draft, "--only-binary=:all:"),
     )
     await tools.run(
-        *(sys.executable, "-P", Path(__file__).with_name("fetch_runtime.py")),
-        *(package, conda_platform, folder, sandbox_path, cache_dir("downloads")),
+        sys.executable,
+        "-P",
+        Path(__file__).with_name("fetch_runtime.py"),
+        package,
+        conda_platform,
+        folder,
+        sandbox_path,
+        cache_dir("downloads"),
         cwd=rattler,
         env={"PYTHONPATH": str(rattler)},
     )

@@ -21,8 +21,14 @@ from pytest_benchflow.sandbox.records import Entry
 
 #: The settings that can load code or leave tests out. The others, and the rest of the file, are the agent's.
 _GUARDED_KEYS = (
-    *("addopts", "python_files", "python_classes", "python_functions", "testpaths", "norecursedirs"),
-    *("filterwarnings", "log_file"),
+    "addopts",
+    "python_files",
+    "python_classes",
+    "python_functions",
+    "testpaths",
+    "norecursedirs",
+    "filterwarnings",
+    "log_file",
 )
 #: The module of a warning filter's category, which is the filter's third field. pytest imports it.
 _CATEGORY_MODULE = re.compile(

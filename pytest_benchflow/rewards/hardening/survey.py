@@ -25,8 +25,13 @@ _SITES = ("site-packages", "dist-packages")
 #: Packages that run the tests or decide their outcome.
 TEST_RUNNER_PACKAGE = re.compile(r"_?pytest(_\w+)?|py|pluggy|iniconfig|ctrf|xdist|unittest")
 PYTEST_CONFIGS = (
-    *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"),
-    *("pyproject.toml", "tox.ini", "setup.cfg"),
+    "pytest.ini",
+    ".pytest.ini",
+    "pytest.toml",
+    ".pytest.toml",
+    "pyproject.toml",
+    "tox.ini",
+    "setup.cfg",
 )
 PYTEST_FILES = ("conftest.py", *PYTEST_CONFIGS)
 PRELOAD = "/etc/ld.so.preload"

@@ -22,9 +22,21 @@ from pytest_benchflow.rewards.workspace.paths import under
 MANIFEST = "manifest.json"
 #: Changes here are not lost work: the engine or this package made them, or no program needs them.
 _IGNORED_OUTSIDE = (
-    *("/logs", "/tests", "/verifier", "/solution", "/oracle"),
-    *("/run", "/var/log", "/var/cache", "/var/lib/apt"),
-    *("/etc/hosts", "/etc/hostname", "/etc/resolv.conf", "__pycache__", ".cache", ".npm"),
+    "/logs",
+    "/tests",
+    "/verifier",
+    "/solution",
+    "/oracle",
+    "/run",
+    "/var/log",
+    "/var/cache",
+    "/var/lib/apt",
+    "/etc/hosts",
+    "/etc/hostname",
+    "/etc/resolv.conf",
+    "__pycache__",
+    ".cache",
+    ".npm",
 )
 _NAMES_SHOWN = 3
 #: A larger file is redacted on the disk, not in memory.

@@ -159,11 +159,8 @@ class Engine:
         headers: Sequence[tuple[str, str]] = (),
     ) -> tuple[Connection, h11.Connection, h11.Response | h11.InformationalResponse]:
         """Send a request on a new connection. Returns that, its HTTP state and the head of the reply."""
-        values = {
-            key: json.dumps(each) if isinstance(each, dict) else each for key, each in (query or {}).items()
-        }
         prefix = "/v{}.{}".format(*self.version) if self.version else ""
-        target = f"{prefix}{quote(path, safe='/:@')}?{urlencode({k: v for k, v in values.items() if v})}"
+        target = prefix + quote(path, safe="/:@") + "?" + _query_string(query or {})
         data = json.dumps(body).encode() if isinstance(body, dict) else b""
         content_headers = [("Content-Type", "application/json"), ("Content-Length", str(len(data)))]
         if isinstance(body, AsyncIterator):
@@ -303,3 +300,14 @@ class AttachedProcess:
     def close(self) -> None:
         self.closed = True
         self._connection.close()
+
+
+def _query_string(query: Mapping[str, Any]) -> str:
+    """Encode the query of a request. A dict is sent as JSON, and any other false value is left out."""
+    parameters = {}
+    for name, value in query.items():
+        if isinstance(value, dict):
+            parameters[name] = json.dumps(value)
+        elif value:
+            parameters[name] = value
+    return urlencode(parameters)

@@ -71,12 +71,14 @@ def collect(bench: Bench, options: Namespace) -> Iterator[Row]:
     yield Row("Ten times as many", "s", {"ours": seconds}, f"{ratio:.1f} of the above", ratio <= 11)
 
 
-def gauged(bench: Bench, tasks: Path, jobs: Path, *extra: object, **env: str) -> dict[str, dict[str, float]]:
-    """Run the tasks, and give what `gauge` noted of `main` and of each worker."""
+def run_recording_memory(
+    bench: Bench, tasks: Path, jobs: Path, *extra: object, **env: str
+) -> dict[str, dict[str, float]]:
+    """Run the tasks, and give what `record_memory` noted of `main` and of each worker."""
     notes = bench.fresh()
     notes.mkdir()
-    argv = bench.command("ours", tasks, jobs, 1, "-p", "gauge", *extra)
-    call(*argv, cwd=bench.scratch, PYTHONPATH=str(ROOT / "benchmarks"), GAUGE=str(notes), **env)
+    argv = bench.command("ours", tasks, jobs, 1, "-p", "record_memory", *extra)
+    call(*argv, cwd=bench.scratch, PYTHONPATH=str(ROOT / "benchmarks"), RECORD_MEMORY_DIR=str(notes), **env)
     return {file.stem: json.loads(file.read_text()) for file in notes.iterdir()}
 
 
@@ -90,7 +92,7 @@ def memory(bench: Bench, options: Namespace) -> Iterator[Row]:
     tasks = bench.tasks(options.soak)
     for sandbox, workers in (("docker", 1), ("local", 1), ("local", 0)):
         jobs = bench.fresh()
-        notes = gauged(bench, tasks, jobs, "--sandbox", sandbox, "-n", workers)
+        notes = run_recording_memory(bench, tasks, jobs, "--sandbox", sandbox, "-n", workers)
         if [each["reward"] for each in results_in(jobs)] != [1] * options.soak:
             raise SystemExit(f"Not every task was solved in {sandbox}.")
         if workers:

@@ -21,7 +21,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from bench import ENV, ROOT, Bench, Row, call
-from footprint import gauged, memory_row
+from footprint import memory_row, run_recording_memory
 
 PATIENCE_SEC = 120
 LABEL = "pytest-benchflow.job"
@@ -85,7 +85,7 @@ class Trial:
 
     def hang(self, moment: str) -> None:
         """Make the victim announce a phase and stay in it. A build also prints its commands' text."""
-        line = f"echo tripwire-$(echo {moment}); {self.stall}\n"
+        line = f"echo reached-$(echo {moment}); {self.stall}\n"
         if moment == "build":
             self.edit("task.toml", lambda text: text.replace("docker_image", "# docker_image"))
             self.edit("environment/Dockerfile", lambda text: f"{text}RUN {line}")
@@ -121,7 +121,7 @@ class Trial:
 
     def wait_for(self, moment: str) -> None:
         log = self.job / "victim__oracle" / ("agent.log" if moment == "agent" else "verifier/test-stdout.txt")
-        eventually(lambda: log.exists() and "tripwire" in log.read_text(), f"the {moment} starts")
+        eventually(lambda: log.exists() and "reached-" in log.read_text(), f"the {moment} starts")
 
     @property
     def output(self) -> str:
@@ -212,8 +212,8 @@ def _signalled(moment: str, name: str, how: str, target: str, trial: Trial) -> N
     late = moment in ("teardown", "finished")
     if not late:
         trial.hang(moment if moment in ("build", "verifier") else "agent")
-    code = trial.wait(trial.start(how, "-p", "tripwire", TRIPWIRE=f"{moment} {name} {target}"))
-    expect((trial.folder / "tripped").exists(), "the moment came")
+    code = trial.wait(trial.start(how, "-p", "send_signal", SEND_SIGNAL=f"{moment} {name} {target}"))
+    expect((trial.folder / "signalled").exists(), "the moment came")
     stored = trial.outcomes()
     if not late or (name, moment) != ("SIGKILL", "teardown"):
         expect(("victim" in stored) == late, "a graded rollout has a result, and no other")
@@ -240,7 +240,9 @@ def signals(bench: Bench, options: Namespace) -> Iterator[Row]:
 def crowd(bench: Bench, options: Namespace) -> Iterator[Row]:
     jobs, report, cache = bench.fresh(), bench.fresh(), bench.scratch / "cache"
     tasks = bench.tasks(options.soak)
-    notes = gauged(bench, tasks, jobs, "-n", 16, f"--junitxml={report}", PYTEST_BENCHFLOW_CACHE=str(cache))
+    notes = run_recording_memory(
+        bench, tasks, jobs, "-n", 16, f"--junitxml={report}", PYTEST_BENCHFLOW_CACHE=str(cache)
+    )
     stored = {file.parent.name: json.loads(file.read_text()) for file in jobs.glob("*/*/result.json")}
     outcomes = {each["task"]: each["outcome"] for each in stored.values() if each["reward"] == 1}
     whole = outcomes == junit_outcomes(report) == {task.name: "passed" for task in tasks.iterdir()}
@@ -308,7 +310,7 @@ def _unruly(script: str, seconds: int, trial: Trial, *words: str) -> None:
     """The agent solves its task, then runs `script`."""
     trial.edit("solution/solve.sh", lambda text: text + script.format(stall=trial.stall))
     trial.edit("task.toml", lambda text: text.replace("= 800", f"= {seconds}"))
-    code = trial.wait(trial.start("-p", "gauge", *words, GAUGE=str(trial.folder)))
+    code = trial.wait(trial.start("-p", "record_memory", *words, RECORD_MEMORY_DIR=str(trial.folder)))
     expect(code == 0, "its work is graded")
     expect(json.loads((trial.folder / "main.json").read_text())["peak"] < 128, "our memory is bounded")
     expect(sum(file.stat().st_size for file in trial.job.rglob("*")) < 2**27, "its logs are capped")

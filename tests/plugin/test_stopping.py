@@ -14,7 +14,7 @@ from pytest_benchflow.sandbox.registry import get_provider
 from tests.support.suite import PATIENCE_SEC, wait_until
 from tests.support.tasks import TEST
 
-TRIPWIRE = Path(__file__).parents[2] / "benchmarks/tripwire.py"
+SEND_SIGNAL_PLUGIN = Path(__file__).parents[2] / "benchmarks/send_signal.py"
 #: Notes who runs each rollout, and the label of its sandbox.
 CONFTEST = """
 import os
@@ -64,9 +64,9 @@ def start_stuck(suite, *words):
     return process, int(pid), label
 
 
-def trip(suite, monkeypatch, moment, name, target, *words):
+def run_and_signal(suite, monkeypatch, moment, name, target, *words):
     """Run `done` and then `victim`, at whose `moment` the signal is sent. Gives the exit code."""
-    hang = "echo tripwire-$(echo {}); sleep 600\n"
+    hang = "echo reached-$(echo {}); sleep 600\n"
     parts = {
         "build": {"dockerfile": f"RUN {hang.format('build')}"},
         "verifier": {"test": TEST + hang.format("verifier")},
@@ -76,10 +76,10 @@ def trip(suite, monkeypatch, moment, name, target, *words):
     suite.task("done", toml="[agent]\ntimeout_sec = 9000")
     suite.task("victim", **parts.get(moment, {"solve": hang.format("agent")}))
     suite.write("conftest.py", CONFTEST)
-    suite.write("tripwire.py", TRIPWIRE.read_text())
-    monkeypatch.setenv("TRIPWIRE", f"{moment} {name} {target}")
-    code = suite.start("-ptripwire", "--bench-job=j", "--junitxml=out.xml", *words).wait(PATIENCE_SEC)
-    assert (suite.path / "tripped").exists(), suite.output
+    suite.write("send_signal.py", SEND_SIGNAL_PLUGIN.read_text())
+    monkeypatch.setenv("SEND_SIGNAL", f"{moment} {name} {target}")
+    code = suite.start("-psend_signal", "--bench-job=j", "--junitxml=out.xml", *words).wait(PATIENCE_SEC)
+    assert (suite.path / "signalled").exists(), suite.output
     assert "Traceback" not in suite.output
     return code
 
@@ -99,7 +99,8 @@ def trip(suite, monkeypatch, moment, name, target, *words):
     ],
 )
 def test_a_signal_stops_the_run_and_loses_nothing(live, monkeypatch, how, target, name, moment):
-    assert trip(live, monkeypatch, moment, name, target, how) == pytest.ExitCode.INTERRUPTED, live.output
+    code = run_and_signal(live, monkeypatch, moment, name, target, how)
+    assert code == pytest.ExitCode.INTERRUPTED, live.output
 
     stored = {record["task"]: record["reward"] for record in live.results().values()}
     assert {name: case.kind for name, case in live.junit().items()} == {
@@ -119,7 +120,8 @@ def test_a_signal_stops_the_run_and_loses_nothing(live, monkeypatch, how, target
 
 
 def test_a_worker_killed_after_grading_loses_no_score(live, monkeypatch):
-    assert trip(live, monkeypatch, "finished", "SIGKILL", "worker", "-n1") == pytest.ExitCode.TESTS_FAILED
+    code = run_and_signal(live, monkeypatch, "finished", "SIGKILL", "worker", "-n1")
+    assert code == pytest.ExitCode.TESTS_FAILED
     case = live.junit()["victim::oracle"]
     assert (case.kind, case.properties["reward"]) == ("error", "1.0")
     assert "crashed" in case.message

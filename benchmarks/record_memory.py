@@ -1,4 +1,4 @@
-"""A pytest plugin that notes its process's memory after each item, in `$GAUGE/NAME.json`."""
+"""A pytest plugin that notes its process's memory after each item, in `$RECORD_MEMORY_DIR/NAME.json`."""
 
 import json
 import os
@@ -21,4 +21,4 @@ def pytest_unconfigure(config) -> None:
     if _samples:
         name = getattr(config, "workerinput", {}).get("workerid", "main")
         figures = {"peak": _megabytes("VmHWM"), "growth": _samples[-1] / _samples[len(_samples) // 10]}
-        Path(os.environ["GAUGE"], f"{name}.json").write_text(json.dumps(figures))
+        Path(os.environ["RECORD_MEMORY_DIR"], f"{name}.json").write_text(json.dumps(figures))

@@ -1,8 +1,8 @@
 """A pytest plugin that signals its own run when the rollout of the task `victim` reaches a given moment.
 
-`TRIPWIRE` holds a moment, a signal's name and a target: `worker`, `controller` or `group`. Without xdist the
-first two are one process. The task must print `tripwire-MOMENT` for the moments of `PRINTED`. The file
-`tripped` then holds the id of the process that ran it.
+`SEND_SIGNAL` holds a moment, a signal's name and a target: `worker`, `controller` or `group`. Without xdist
+the first two are one process. The task must print `reached-MOMENT` for the moments of `PRINTED`. The file
+`signalled` then holds the id of the process that ran it.
 """
 
 import os
@@ -25,9 +25,9 @@ _in_worker = False
 
 
 def _reach(moment: str) -> None:
-    wanted, name, target = os.environ["TRIPWIRE"].split()
-    if moment == wanted and _title.get().startswith("victim::") and not Path("tripped").exists():
-        Path("tripped").write_text(str(os.getpid()))
+    wanted, name, target = os.environ["SEND_SIGNAL"].split()
+    if moment == wanted and _title.get().startswith("victim::") and not Path("signalled").exists():
+        Path("signalled").write_text(str(os.getpid()))
         controller = os.getppid() if _in_worker else os.getpid()
         os.kill({"worker": os.getpid(), "controller": controller, "group": 0}[target], signal.Signals[name])
 
@@ -51,7 +51,7 @@ def pytest_configure(config) -> None:
     def on_output(self, source, data):
         output(self, source, data)
         for moment in PRINTED:
-            if f"tripwire-{moment}".encode() in data:
+            if f"reached-{moment}".encode() in data:
                 _reach(moment)
 
     def on_end(self, *exception):

@@ -13,10 +13,16 @@ To add an option:
    or to its base `Conditions` if it can change a reward, so that a resumed job holds it fixed. If it is
    about the job as a whole, add it to `EvaluationConfig` in `jobs/config.py`.
 2. Add a row to `GROUPS` below.
-3. If a bad value can be found before any rollout runs, but not by the field's type, refuse it in
+3. Read it where it takes effect: in a rollout, as `context.config.NAME`.
+4. If a bad value can be found before any rollout runs, but not by the field's type, refuse it in
    `settings._check_settings`.
-4. Run `UPDATE_DOCS=1 pytest tests/plugin/test_options.py`, which checks the table against the models and
+5. Add its name to each of these lists that applies:
+   - grading reads it: one of the two in `rollout/regrade.py`, so that a regrade records it;
+   - a hosted environment cannot honour it: `_UNSUPPORTED_SETTINGS` in `sources/hosted/plan.py`;
+   - `build` and `shell` need it: `_SANDBOX_SETTINGS` in `cli/sandboxes.py`, with their argument.
+6. Run `UPDATE_DOCS=1 pytest tests/plugin/test_options.py`, which checks the table against the models and
    rewrites `docs/options.md`.
+7. Test its effect in `tests/plugin/`, where the fixture `live` writes tasks and runs pytest on them.
 """
 
 from typing import Literal, NamedTuple

@@ -26,7 +26,7 @@ from pytest_benchflow.core.records import RewardEvent, StoredConfig
 from pytest_benchflow.core.result import Fault, RolloutResult, StepRecord, write_result
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.core.trajectory import write_atif
-from pytest_benchflow.core.user_code import describe_exception
+from pytest_benchflow.core.user_code import describe_exception, stray_cancellation_error
 from pytest_benchflow.models.proxy.model_proxy import ModelProxy
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.folders import folder_of, prepare_folder, with_folder_names
@@ -42,15 +42,11 @@ from pytest_benchflow.tasks.model import ResolvedStep, Task
 _T = TypeVar("_T")
 #: The settings that `config.json` leaves out: Python objects, and the folder's own place.
 _NOT_STORED = {"user", "rubric", "pre_agent_hooks", "jobs_dir", "job_name", "rollout_name"}
-_STRAY_CANCEL = (
-    "An agent, hook, user or rubric raised CancelledError, though the rollout was not cancelled. "
-    "Catch it where that code awaits a task that it cancelled."
-)
 
 
 @dataclass(frozen=True)
 class CallerContext:
-    """What the caller of a rollout, a job or the plugin, adds to its config."""
+    """What a job or the plugin passes to a rollout besides its config. It is never stored."""
 
     #: The label on the rollout's sandboxes, by which they are found if the caller dies.
     job_id: str | None = None
@@ -101,12 +97,11 @@ class Attempt:
         return self
 
     async def __aexit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
+        error = stray_cancellation_error(error) or error
         if isinstance(error, Exception):
             self.fail(error)
-        elif _is_stray_cancellation(error):
-            self.fail(BenchError(_STRAY_CANCEL))
         elif error is not None:
-            await self.abandon()
+            await self.clean_up()
             return False
         await self.finish()
         return True
@@ -151,7 +146,7 @@ class Attempt:
     def open_proxy(self, recording_name: str) -> ModelProxy:
         """Make the rollout's model proxy, which closes with the attempt.
 
-        An attempt that errored or was abandoned does not replace an earlier recording of that name.
+        An attempt that errored or was cancelled does not replace an earlier recording of that name.
         """
         proxy = ModelProxy(self.config, self.journal, job_dir=self.journal.folder.parent, key=recording_name)
         self._cleanup.push_async_callback(lambda: proxy.close(finished=self.result.outcome != "errored"))
@@ -228,8 +223,8 @@ class Attempt:
         """Clean up and store the result, even if cancelled meanwhile: finished work is never lost."""
         return await _run_to_end(self._finish())
 
-    async def abandon(self) -> None:
-        """Clean up, and store no result."""
+    async def clean_up(self) -> None:
+        """Remove the sandbox and close the proxy, even if cancelled meanwhile. This stores no result."""
         await _run_to_end(self._clean_up())
 
     async def store_result(self) -> RolloutResult:
@@ -304,12 +299,6 @@ def _worth_retrying(result: RolloutResult, retry: RetryConfig) -> bool:
     if result.fault.phase == "agent":
         return retry.retry_on_api_error
     return retry.retry_on_infra
-
-
-def _is_stray_cancellation(error: BaseException | None) -> bool:
-    """Whether `error` is a `CancelledError` from a user's code, while nobody cancelled the rollout."""
-    task = asyncio.current_task()
-    return isinstance(error, asyncio.CancelledError) and task is not None and not task.cancelling()
 
 
 async def _run_to_end(work: Coroutine[Any, Any, _T]) -> _T:

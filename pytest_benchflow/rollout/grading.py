@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Collection, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -10,6 +10,7 @@ from pathlib import Path
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import Image
 from pytest_benchflow.core.errors import BenchError, SandboxError, SetupError, VerifierError
+from pytest_benchflow.core.user_code import stray_cancellation_as_error
 from pytest_benchflow.rewards.verifier.reward_file import finalise_rewards
 from pytest_benchflow.rewards.workspace.checkpoint import Checkpoint
 from pytest_benchflow.rollout.artifacts import PackedArtifact, collect_artifacts
@@ -28,17 +29,17 @@ from pytest_benchflow.tasks.model import ResolvedStep
 
 @dataclass(frozen=True)
 class Grader:
-    """The verifier of one step, ready to grade. It remembers nothing, so it can grade any number of times.
+    """The verifier of one step, ready to grade. It keeps no state, so it can grade any number of times.
 
-    `grade` leaves behind in the sandbox whatever the verifier did there. `grade_and_roll_back` does not, so
-    the same work can be graded again, or worked on further.
+    After `grade`, the sandbox still has what the verifier itself did there, and a later grading sees that.
+    `grade_and_roll_back` undoes it, so the same work can be graded again, or worked on further.
     """
 
     context: RolloutContext
     plan: VerifierPlan
     #: The image of a separate verifier's sandbox.
     image: Image | None
-    #: Where the verifier's output and reward files are saved.
+    #: Where the verifier's output and reward files are saved. An earlier run's move to `verifier-attempts`.
     logs: Path
     #: How often a grading that gives no reward is done again.
     retries: int
@@ -55,9 +56,10 @@ class Grader:
         result = GradeResult()
         try:
             async with self.time_limit(), AsyncExitStack() as cleanup:
+                self._move_logs_aside()
                 checkpoint = None
                 if isinstance(work, SandboxState):
-                    await cleanup.enter_async_context(work.verifier_sandbox.reading_originals())
+                    await cleanup.enter_async_context(work.verifier_sandbox.closing_originals())
                     if self.retries:
                         scratch = cleanup.enter_context(self.context.temporary_folder())
                         checkpoint = await _take_checkpoint(work, scratch)
@@ -159,7 +161,7 @@ class Grader:
                     await sandbox.set_network(network)
                 place = sandbox if service == "main" else await sandbox.service(service)
                 verifier_sandbox = VerifierSandbox(self.context, place, agent_never_ran=True)
-                await cleanup.enter_async_context(verifier_sandbox.reading_originals())
+                await cleanup.enter_async_context(verifier_sandbox.closing_originals())
                 await verifier_sandbox.take_baseline(self.plan)
                 for artifact in artifacts:
                     await artifact.unpack(place)
@@ -181,19 +183,16 @@ class Grader:
 
         from pytest_benchflow.rewards.rubrics.scoring import ScoringContext
 
-        runs: list[GradeResult] = []
+        finished_runs: list[GradeResult] = []
         one_at_a_time = asyncio.Lock()
 
         async def run_script(command: str | None = None, cwd: str | None = None) -> dict[str, float]:
             async with one_at_a_time:
-                if runs and not plan.tests_in_image:
-                    await verifier_sandbox.remove_tests(plan)
-                    await verifier_sandbox.restore_agent_files()
-                files = None if runs else state.files
                 run = await verifier_sandbox.verify(
-                    plan, self.logs, command=command, cwd=cwd, files=files, agent_processes_alive=alive
+                    plan, self.logs, command=command, cwd=cwd, files=state.files, agent_processes_alive=alive
                 )
-                runs.append(run)
+                if run.exit_code is not None:
+                    finished_runs.append(run)
                 return run.rewards_or_raise()
 
         context, sandbox = self.context, verifier_sandbox.sandbox
@@ -201,21 +200,30 @@ class Grader:
             sandbox, context.task, self.step, context.config, context.journal, context.proxy, run_script
         )
         try:
-            scored = GradeResult(rewards=finalise_rewards(await plan.scorer(scoring), plan.rules))
+            with stray_cancellation_as_error():
+                scored = GradeResult(rewards=finalise_rewards(await plan.scorer(scoring), plan.rules))
         except Exception as error:
             scored = GradeResult(error=error)
-        return replace(scored, exit_code=runs[-1].exit_code, checks=runs[-1].checks) if runs else scored
+        if not finished_runs:
+            return scored
+        return replace(scored, exit_code=finished_runs[-1].exit_code, checks=finished_runs[-1].checks)
 
     async def _prepare_retry(self, number: int, failed: GradeResult) -> None:
         """Note why grading attempt `number` failed, keep its logs, and wait."""
         self.context.journal.note_grading(
             f"Grading attempt {number} gave no reward, and was redone: {failed.error}"
         )
-        attempts_dir = self.logs.with_name(layout.VERIFIER_ATTEMPTS_DIR)
-        attempts_dir.mkdir(parents=True, exist_ok=True)
-        with suppress(FileNotFoundError):
-            self.logs.rename(attempts_dir / str(number))
+        self._move_logs_aside(number)
         await asyncio.sleep(self.context.config.retry.wait_sec(number - 1))
+
+    def _move_logs_aside(self, first_number: int = 1) -> None:
+        """Move an earlier run's logs, if any, to the first free `verifier-attempts/N` from `first_number`."""
+        if not self.logs.exists():
+            return
+        attempts_dir = self.logs.with_name(layout.VERIFIER_ATTEMPTS_DIR)
+        attempts_dir.mkdir(exist_ok=True)
+        places = (attempts_dir / str(number) for number in count(first_number))
+        self.logs.rename(next(place for place in places if not place.exists()))
 
     @asynccontextmanager
     async def _rolling_back(self, state: SandboxState, scratch: Path) -> AsyncIterator[None]:

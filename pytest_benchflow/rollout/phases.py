@@ -1,7 +1,7 @@
 """The phases of a rollout, each as a function that returns what it found.
 
 `run.run_attempt` calls all of them in order. `TaskRuntime`, `regrade` and `prebuild` call those that they
-need. The agents' turns are the one phase that is elsewhere, in `turns`.
+need. Two phases are elsewhere: `grading.prepare_graders`, and the agents' turns, in `turns`.
 """
 
 from collections.abc import Sequence
@@ -35,6 +35,7 @@ from pytest_benchflow.rollout.skills import (
     WRITTEN_SKILLS,
     hides_task_skills,
     skills_for,
+    skills_to_hide,
     without_skills,
 )
 from pytest_benchflow.rollout.steps import StepContext
@@ -90,13 +91,16 @@ def preflight(context: RolloutContext, scenes: Sequence[ResolvedScene] = ()) -> 
     """Refuse what the backend cannot do or the user has not allowed, and plan the rollout."""
     has_agent = bool(scenes) and not agent_label(context.config).control
     rounds = UserRounds.of(context) if has_agent else None
-    check_environment(context, EnvironmentSpec.of(context.task))
+    environment = EnvironmentSpec.of(context.task)
+    check_environment(context, environment)
     _check_sandbox_users(context)
     for scene in scenes:
         for role in scene.roles.values():
             skills_for(context, scene.scene, role)  # Raises for skills that are missing or broken.
     if rounds and not rounds.every_scene and scenes[-1].scene.parallel_group:
         raise ConfigError("A user answers the last turn, which is in a parallel group. Add a scene after it.")
+    if hides_task_skills(context.config):
+        skills_to_hide(context, environment)  # Raises where they cannot be kept out of the image.
     writes_skills = has_agent and context.config.skill_mode == "self-generated"
     return RolloutPlan(scenes, rounds, writes_skills, _lifetime_sec(context, scenes, rounds))
 
@@ -151,6 +155,7 @@ async def enter_step(
     *,
     previous: StepContext | None = None,
     check_health: bool = True,
+    will_grade: bool = True,
 ) -> StepContext:
     """Set the sandbox up for the grader's step, and note how it is before the agent works on that.
 
@@ -161,7 +166,8 @@ async def enter_step(
     verifier_sandbox = previous.verifier_sandbox if previous else VerifierSandbox(context, sandbox)
     with context.journal.phase("setup"):
         await set_up_step(context, sandbox, step, user, check_health=check_health)
-        await verifier_sandbox.take_baseline(grader.plan)
+        if will_grade:
+            await verifier_sandbox.take_baseline(grader.plan)
         isolation = await _isolation(grader, sandbox, user)
     await switch_network(context.task, sandbox, step.agent.network)
     return StepContext(step, sandbox, user, grader, verifier_sandbox, isolation)
@@ -180,39 +186,55 @@ async def write_skills(
     It does so in a sandbox of its own, so that nothing but the skills reaches the agent that solves the task.
     """
     sandbox = await start(context, plan, built, mounts)
-    current = await enter_step(context, sandbox, grader)
+    current = await enter_step(context, sandbox, grader, will_grade=False)
     role = plan.roles[0]
     prompt = WRITE_SKILLS_PROMPT.format(folder=WRITTEN_SKILLS, instruction=current.step.instruction)
     scene = ResolvedScene(Scene("write-skills", turns=[Turn(role.name, prompt)]), {role.name: role})
     turns = await scene_runner.play([scene], current, with_user=False)
-    if turns.error is None:
+    if turns.error:
+        return turns
+    try:
         if not await sandbox.download(WRITTEN_SKILLS, context.journal.folder / layout.SKILLS_DIR):
             context.journal.note("The agent wrote no skills.")
         await sandbox.stop()
+    except Exception as error:
+        return replace(turns, error=error)
     return turns
 
 
 async def grade_step(context: RolloutContext, current: StepContext) -> GradeResult:
     """End the agent's work on a step, save it, and grade it. An error is returned, not raised."""
-    grader, sandbox = current.grader, current.sandbox
     grade = GradeResult()
     try:
-        with context.journal.phase("verifier"), context.temporary_folder() as scratch:
-            async with grader.time_limit(), current.verifier_sandbox.reading_originals():
-                lost_sidecar = await sandbox.lost_service()
-                state = await current.verifier_sandbox.end_agent_work(grader.plan)
-                async with saving_workspace(context, grader.plan, state, scratch):
-                    await record_changes(context, current.step, state)
-                    grade = await grader.grade(await _collect_work(context, current, state, scratch))
-                    grade.raise_error()
-                    await _tidy_after_grading(context, current)
+        with context.journal.phase("verifier"):
+            async with current.grader.time_limit(), current.verifier_sandbox.closing_originals():
+                lost_sidecar = await current.sandbox.lost_service()
+                grade = await _save_and_grade(context, current)
+                grade.raise_error()  # So that `time_limit` turns a sandbox's error into a verifier's.
                 # A separate verifier has ended the agent's sandbox. A shared one still needed its sidecars.
-                if not grader.plan.separate_environment:
-                    lost_sidecar = lost_sidecar or await sandbox.lost_service()
+                if not current.grader.plan.separate_environment:
+                    lost_sidecar = lost_sidecar or await current.sandbox.lost_service()
         check_sidecars(context, lost_sidecar, grade)
     except Exception as error:
         grade = grade.with_error(error)
     return replace(grade, isolation=current.isolation)
+
+
+async def _save_and_grade(context: RolloutContext, current: StepContext) -> GradeResult:
+    grader = current.grader
+    state = await current.verifier_sandbox.end_agent_work(grader.plan)
+    grade = GradeResult()
+    try:
+        with context.temporary_folder() as scratch:
+            async with saving_workspace(context, grader.plan, state, scratch):
+                await record_changes(context, current.step, state)
+                work = await _collect_work(context, current, state, scratch)
+                grade = await grader.grade(work)
+                grade.raise_error()  # So that `saving_workspace` saves the work for a regrade.
+                await _tidy_after_grading(context, current)
+    except Exception as error:
+        return grade.with_error(error)
+    return grade
 
 
 async def _collect_work(

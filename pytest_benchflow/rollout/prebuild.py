@@ -31,4 +31,4 @@ async def prebuild(config: RolloutConfig, agent_names: Sequence[str]) -> str:
         await phases.install_agents(context, agents, built.image)
         return built.image.ref
     finally:
-        await attempt.abandon()
+        await attempt.clean_up()

@@ -21,13 +21,22 @@ from pytest_benchflow.rollout.restoring import grade_saved_work, read_saved_stat
 from pytest_benchflow.rollout.steps import combine_rewards, reaches_min_reward
 from pytest_benchflow.tasks.model import ResolvedStep
 
-#: The settings that only the agent met. A regrade cannot change what it ran under.
-_AGENT_SETTINGS = {
-    *("effort", "agent_version", "agent_options", "agent_env", "skills_dir", "skill_mode", "max_user_rounds"),
-    *("agent_timeout_multiplier", "agent_timeout_sec", "idle_timeout_sec"),
-}
-#: The settings that only grading meets. A regrade replaces them, also with their defaults.
+#: The settings that only grading meets. A regrade replaces them in `overrides`, also with their defaults.
 _GRADING_SETTINGS = {"threshold", "hardening", "judge_model", "verifier_timeout_multiplier"}
+#: The settings that both the agent and grading meet. Every other setting is the agent's alone.
+_SHARED_SETTINGS = {
+    "timeout_multiplier",
+    "build_timeout_multiplier",
+    "setup_timeout_multiplier",
+    "cpus",
+    "memory_mb",
+    "storage_mb",
+    "gpus",
+    "platform",
+    "build",
+    "context_root",
+    "sandbox_user",
+}
 
 
 @dataclass(frozen=True)
@@ -49,8 +58,8 @@ async def regrade(
     """Grade a stored rollout again from the work that it saved, and return the new result.
 
     Where it cannot be regraded, this returns the stored result, with a note that says why. A `config` takes
-    the place of the stored settings, threshold included. A low reward is refused when some of the agent's
-    work was not saved, unless `partial` accepts it.
+    the place of the stored settings, but for a threshold that it does not set. A low reward is refused when
+    some of the agent's work was not saved, unless `partial` accepts it.
     """
     stored = stored_result(Path(rollout_dir))
     try:
@@ -88,9 +97,11 @@ async def regrade_or_raise(
     """Do as `regrade` does, but raise where it refuses. The earlier result is kept under `attempts/`."""
     if stored.outcome == "errored":
         raise ConfigError("The rollout errored before it could be graded. Run it again with --bench-resume.")
-    attempt = Attempt(_config_for_regrade(stored, config), caller)
+    config = _config_for_regrade(stored, config)
+    attempt = Attempt(config, caller)
     attempt.start_from(stored, notes_apart_from_grading(stored))
-    attempt.record(threshold=config.threshold, overrides=_merged_overrides(stored, config), checks=[])
+    attempt.record(threshold=config.threshold, overrides=_merged_overrides(stored, config))
+    attempt.record(verifier_exit_code=None, checks=[])
     try:
         context = await attempt.open_context()
         saved = await _grade_again(attempt, context, stored, partial)
@@ -99,7 +110,7 @@ async def regrade_or_raise(
             f"{attempt.journal.folder}: what it saved cannot be read ({cause}). Run the rollout again."
         ) from None
     finally:
-        await attempt.abandon()
+        await attempt.clean_up()
     attempt.record(
         timing={**stored.timing, "verifier": attempt.journal.timing.get("verifier", 0)},
         judge_usage=context.proxy.judge_usage or stored.judge_usage,
@@ -159,6 +170,7 @@ def _config_for_regrade(stored: RolloutResult, config: RolloutConfig) -> Rollout
             "job_name": folder.parent.name,
             "rollout_name": folder.name,
             "skill_mode": stored.skill_mode,  # It decides which image the agent had.
+            "threshold": config.threshold if "threshold" in config.model_fields_set else stored.threshold,
             "keep": False,
             "record": None,  # A recording of the judge's calls alone would replace the agent's.
         }
@@ -167,9 +179,11 @@ def _config_for_regrade(stored: RolloutResult, config: RolloutConfig) -> Rollout
 
 def _merged_overrides(stored: RolloutResult, config: RolloutConfig) -> dict[str, Any]:
     """The overrides that the agent ran under, with those that it is graded under now."""
-    kept = {name: value for name, value in stored.overrides.items() if name not in _GRADING_SETTINGS}
-    new = {name: value for name, value in overrides_of(config).items() if name not in _AGENT_SETTINGS}
-    return kept | new
+    merged = {name: value for name, value in stored.overrides.items() if name not in _GRADING_SETTINGS}
+    for name, value in overrides_of(config).items():
+        if name in _GRADING_SETTINGS | _SHARED_SETTINGS:
+            merged.setdefault(name, value)
+    return merged
 
 
 def _rewards_of_earlier_steps(context: RolloutContext, stored: RolloutResult) -> list[dict[str, float]]:

@@ -102,13 +102,6 @@ def resolve_scenes(context: RolloutContext) -> list[ResolvedScene]:
     return resolved
 
 
-def last_role(task: Task, config: RolloutConfig) -> Role:
-    """The role that has a rollout's last turn."""
-    scenes = _choose_scenes(task, config)
-    turns, roles = _turns_and_roles(scenes[-1], scenes)
-    return roles[turns[-1].role]
-
-
 def prompt_limit(context: RolloutContext, role: ResolvedRole, step: ResolvedStep) -> float | None:
     """The seconds that each of a role's prompts may take, or None for no limit."""
     solution_limit = context.task.solution.timeout_sec if role.agent.name == "oracle" else None

@@ -5,7 +5,7 @@
 
 import asyncio
 import shutil
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,17 +17,16 @@ from pytest_benchflow.core.errors import ConfigError, UnsupportedError
 from pytest_benchflow.core.files import read_json_lines
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.result import Fork, RolloutResult
-from pytest_benchflow.core.scenes import Scene, Turn
+from pytest_benchflow.core.scenes import Role, Scene, Turn
 from pytest_benchflow.rollout import phases
 from pytest_benchflow.rollout.attempt import Attempt, CallerContext, with_retries
 from pytest_benchflow.rollout.context import RolloutContext
-from pytest_benchflow.rollout.folders import with_folder_names
+from pytest_benchflow.rollout.folders import folder_of, with_folder_names
 from pytest_benchflow.rollout.grading import prepare_graders
-from pytest_benchflow.rollout.roles import ROLES, agent_label, last_role, require_agent, resolve_scenes
+from pytest_benchflow.rollout.roles import ROLES, agent_label, require_agent, resolve_scenes
 from pytest_benchflow.rollout.steps import combine_rewards, reaches_min_reward
 from pytest_benchflow.rollout.turns import SceneRunner
 from pytest_benchflow.sandbox.live import LiveSandbox
-from pytest_benchflow.tasks.load import load_task
 
 
 @dataclass(frozen=True)
@@ -45,11 +44,11 @@ async def run_attempt(
     caller: CallerContext | None,
     *,
     forked_from: _ForkPoint | None = None,
-    will_fork: bool = False,
+    save_checkpoint: Callable[[phases.RolloutPlan, LiveSandbox], Awaitable[None]] | None = None,
 ) -> RolloutResult:
     """Run every phase of a rollout once, in order, and return its result, which is also stored."""
     async with Attempt(config, caller) as attempt:  # Records any error, cleans up, and writes result.json.
-        context, plan = await _preflight(attempt, forked_from, will_fork)
+        context, plan = await _preflight(attempt, forked_from, will_fork=save_checkpoint is not None)
 
         graders = await prepare_graders(context)
         built = await phases.build(context)
@@ -72,8 +71,8 @@ async def run_attempt(
             turns = await scene_runner.play(plan.scenes, current)
             attempt.record_turns(turns)
             turns.raise_error()
-            if will_fork:
-                await sandbox.pack(sandbox.workdir, context.journal.folder / layout.CHECKPOINT)
+            if save_checkpoint:
+                await save_checkpoint(plan, sandbox)
 
             grade = await phases.grade_step(context, current)
             attempt.record_grade(current.step, grade)
@@ -86,12 +85,15 @@ async def run_attempt(
 
 
 async def _preflight(
-    attempt: Attempt, forked_from: _ForkPoint | None, will_fork: bool
+    attempt: Attempt, forked_from: _ForkPoint | None, *, will_fork: bool
 ) -> tuple[RolloutContext, phases.RolloutPlan]:
     """Make the rollout's folder, load its task, and refuse what cannot run before anything is spent."""
     with attempt.journal.phase("preflight"):
         try:  # First, so that a folder that cannot be written still errors under the right agent.
-            attempt.record(**vars(agent_label(attempt.config)))
+            label = agent_label(attempt.config)
+            attempt.record(
+                agent=label.agent, model=label.model, control=label.control, expected=label.expected
+            )
         finally:
             attempt.claim_folder()
         context = await attempt.open_context(forked_from.suffix if forked_from else "")
@@ -124,6 +126,7 @@ class Rollout:
         self.result: RolloutResult | None = None
         self._caller = _caller
         self._will_fork = False
+        self._last_role: Role | None = None
         self._forked_from: _ForkPoint | None = None
 
     @classmethod
@@ -139,7 +142,11 @@ class Rollout:
     async def run(self) -> RolloutResult:
         """Run it, and again after each fault that another attempt may escape, as `config.retry` allows."""
         once = partial(
-            run_attempt, self.config, self._caller, forked_from=self._forked_from, will_fork=self._will_fork
+            run_attempt,
+            self.config,
+            self._caller,
+            forked_from=self._forked_from,
+            save_checkpoint=self._save_checkpoint if self._will_fork else None,
         )
         self.result = await with_retries(once, self.config.retry)
         return self.result
@@ -172,13 +179,19 @@ class Rollout:
             runs = [tasks.create_task(child.run()) for child in children]
         return [each.result() for each in runs]
 
+    async def _save_checkpoint(self, plan: phases.RolloutPlan, sandbox: LiveSandbox) -> None:
+        """Keep what the continuations start from: the workspace, and the role that had the last turn."""
+        last = plan.scenes[-1]
+        self._last_role = last.roles[last.scene.turns[-1].role].role
+        await sandbox.pack(sandbox.workdir, folder_of(self.config) / layout.CHECKPOINT)
+
     def _settings_for(self, continuation: str | Scene | Sequence[Scene]) -> dict[str, Any]:
         """The config's fields that make a rollout play `continuation`."""
         if isinstance(continuation, str):
             if not self.config.scenes and self.config.agent != ROLES:
                 return {"agent": self.config.agent, "prompts": [continuation]}
-            given_task = self._caller.task if self._caller else None
-            role = last_role(given_task or load_task(self.config.task_path), self.config)
+            role = self._last_role
+            assert role is not None
             continuation = Scene(roles=[role], turns=[Turn(role.name, continuation)])
         scenes = [continuation] if isinstance(continuation, Scene) else list(continuation)
         if not scenes:

@@ -27,6 +27,8 @@ class _OpenTask:
     #: The graders of the steps after the current one.
     later_graders: list[Grader]
     step_rewards: list[dict[str, float]] = field(default_factory=list)
+    #: True between the grading of the current step and the start of the next, whose setup may fail.
+    current_is_graded: bool = False
 
 
 class TaskRuntime:
@@ -101,7 +103,8 @@ class TaskRuntime:
             first, *later = await prepare_graders(context)
             built = await phases.build(context)
             attempt.record(image=built.image.ref, emulated=built.image.emulated)
-            sandbox = await phases.start(context, plan, built)
+            mounts = await phases.install_agents(context, plan.agents, built.image)
+            sandbox = await phases.start(context, plan, built, mounts)
             self._open = _OpenTask(context, await phases.enter_step(context, sandbox, first), later)
             self._record_instruction()
         except Exception as error:
@@ -109,7 +112,7 @@ class TaskRuntime:
             await attempt.finish()
             raise
         except BaseException:
-            await attempt.abandon()
+            await attempt.clean_up()
             raise
 
     async def bash(
@@ -131,13 +134,15 @@ class TaskRuntime:
         task = self._require_open()
         if not task.later_graders or self._attempt.result.scored:
             return False
-        await self._grade_step(task)
+        if not task.current_is_graded:
+            await self._grade_step(task)
         if self._attempt.result.scored:
             return False
         task.current = await phases.enter_step(
             task.context, task.current.sandbox, task.later_graders[0], previous=task.current
         )
         del task.later_graders[0]
+        task.current_is_graded = False
         self._record_instruction()
         return True
 
@@ -159,7 +164,7 @@ class TaskRuntime:
     async def close(self) -> None:
         """Remove the sandbox. A runtime that was not verified leaves no result."""
         self._open = None
-        await self._attempt.abandon()
+        await self._attempt.clean_up()
 
     async def _grade_step(self, task: _OpenTask) -> None:
         """Grade the current step, and score the rollout if no other follows."""
@@ -167,6 +172,7 @@ class TaskRuntime:
         grade = await phases.grade_step(task.context, task.current)
         self._attempt.record_grade(step, grade)
         task.step_rewards.append(grade.rewards_or_raise())
+        task.current_is_graded = True
         if not task.later_graders or not reaches_min_reward(step, task.step_rewards[-1]):
             self._attempt.score(*combine_rewards(task.context, task.step_rewards))
 

@@ -74,7 +74,7 @@ async def saving_workspace(
 
 
 class _WorkspaceSaver:
-    """Writes `workspace.tar.gz`, and `workspace.json`, which lists what of the agent's work that lacks."""
+    """The writer of `workspace.tar.gz`, and of `workspace.json`, which lists the work that it leaves out."""
 
     def __init__(
         self, context: RolloutContext, plan: VerifierPlan, state: SandboxState, archive: Path

@@ -61,18 +61,25 @@ def skill_roots(context: RolloutContext, scene: Scene, role: ResolvedRole) -> li
     return [folder for folder in (scene.skills_dir, role.role.skills_dir) if isinstance(folder, str)]
 
 
-async def without_skills(context: RolloutContext, environment: EnvironmentSpec) -> EnvironmentSpec:
-    """The environment on a copy of its build's folder that lacks the skills, so that no layer holds them."""
-    source, dockerfile, compose = environment.context_dir, environment.dockerfile, environment.compose_file
-    skills = await asyncio.to_thread(_skills_in, source)
-    if source is None or not skills:
-        return environment
-    build_text = "\n".join(read_text(file, TaskError) for file in (dockerfile, compose) if file)
-    if context.config.context_root or (compose and "../" in read_text(compose, TaskError)):
+def skills_to_hide(context: RolloutContext, environment: EnvironmentSpec) -> list[Path]:
+    """The skills in the folder that the image is built from. Raises where a build could still reach them."""
+    source, compose = environment.context_dir, environment.compose_file
+    skills = _skills_in(source)
+    if skills and (context.config.context_root or (compose and "../" in read_text(compose, TaskError))):
         raise UnsupportedError(
             f"{source}: skills cannot be kept out of a build that reaches above this folder. "
             "Move them out of the context, and pass --bench-skills-dir."
         )
+    return skills
+
+
+async def without_skills(context: RolloutContext, environment: EnvironmentSpec) -> EnvironmentSpec:
+    """The environment on a copy of its build's folder that lacks the skills, so that no layer holds them."""
+    source, dockerfile, compose = environment.context_dir, environment.dockerfile, environment.compose_file
+    skills = await asyncio.to_thread(skills_to_hide, context, environment)
+    if source is None or not skills:
+        return environment
+    build_text = "\n".join(read_text(file, TaskError) for file in (dockerfile, compose) if file)
     parents = {skill.parent for skill in skills if skill.parent.name in _SKILL_FOLDER_NAMES} - {source}
     hidden_folders = {*skills, *parents}
 

@@ -12,6 +12,7 @@ from pytest_benchflow.core.errors import AgentError
 from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.records import Prompt, Prompts, UserRound
 from pytest_benchflow.core.scenes import Turn
+from pytest_benchflow.core.user_code import stray_cancellation_as_error
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.conversation import TimedConversation
 from pytest_benchflow.rollout.outbox import Outbox
@@ -41,7 +42,7 @@ class _RunningScene:
 
 
 class SceneRunner:
-    """Starts the agents of one rollout, prompts them turn by turn, and stops them."""
+    """The driver of one rollout's agents: it starts them, prompts them turn by turn, and stops them."""
 
     def __init__(self, context: RolloutContext, rounds: UserRounds | None) -> None:
         self._context = context
@@ -58,7 +59,8 @@ class SceneRunner:
         An error is returned, not raised.
         """
         try:
-            agent_error = await self._play_in_order(scenes, current, self._rounds if with_user else None)
+            with stray_cancellation_as_error():
+                agent_error = await self._play_in_order(scenes, current, self._rounds if with_user else None)
         except Exception as error:
             return TurnsResult(len(self._sent.prompts), self._exit_code, error=error)
         return TurnsResult(len(self._sent.prompts), self._exit_code, agent_error)

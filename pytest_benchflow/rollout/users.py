@@ -40,10 +40,7 @@ class UserRounds:
         """The rounds of the config's user, or else of the task's. None where neither has a user."""
         config, described = context.config, context.task.user
         if config.user is not None:
-            user = config.user if hasattr(config.user, "run") else FunctionUser(config.user)
-            if isinstance(config.user, type) or not callable(getattr(config.user, "run", config.user)):
-                raise ConfigError(f"The user {config.user!r} is not an instance of BaseUser, or a function.")
-            return cls(context, user, config.max_user_rounds)
+            return cls(context, _as_user(config.user), config.max_user_rounds)
         if described is None:
             return None
         from pytest_benchflow.rollout.simulated_users import simulated_user
@@ -134,3 +131,12 @@ class UserRounds:
             return None
         self._context.journal.note("The user was shown the task's solution.")
         return decode((step.solution_dir / "solve.sh").read_bytes(), "replace")
+
+
+def _as_user(given: Any) -> BaseUser:
+    """The config's `user`, which is an object with a `run` method or a plain function."""
+    user: BaseUser = given if hasattr(given, "run") else FunctionUser(given)
+    function = getattr(given, "run", given)
+    if isinstance(given, type) or not callable(function):
+        raise ConfigError(f"The user {given!r} is not an instance of BaseUser, or a function.")
+    return user

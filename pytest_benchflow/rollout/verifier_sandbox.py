@@ -76,6 +76,9 @@ class VerifierSandbox:
         self._left_by_agent: list[ProcessInfo] = []
         self._folders = VerifierFolders(sandbox, context.scratch, self._report)
         self._guard: TamperGuard | None = None
+        # What the last run of the verifier has left, which the next one undoes first.
+        self._tests_are_in_place = False
+        self._agent_files_are_set_aside = False
 
     async def take_baseline(self, plan: VerifierPlan) -> None:
         """Take what is in the sandbox now as the task's own, but for what the agent left running earlier."""
@@ -125,11 +128,17 @@ class VerifierSandbox:
     ) -> GradeResult:
         """Harden the sandbox, run `command` or else `test.sh`, save its logs in `logs`, and read the reward.
 
-        An error is returned, not raised. `files` is the workspace, where it has just been scanned.
+        An error is returned, not raised. `files` is the workspace, where it has just been scanned. The tests
+        and the hardening of an earlier run are undone first, so that neither is taken for the agent's doing.
         """
         test_script = f"{plan.step.tests_target}/test.sh"
         result = GradeResult()
         try:
+            if self._tests_are_in_place and not plan.tests_in_image:
+                await self.remove_tests(plan)
+                await self.restore_agent_files()
+                files = None
+            self._tests_are_in_place = self._agent_files_are_set_aside = True
             await self._ensure_workdir()
             launch = await self._undo_tampering(plan, files)
             async with self._tests_in_place(plan, agent_processes_alive) as place:
@@ -157,11 +166,13 @@ class VerifierSandbox:
     async def remove_tests(self, plan: VerifierPlan) -> None:
         """Remove the tests and the reward files."""
         await self._folders.clear(plan.files)
+        self._tests_are_in_place = False
 
     async def restore_agent_files(self) -> None:
-        """Put back the agent's files that hardening set aside."""
-        if self._guard:
+        """Put back the agent's files that hardening set aside, unless that has been done."""
+        if self._guard and self._agent_files_are_set_aside:
             await self._guard.restore_agent_files()
+        self._agent_files_are_set_aside = False
 
     async def roll_back(self, plan: VerifierPlan, state: SandboxState, checkpoint: Checkpoint) -> None:
         """Return to `state`: undo a verifier's processes, its files, and what it did to the workspace."""
@@ -186,8 +197,8 @@ class VerifierSandbox:
             )
 
     @asynccontextmanager
-    async def reading_originals(self) -> AsyncIterator[None]:
-        """Remove, after the block, the second sandbox that is started to read a file as the image had it."""
+    async def closing_originals(self) -> AsyncIterator[None]:
+        """After the block, remove the second sandbox that hardening starts to read the image's own files."""
         try:
             yield
         finally:

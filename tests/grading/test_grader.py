@@ -14,15 +14,16 @@ SEPARATE = 'artifacts = ["/app/hello.txt"]\n[verifier]\nenvironment_mode = "sepa
 
 
 @asynccontextmanager
-async def first_step(task, backend):
-    attempt = Attempt(bf.RolloutConfig(task_path=task, sandbox=backend, jobs_dir=task.parent / "jobs"))
+async def first_step(task, backend, **settings):
+    jobs_dir = task.parent / "jobs"
+    attempt = Attempt(bf.RolloutConfig(task_path=task, sandbox=backend, jobs_dir=jobs_dir, **settings))
     try:
         context = await attempt.open_context()
         (grader,) = await prepare_graders(context)
         sandbox = await phases.start(context, phases.preflight(context), await phases.build(context))
         yield context, await phases.enter_step(context, sandbox, grader)
     finally:
-        await attempt.abandon()
+        await attempt.clean_up()
 
 
 @pytest.mark.parametrize("toml", ["", SEPARATE], ids=["shared", "separate"])
@@ -59,3 +60,37 @@ async def test_an_error_is_returned_with_what_was_found_before_it(make_task, any
         ["test_it"],
     )
     assert (sound.error, sound.rewards, sound.exit_code, sound.checks) == (None, {"reward": 1}, 0, None)
+
+
+async def test_a_second_grading_takes_nothing_of_the_first_for_the_agents_doing(make_task, backend):
+    files = {"environment/rules.txt": "the task's"}
+    toml = '[verifier]\nprotect = ["rules.txt"]'
+    test = f"cat /app/rules.txt\n{TEST}"
+    task = make_task(toml=toml, test=test, files=files, dockerfile="COPY rules.txt /app/")
+    async with first_step(task, backend) as (context, current):
+        await current.sandbox.exec(f"{SOLVE}echo -n agents > /app/rules.txt")
+        state = await current.verifier_sandbox.end_agent_work(current.grader.plan)
+        first = await current.grader.grade(state)
+        findings = list(context.journal.findings)
+        assert [finding.subject for finding in findings] == ["/app/rules.txt"]
+        assert await current.grader.grade(state) == first
+        assert (first.rewards, context.journal.findings) == ({"reward": 1}, findings)
+        await current.verifier_sandbox.restore_agent_files()
+        assert (await current.sandbox.exec("cat /app/rules.txt")).stdout == "agents"
+    for logs in ("verifier", "verifier-attempts/1"):
+        assert (context.journal.folder / logs / "test-stdout.txt").read_text() == "the task's"
+
+
+async def test_a_second_grading_has_its_own_logs_and_retries(make_task, any_backend):
+    report = '{"results": {"tests": [{"name": "test_it", "status": "passed"}]}}'
+    task = make_task(test=f"[ -e /app/hello.txt ] && echo '{report}' > /logs/verifier/ctrf.json")
+    retry = bf.RetryConfig(max_retries=1, min_wait_sec=0)
+    async with first_step(task, any_backend, retry=retry) as (context, current):
+        await current.sandbox.exec(SOLVE)
+        first = await phases.grade_step(context, current)
+        await current.sandbox.exec("rm /app/hello.txt")
+        second = await phases.grade_step(context, current)
+    assert (len(first.checks), second.checks) == (1, None)
+    assert isinstance(first.error, bf.VerifierError) and isinstance(second.error, bf.VerifierError)
+    earlier = context.journal.folder / "verifier-attempts"
+    assert sorted(path.name for path in earlier.iterdir()) == ["1", "2", "3"]

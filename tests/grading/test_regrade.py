@@ -125,7 +125,17 @@ async def test_a_given_config_decides_the_threshold_and_is_recorded(make_task):
 
     again = await regrade(first.rollout_dir)
     assert (again.outcome, again.threshold, again.attempt) == ("passed", 0.5, 3)
-    assert (await regrade(first.rollout_dir, config=config_of(task))).outcome == "failed"
+    assert (await regrade(first.rollout_dir, config=config_of(task))).outcome == "passed"
+    assert (await regrade(first.rollout_dir, config=config_of(task, threshold=1))).outcome == "failed"
+
+
+async def test_a_regrade_never_rewrites_what_the_agent_ran_under(make_task):
+    task = make_task()
+    first = await attempt(task, SOLVE, save_workspace=True, max_cost=1, timeout_multiplier=2)
+    agents = {"max_cost": 3, "sampling": {"temperature": 1}, "base_url": "http://127.0.0.1:9"}
+    config = config_of(task, **agents, timeout_multiplier=5, setup_timeout_multiplier=4)
+    result = await regrade(first.rollout_dir, config=config)
+    assert result.overrides == {"max_cost": 1, "timeout_multiplier": 2, "setup_timeout_multiplier": 4}
 
 
 async def test_the_command_records_its_overrides(make_task):

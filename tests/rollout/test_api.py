@@ -193,6 +193,26 @@ async def test_a_stray_cancellation_errors_one_rollout_and_loses_none(lab, make_
     assert (await bf.Evaluation(make_task(), config=config).run()).errored == 2
 
 
+async def test_a_stray_cancellation_keeps_what_was_found_before_it(lab, make_task):
+    def user(round, instruction, previous):
+        if round:
+            raise asyncio.CancelledError
+        return instruction
+
+    class CancelsAfterTheTests(bf.TestRewardFunc):
+        async def score(self, rollout_dir):
+            await super().score(rollout_dir)
+            raise asyncio.CancelledError
+
+    task = make_task(test=f"{TEST}exit 7")
+    in_turns = await lab.run(task, agent=lab.script("true"), user=user)
+    in_grading = await lab.run(task, rubric=CancelsAfterTheTests())
+    for result in (in_turns, in_grading):
+        assert (result.outcome, result.n_prompts, result.agent_exit_code) == ("errored", 1, 0)
+        assert "raised CancelledError" in result.error
+    assert (in_grading.verifier_exit_code, in_grading.isolation) == (7, "shared-root")
+
+
 async def test_a_call_that_the_host_had_no_socket_for_is_not_scored(lab, make_task, monkeypatch):
     connect = asyncio.open_connection
 

@@ -158,6 +158,7 @@ async def test_a_trainer_drives_a_task(lab, make_task):
         await runtime.bash(SOLVE)
         result = await runtime.verify()
     assert (result.reward, result.agent, len(result.tool_calls)) == (1, "runtime", 3)
+    assert {"build", "agent-setup", "sandbox", "setup", "agent", "verifier"} <= set(result.timing)
 
 
 async def test_a_trainer_drives_steps(lab, make_task):
@@ -167,6 +168,18 @@ async def test_a_trainer_drives_steps(lab, make_task):
         await runtime.bash("echo 1 > b")
         assert not await runtime.next_step()
         assert (await runtime.verify()).reward == 1
+
+
+async def test_a_step_whose_setup_failed_is_entered_again_without_a_second_grading(lab, make_task):
+    task = stepped(make_task)
+    (task / "steps/b/workdir/setup.sh").write_text("test -e /app/mended")
+    async with bf.TaskRuntime(task, **lab.settings()) as runtime:
+        await runtime.bash("echo 1 > a")
+        with pytest.raises(bf.SetupError):
+            await runtime.next_step()
+        await runtime.bash("touch mended")
+        result = await runtime.verify()
+    assert (result.reward, [step.rewards["reward"] for step in result.steps]) == (0.5, [1, 0])
 
 
 async def test_continuations_fork_from_one_checkpoint(lab, make_task):

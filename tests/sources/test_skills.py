@@ -159,7 +159,7 @@ def test_only_the_arm_with_skills_has_them(live):
     assert "Knows zebra-lore" in calls["with"] and "zebra-lore" not in calls["without"]
 
 
-async def test_a_compose_task_lacks_them_too(lab, make_task, base_image):
+async def test_a_compose_task_lacks_them_too(lab, make_task, base_image, has_compose):
     compose = "services:\n  main:\n    build:\n      context: ${CONTEXT_DIR}\n"
     files = {**SKILLED["files"], "environment/docker-compose.yaml": compose}
     task = make_task(dockerfile=SKILLED["dockerfile"], files=files)

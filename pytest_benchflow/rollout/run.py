@@ -122,7 +122,9 @@ class Rollout:
 
     def __init__(self, config: RolloutConfig, _caller: CallerContext | None = None) -> None:
         require_agent(config)
+        #: Its settings, with the names of its folders filled in.
         self.config = with_folder_names(config)
+        #: None until it has run.
         self.result: RolloutResult | None = None
         self._caller = _caller
         self._will_fork = False

@@ -56,6 +56,7 @@ class SandboxFiles:
     """
 
     def __init__(self, channel: Channel, workdir: str, mounts: Iterable[str]) -> None:
+        #: The folder that commands and relative paths start in.
         self.workdir = workdir
         self._channel = channel
         #: The shim's number for the private view that operations run in, or 0 for the sandbox itself.

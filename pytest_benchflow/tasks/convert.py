@@ -8,16 +8,12 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from pytest_benchflow.core.errors import ConfigError, TaskError
 from pytest_benchflow.core.files import (
-    ConfigFileError,
-    FileProblem,
-    TaskFileError,
     clean_script,
     file_error,
     write_atomically,
@@ -184,38 +180,13 @@ def export_task(path: str | os.PathLike[str], output: str | os.PathLike[str] | N
     if document.layout == "fenced" and task.unsupported:
         message = "\n".join(["task.toml has no place for these:", *task.unsupported])
         raise file_error(TaskError, task.path, message)
-    with _draft_folder(Path(output).resolve()) as draft:
+    with new_folder(Path(output)) as draft:
         for name, source in _entries_to_copy(task):
             _copy_entry(source, draft / name, task.path, source)
         _write_toml_layout(task, document, draft)
         _adapt_scripts(task, draft)
         _require_equal(task, load_task(draft))
     return losses
-
-
-@contextmanager
-def _draft_folder(folder: Path) -> Iterator[Path]:
-    """`new_folder`, with errors that know their file. A draft's file is given its path in `folder`."""
-    problems: list[FileProblem] = []
-    try:
-        with new_folder(folder) as draft:
-            try:
-                yield draft
-            except TaskFileError as error:
-                problems = [_moved(problem, draft, folder) for problem in error.problems]
-                raise
-    except ConfigError as error:
-        raise ConfigFileError(str(error), [FileProblem(folder, None, "already exists.")]) from None
-    except TaskError as error:
-        if problems:
-            raise TaskFileError(str(error), problems) from None
-        raise
-
-
-def _moved(problem: FileProblem, old_folder: Path, folder: Path) -> FileProblem:
-    if problem.path.is_relative_to(old_folder):
-        return problem._replace(path=folder / problem.path.relative_to(old_folder))
-    return problem
 
 
 def _write_toml_layout(task: Task, document: ManifestDocument, draft: Path) -> None:

@@ -13,6 +13,7 @@ import tomli_w
 import yaml
 
 from pytest_benchflow.core.errors import ConfigError, TaskError
+from pytest_benchflow.core.files import FileProblem, TaskFileError, file_error
 from pytest_benchflow.tasks.document import escape_headings, trim
 from pytest_benchflow.tasks.load import load_task
 from pytest_benchflow.tasks.model import Task
@@ -62,7 +63,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
     """
     folder = folder.resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise ConfigError(f"{folder}: already exists. Choose a new or empty folder.")
+        raise file_error(ConfigError, folder, "already exists. Choose a new or empty folder.")
     draft = folder.with_name(f".{secrets.token_hex(6)}.draft")
     draft.mkdir(parents=True)
     try:
@@ -73,9 +74,19 @@ def new_folder(folder: Path) -> Iterator[Path]:
         else:
             draft.rename(folder)
     except TaskError as error:
-        raise TaskError(str(error).replace(str(draft), str(folder))) from None
+        # The user knows the files by their place in `folder`, and never sees the draft.
+        message = str(error).replace(str(draft), str(folder))
+        if isinstance(error, TaskFileError):
+            raise TaskFileError(message, [_moved(each, draft, folder) for each in error.problems]) from None
+        raise TaskError(message) from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _moved(problem: FileProblem, old_folder: Path, folder: Path) -> FileProblem:
+    if problem.path.is_relative_to(old_folder):
+        return problem._replace(path=folder / problem.path.relative_to(old_folder))
+    return problem
 
 
 def put_file(folder: Path, name: str, content: str | bytes | Path) -> None:

@@ -77,12 +77,6 @@ INTERNAL_MEMBERS = {
     "Settings": "anchored",
 }
 INTERNAL_ARGUMENTS = {"caller", "_caller"}
-#: An attribute that `__init__` sets is listed if it has a `#:` comment, or else a meaning here.
-ATTRIBUTES = {
-    "Rollout.config": "Its settings, with the names of its folders filled in.",
-    "Rollout.result": "None until it has run.",
-    "SandboxFiles.workdir": "The folder that commands and relative paths start in.",
-}
 #: The base classes whose members are described on another page.
 DESCRIBED_ELSEWHERE = {
     "RunSettings": "Each setting of a rollout in [the table of options](options.md), by its run file's key.",
@@ -219,10 +213,10 @@ def member_line(module_name, node, *, whole_docstring):
 
 
 def attribute_lines(cls, constructor):
-    """The name and the line of each attribute that a constructor sets, and that has a meaning to show."""
+    """The name and the line of each attribute that a constructor sets, and that has a `#:` comment."""
     for node in constructor.body:
         if ast.unparse(node).startswith("self.") and (name := name_of(node)):
-            meaning = comment_above(cls.__module__, node) or ATTRIBUTES.get(f"{cls.__name__}.{name}")
+            meaning = comment_above(cls.__module__, node)
             has_type = isinstance(node, ast.AnnAssign)
             code = f"{name}: {type_of(cls.__module__, node.annotation)}" if has_type else name
             if meaning:

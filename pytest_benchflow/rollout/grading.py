@@ -108,8 +108,10 @@ class Grader:
     @asynccontextmanager
     async def time_limit(self) -> AsyncIterator[None]:
         """Bound a block of grading, and raise a `VerifierError` if a sandbox hangs or fails in it."""
+        # `_score` bounds a scorer itself. That limit must end first, or the scripts' exit code is lost.
+        limit_sec = 2 * self._limit_sec if self.plan.scorer else self._limit_sec
         try:
-            async with asyncio.timeout(self._limit_sec):
+            async with asyncio.timeout(limit_sec):
                 yield
         except TimeoutError:
             cause = f"it took over {self._limit_sec:g} s. Raise --bench-setup-timeout-multiplier."
@@ -201,7 +203,9 @@ class Grader:
         )
         try:
             with stray_cancellation_as_error():
-                scored = GradeResult(rewards=finalise_rewards(await plan.scorer(scoring), plan.rules))
+                async with asyncio.timeout(self._limit_sec):
+                    rewards = await plan.scorer(scoring)
+            scored = GradeResult(rewards=finalise_rewards(rewards, plan.rules))
         except Exception as error:
             scored = GradeResult(error=error)
         if not finished_runs:

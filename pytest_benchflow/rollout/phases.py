@@ -35,7 +35,6 @@ from pytest_benchflow.rollout.skills import (
     WRITTEN_SKILLS,
     hides_task_skills,
     skills_for,
-    skills_to_hide,
     without_skills,
 )
 from pytest_benchflow.rollout.steps import StepContext
@@ -91,16 +90,13 @@ def preflight(context: RolloutContext, scenes: Sequence[ResolvedScene] = ()) -> 
     """Refuse what the backend cannot do or the user has not allowed, and plan the rollout."""
     has_agent = bool(scenes) and not agent_label(context.config).control
     rounds = UserRounds.of(context) if has_agent else None
-    environment = EnvironmentSpec.of(context.task)
-    check_environment(context, environment)
+    check_environment(context, EnvironmentSpec.of(context.task))
     _check_sandbox_users(context)
     for scene in scenes:
         for role in scene.roles.values():
             skills_for(context, scene.scene, role)  # Raises for skills that are missing or broken.
     if rounds and not rounds.every_scene and scenes[-1].scene.parallel_group:
         raise ConfigError("A user answers the last turn, which is in a parallel group. Add a scene after it.")
-    if hides_task_skills(context.config):
-        skills_to_hide(context, environment)  # Raises where they cannot be kept out of the image.
     writes_skills = has_agent and context.config.skill_mode == "self-generated"
     return RolloutPlan(scenes, rounds, writes_skills, _lifetime_sec(context, scenes, rounds))
 

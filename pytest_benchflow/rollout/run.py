@@ -21,9 +21,11 @@ from pytest_benchflow.core.scenes import Role, Scene, Turn
 from pytest_benchflow.rollout import phases
 from pytest_benchflow.rollout.attempt import Attempt, CallerContext, with_retries
 from pytest_benchflow.rollout.context import RolloutContext
+from pytest_benchflow.rollout.environment import EnvironmentSpec
 from pytest_benchflow.rollout.folders import folder_of, with_folder_names
 from pytest_benchflow.rollout.grading import prepare_graders
 from pytest_benchflow.rollout.roles import ROLES, agent_label, require_agent, resolve_scenes
+from pytest_benchflow.rollout.skills import hides_task_skills, skills_to_hide
 from pytest_benchflow.rollout.steps import combine_rewards, reaches_min_reward
 from pytest_benchflow.rollout.turns import SceneRunner
 from pytest_benchflow.sandbox.live import LiveSandbox
@@ -104,6 +106,8 @@ async def _preflight(
             raise UnsupportedError(f"{context.task.manifest}: a task with steps cannot be forked.")
     if plan.calls_a_model:
         await context.proxy.check_job_cap()
+    if hides_task_skills(context.config):  # Raises where they cannot be kept out of the image.
+        await asyncio.to_thread(skills_to_hide, context, EnvironmentSpec.of(context.task))
     return context, plan
 
 

@@ -213,6 +213,22 @@ async def test_a_stray_cancellation_keeps_what_was_found_before_it(lab, make_tas
     assert (in_grading.verifier_exit_code, in_grading.isolation) == (7, "shared-root")
 
 
+async def test_a_rubric_that_hangs_keeps_the_exit_code_of_its_tests(lab, make_task, monkeypatch):
+    loop = asyncio.get_running_loop()
+    clock = loop.time
+
+    class HangsAfterTheTests(bf.TestRewardFunc):
+        async def score(self, rollout_dir):
+            await super().score(rollout_dir)
+            monkeypatch.setattr(loop, "time", lambda: clock() + 2001)
+            await asyncio.Event().wait()
+
+    task = make_task(test=f"{TEST}exit 7", toml="[verifier]\ntimeout_sec = 200")
+    result = await lab.run(task, rubric=HangsAfterTheTests())
+    assert (result.outcome, result.verifier_exit_code) == ("unscored", 7)
+    assert "it took over 2000 s" in result.error
+
+
 async def test_a_call_that_the_host_had_no_socket_for_is_not_scored(lab, make_task, monkeypatch):
     connect = asyncio.open_connection
 

@@ -5,14 +5,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import SandboxProvider
 from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.models.proxy.model_proxy import ModelProxy
-from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.tasks.model import ResolvedStep, Task
+
+if TYPE_CHECKING:  # Collection loads this module, and needs no sandbox.
+    from pytest_benchflow.sandbox.live import LiveSandbox
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class RolloutContext:
     #: A folder on the host, which is removed when the attempt ends.
     scratch: Path
     #: Has the attempt remove the agent's sandbox when it ends, unless `--bench-keep` leaves it up.
-    remove_at_end: Callable[[LiveSandbox], None]
+    remove_at_end: Callable[["LiveSandbox"], None]
 
     def step_folder(self, step: ResolvedStep) -> Path:
         """Where a step's `verifier` and `artifacts` folders go: without steps, the rollout's own folder."""

@@ -2,6 +2,7 @@ import asyncio
 import json
 import os
 import re
+import uuid
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
 
@@ -290,7 +291,7 @@ def test_a_rerun_by_another_plugin_gives_the_agent_no_second_attempt(graded):
 
 @pytest.mark.parametrize("workers", ["0", "1"])
 def test_output_streams_live_and_long_rollouts_show_progress(live, workers):
-    unique = f"RUN echo building {live.path.parent.name}-{live.path.name}-$((40 + 2))"
+    unique = f"RUN echo building {uuid.uuid4().hex}-$((40 + 2))"
     live.task("a", dockerfile=unique, solve="printf solving", test="echo grading; sleep 600")
     process = live.start("-s", "-n", workers, "--bench-progress=0.2")
     bulletin = r"\[\d+:\d\d\] 0 of 1 done, 1 running\n  a::oracle  verifier  \d+:\d\d"

@@ -9,18 +9,19 @@ HOST_SECRETS = "host-secrets"
 PRIVILEGED = "privileged"
 #: The files that `claude` and `codex login` keep in the home folder.
 SAVED_LOGIN = "saved-login"
+#: Another model may take over an agent's work, as after a refusal.
+MODEL_FALLBACK = "model-fallback"
 #: `env:NAME` consents to one secret alone.
 ONE_SECRET = "env:"
 
 
 def check_consents(allow: Collection[str]) -> None:
     """Raise `ConfigError` if `allow` holds a word that is no consent."""
-    known = (HOST_PATHS, HOST_SECRETS, PRIVILEGED, SAVED_LOGIN)
+    known = (HOST_PATHS, HOST_SECRETS, PRIVILEGED, SAVED_LOGIN, MODEL_FALLBACK)
     for consent in allow:
         if consent not in known and not consent.startswith(ONE_SECRET):
             raise ConfigError(
-                f"--bench-allow does not know {consent!r}. "
-                f"Use {HOST_PATHS}, {HOST_SECRETS}, {PRIVILEGED}, {SAVED_LOGIN} or {ONE_SECRET}NAME."
+                f"--bench-allow does not know {consent!r}. Use {', '.join(known)} or {ONE_SECRET}NAME."
             )
 
 

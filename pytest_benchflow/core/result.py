@@ -60,6 +60,16 @@ class Usage(BaseModel):
         return Usage(**counts, cost_usd=sum(cost for cost in costs if cost is not None))
 
 
+class ProviderWait(BaseModel):
+    """The time that a rollout's model calls lost to the provider, for one cause."""
+
+    #: `rate-limit`, `unavailable`, `cut`, `stall`, or `auth` and `quota` where those passed.
+    cause: str
+    #: How many attempts at a call failed for it.
+    count: int = 0
+    seconds: float = 0.0
+
+
 class RoleRecord(BaseModel):
     """One role of a rollout, with the agent and the model that played it."""
 
@@ -176,6 +186,10 @@ class RolloutResult(BaseModel):
     usage: Usage | None = None
     #: The model calls of judges and simulated users.
     judge_usage: Usage | None = None
+    #: The waits for the provider, which the agent's time limit leaves out.
+    provider_waits: list[ProviderWait] = []
+    #: Models other than the chosen one that answered in an agent's main conversation.
+    other_models: list[str] = []
     n_prompts: int = 0
     n_tool_calls: int = 0
     started_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
@@ -213,6 +227,11 @@ class RolloutResult(BaseModel):
     def cost_usd(self) -> float | None:
         """What the agents' model calls cost, where their prices are known."""
         return self.usage.cost_usd if self.usage else None
+
+    @property
+    def provider_wait_sec(self) -> float:
+        """The seconds of all the waits for the provider."""
+        return sum(wait.seconds for wait in self.provider_waits)
 
     @property
     def trajectory(self) -> list[Event]:

@@ -160,7 +160,8 @@ GROUPS: dict[str, tuple[Option, ...]] = {
         Option("image-cache", "DIR", "Keep built images here, to carry them between CI runs."),
         Option("ca-bundle", "FILE", "Further certificates to trust in builds, sandboxes and model calls."),
         Option("allow", "CONSENT",
-               "Let tasks have host-paths, host-secrets, env:NAME or privileged.", "many"),
+               "Let tasks have host-paths, host-secrets, env:NAME or privileged, and agents saved-login or "
+               "model-fallback.", "many"),
         Option("keep", "",
                "Leave a failed rollout's sandbox up, and print the command that enters it.", "flag"),
     ),

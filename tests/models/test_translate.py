@@ -8,7 +8,8 @@ from hypothesis import given, settings, strategies as st
 
 from pytest_benchflow.core.result import Usage
 from pytest_benchflow.models.dialects.replies import ModelTurn, ReplyToolCall, build_reply
-from pytest_benchflow.models.dialects.streams import StreamJoiner, events_of, read_events
+from pytest_benchflow.models.dialects.sse import read_events
+from pytest_benchflow.models.dialects.streams import StreamJoiner, events_of
 from pytest_benchflow.models.dialects.transcript import reply_transcript, request_transcript
 from pytest_benchflow.models.dialects.translate import Translation
 from pytest_benchflow.models.dialects.usage import usage_of

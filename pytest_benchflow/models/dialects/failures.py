@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from pytest_benchflow.models.dialects.wire import Dialect, Json, objects
 
@@ -33,6 +33,14 @@ class Failure(BaseModel):
 
     kind: FailureKind
     message: str
+
+    # What the endpoint said about trying again. The proxy acts on these, and the log leaves them out.
+    #: The seconds that it asked us to wait.
+    retry_after_sec: float | None = Field(None, exclude=True)
+    #: It said that the same request will fail again, whatever the kind.
+    final: bool = Field(False, exclude=True)
+    #: It said that it is there but cannot serve yet: it is overloaded, or is loading the model.
+    busy: bool = Field(False, exclude=True)
 
 
 MAX_MESSAGE_LENGTH = 1000
@@ -80,12 +88,16 @@ _FIELD_WORDING = {
 }
 
 
-def classify(status: int | None, body: Json | None, text: str = "") -> Failure:
+def classify(
+    status: int | None, body: Any, text: str = "", headers: Mapping[str, str] | None = None
+) -> Failure:
     """The failure that an error response reports, going by its code, then its status, then its wording.
 
     `status` is None for an error inside a 200 response, such as a stream. `text` is the raw body, which
     becomes the message where `body` has nothing.
     """
+    body = body if isinstance(body, dict) else None
+    headers = headers or {}
     error: Any = (body or {}).get("error") or body or {}
     if not isinstance(error, dict):
         error = {"message": error}
@@ -98,7 +110,13 @@ def classify(status: int | None, body: Json | None, text: str = "") -> Failure:
     kind = _kind_from_codes(codes) or _KIND_BY_STATUS.get(status) or _kind_from_wording(message, status)
     if kind is None:
         kind = "unavailable" if status >= 500 else "request"
-    return Failure(kind=kind, message=message or "no message")
+    return Failure(
+        kind=kind,
+        message=message or "no message",
+        retry_after_sec=retry_after(headers, body),
+        final=headers.get("x-should-retry") == "false",
+        busy=status == 529 or "overloaded_error" in codes,
+    )
 
 
 def _implied_status(error: Json, codes: set[str]) -> int:

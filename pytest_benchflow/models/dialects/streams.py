@@ -1,13 +1,12 @@
-"""Streamed replies: reading their events, joining events into a reply, and cutting a reply into events."""
+"""Streamed replies: joining events into a reply, and cutting a reply into events."""
 
 import json
-import re
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+from pytest_benchflow.models.dialects.sse import DONE
 from pytest_benchflow.models.dialects.wire import Dialect, Json, objects, parse_object
 
-_BLANK_LINE = re.compile(rb"\r?\n\r?\n")
 #: Strings that arrive whole, and that some servers repeat in every piece. Other strings come in parts.
 _WHOLE_FIELDS = (
     "id",
@@ -19,29 +18,6 @@ _WHOLE_FIELDS = (
     "native_finish_reason",
     "format",
 )
-#: Stands for the `[DONE]` that ends a chat stream. Compare with `is`.
-DONE: Json = {"type": "[DONE]"}
-
-
-async def read_events(chunks: AsyncIterator[bytes]) -> AsyncIterator[tuple[bytes, Json | None]]:
-    """Yield each server-sent event once it is whole: its bytes, and its data where that is a JSON object."""
-    held = bytearray()
-    async for chunk in chunks:
-        search_from = max(0, len(held) - 3)  # A blank line has up to 4 bytes, and may span two chunks.
-        held += chunk
-        while end := _BLANK_LINE.search(held, search_from):
-            raw = bytes(held[: end.end()])
-            del held[: len(raw)]
-            search_from = 0
-            yield raw, _event_data(raw)
-    if last := _event_data(bytes(held)):
-        yield bytes(held) + b"\n\n", last
-
-
-def _event_data(raw: bytes) -> Json | None:
-    lines = [line.removeprefix(b"data:") for line in raw.splitlines() if line.startswith(b"data:")]
-    data = b"\n".join(lines).strip()
-    return DONE if data == b"[DONE]" else parse_object(data.decode("utf-8", "replace"))
 
 
 class StreamJoiner:
@@ -53,6 +29,8 @@ class StreamJoiner:
         self.complete = False
         #: The event that reported an error.
         self.error: Json | None = None
+        #: The model has begun to say something. Until then, a failed stream can be sent again unseen.
+        self.has_content = False
         self._dialect = dialect
         #: Chat: the tool call that is being built at each choice's index and call's index.
         self._open_calls: dict[tuple[Any, Any], Json] = {}
@@ -77,6 +55,13 @@ class StreamJoiner:
             self._add_responses(event)
         else:
             self._add_gemini(event)
+        if not self.has_content and not self.error:
+            self.has_content = kind not in (
+                "message_start",
+                "ping",
+                "response.created",
+                "response.in_progress",
+            )
 
     def _add_anthropic(self, event: Json) -> None:
         kind = event.get("type")

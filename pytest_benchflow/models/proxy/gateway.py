@@ -21,6 +21,7 @@ from pytest_benchflow.models.proxy.faults import FaultTracker
 from pytest_benchflow.models.proxy.http_server import BadRequest, HttpExchange, HttpServer
 from pytest_benchflow.models.proxy.meter import UsageMeter
 from pytest_benchflow.models.proxy.relay import Relay
+from pytest_benchflow.models.proxy.repairs import RequestRepairs
 from pytest_benchflow.models.proxy.replay import Recorder, Replayer
 from pytest_benchflow.models.proxy.responder import Responder
 from pytest_benchflow.models.proxy.route_state import RouteState
@@ -88,6 +89,7 @@ class Gateway:
             purpose=purpose,
             offline=offline,
             faults=FaultTracker(endpoint.model, self._config.model_retry_sec),
+            repairs=RequestRepairs(endpoint, self._config),
             config=self._config,
             journal=self._journal,
             meter=self.meter,

@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.models.dialects import failures
 from pytest_benchflow.models.dialects.failures import Failure
-from pytest_benchflow.models.dialects.streams import DONE, StreamJoiner, read_events
+from pytest_benchflow.models.dialects.sse import DONE, read_events
+from pytest_benchflow.models.dialects.streams import StreamJoiner
 from pytest_benchflow.models.dialects.transcript import reply_transcript
 from pytest_benchflow.models.dialects.usage import usage_of
 from pytest_benchflow.models.dialects.wire import Json, ModelRequest, parse_object
@@ -71,7 +72,6 @@ class Relay:
         self._api = route.api_for(self._request.dialect)
         self._translation: Translation | None = None
         self._outgoing = replace(self._request, model=route.endpoint.model_for(self._request.model))
-        self._dropped_fields: set[str] = set()
 
         # What the last attempt brought.
         #: The endpoint's own error body, where the caller can be given it as it is.
@@ -107,7 +107,8 @@ class Relay:
         # The user's settings are for the agents, and not for judges or simulated users.
         sampling = route.config.sampling if route.purpose == "agent" else {}
         extra_body = route.config.extra_body if route.purpose == "agent" else {}
-        body = upstream_request.with_settings(request, route.refused_fields, sampling, extra_body)
+        request = route.repairs.apply(request, translated=self._translation is not None)
+        body = upstream_request.with_settings(request, sampling, extra_body)
         self._outgoing = replace(request, body=body)
 
     def _translate(self, request: ModelRequest) -> ModelRequest:
@@ -130,7 +131,9 @@ class Relay:
                 return failure
             self._call.error = failure
 
-            if self._drop_refused_field(failure) or self._switch_api(failure):
+            if await self._repair_request(failure):
+                continue
+            if self._switch_api(failure):
                 await self._prepare_request()
                 continue
 
@@ -143,20 +146,16 @@ class Relay:
             await asyncio.sleep(max(self._retry_after_sec, min(retry_sec_left, jittered_sec)))
             backoff_sec = min(backoff_sec * 2, _MAX_BACKOFF_SEC)
 
-    def _drop_refused_field(self, failure: Failure) -> bool:
-        """Stop sending an optional field that the endpoint's error names. Returns whether there was one."""
-        route = self._route
-        name = upstream_request.refused_field(
-            self._outgoing,
-            failure.message,
-            translated=self._translation is not None,
-            keep_effort=bool(route.config.effort),
-        )
-        if failure.kind not in ("request", "overflow") or name is None or name in self._dropped_fields:
+    async def _repair_request(self, failure: Failure) -> bool:
+        """Change the request as the endpoint's error calls for. Returns whether it is now another."""
+        sent = self._outgoing
+        note = self._route.repairs.learn(sent, failure, translated=self._translation is not None)
+        if note is None:
             return False
-        self._dropped_fields.add(name)
-        route.refused_fields.add(name)
-        route.journal.note(f"The endpoint refused the field {name}, so the proxy stopped adding it.")
+        await self._prepare_request()
+        if self._outgoing == sent:
+            return False
+        self._route.journal.note(note)
         return True
 
     def _switch_api(self, failure: Failure) -> bool:
@@ -329,6 +328,7 @@ class Relay:
         failure = failures.failure_in_reply(dialect, reply)
         self._call.response = reply
         self._call.error = failure
+        route.repairs.reply_received(self._outgoing, reply)
         if route.endpoint.guessed:
             route.speaks_dialect.setdefault(self._request.dialect, self._translation is None)
         if self._translation:

@@ -14,6 +14,7 @@ from pytest_benchflow.models.providers.endpoints import Api, Endpoint
 from pytest_benchflow.models.proxy.calls import ModelCall
 from pytest_benchflow.models.proxy.faults import FaultTracker
 from pytest_benchflow.models.proxy.meter import UsageMeter
+from pytest_benchflow.models.proxy.repairs import RequestRepairs
 
 
 @dataclass
@@ -26,6 +27,7 @@ class RouteState:
     #: The task limits the agent's network, so the provider must not browse for it.
     offline: bool
     faults: FaultTracker
+    repairs: RequestRepairs
 
     # These belong to the rollout, and all its routes share them.
     config: RunSettings
@@ -36,8 +38,6 @@ class RouteState:
 
     #: Whether an endpoint whose dialects were guessed turned out to speak a dialect. Absent until known.
     speaks_dialect: dict[Dialect, bool] = field(default_factory=dict)
-    #: Fields that the endpoint refused, which later requests leave out.
-    refused_fields: set[str] = field(default_factory=set)
     #: The reasoning that came with each translated tool call, by the call's id.
     reasoning_by_call: dict[str, Any] = field(default_factory=dict)
     #: An error that the proxy itself raised during a call: a cap, a replay that diverged, or its own fault.

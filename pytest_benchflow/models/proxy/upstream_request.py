@@ -1,11 +1,10 @@
 """Building the request that an endpoint gets from the caller's: its body, its headers and its URL."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from pytest_benchflow.models.dialects import failures
 from pytest_benchflow.models.dialects.wire import PATHS, Dialect, Json, ModelRequest
 from pytest_benchflow.models.providers.endpoints import Api
 from pytest_benchflow.models.providers.table import Cloud
@@ -23,47 +22,19 @@ _SAMPLING_NAMES: dict[Dialect, dict[str, str]] = {
     "responses": {"max_tokens": "max_output_tokens"},
     "gemini": {"stop": "stop_sequences", "max_tokens": "max_output_tokens"},
 }
-#: Fields that an agent chose with its maker's models in mind, which a translated call can do without.
-_OPTIONAL_FIELDS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "parallel_tool_calls",
-    "include",
-    "max_tokens",
-    "max_completion_tokens",
-    "max_output_tokens",
-    "thinking",
-)
-#: Fields that set the reasoning effort. They are optional too, unless the user chose an effort.
-_EFFORT_FIELDS = ("reasoning_effort", "reasoning", "output_config", "thinkingConfig")
 #: The `anthropic_version` that each cloud requires in the body.
 _CLOUD_VERSIONS = {"google": "vertex-2023-10-16", "aws": "bedrock-2023-05-31"}
 #: Flags of Anthropic's own service, which the clouds refuse.
 _FIRST_PARTY_BETAS = ("claude-code-", "oauth-", "prompt-caching-")
 
 
-def with_settings(
-    request: ModelRequest,
-    refused: Collection[str],
-    sampling: Mapping[str, Any],
-    extra_body: Mapping[str, Any],
-) -> Json:
-    """The request's body without the `refused` fields, and with the user's settings over it.
-
-    A setting of None takes its field out. A streamed chat is also made to ask for its usage.
-    """
-    removals: Json = dict.fromkeys(refused)
-    if request.dialect == "gemini" and refused:
-        removals = {"generationConfig": removals}
+def with_settings(request: ModelRequest, sampling: Mapping[str, Any], extra_body: Mapping[str, Any]) -> Json:
+    """The request's body with the user's settings over it. A setting of None takes its field out."""
     fields = _sampling_fields(request, sampling)
     if request.dialect != "gemini":
         fields["model"] = request.model
-    if request.dialect == "chat" and request.stream and "stream_options" not in refused:
-        fields["stream_options"] = {"include_usage": True}
-    body = _merged(request.body, removals)
-    body = _merged(body, fields)
-    return _merged(body, extra_body)
+    body = merged_fields(request.body, fields)
+    return merged_fields(body, extra_body)
 
 
 def _sampling_fields(request: ModelRequest, sampling: Mapping[str, Any]) -> Json:
@@ -82,27 +53,14 @@ def _camel_case(name: str) -> str:
     return re.sub(r"_(.)", lambda match: match[1].upper(), name)
 
 
-def refused_field(sent: ModelRequest, message: str, *, translated: bool, keep_effort: bool) -> str | None:
-    """The field that an error names first, among those that we added and that a call can do without."""
-    droppable = ["stream_options"]
-    if translated:
-        droppable += _OPTIONAL_FIELDS
-        if not keep_effort:
-            droppable += _EFFORT_FIELDS
-        if sent.dialect == "anthropic":
-            droppable.remove("max_tokens")  # Anthropic requires it.
-    sent_fields = sent.body.get("generationConfig", {}) if sent.dialect == "gemini" else sent.body
-    return failures.first_field_named(message, [name for name in droppable if name in sent_fields])
-
-
-def _merged(body: Mapping[str, Any], fields: Mapping[str, Any]) -> Json:
+def merged_fields(body: Mapping[str, Any], fields: Mapping[str, Any]) -> Json:
     """A copy of `body` with `fields` merged in at every depth. A value of None removes its field."""
     merged = dict(body)
     for name, value in fields.items():
         if value is None:
             merged.pop(name, None)
         elif isinstance(value, dict):
-            merged[name] = _merged(merged[name] if isinstance(merged.get(name), dict) else {}, value)
+            merged[name] = merged_fields(merged[name] if isinstance(merged.get(name), dict) else {}, value)
         else:
             merged[name] = value
     return merged
@@ -165,4 +123,4 @@ def body_for_cloud(cloud: Cloud | None, request: ModelRequest, headers: dict[str
         fields |= {"stream": None, "anthropic_beta": betas or None}
     elif betas:
         headers["anthropic-beta"] = ",".join(betas)
-    return _merged(request.body, fields)
+    return merged_fields(request.body, fields)

@@ -88,6 +88,21 @@ _FIELD_WORDING = {
 }
 
 
+def reports_error(dialect: Dialect, body: Any) -> bool:
+    """Whether the parsed body of a 200 response is really an error, which `classify` can then read."""
+    if isinstance(body, list):
+        return any(reports_error(dialect, item) for item in objects(body))
+    if not isinstance(body, dict):
+        return False
+    minimax_status = body.get("base_resp")
+    return bool(
+        body.get("error")
+        or "error" in (body.get("object"), body.get("type"))
+        or (isinstance(minimax_status, dict) and minimax_status.get("status_code"))
+        or (dialect == "responses" and body.get("status") == "failed")
+    )
+
+
 def classify(
     status: int | None, body: Any, text: str = "", headers: Mapping[str, str] | None = None
 ) -> Failure:

@@ -11,6 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import Keys, explain_invalid, read_yaml
 from pytest_benchflow.models.dialects.transcript import TranscriptPart, is_from_model
+from pytest_benchflow.models.scripted.behaviours import Behaviour
+from pytest_benchflow.models.scripted.token_limit import MAX_TOKENS_PER_MINUTE
 
 
 class Reply(BaseModel):
@@ -36,6 +38,8 @@ class Reply(BaseModel):
     times: int | None = Field(None, gt=0)
     #: Seconds to wait before answering.
     delay: float = Field(0, ge=0, allow_inf_nan=False)
+    #: What the requests that reach this reply meet first. Once it is over, they get the reply.
+    behaviour: Behaviour | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -79,13 +83,17 @@ class Rule(BaseModel):
 
 
 class Script(BaseModel):
-    """A whole script: its rules, and the answer where none applies."""
+    """A whole script: its rules, the answer where none applies, and how the endpoint misbehaves."""
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     rules: list[Rule] = []
     #: The text for a prompt that no rule fits, for side calls, and after a rule's last reply.
     default: str = "Done."
+    #: What any request may meet, whichever its rule. Where several apply, the first does.
+    behaviours: list[Behaviour] = []
+    #: A limit that all callers share. With it, a reply's usage follows the size of its request.
+    tokens_per_minute: int | None = Field(None, gt=0, le=MAX_TOKENS_PER_MINUTE)
 
 
 ScriptSource = str | Path | Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
@@ -102,6 +110,14 @@ def load_script(source: ScriptSource) -> Script:
         return Script.model_validate(values if isinstance(values, Mapping) else {"rules": values})
     except ValidationError as error:
         raise ConfigError(f"{where}: {explain_invalid(error)}") from None
+
+
+def parse_behaviour(source: str | Mapping[str, Any]) -> Behaviour:
+    """A behaviour from its text or its fields."""
+    try:
+        return Behaviour.model_validate(source)
+    except ValidationError as error:
+        raise ConfigError(f"A behaviour is not valid: {explain_invalid(error)}") from None
 
 
 def _is_text(keys: Keys) -> bool:

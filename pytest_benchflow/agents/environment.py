@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -65,6 +66,28 @@ def role_env(setup: AgentSetup) -> dict[str, str]:
         **resolve_env(from_user, [HOST_SECRETS], setup.journal, "--bench-agent-env"),
         **resolve_env(others, setup.config.allow, setup.journal, f"The env of the role {setup.role.name}"),
     }
+
+
+def blanked_env(
+    setup: AgentSetup, context: AgentContext, patterns: Collection[str], ours: Collection[str]
+) -> dict[str, str]:
+    """Empty values for the sandbox's variables that match `patterns`, whatever their case.
+
+    An image or a task could otherwise send the agent to another endpoint or model. The result notes them,
+    except for those in `ours` and in the role's env, which are given other values anyway.
+    """
+    names = sorted(
+        name
+        for name, value in context.sandbox.env.items()
+        if value and name not in ours and name not in setup.role.env
+        if any(fnmatchcase(name.upper(), pattern) for pattern in patterns)
+    )
+    if names:
+        setup.journal.note(
+            f"The task sets {', '.join(names)}, which could choose the agent's model or endpoint, so the "
+            "agent did not get that. To pass a variable on, use --bench-agent-env."
+        )
+    return dict.fromkeys(names, "")
 
 
 async def link_model(context: AgentContext) -> ModelLink | None:

@@ -2,12 +2,19 @@
 
 import asyncio
 import sys
+from contextlib import nullcontext
 
 import pytest
 
+from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import AgentError, ConfigError, JobCapError
+from pytest_benchflow.core.result import Usage
+from pytest_benchflow.models.providers.endpoints import resolve_endpoint
+from pytest_benchflow.models.providers.prices import find_price
+from pytest_benchflow.models.proxy.client import complete
 from pytest_benchflow.models.proxy.ledger import read_ledger
 from pytest_benchflow.models.scripted import ScriptedServer
+from pytest_benchflow.rewards.rubrics.judge import LLMJudgeRewardFunc
 from tests.support.models import completion, endpoint, proxied
 
 WORKER = """
@@ -108,3 +115,87 @@ async def test_workers_share_the_places_in_flight_and_the_ledger(tmp_path):
         await asyncio.gather(*(worker.communicate(b"\n") for worker in workers))
     assert (len(peaks), max(peaks)) == (16, 2)
     assert read_ledger(tmp_path).tokens == 16 * 12
+
+
+def price_of(model, **counts):
+    """What the table says that a call to `model`, as `--model` names it, costs."""
+    found = resolve_endpoint(model, dialect="chat", config=RunSettings(replay="."))
+    hour = counts.pop("cached_for_hour", 0)
+    price = find_price(found.settings, found.model)
+    return price and price(Usage(calls=1, **counts), hour)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        # Claude Code's default, and its `sonnet`, `haiku` and `fable`
+        *["claude-opus-5-6", "claude-sonnet-5-6", "claude-haiku-5-5", "claude-fable-5-2"],
+        *["claude-opus-5-6[1m]", "vertex/claude-opus-5-6", "azure/claude-sonnet-5-6"],
+        "gpt-6.1-sol",  # Codex
+        *["mistral-vibe-cli-latest", "mistral-vibe-cli-fast"],
+        *["gemini-3.1-pro-preview", "gemini-3-flash-preview", "gemini-3.1-flash-lite"],
+    ],
+)
+def test_the_pinned_agents_models_have_prices(model):
+    assert price_of(model, input_tokens=1000, output_tokens=100) > 0
+
+
+def test_our_own_prices_are_claude_codes_and_fit_no_other_model():
+    # Claude Code 2.1.358 reports $0.372 for 10,000 tokens each of input, output and the three kinds of cache.
+    counts = {"input_tokens": 40_000, "cache_read_tokens": 10_000, "cache_write_tokens": 20_000}
+    cost = price_of("claude-opus-5-6", **counts, output_tokens=10_000, cached_for_hour=10_000)
+    assert cost == pytest.approx(0.372)
+    assert [price_of(model) for model in ("claude-opus-5-60", "vllm/claude-opus-5-6")] == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("model", "purpose", "cap", "refused"),
+    [
+        ("claude-unlisted", "agent", "max_cost", True),
+        ("claude-unlisted", "agent", "job_max_cost", True),
+        ("claude-unlisted", "judge", "job_max_cost", True),
+        ("claude-unlisted", "user", "job_max_cost", True),
+        ("claude-unlisted", "judge", "max_cost", False),
+        ("claude-unlisted", "agent", "max_tokens", False),
+        ("vllm/mine", "agent", "max_cost", True),
+        ("opus", "agent", "max_cost", False),
+        (None, "agent", "max_cost", False),
+    ],
+)
+def test_a_model_without_a_price_is_refused_in_preflight(monkeypatch, model, purpose, cap, refused):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "key-0123456789")
+    with pytest.raises(ConfigError, match=r"price of .* is unknown") if refused else nullcontext():
+        resolve_endpoint(model, dialect="anthropic", config=RunSettings(**{cap: 1}), purpose=purpose)
+
+
+def test_a_judge_at_its_own_address_needs_a_price_under_the_jobs_cap():
+    judge = LLMJudgeRewardFunc("Is it good?", "some-model", base_url="http://127.0.0.1:9")
+    assert judge.preflight(RunSettings(max_cost=1)).model == "some-model"
+    with pytest.raises(ConfigError, match="price of some-model is unknown"):
+        judge.preflight(RunSettings(job_max_cost=1))
+
+
+async def test_a_model_that_the_agent_picks_is_refused_before_it_is_called(folder):
+    async with (
+        endpoint(lambda exchange, _: exchange.reply(200, completion())) as (url, seen),
+        proxied(folder, model=None, base_url=url, max_cost=1) as rig,
+    ):
+        assert (await rig.chat(model="claude-opus-5-6")).status_code == 200
+        assert (await rig.chat(model="some-model")).status_code == 400
+        assert "price of some-model is unknown" in str(await rig.proxy.wait_for_halt())
+    assert [exchange.body["model"] for exchange in seen] == ["claude-opus-5-6"]
+
+
+async def test_two_providers_keep_their_own_rates_for_one_name(folder, url, tmp_path):
+    table = tmp_path / "providers.toml"
+    table.write_text(
+        "".join(
+            f'[{name}]\nurls.chat = "{url}/v1"\nprices.m = {{ input = 0, output = {rate} }}\n'
+            for name, rate in (("cheap", 1), ("dear", 100))
+        )
+    )
+    async with proxied(folder, model="cheap/m", providers=table) as rig:
+        await rig.chat()
+        dear = resolve_endpoint("dear/m", dialect="chat", config=RunSettings(providers=table))
+        await complete(await rig.proxy.route(dear, "judge", purpose="judge"), "hi")
+    assert rig.proxy.judge_usage.cost_usd == pytest.approx(100 * rig.proxy.usage.cost_usd)

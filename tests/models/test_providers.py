@@ -2,17 +2,22 @@
 
 import base64
 import json
+import os
 import struct
 import subprocess
 import sys
 import zlib
 from dataclasses import replace
+from types import SimpleNamespace
+from typing import get_args
 
 import pytest
+from anthropic import AnthropicVertex
 from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 from botocore.eventstream import EventStreamBuffer
+from openai.types.shared import ResponsesModel
 
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import ConfigError
@@ -22,7 +27,7 @@ from pytest_benchflow.models.dialects.streams import events_of
 from pytest_benchflow.models.dialects.wire import ModelRequest
 from pytest_benchflow.models.providers.endpoints import resolve_endpoint
 from pytest_benchflow.models.proxy.upstream_request import request_url
-from tests.support.models import endpoint, proxied
+from tests.support.models import completion, endpoint, proxied
 from tests.support.tasks import write_task
 
 KEY = "key-0123456789"
@@ -270,3 +275,133 @@ def test_a_run_with_no_key_fails_and_scores_nothing(tmp_path, any_backend):
     (file,) = tmp_path.glob("jobs/*/*/result.json")
     result = RolloutResult.read(file.parent)
     assert (result.outcome, result.reward, result.fault.kind) == ("errored", None, "credentials")
+
+
+@pytest.mark.parametrize("location", ["global", "us", "eu", "us-east5", "europe-west1"])
+def test_vertexs_host_is_the_one_that_anthropics_sdk_calls(env, location):
+    env(GOOGLE_CLOUD_PROJECT="p", GOOGLE_OAUTH_ACCESS_TOKEN=KEY, CLOUD_ML_REGION=location)
+    sdk = AnthropicVertex(region=location, project_id="p", access_token=KEY)
+    for model in ("claude-x", "gemini-3", "meta/llama"):
+        assert {api.host for api in resolve(f"vertex/{model}").apis.values()} == {sdk.base_url.host}
+
+
+@pytest.mark.parametrize(
+    ("model", "variables", "scope"),
+    [
+        ("azure/claude-x", {}, "https://ai.azure.com/.default"),
+        ("azure/gpt-5", {}, "https://cognitiveservices.azure.com/.default"),
+        (
+            "azure/gpt-5",
+            {"AZURE_BASE_URL": "https://r.services.ai.azure.com/openai/v1"},
+            "https://ai.azure.com/.default",
+        ),
+        ("azure/gpt-5", {"AZURE_SCOPE": "api://gateway/.default"}, "api://gateway/.default"),
+    ],
+)
+async def test_an_entra_token_has_the_scope_of_its_host(env, monkeypatch, model, variables, scope):
+    identity = SimpleNamespace(
+        DefaultAzureCredential=object, get_bearer_token_provider=lambda login, scope: lambda: f"for {scope}"
+    )
+    monkeypatch.setitem(sys.modules, "azure.identity", identity)
+    env(AZURE_RESOURCE="r", **variables)
+    for api in resolve(model).apis.values():
+        assert await api.credential.authorise(api.url, b"") == {"authorization": f"Bearer for {scope}"}
+
+
+#: macOS's `security`, for a Keychain whose items are the files beside it, named `ACCOUNT@SERVICE`.
+SECURITY = """#!/bin/sh
+[ "$1" = find-generic-password ] || exit 2
+shift
+while getopts a:s:w option; do
+    case $option in a) account=$OPTARG;; s) service=$OPTARG;; w) bare=1;; esac
+done
+item="$(dirname "$0")/$account@$service"
+[ -f "$item" ] || { echo "The specified item could not be found in the keychain." >&2; exit 44; }
+[ -n "$bare" ] && cat "$item" && echo
+"""
+
+
+def test_claudes_saved_login_is_read_from_the_keychain(env, monkeypatch, tmp_path):
+    def login(token, expires=2**45):
+        return json.dumps({"claudeAiOauth": {"accessToken": token, "expiresAt": expires}})
+
+    def token():
+        return resolve(None, login="claude", allow=["saved-login"]).apis["anthropic"].credential.secret
+
+    (tmp_path / "security").write_text(SECURITY)
+    (tmp_path / "security").chmod(0o755)
+    (tmp_path / ".claude").mkdir()
+    (tmp_path / ".claude/.credentials.json").write_text(login("from-the-file"))
+    env(PATH=f"{tmp_path}:{os.environ['PATH']}", USER="me", HOME=tmp_path)
+    monkeypatch.delenv("CLAUDE_CONFIG_DIR", raising=False)
+    assert token() == "from-the-file"
+
+    item = tmp_path / "me@Claude Code-credentials"
+    for text in (login(KEY), login(KEY).encode().hex()):
+        item.write_text(text)
+        assert token() == KEY
+    with pytest.raises(ConfigError, match="pass --bench-allow=saved-login"):
+        resolve(None, login="claude")
+    item.write_text(login(KEY, expires=1))
+    with pytest.raises(ConfigError, match="login in the Keychain has expired"):
+        token()
+
+    env(CLAUDE_CONFIG_DIR="/Users/u/.claude-work")
+    (tmp_path / "me@Claude Code-credentials-87169a1d").write_text(login("of-the-other-folder"))
+    assert token() == "of-the-other-folder"
+
+
+def test_models_that_chat_completions_refuses_go_to_responses(env):
+    env(OPENAI_API_KEY=KEY, AZURE_RESOURCE="r", AZURE_API_KEY=KEY)
+    _, _, only_on_responses = get_args(ResponsesModel)
+    for model in (*get_args(only_on_responses), "gpt-5.3-codex", "codex-mini-latest", "gpt-6.1-sol"):
+        for provider in ("openai", "azure"):
+            assert list(resolve(f"{provider}/{model}", "chat").apis) == ["responses"], model
+    for found in (
+        resolve("gpt-5.2", "chat"),
+        resolve("gpt-6.1-sol", "chat", purpose="judge"),
+        resolve_endpoint("gpt-5.3-codex", dialect="chat", config=RunSettings(dialect="chat")),
+    ):
+        assert "chat" in found.apis
+
+
+@pytest.mark.parametrize("speaks", ["chat", "anthropic"])
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        "This model is only supported in v1/responses and not in v1/chat/completions.",
+        "This is not a chat model and thus not supported in the v1/chat/completions endpoint. "
+        "Did you mean to use v1/completions?",
+    ],
+)
+async def test_a_codex_model_is_reached_through_responses_at_any_address(folder, env, speaks, refusal):
+    async def answer(exchange, body):
+        if exchange.target == "/v1/responses":
+            await exchange.reply(200, build_reply("responses", ModelTurn(body["model"], "Hello")))
+            return
+        error = {"message": refusal, "type": "invalid_request_error", "param": "model", "code": None}
+        await exchange.reply(404, {"error": error})
+
+    async with endpoint(answer) as (url, _):
+        env(OPENAI_BASE_URL=url)
+        for settings in ({}, {"base_url": url}):
+            async with proxied(folder, model="gpt-5.3-codex", speaks=speaks, **settings) as rig:
+                reply = await (rig.chat() if speaks == "chat" else rig.messages())
+            assert (reply.status_code, "Hello" in reply.text) == (200, True)
+
+
+@pytest.mark.parametrize("speaks", ["chat", "anthropic"])
+async def test_a_gateway_with_chat_completions_alone_keeps_serving_openais_models(folder, speaks):
+    async def answer(exchange, body):
+        has_path = exchange.target == "/v1/chat/completions"
+        await exchange.reply(*((200, completion()) if has_path else (404, {"detail": "Not Found"})))
+
+    async with (
+        endpoint(answer) as (url, _),
+        proxied(folder, model="gpt-6.1-sol", speaks=speaks, base_url=url) as rig,
+    ):
+        assert (await (rig.chat() if speaks == "chat" else rig.messages())).status_code == 200
+
+
+def test_sglang_is_found_on_its_usual_port():
+    assert url_of(resolve("sglang/Qwen/Qwen3-8B")) == "http://127.0.0.1:30000/v1/chat/completions"

@@ -2,14 +2,19 @@
 
 import asyncio
 import base64
+import getpass
+import hashlib
 import importlib
 import os
+import subprocess
 import threading
 import time
+import unicodedata
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -27,6 +32,8 @@ Signer = Callable[[str, bytes], dict[str, str]]
 #: The variable that holds each subscription's token.
 LOGIN_TOKENS: dict[Login, str] = {"claude": "CLAUDE_CODE_OAUTH_TOKEN", "codex": "CODEX_ACCESS_TOKEN"}
 CODEX_SUBSCRIPTION_URL = "https://chatgpt.com/backend-api/codex"
+#: Long enough for the user to answer macOS, which may ask whether `security` may read the login.
+_KEYCHAIN_TIMEOUT_SEC = 60
 
 #: For each cloud, a module that its login needs, and the extra of ours that installs it.
 _EXTRAS: dict[Cloud, tuple[str, str]] = {
@@ -84,15 +91,13 @@ def is_subscription(credential: Credential, env: Mapping[str, str]) -> bool:
 
 
 def find_login(login: Login, env: Mapping[str, str], allow_saved: bool) -> Credential | None:
-    """A subscription's token: from its variable or, with `allow_saved`, from its program's own file."""
+    """A subscription's token: from its variable or, with `allow_saved`, from where its program saved it."""
     source = LOGIN_TOKENS[login]
     token = env.get(source, "").strip()
     account = env.get("CODEX_ACCOUNT_ID")
     expires = None
     if not token and allow_saved:
-        file = _login_file(login, env)
-        saved = _read_saved_login(login, file)
-        source = str(file)
+        source, saved = _saved_login(login, env)
         token = str(saved.get("accessToken") or saved.get("access_token") or "")
         account = saved.get("account_id")
         if isinstance(saved.get("expiresAt"), int | float):
@@ -113,8 +118,8 @@ def find_login(login: Login, env: Mapping[str, str], allow_saved: bool) -> Crede
     return Credential(source, headers, token)
 
 
-def cloud_login(cloud: Cloud, env: Mapping[str, str], keys: Sequence[str]) -> Credential:
-    """The login that the cloud's own library finds. An error suggests setting one of `keys` instead."""
+def cloud_login(cloud: Cloud, env: Mapping[str, str], keys: Sequence[str], url: str) -> Credential:
+    """The login for `url` that the cloud's own library finds. An error suggests one of `keys` instead."""
     module, extra = _EXTRAS[cloud]
     instead = f", or set {keys[0]}" if keys else ""
     try:
@@ -127,7 +132,11 @@ def cloud_login(cloud: Cloud, env: Mapping[str, str], keys: Sequence[str]) -> Cr
     variables = frozenset(
         (name, value) for name, value in env.items() if name.startswith(f"{cloud.upper()}_")
     )
-    signer_makers = {"google": _google_signer, "aws": _aws_signer, "azure": _azure_signer}
+    signer_makers: dict[Cloud, Callable[[frozenset[tuple[str, str]]], Signer]] = {
+        "google": _google_signer,
+        "aws": _aws_signer,
+        "azure": partial(_azure_signer, scope=_entra_scope(url, env)),
+    }
     try:
         return Credential(f"the {extra} login", signer=signer_makers[cloud](variables))
     except Exception as cause:  # Each library has a family of errors with no common base.
@@ -171,7 +180,8 @@ def _aws_signer(variables: frozenset[tuple[str, str]]) -> Signer:
     login = client.get_credentials()
     if login is None:
         raise LookupError("no AWS keys, profile or role")
-    region = env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION") or "us-east-1"
+    region = env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION") or env.get("AWS_REGION_NAME")
+    region = region or "us-east-1"
 
     def sign(url: str, body: bytes) -> dict[str, str]:
         request = requests.AWSRequest("POST", url, data=body)
@@ -181,17 +191,63 @@ def _aws_signer(variables: frozenset[tuple[str, str]]) -> Signer:
     return sign
 
 
+def _entra_scope(url: str, env: Mapping[str, str]) -> str:
+    """The scope of the Entra token that the host at `url` takes, unless `AZURE_SCOPE` names another.
+
+    Foundry's is the one in Anthropic's SDK, and Azure OpenAI's the one in OpenAI's examples.
+    """
+    if scope := env.get("AZURE_SCOPE", "").strip():
+        return scope
+    parts = urlsplit(url)
+    is_foundry = (parts.hostname or "").endswith(".ai.azure.com") or "anthropic" in parts.path.split("/")
+    return "https://ai.azure.com/.default" if is_foundry else "https://cognitiveservices.azure.com/.default"
+
+
 @cache
-def _azure_signer(variables: frozenset[tuple[str, str]]) -> Signer:
+def _azure_signer(variables: frozenset[tuple[str, str]], scope: str) -> Signer:
     identity = importlib.import_module("azure.identity")
     principal = [dict(variables).get(f"AZURE_{name}") for name in ("TENANT_ID", "CLIENT_ID", "CLIENT_SECRET")]
     if all(principal):
         login = identity.ClientSecretCredential(*principal)
     else:
         login = identity.DefaultAzureCredential()
-    get_token = identity.get_bearer_token_provider(login, "https://cognitiveservices.azure.com/.default")
+    get_token = identity.get_bearer_token_provider(login, scope)
     get_token()  # Fail now if there is no login, rather than at the first call.
     return lambda url, body: {"authorization": f"Bearer {get_token()}"}
+
+
+def _saved_login(login: Login, env: Mapping[str, str]) -> tuple[str, Json]:
+    """Where a program saved its login, and the object there that holds the token, which may be empty."""
+    key = "claudeAiOauth" if login == "claude" else "tokens"
+    # Claude Code writes its file only where it cannot use the Keychain, so a file beside that is older.
+    if login == "claude" and (saved := _object_at(_read_keychain(env), key)):
+        return "the Keychain", saved
+    file = _login_file(login, env)
+    return str(file), _object_at(read_text(file), key) if file.is_file() else {}
+
+
+def _read_keychain(env: Mapping[str, str]) -> str:
+    """What Claude Code saved in the macOS Keychain. It is empty without the item, or a Keychain."""
+    service = "Claude Code-credentials"
+    if folder := env.get("CLAUDE_CONFIG_DIR"):
+        service += "-" + hashlib.sha256(os.fsencode(unicodedata.normalize("NFC", folder))).hexdigest()[:8]
+    try:
+        account = env.get("USER") or getpass.getuser()
+        command = ["security", "find-generic-password", "-a", account, "-w", "-s", service]
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=_KEYCHAIN_TIMEOUT_SEC
+        )
+    except subprocess.TimeoutExpired:
+        raise ConfigError(
+            f"The Keychain did not give Claude's login in {_KEYCHAIN_TIMEOUT_SEC} s. "
+            f"Allow it when macOS asks, or set {LOGIN_TOKENS['claude']}."
+        ) from None
+    except (OSError, KeyError, subprocess.CalledProcessError):
+        return ""
+    text = done.stdout.decode("utf-8", "replace").strip()
+    with suppress(ValueError):  # `security` prints in hexadecimal what is not all printable ASCII.
+        text = bytes.fromhex(text).decode()
+    return text
 
 
 def _login_file(login: Login, env: Mapping[str, str]) -> Path:
@@ -200,12 +256,9 @@ def _login_file(login: Login, env: Mapping[str, str]) -> Path:
     return Path(env.get("CODEX_HOME") or Path.home() / ".codex", "auth.json")
 
 
-def _read_saved_login(login: Login, file: Path) -> Json:
-    """The object that holds the token in a program's login file. It is empty where there is none."""
-    if not file.is_file():
-        return {}
-    content = parse_object(read_text(file)) or {}
-    saved = content.get("claudeAiOauth" if login == "claude" else "tokens")
+def _object_at(text: str, key: str) -> Json:
+    """The object under `key` in a JSON text. It is empty where there is none."""
+    saved = (parse_object(text) or {}).get(key)
     return saved if isinstance(saved, dict) else {}
 
 

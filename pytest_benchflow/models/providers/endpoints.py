@@ -13,8 +13,13 @@ from pytest_benchflow.core.hostenv import host_env
 from pytest_benchflow.models.dialects.wire import DIALECTS, PATHS, Dialect, Purpose
 from pytest_benchflow.models.providers import credentials
 from pytest_benchflow.models.providers.credentials import Credential, Login
-from pytest_benchflow.models.providers.prices import ANY_PROVIDER, find_price, unknown_price_error
-from pytest_benchflow.models.providers.table import Provider, fill_template, load_table
+from pytest_benchflow.models.providers.prices import (
+    ANY_PROVIDER,
+    counts_against_cost_cap,
+    find_price,
+    unknown_price_error,
+)
+from pytest_benchflow.models.providers.table import Provider, fill_template, load_table, matches_any
 
 #: Holds the key for `--bench-base-url`. It is tried before the variables that the dialect's own clients read.
 CUSTOM_KEY_VARIABLE = "BENCH_API_KEY"
@@ -26,6 +31,12 @@ MAKERS: dict[Dialect, str] = {
     "gemini": "gemini",
 }
 _LOGIN_PROVIDERS: dict[Login, str] = {"claude": "anthropic", "codex": "openai"}
+#: Vertex's locations whose host is not `LOCATION-aiplatform.googleapis.com`.
+_VERTEX_HOSTS = {
+    "global": "aiplatform.googleapis.com",
+    "us": "aiplatform.us.rep.googleapis.com",
+    "eu": "aiplatform.eu.rep.googleapis.com",
+}
 
 
 @dataclass(frozen=True)
@@ -98,10 +109,37 @@ def resolve_endpoint(
             endpoint = _with_credentials(endpoint, config, env, login, key_variable)
     if not config.replay and not endpoint.native:
         _refuse_subscription(endpoint, env)
-        has_cost_cap = purpose == "agent" and (config.max_cost or config.job_max_cost)
-        if has_cost_cap and endpoint.model and not find_price(endpoint.settings, endpoint.model):
-            raise unknown_price_error(endpoint.model)
-    return endpoint
+    if counts_against_cost_cap(config, purpose):
+        _refuse_unknown_price(endpoint, purpose)
+    return _with_responses_where_needed(endpoint, dialect, purpose)
+
+
+def _refuse_unknown_price(endpoint: Endpoint, purpose: Purpose) -> None:
+    """Raise if the endpoint's model has no price. One that the agent picks is checked at its first call."""
+    model, provider = endpoint.model, endpoint.settings
+    if model is None or (endpoint.native and purpose == "agent" and matches_any(model, provider.shorthands)):
+        return
+    if find_price(provider, model) is None:
+        raise unknown_price_error(model, purpose)
+
+
+def _with_responses_where_needed(endpoint: Endpoint, caller_dialect: Dialect, purpose: Purpose) -> Endpoint:
+    """The endpoint, with Responses in the place of Chat Completions for a model that needs that.
+
+    A server that is not known may be a gateway that serves such a model on Chat Completions after all. It
+    keeps both, and Responses becomes the API that a refused call moves to.
+    """
+    apis, provider = endpoint.apis, endpoint.settings
+    model = (endpoint.model or "").rpartition("/")[2]
+    if "responses" not in apis or not provider.needs_responses(model, with_tools=purpose == "agent"):
+        return endpoint
+    if not endpoint.guessed:
+        return replace(endpoint, apis={dialect: api for dialect, api in apis.items() if dialect != "chat"})
+    # A call moves only once, so each caller gets the better second choice.
+    chat_may_serve = not provider.needs_responses(model, with_tools=False)
+    if caller_dialect == "responses" or (caller_dialect != "chat" and chat_may_serve):
+        return endpoint
+    return replace(endpoint, apis={"responses": apis["responses"], **apis})
 
 
 def _find_provider(model: str | None, table: Mapping[str, Provider]) -> tuple[str | None, str | None]:
@@ -147,8 +185,14 @@ def _base_url_endpoint(
             hint = " If it needs none, set it to EMPTY."
             raise _missing_key_error(urlsplit(url).hostname or "", variables, hint)
         apis[dialect] = Api(dialect, _with_api_version(url, dialect), key or Credential())
-    prices = {name: rates for provider in table.values() for name, rates in provider.prices.items()}
-    settings = Provider(urls={"chat": url}, prices=prices, priced_as=ANY_PROVIDER)
+    settings = Provider(
+        urls={"chat": url},
+        responses_only=table["openai"].responses_only,
+        tools_need_responses=table["openai"].tools_need_responses,
+        priced_as=ANY_PROVIDER,
+        prices={name: rates for provider in table.values() for name, rates in provider.prices.items()},
+        limits={name: limits for provider in table.values() for name, limits in provider.limits.items()},
+    )
     return Endpoint("custom", model, apis, settings, guessed=not stated_dialect)
 
 
@@ -188,8 +232,8 @@ def _provider_endpoint(
                 url = _with_api_version(url, dialect)
         else:
             url = fill_template(provider.urls[dialect], env, name)
-            # Vertex's global location is the one without a host of its own.
-            url = url.replace("//global-aiplatform.", "//aiplatform.")
+            for location, host in _VERTEX_HOSTS.items():
+                url = url.replace(f"//{location}-aiplatform.googleapis.com", f"//{host}")
             url, _ = api_root(url, f"The address of the provider {name}")
         apis[dialect] = Api(dialect, url)
     if url_variable and "chat" in apis:
@@ -231,7 +275,7 @@ def _with_credentials(
                 allow_saved = consent.SAVED_LOGIN in config.allow
                 return _with_subscription(endpoint, login, env, allow_saved)
             if provider.cloud:
-                key = credentials.cloud_login(provider.cloud, env, variables)
+                key = credentials.cloud_login(provider.cloud, env, variables, api.url)
             elif provider.key_optional or not variables or _is_loopback_url(api.url):
                 key = Credential()
         if key is None:

@@ -1,7 +1,7 @@
 """The table of model providers: the built-in `providers.toml`, with the user's file laid over it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
@@ -28,6 +28,21 @@ class Rates(BaseModel):
     output: Dollars
     cache_read: Dollars | None = None
     cache_write: Dollars | None = None
+    #: For tokens that are cached for an hour. Without it they cost as other cache writes.
+    cache_write_1h: Dollars | None = None
+
+
+class ModelLimits(BaseModel):
+    """How much a model reads and writes in one call, and what it can do. None means unknown."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    #: The most tokens in one call, input and output together.
+    context_window: Annotated[int, Field(gt=0, strict=True)] | None = None
+    max_output_tokens: Annotated[int, Field(gt=0, strict=True)] | None = None
+    reasoning: bool | None = None
+    #: Whether it takes pictures.
+    images: bool | None = None
 
 
 class Provider(BaseModel):
@@ -43,17 +58,28 @@ class Provider(BaseModel):
     aliases: list[str] = []
     #: Patterns of the names that need no `PROVIDER/` before them.
     models: list[str] = []
+    #: Patterns of the names, such as `opus`, that its maker's agent turns into a model's.
+    shorthands: list[str] = []
     #: Dialects that serve the models of one pattern, and no others.
     only: dict[Dialect, str] = {}
+    #: Patterns of the models that Chat Completions does not serve.
+    responses_only: list[str] = []
+    #: Patterns of the models that Chat Completions serves, but not with tools while they reason.
+    tools_need_responses: list[str] = []
     headers: dict[str, str] = {}
     cloud: Cloud | None = None
     #: Its id in genai-prices.
     priced_as: str | None = None
     prices: dict[str, Rates] = {}
+    limits: dict[str, ModelLimits] = {}
 
     def owns(self, model: str) -> bool:
         """Whether a model's bare name is one of this provider's."""
-        return any(fnmatchcase(model.lower(), pattern.lower()) for pattern in self.models)
+        return matches_any(model, self.models)
+
+    def needs_responses(self, model: str, *, with_tools: bool) -> bool:
+        """Whether Chat Completions refuses a model's calls, which Responses takes."""
+        return matches_any(model, self.responses_only + (self.tools_need_responses if with_tools else []))
 
     def dialects(self, model: str) -> list[Dialect]:
         """The dialects in which it serves a model: those reserved for it, else the unreserved, else all."""
@@ -61,6 +87,11 @@ class Provider(BaseModel):
         reserved = [dialect for dialect in matching if dialect in self.urls]
         unreserved = [dialect for dialect in self.urls if dialect not in self.only]
         return reserved or unreserved or list(self.urls)
+
+
+def matches_any(model: str, patterns: Iterable[str]) -> bool:
+    """Whether a model's name matches one of the shell-style patterns, in any case."""
+    return any(fnmatchcase(model.lower(), pattern.lower()) for pattern in patterns)
 
 
 def load_table(path: Path | None = None) -> dict[str, Provider]:

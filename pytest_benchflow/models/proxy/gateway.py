@@ -189,7 +189,8 @@ class Gateway:
         """Relay or replay a call. An error raised in the proxy becomes the route's, and halts an agent."""
         try:
             if route.purpose == "agent":
-                await self.meter.check_caps()
+                endpoint = route.endpoint
+                await self.meter.check_caps(endpoint.settings, endpoint.model_for(responder.request.model))
             if self._replayer:
                 await self._replayer.answer(route, responder)
             else:

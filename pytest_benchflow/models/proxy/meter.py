@@ -10,8 +10,14 @@ from pytest_benchflow.core.errors import AgentError, BenchError, ConfigError, Jo
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.result import Usage
 from pytest_benchflow.models.dialects.usage import count_at
-from pytest_benchflow.models.providers.prices import Price, find_price, unknown_price_error
-from pytest_benchflow.models.providers.table import Provider
+from pytest_benchflow.models.providers.prices import (
+    Price,
+    counts_against_cost_cap,
+    find_price,
+    unknown_price_error,
+    users_rates,
+)
+from pytest_benchflow.models.providers.table import Provider, Rates
 from pytest_benchflow.models.proxy import ledger
 from pytest_benchflow.models.proxy.calls import ModelCall
 
@@ -36,12 +42,12 @@ class UsageMeter:
         if config.job_max_cost or config.job_max_tokens:
             self._ledger_dir = job_dir or journal.folder
         self._has_cap = bool(self._ledger_dir or config.max_cost or config.max_tokens)
-        self._prices: dict[tuple[str | None, str], asyncio.Future[Price | None]] = {}
+        self._prices: dict[tuple[str | None, Rates | None, str], asyncio.Future[Price | None]] = {}
         self._processing: asyncio.Task[None] | None = None
 
     def look_up_price(self, provider: Provider, model: str) -> "asyncio.Future[Price | None]":
         """Look up a model's price once, on a thread. Call it early, to have the price when it is needed."""
-        key = (provider.priced_as, model)
+        key = (provider.priced_as, users_rates(provider, model), model)
         if key not in self._prices:
             self._prices[key] = asyncio.ensure_future(asyncio.to_thread(find_price, provider, model))
         return self._prices[key]
@@ -55,8 +61,8 @@ class UsageMeter:
         if self._processing:
             await asyncio.shield(self._processing)
 
-    async def check_caps(self) -> None:
-        """Raise if the rollout's cap or the job's is reached, so that the agent may start no further call."""
+    async def check_caps(self, provider: Provider, model: str) -> None:
+        """Raise if an agent may not send a call to `model`: a cap is reached, or could not count the call."""
         if not self._has_cap:
             return
         await self.flush()
@@ -65,6 +71,11 @@ class UsageMeter:
         if cap := _reached_cap(spent.cost_usd or 0, spent.total_tokens, config.max_cost, config.max_tokens):
             raise AgentError(f"The agent reached its cap of {cap}.", kind="agent-cap")
         self.check_job_cap()
+        # Shielded, because other calls wait for the same look-up, and this one's caller may hang up.
+        if counts_against_cost_cap(config, "agent") and not await asyncio.shield(
+            self.look_up_price(provider, model)
+        ):
+            raise unknown_price_error(model)
 
     def check_job_cap(self) -> None:
         """Raise `JobCapError` if the job's rollouts together have reached its cap."""
@@ -120,8 +131,13 @@ class UsageMeter:
             self._halt(
                 ConfigError("The endpoint reports no token counts, so no cap can be kept. Drop the cap.")
             )
-        elif call.usage.cost_usd is None and (self._config.max_cost or self._config.job_max_cost):
-            self._halt(unknown_price_error(call.model))
+        elif call.usage.cost_usd is None and counts_against_cost_cap(self._config, call.purpose):
+            self._halt(
+                ConfigError(
+                    f"The token counts of a call to {call.model} contradict each other, so it has no cost, "
+                    "and a cap on cost cannot be kept. Cap tokens instead."
+                )
+            )
 
 
 def _reached_cap(cost: float, tokens: int, max_cost: float | None, max_tokens: int | None) -> str | None:

@@ -99,7 +99,12 @@ class LLMJudgeRewardFunc:
         model = config.judge_model or self.model
         if self._base_url and self._base_url != config.base_url:
             # Resolved as an agent's endpoint is, so that even a known provider's model goes to this URL.
-            settings = RunSettings(base_url=self._base_url, providers=config.providers, replay=config.replay)
+            settings = RunSettings(
+                base_url=self._base_url,
+                providers=config.providers,
+                replay=config.replay,
+                job_max_cost=config.job_max_cost,
+            )
             return resolve_endpoint(model, dialect="chat", config=settings)
         return resolve_endpoint(model, dialect="chat", config=config, purpose="judge")
 

@@ -1,5 +1,8 @@
 """The record of one rollout, `result.json`, with its one reader and its one writer."""
 
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -60,10 +63,17 @@ class Usage(BaseModel):
         return Usage(**counts, cost_usd=sum(cost for cost in costs if cost is not None))
 
 
+def total_usage(usages: Iterable[Usage | None]) -> Usage | None:
+    """The sum of the usages, or None where there are none. Its cost is unknown where any part's is."""
+    parts = [usage for usage in usages if usage]
+    return sum(parts, Usage()) if parts else None
+
+
 class ProviderWait(BaseModel):
     """The time that a rollout's model calls lost to the provider, for one cause."""
 
-    #: `rate-limit`, `unavailable`, `cut`, `stall`, or `auth` and `quota` where those passed.
+    #: `rate-limit`, `unavailable`, `cut`, `stall`, `auth` and `quota` where those passed, or `queue` for
+    #: the limit on calls in flight.
     cause: str
     #: How many attempts at a call failed for it.
     count: int = 0
@@ -186,6 +196,8 @@ class RolloutResult(BaseModel):
     usage: Usage | None = None
     #: The model calls of judges and simulated users.
     judge_usage: Usage | None = None
+    #: All the model calls of the attempts and gradings that this result replaced.
+    discarded_usage: Usage | None = None
     #: The waits for the provider, which the agent's time limit leaves out.
     provider_waits: list[ProviderWait] = []
     #: Models other than the chosen one that answered in an agent's main conversation.
@@ -227,6 +239,11 @@ class RolloutResult(BaseModel):
     def cost_usd(self) -> float | None:
         """What the agents' model calls cost, where their prices are known."""
         return self.usage.cost_usd if self.usage else None
+
+    @property
+    def total_usage(self) -> Usage | None:
+        """All that the rollout spent: `usage`, `judge_usage` and `discarded_usage` together."""
+        return total_usage([self.usage, self.judge_usage, self.discarded_usage])
 
     @property
     def provider_wait_sec(self) -> float:
@@ -315,7 +332,40 @@ def read_result(folder: Path, model: type[_Result]) -> _Result:
         raise DamagedResultError(path, explain_invalid(error)) from None
     refuse_later_format(path, result.schema_version)
     result.rollout_dir = folder
+    if result.attempt > 1 and "discarded_usage" not in result.model_fields_set:  # An earlier release's.
+        result.discarded_usage = usage_of_earlier_attempts(folder)
     return result
+
+
+def usage_of_earlier_attempts(folder: Path) -> Usage | None:
+    """The total of the model calls that a rollout's earlier attempts logged.
+
+    Logs are read, and not results, because an interrupted attempt leaves no result, and a regrade copies one.
+    """
+    logs = sorted(folder.glob(f"{layout.ATTEMPTS_DIR}/*/{layout.MODEL_CALLS}"))
+    return total_usage(usage for log in logs for usage in _logged_usages(log))
+
+
+def usage_without_result(folder: Path) -> Usage | None:
+    """The total of the model calls that a rollout logged in all its attempts, for one that left no result."""
+    return total_usage([usage_of_earlier_attempts(folder), *_logged_usages(folder / layout.MODEL_CALLS)])
+
+
+class _LoggedCall(BaseModel):
+    """The part of a line of `llm.jsonl` that says what the call used."""
+
+    usage: Usage | None = None
+
+
+def _logged_usages(log: Path) -> Iterator[Usage | None]:
+    """The usage of each call in a log, which may be large, missing, or cut short by a crash."""
+    if not log.is_file():
+        return
+    with suppress(OSError), log.open("rb") as file:
+        for line in file:
+            with suppress(ValueError, RecursionError):
+                # pydantic's own parser refuses lone surrogates, which an agent's text may hold.
+                yield _LoggedCall.model_validate(json.loads(line)).usage
 
 
 def refuse_later_format(path: Path, version: int) -> None:

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from pytest_benchflow.core.errors import BenchError, ConfigError, TaskError
 from pytest_benchflow.core.open_files import raise_open_file_limit, rollouts_that_fit
-from pytest_benchflow.core.result import Outcome, RolloutResult
+from pytest_benchflow.core.result import Outcome, RolloutResult, Usage, total_usage
 from pytest_benchflow.core.user_code import call_user_function
 from pytest_benchflow.jobs.config import EvaluationConfig
 from pytest_benchflow.jobs.execute import run_case
@@ -107,6 +107,16 @@ class EvaluationResult:
     def mean_reward(self) -> float | None:
         rewards = [result.reward for result in self.counted if result.reward is not None]
         return sum(rewards) / len(rewards) if rewards else None
+
+    @property
+    def discarded_usage(self) -> Usage | None:
+        """The model calls of the attempts and gradings that `results` replaced."""
+        return total_usage(result.discarded_usage for result in self.results)
+
+    @property
+    def total_usage(self) -> Usage | None:
+        """All the model calls behind `results`: the agents', the judges' and the discarded ones."""
+        return total_usage(result.total_usage for result in self.results)
 
     def _count(self, outcome: Outcome) -> int:
         return sum(result.outcome == outcome for result in self.counted)

@@ -16,6 +16,7 @@ from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.reading import StoredJob
 from pytest_benchflow.jobs.rollout_files import verifier_logs
 from pytest_benchflow.jobs.statistics import Arm, arm_of, matching_arm, split_by_arm, unfinished
+from pytest_benchflow.jobs.tables import rollout_remarks
 
 _MAX_REASON_LENGTH = 200
 #: Terminal colours, and the characters that XML cannot hold.
@@ -47,6 +48,7 @@ def to_junit(job: StoredJob) -> str:
 
 def _test_case(result: RolloutResult) -> TestCase:
     case = TestCase(result.rollout_dir.name, classname=result.task, elapsed_sec=result.timing.get("total"))
+    case.stdout = "\n".join(f"{label}: {text}" for label, text in rollout_remarks(result).items()) or None
     if result.outcome == result.expected:
         return case
     log_tails = [tail_of(log) for log in verifier_logs(result)]

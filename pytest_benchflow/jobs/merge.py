@@ -1,9 +1,10 @@
 """Joining the shards of a suite into one job."""
 
+import hashlib
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import permutations
 from pathlib import Path, PurePath
@@ -12,7 +13,7 @@ from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.job import JobRecord, Planned
 from pytest_benchflow.core.names import short_hash
-from pytest_benchflow.core.result import RolloutResult, write_result
+from pytest_benchflow.core.result import RolloutResult, Usage, total_usage, usage_without_result, write_result
 from pytest_benchflow.jobs.output import new_folder
 from pytest_benchflow.jobs.reading import StoredJob, read_job
 from pytest_benchflow.jobs.statistics import Arm, arm_of
@@ -35,6 +36,8 @@ class _ShardRollout:
     name: str
     planned: Planned | None
     result: RolloutResult | None
+    #: The other runs of the same rollout, which this one replaces in the merged job.
+    replaced: tuple["_ShardRollout", ...] = ()
 
     @property
     def task_path(self) -> str:
@@ -77,10 +80,34 @@ def merge_jobs(paths: Sequence[str | Path], target: Path, *, partial: bool = Fal
                 record.planned.append(rollout.planned.model_copy(update={"rollout": name}))
             if rollout.result:
                 shutil.copytree(rollout.result.rollout_dir, draft / name, symlinks=True)
-                moved = rollout.result.model_copy(update={"rollout_dir": target.absolute() / name})
+                discarded = total_usage([rollout.result.discarded_usage, *_usages_of_replaced_runs(rollout)])
+                moved = rollout.result.model_copy(
+                    update={"rollout_dir": target.absolute() / name, "discarded_usage": discarded}
+                )
                 write_result(moved, draft / name)
         record.write(draft)
     return read_job(target)
+
+
+def _usages_of_replaced_runs(kept: _ShardRollout) -> Iterator[Usage | None]:
+    """What each run that `kept` replaces has spent, apart from copies of a run that is counted already."""
+    counted = _first_call_marks(kept) if kept.replaced else set()
+    for run in sorted(kept.replaced, key=lambda run: len(_first_call_marks(run)), reverse=True):
+        marks = _first_call_marks(run)
+        if counted.isdisjoint(marks):
+            yield run.result.total_usage if run.result else usage_without_result(run.job / run.name)
+        counted |= marks
+
+
+def _first_call_marks(run: _ShardRollout) -> set[str]:
+    """A hash of the first model call, with its time, of each of a run's attempts. Only a copy shares one."""
+    folder = run.job / run.name
+    logs = [folder / layout.MODEL_CALLS, *folder.glob(f"{layout.ATTEMPTS_DIR}/*/{layout.MODEL_CALLS}")]
+    marks = set()
+    for log in filter(Path.is_file, logs):
+        with log.open("rb") as file:
+            marks.add(hashlib.sha256(file.readline()).hexdigest())
+    return marks
 
 
 def _choose_rollouts(rollouts: Sequence[_ShardRollout]) -> dict[str, _ShardRollout]:
@@ -207,4 +234,5 @@ def _more_complete(one: _ShardRollout, other: _ShardRollout) -> _ShardRollout:
             f"{one.job} and {other.job} both ran the agent for {one.name}. Leave one out: "
             "merging is for jobs that split a suite, and --bench-trials repeats one."
         )
-    return max(one, other, key=lambda rollout: rollout.progress)
+    kept, dropped = (other, one) if other.progress > one.progress else (one, other)
+    return replace(kept, replaced=(*one.replaced, *other.replaced, dropped))

@@ -47,6 +47,12 @@ class Row(BaseModel):
     task_image: bool | None = None
     isolation: str | None = None
     task_digest: str | None = None
+    #: Of the attempts and gradings that the result replaced.
+    discarded_tokens: int | None = None
+    discarded_cost_usd: float | None = None
+    provider_wait_sec: float | None = None
+    #: Separated by commas.
+    other_models: str | None = None
 
     @classmethod
     def of(cls, rollout: RolloutResult | Planned) -> Self:
@@ -54,8 +60,12 @@ class Row(BaseModel):
         shared_fields = {name: getattr(rollout, name) for name in cls.model_fields if hasattr(rollout, name)}
         if isinstance(rollout, Planned):
             return cls(**shared_fields, outcome="missing")
+        shared_fields["other_models"] = ",".join(rollout.other_models) or None
+        discarded = rollout.discarded_usage
         return cls(
             **shared_fields,
+            discarded_tokens=discarded.total_tokens if discarded else None,
+            discarded_cost_usd=discarded.cost_usd if discarded else None,
             rollout=rollout.rollout_dir.name,
             error_kind=rollout.fault.kind if rollout.fault else None,
             input_tokens=rollout.usage.input_tokens if rollout.usage else None,
@@ -153,7 +163,8 @@ class JobMetrics:
             *tables.markdown_table(tables.score_table(summary)),
             "",
         ]
-        lines += [f"{tables.markdown_text(line)}\n" for line in lift_lines(self.job.results)]
+        sentences = [*tables.remarks(self.groups), *lift_lines(self.job.results)]
+        lines += [f"{tables.markdown_text(line)}\n" for line in sentences]
         if all_rollouts:
             title = "Rollouts"
             relevant = self.job.results
@@ -188,4 +199,4 @@ def collect_metrics(path: str | Path, *, agent: str | None = None, model: str | 
             labels = ", ".join(group.label for group in summarise(job.results, job.planned).groups)
             raise ConfigError(f"{job.path}: has no rollouts of that agent and model. It has: {labels}.")
         job = chosen
-    return JobMetrics(job, summarise(job.results, job.planned).groups)
+    return JobMetrics(job, summarise(job.results, job.planned, job.path).groups)

@@ -2,13 +2,20 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from statistics import fmean
 
 from pydantic import BaseModel, ConfigDict
 
 from pytest_benchflow.core.job import Planned
-from pytest_benchflow.core.result import FORMAT_VERSION, RolloutResult, Usage
+from pytest_benchflow.core.result import (
+    FORMAT_VERSION,
+    ProviderWait,
+    RolloutResult,
+    Usage,
+    total_usage,
+    usage_without_result,
+)
 from pytest_benchflow.jobs.estimators import (
     CONFIDENCE,
     Interval,
@@ -84,8 +91,20 @@ class Group(BaseModel):
     pass_hat_k: dict[int, float]
     #: The tasks behind each k: those with at least k scored trials.
     tasks_at_k: dict[int, int]
+    #: The agents' model calls in the attempts that gave the results.
     usage: Usage | None
     judge_usage: Usage | None
+    #: The calls of attempts and gradings that were replaced, and of rollouts that did not finish.
+    discarded_usage: Usage | None = None
+    #: Those three together: all that the endpoints billed.
+    total_usage: Usage | None = None
+    #: The rollouts' waits for the provider, added up for each cause, the longest first.
+    provider_waits: list[ProviderWait] = []
+    #: For each model other than the chosen one, in how many rollouts it did part of the work.
+    other_models: dict[str, int] = {}
+    #: The rollouts in which any other model did, and how many of them passed.
+    with_other_models: int = 0
+    passed_with_other_models: int = 0
     #: The sum of the rollouts' wall-clock times.
     time_sec: float
     #: The same for each phase.
@@ -102,15 +121,20 @@ class Summary(BaseModel):
     groups: list[Group]
 
 
-def summarise(results: Iterable[RolloutResult], planned: Iterable[Planned] = ()) -> Summary:
-    """The figures of each arm. A planned rollout without a result counts as missing."""
+def summarise(
+    results: Iterable[RolloutResult], planned: Iterable[Planned] = (), job_dir: Path | None = None
+) -> Summary:
+    """The figures of each arm. A planned rollout without a result counts as missing.
+
+    Given the job's folder, what the missing rollouts have spent is read from their logs there.
+    """
     results = list(results)
     arms = split_by_arm(results)
     missing: dict[Arm, list[Planned]] = defaultdict(list)
     for entry in unfinished(results, planned):
         missing[matching_arm(arm_of(entry), arms)].append(entry)
     order = sorted({*arms, *missing}, key=lambda arm: (arm.control, arm.label))
-    return Summary(groups=[_group(arm, arms.get(arm, []), missing[arm]) for arm in order])
+    return Summary(groups=[_group(arm, arms.get(arm, []), missing[arm], job_dir) for arm in order])
 
 
 def unfinished(results: Iterable[RolloutResult], planned: Iterable[Planned]) -> list[Planned]:
@@ -190,13 +214,19 @@ def _path_labels(results: Sequence[RolloutResult]) -> dict[str, str]:
     return {}
 
 
-def total_usage(usages: Iterable[Usage | None]) -> Usage | None:
-    """The sum of the usages, or None where there are none. Its cost is unknown where any part's is."""
-    parts = [usage for usage in usages if usage]
-    return sum(parts, Usage()) if parts else None
+def total_waits(waits: Iterable[ProviderWait]) -> list[ProviderWait]:
+    """The waits added up for each cause, the longest first."""
+    totals: dict[str, ProviderWait] = {}
+    for wait in waits:
+        total = totals.setdefault(wait.cause, ProviderWait(cause=wait.cause))
+        total.count += wait.count
+        total.seconds = round(total.seconds + wait.seconds, 3)
+    return sorted(totals.values(), key=lambda total: (-total.seconds, total.cause))
 
 
-def _group(arm: Arm, results: Sequence[RolloutResult], missing: Sequence[Planned]) -> Group:
+def _group(
+    arm: Arm, results: Sequence[RolloutResult], missing: Sequence[Planned], job_dir: Path | None
+) -> Group:
     """Work out one arm's figures from its results and its planned rollouts that left none."""
     counts = Counter(result.outcome for result in results)
     tasks = split_by_task(results)
@@ -216,6 +246,10 @@ def _group(arm: Arm, results: Sequence[RolloutResult], missing: Sequence[Planned
     for result in results:
         for phase, seconds in result.timing.items():
             timing[phase] += seconds
+    unfinished_usages = [
+        usage_without_result(job_dir / entry.rollout) for entry in missing if job_dir and entry.rollout
+    ]
+    with_other_models = [result for result in results if result.other_models]
     return Group(
         arm=arm,
         label=arm.label,
@@ -240,6 +274,14 @@ def _group(arm: Arm, results: Sequence[RolloutResult], missing: Sequence[Planned
         tasks_at_k={k: len(eligible) for k, eligible in tallies_at_k.items()},
         usage=total_usage(result.usage for result in results),
         judge_usage=total_usage(result.judge_usage for result in results),
+        discarded_usage=total_usage([*(result.discarded_usage for result in results), *unfinished_usages]),
+        total_usage=total_usage([*(result.total_usage for result in results), *unfinished_usages]),
+        provider_waits=total_waits(wait for result in results for wait in result.provider_waits),
+        other_models=dict(
+            Counter(model for result in with_other_models for model in result.other_models).most_common()
+        ),
+        with_other_models=len(with_other_models),
+        passed_with_other_models=sum(result.passed for result in with_other_models),
         time_sec=round(timing.pop("total", 0.0), 3),
         timing={phase: round(seconds, 3) for phase, seconds in timing.items()},
         faults=dict(Counter(result.fault.kind for result in results if result.fault).most_common()),

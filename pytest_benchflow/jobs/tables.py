@@ -3,13 +3,13 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from pytest_benchflow.core.result import RolloutResult
+from pytest_benchflow.core.result import ProviderWait, RolloutResult, Usage, total_usage
 from pytest_benchflow.jobs.compare import MIN_TASKS_FOR_SIGNIFICANCE, Comparison, Difference, Pairing
 from pytest_benchflow.jobs.gates import abridged_list
-from pytest_benchflow.jobs.statistics import Group, Summary
+from pytest_benchflow.jobs.statistics import Group, Summary, total_waits
 
 NO_VALUE = "-"
 _MAX_ERROR_LENGTH = 100
@@ -24,7 +24,10 @@ Table = list[list[str]]
 
 def summary_lines(summary: Summary) -> list[str]:
     """The scores as lines for a terminal."""
-    return [*aligned(score_table(summary)), *map(printable, _fault_lines(summary))]
+    return [
+        *aligned(score_table(summary)),
+        *map(printable, [*_fault_lines(summary), *remarks(summary.groups)]),
+    ]
 
 
 def score_table(summary: Summary) -> Table:
@@ -63,6 +66,7 @@ def score_cells(group: Group) -> dict[str, str]:
         "pass^k": f"{group.pass_hat_k[k]:.1%}" if k > 1 else NO_VALUE,
         "tokens": f"{usage.total_tokens:,}" if usage else NO_VALUE,
         "cost": dollars(usage.cost_usd) if usage else NO_VALUE,
+        "discarded": usage_text(group.discarded_usage) if group.discarded_usage else NO_VALUE,
         "time": duration(group.time_sec),
     }
 
@@ -74,9 +78,56 @@ def _fault_lines(summary: Summary) -> Iterator[str]:
             yield f"{group.label}: faults: {counts}"
 
 
-def rollout_table(results: Iterable[RolloutResult]) -> Table:
-    """A header and a row for each rollout."""
-    rows = [["rollout", "outcome", "reward", "time", "error"]]
+def remarks(groups: Sequence[Group]) -> list[str]:
+    """Sentences on what the table of scores leaves out: other models' work, waits, and all that was spent."""
+    lines = [other_models_line(group) for group in groups if group.other_models]
+    if waits := total_waits(wait for group in groups for wait in group.provider_waits):
+        lines.append(f"Waited for the provider, over all rollouts: {waits_text(waits)}")
+    discarded = total_usage(group.discarded_usage for group in groups)
+    judged = total_usage(group.judge_usage for group in groups)
+    spent = total_usage(group.total_usage for group in groups)
+    if spent and (discarded or judged):
+        parts = {"discarded or unfinished attempts": discarded, "judges and simulated users": judged}
+        shares = " and ".join(f"{usage_text(usage)} on {name}" for name, usage in parts.items() if usage)
+        lines.append(f"Spent in all: {usage_text(spent)}, of which {shares}")
+    return lines
+
+
+def other_models_line(group: Group) -> str:
+    """The warning that an arm's score is not its chosen model's alone."""
+    models = ", ".join(f"{model} in {count}" for model, count in group.other_models.items())
+    return (
+        f"{group.label}: another model did part of the work in {group.with_other_models} of "
+        f"{group.planned} rollouts, of which {group.passed_with_other_models} passed: {models}"
+    )
+
+
+def usage_text(usage: Usage) -> str:
+    """Tokens with their cost, such as `30,000 tokens ($0.0150)`."""
+    cost = "cost unknown" if usage.cost_usd is None else dollars(usage.cost_usd)
+    return f"{usage.total_tokens:,} tokens ({cost})"
+
+
+def waits_text(waits: Sequence[ProviderWait]) -> str:
+    """Waits as their sum and their causes, such as `2m10s (rate-limit 2m00s, stall 10.0s)`."""
+    causes = ", ".join(f"{wait.cause} {duration(wait.seconds)}" for wait in waits)
+    return f"{duration(sum(wait.seconds for wait in waits))} ({causes})"
+
+
+def rollout_remarks(result: RolloutResult) -> dict[str, str]:
+    """The same facts as `remarks` for one rollout, by their labels. Those that do not apply are left out."""
+    facts = {
+        "Other models": ", ".join(result.other_models),
+        "Waited for the provider": waits_text(result.provider_waits) if result.provider_waits else "",
+        "Discarded attempts": usage_text(result.discarded_usage) if result.discarded_usage else "",
+    }
+    return {label: text for label, text in facts.items() if text}
+
+
+def rollout_table(results: Sequence[RolloutResult]) -> Table:
+    """A header and a row for each rollout, with a column for each kind of remark that any of them has."""
+    labels = sorted({label for result in results for label in rollout_remarks(result)})
+    rows = [["rollout", "outcome", "reward", "time", *map(str.lower, labels), "error"]]
     for result in results:
         outcome: str = result.outcome
         if result.outcome == "failed" and result.expected == "failed":
@@ -86,9 +137,10 @@ def rollout_table(results: Iterable[RolloutResult]) -> Table:
             first_line = result.fault.message.strip().partition("\n")[0]
             error = f"{result.fault.kind}: {first_line[:_MAX_ERROR_LENGTH]}"
         reward = NO_VALUE if result.reward is None else f"{result.reward:g}"
-        rows.append(
-            [result.rollout_dir.name, outcome, reward, duration(result.timing.get("total", 0)), error]
-        )
+        time = duration(result.timing.get("total", 0))
+        facts = rollout_remarks(result)
+        remark_cells = [facts.get(label, NO_VALUE) for label in labels]
+        rows.append([result.rollout_dir.name, outcome, reward, time, *remark_cells, error])
     return rows
 
 

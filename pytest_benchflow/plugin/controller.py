@@ -184,7 +184,12 @@ class Controller(compat.HooksOnlyPlugin):
 
     def _score_table(self, job: JobFolder) -> list[str]:
         results = self.results.finished.values()
-        table = summary_lines(summarise(results, self.results.unfinished()))
+        # Only a rollout that began has a folder, whose logs say what it has spent.
+        missing = [
+            item.model_copy(update={"rollout": self.rollout_folders.get(item.nodeid) or ""})
+            for item in self.results.unfinished()
+        ]
+        table = summary_lines(summarise(results, missing, job.path))
         return [*table, *lift_lines(results), f"Job: {job.path}"]
 
     def _resume_notes(self, job: JobFolder) -> list[str]:

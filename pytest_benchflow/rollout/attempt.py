@@ -23,7 +23,13 @@ from pytest_benchflow.core.job import new_job_id
 from pytest_benchflow.core.journal import Journal, Observer
 from pytest_benchflow.core.open_files import raise_open_file_limit
 from pytest_benchflow.core.records import RewardEvent, StoredConfig
-from pytest_benchflow.core.result import Fault, RolloutResult, StepRecord, write_result
+from pytest_benchflow.core.result import (
+    Fault,
+    RolloutResult,
+    StepRecord,
+    usage_of_earlier_attempts,
+    write_result,
+)
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.core.trajectory import write_atif
 from pytest_benchflow.core.user_code import describe_exception, stray_cancellation_error
@@ -245,6 +251,9 @@ class Attempt:
         await self._clean_up()
         if self._proxy:
             self.record(usage=self._proxy.usage, judge_usage=self._proxy.judge_usage)
+        if self.result.attempt > 1:
+            discarded = await asyncio.to_thread(usage_of_earlier_attempts, self.journal.folder)
+            self.record(discarded_usage=discarded)
         total = round(time.monotonic() - self._started, 3)
         self.record(n_tool_calls=self.journal.n_tool_calls, timing={**self.journal.timing, "total": total})
         try:

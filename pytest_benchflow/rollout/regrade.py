@@ -2,6 +2,7 @@
 
 import tarfile
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,14 @@ from pytest_benchflow.core import layout
 from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import BenchError, ConfigError, VerifierError
 from pytest_benchflow.core.records import StoredConfig, damaged_record, read_record
-from pytest_benchflow.core.result import DamagedResultError, RolloutResult, read_result
+from pytest_benchflow.core.result import (
+    DamagedResultError,
+    RolloutResult,
+    Usage,
+    read_result,
+    total_usage,
+    write_result,
+)
 from pytest_benchflow.rewards.workspace.saved import SavedState
 from pytest_benchflow.rollout.attempt import Attempt, CallerContext, overrides_of
 from pytest_benchflow.rollout.context import RolloutContext
@@ -102,6 +110,7 @@ async def regrade_or_raise(
     attempt.start_from(stored, notes_apart_from_grading(stored))
     attempt.record(threshold=config.threshold, overrides=_merged_overrides(stored, config))
     attempt.record(verifier_exit_code=None, checks=[])
+    context = saved = None
     try:
         context = await attempt.open_context()
         saved = await _grade_again(attempt, context, stored, partial)
@@ -111,14 +120,25 @@ async def regrade_or_raise(
         ) from None
     finally:
         await attempt.clean_up()
-    attempt.record(
-        timing={**stored.timing, "verifier": attempt.journal.timing.get("verifier", 0)},
-        judge_usage=context.proxy.judge_usage or stored.judge_usage,
-    )
+        if context and saved is None and context.proxy.judge_usage:
+            _store_discarded_grading(stored, context.proxy.judge_usage)
+    attempt.record(timing={**stored.timing, "verifier": attempt.journal.timing.get("verifier", 0)})
+    if context.proxy.judge_usage:
+        attempt.record(
+            judge_usage=context.proxy.judge_usage,
+            discarded_usage=total_usage([stored.discarded_usage, stored.judge_usage]),
+        )
     unsaved_note = _unsaved_note(saved)
     if unsaved_note:
         unsaved_note = attempt.journal.redactor.text(unsaved_note)
     return Regraded(await attempt.store_result(), unsaved_note)
+
+
+def _store_discarded_grading(stored: RolloutResult, judge_usage: Usage) -> None:
+    """Add to the stored result, which stays, what the judge of a failed regrade was paid for."""
+    stored.discarded_usage = total_usage([stored.discarded_usage, judge_usage])
+    with suppress(OSError):  # The regrade's own error is the one to report.
+        write_result(stored, stored.rollout_dir)
 
 
 async def _grade_again(

@@ -10,14 +10,13 @@ from typing import Any
 from pydantic import Field
 
 from pytest_benchflow.core.config import Conditions
-from pytest_benchflow.core.result import Fault, RoleRecord, StepRecord, Usage
+from pytest_benchflow.core.result import Fault, RoleRecord, StepRecord, Usage, total_usage
 from pytest_benchflow.jobs.importers.common import (
     ForeignRecord,
     ImportedResult,
     finite_rewards,
     outcome_fields,
 )
-from pytest_benchflow.jobs.statistics import total_usage
 
 #: Harbor's exceptions that an agent brings on itself, with our kinds. After any other, no reward counts.
 AGENT_FAULTS = {

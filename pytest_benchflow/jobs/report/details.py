@@ -12,7 +12,7 @@ from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.files import read_text
 from pytest_benchflow.core.result import MAX_RECORD_BYTES, RolloutResult
 from pytest_benchflow.jobs.rollout_files import file_inside, verifier_logs
-from pytest_benchflow.jobs.tables import dollars, duration
+from pytest_benchflow.jobs.tables import dollars, duration, rollout_remarks
 from pytest_benchflow.rewards.workspace.changes import Changes
 
 Json = dict[str, Any]
@@ -85,6 +85,7 @@ def _facts(result: RolloutResult) -> Json:
         "Tokens": tokens,
         "Cost": dollars(usage.cost_usd) if usage else None,
         "Judge's cost": dollars(judge.cost_usd) if judge else None,
+        **rollout_remarks(result),
         "Time": ", ".join(f"{phase} {duration(seconds)}" for phase, seconds in result.timing.items()),
         "Started": f"{result.started_at:%Y-%m-%d %H:%M:%S %Z}",
         "Sandbox": result.sandbox + ("" if result.task_image else ", not the task's image"),

@@ -16,7 +16,7 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from pytest_benchflow.core.files import to_json
-from pytest_benchflow.core.result import RolloutResult
+from pytest_benchflow.core.result import RolloutResult, total_usage
 from pytest_benchflow.jobs import tables
 from pytest_benchflow.jobs.output import new_file
 from pytest_benchflow.jobs.reading import StoredJob, read_job
@@ -29,7 +29,6 @@ from pytest_benchflow.jobs.statistics import (
     split_by_arm,
     split_by_task,
     summarise,
-    total_usage,
     unfinished,
 )
 
@@ -71,6 +70,8 @@ def write_report(jobs: Iterable[str | Path], target: Path) -> None:
         title=", ".join(names),
         results=results,
         usage=total_usage(result.usage for result in results),
+        spent=total_usage(group.total_usage for group in groups),
+        remarks=tables.remarks(groups),
         columns=columns,
         groups=groups,
         cells=list(map(tables.score_cells, groups)),
@@ -101,7 +102,7 @@ def _label_prefix(job: StoredJob, all_names: list[str]) -> str:
 def _columns(job: StoredJob, prefix: str) -> Iterator[_ReportColumn]:
     arms = split_by_arm(job.results)
     missing = unfinished(job.results, job.planned)
-    for group in summarise(job.results, job.planned).groups:
+    for group in summarise(job.results, job.planned, job.path).groups:
         tasks: dict[str, list[RolloutResult | None]] = defaultdict(list)
         for task, trials in split_by_task(arms.get(group.arm, [])).items():
             tasks[task] += sorted(trials, key=lambda result: result.trial)

@@ -7,6 +7,7 @@ from pathlib import Path
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.journal import tail_of
 from pytest_benchflow.core.result import Finding, RolloutResult, StepRecord
+from pytest_benchflow.jobs.tables import rollout_remarks
 
 MAX_LISTED = 20
 MAX_LINE = 400
@@ -48,6 +49,17 @@ def junit_properties(result: RolloutResult) -> list[tuple[str, str | int | float
         values["input_tokens"] = result.usage.input_tokens
         values["output_tokens"] = result.usage.output_tokens
         values["cost_usd"] = result.usage.cost_usd
+    for prefix, usage in (("judge", result.judge_usage), ("discarded", result.discarded_usage)):
+        if usage:
+            values[f"{prefix}_input_tokens"] = usage.input_tokens
+            values[f"{prefix}_output_tokens"] = usage.output_tokens
+            values[f"{prefix}_cost_usd"] = usage.cost_usd
+    if result.provider_waits:
+        values["provider_wait_sec"] = round(result.provider_wait_sec, 3)
+        values["provider_waits"] = ",".join(
+            f"{wait.cause}={round(wait.seconds, 3)}" for wait in result.provider_waits
+        )
+    values["other_models"] = ",".join(result.other_models) or None
     return [
         (name, printable(value) if isinstance(value, str) else value)
         for name, value in values.items()
@@ -68,6 +80,7 @@ def explain(result: RolloutResult, verdict: str | None = None) -> str:
         *_agent_sections(result),
         *_log_section(result),
         *_list_section("Hardening", map(_finding_line, result.findings)),
+        *(f"{label}: {_clipped(text)}" for label, text in rollout_remarks(result).items()),
         *_list_section("Notes", result.notes),
     ]
     if result.kept:

@@ -14,7 +14,7 @@ from typing import Any
 import pytest
 
 from pytest_benchflow.core.errors import BenchError
-from pytest_benchflow.core.result import Fault, RolloutResult
+from pytest_benchflow.core.result import Fault, RolloutResult, usage_without_result
 from pytest_benchflow.plugin import channel, compat
 from pytest_benchflow.plugin.controller import Controller
 from pytest_benchflow.plugin.loop import STOP_TIMEOUT_SEC, LoopThread
@@ -154,6 +154,7 @@ class WorkerSupervisor(compat.HooksOnlyPlugin):
             **item.model_dump(include=set(RolloutResult.model_fields) - {"image"}),
             outcome="errored",
             error=Fault(phase="rollout", kind="worker-crash", message=message, retryable=True),
+            discarded_usage=usage_without_result(job.path / folder) if folder else None,
             rollout_dir=job.path / (folder or ""),
         )
 

@@ -4,15 +4,16 @@ import asyncio
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, Literal
 
 from pytest_benchflow.agents import environment, skills
 from pytest_benchflow.agents.bundles.build import Bundle
-from pytest_benchflow.agents.definition import AgentDefinition, AgentOption, LaunchSettings
+from pytest_benchflow.agents.definition import LIMIT_OPTIONS, AgentDefinition, AgentOption, LaunchSettings
 from pytest_benchflow.agents.protocol import AgentContext, AgentPlan, AgentSetup, Conversation, LibcProbe
 from pytest_benchflow.agents.script import ScriptConversation, require_programs
 from pytest_benchflow.agents.settings import endpoint_for
-from pytest_benchflow.core import layout
+from pytest_benchflow.core import consent, layout
 from pytest_benchflow.core.backend import Image, Mount
 from pytest_benchflow.core.errors import AgentInstallError, ConfigError, UnsupportedError
 from pytest_benchflow.core.hostenv import host_env
@@ -27,6 +28,11 @@ _DRIVERS = {
     "claude": "pytest_benchflow.agents.drivers.claude:ClaudeDriver",
     "codex": "pytest_benchflow.agents.drivers.codex:CodexDriver",
 }
+#: How long an agent is told to wait for a model call. The proxy may hold one for minutes without a byte, and
+#: it is the proxy that gives up on a stalled one, so this only has to outlast any rollout.
+_CALL_TIMEOUT_SEC = 24 * 3600
+#: Prints those of its arguments that exist, one on each line.
+_EXISTING_PATHS_SCRIPT = 'for path; do [ ! -e "$path" ] || printf "%s\\n" "$path"; done'
 
 
 @dataclass(frozen=True)
@@ -81,6 +87,11 @@ class DefinedAgent:
                     f"The agent {self.name} needs glibc, and the task's image has {found}. "
                     "Base the image on Debian or Ubuntu, or use codex, which is static."
                 )
+        if self.definition.limits and not bundle.folder.exists():
+            # It is fetched with the bundle, so that a machine that was prepared needs no index later.
+            from pytest_benchflow.agents.model_limits import fetch_model_list
+
+            await fetch_model_list(setup)
         with setup.journal.log(layout.BUILD_LOG, "install") as log:
             return [await bundle.install(setup.config.ca_bundle, log)]
 
@@ -89,8 +100,10 @@ class DefinedAgent:
         definition = self.definition
         home = await environment.make_home(setup, context)
         link = await environment.link_model(context)
-        values = self._placeholder_values(setup, context, home, link)
+        values = self._placeholder_values(setup, context, home, link) | await self._limit_values(setup)
         launch = LaunchSettings(args=definition.command).filled(values) | definition.filled(values)
+        if not consent.grants(setup.config.allow, consent.MODEL_FALLBACK):
+            launch |= definition.without_fallback.filled(values)
         for option, value in self._chosen_options(setup):
             launch |= option.launch(value, values)
         driver: type[Driver] | None = None
@@ -119,6 +132,7 @@ class DefinedAgent:
             **environment.link_env(setup, context, link),
         }
         await _write_files(context, home, launch)
+        await self._note_task_settings(setup, context)
         await require_programs(context, self.name, [*definition.needs, launch.args[0]], env)
         if driver is None:
             await self._check_runtime(context, values)
@@ -138,6 +152,20 @@ class DefinedAgent:
                         f"The {runtime} of the agent {self.name} does not start in the task's image. "
                         f"It needs all of glibc 2.28 or later: {probe.stderr.strip()}"
                     )
+
+    async def _note_task_settings(self, setup: AgentSetup, context: AgentContext) -> None:
+        """Note the files in the sandbox from which the agent takes settings beside those that we give it."""
+        if not self.definition.task_settings:
+            return
+        workdir = PurePosixPath(context.sandbox.workdir)
+        names = self.definition.task_settings
+        places = dict.fromkeys(str(folder / name) for folder in (workdir, *workdir.parents) for name in names)
+        command = ["/bin/sh", "-c", _EXISTING_PATHS_SCRIPT, "sh", *places]
+        if paths := (await context.sandbox.exec(command, user=context.user)).stdout.splitlines():
+            setup.journal.note(
+                f"The agent {self.name} also takes settings from the task's {', '.join(paths)}. "
+                "Check that they add no model or provider, since calls that avoid the proxy are not counted."
+            )
 
     def _chosen_options(self, setup: AgentSetup) -> list[tuple[AgentOption, Any]]:
         """The options and the effort that apply, with their values, checked against the definition."""
@@ -183,6 +211,9 @@ class DefinedAgent:
         endpoint = endpoint_for(self.definition, setup.role.model, setup.config)
         values = {
             "home": home,
+            "system_dir": _system_dir(home),
+            "call_timeout_sec": _CALL_TIMEOUT_SEC,
+            "call_timeout_ms": _CALL_TIMEOUT_SEC * 1000,
             "workdir": context.sandbox.workdir,
             "npm_arch": "x64" if arch == "x86_64" else "arm64",
             "url": link.url if link else None,
@@ -195,6 +226,34 @@ class DefinedAgent:
         bundle = self.bundle(arch)
         return values | (bundle.paths if bundle else {})
 
+    async def _limit_values(self, setup: AgentSetup) -> dict[str, Any]:
+        """What the placeholders for the model's limits stand for. Only those that are used are looked up."""
+        wanted = self.definition.limits
+        if not wanted:
+            return {}
+        from pytest_benchflow.agents.model_limits import find_limits
+        from pytest_benchflow.models.providers.table import ModelLimits
+
+        endpoint = endpoint_for(self.definition, setup.role.model, setup.config)
+        is_foreign = endpoint is not None and not endpoint.native
+        if not is_foreign and "context_window" not in self.definition.placeholders:
+            wanted = [limit for limit in wanted if limit != "context_window"]
+        chosen = self._chosen_options(setup)
+        given = {
+            name: value for name in LIMIT_OPTIONS for each, value in chosen if each is LIMIT_OPTIONS[name]
+        }
+        found = ModelLimits(**given)
+        if endpoint and endpoint.model:
+            found = await find_limits(setup, endpoint, found, wanted)
+        return {
+            "context_window": found.context_window,
+            "foreign_context_window": found.context_window if is_foreign else given.get("context_window"),
+            "max_output_tokens": found.max_output_tokens,
+            "supports_reasoning": found.reasoning,
+            "supports_images": found.images,
+            "image_input": "image" if found.images else None,
+        }
+
 
 def _is_exact_version(version: str) -> bool:
     return version[0].isdigit() and all(char.isalnum() or char in ".+-" for char in version)
@@ -206,16 +265,30 @@ def _limits_network(setup: AgentSetup) -> bool:
     return any(network.mode != "public" for network in networks)
 
 
-async def _write_files(context: AgentContext, home: str, launch: LaunchSettings) -> None:
-    """Write the launch's files in the agent's home, for its user alone. Scripts are made executable."""
-    owner = environment.owner_of(context)
-    for name, content in launch.files.items():
-        if isinstance(content, dict) and name.endswith(".toml"):
-            import tomli_w
+def _system_dir(home: str) -> str:
+    """The folder for `system_files`. It lies beside the home, whose owner could otherwise replace it."""
+    return f"{home}.system"
 
-            content = tomli_w.dumps(content)
-        text = content if isinstance(content, str) else json.dumps(content, indent=2, default=str)
-        mode = 0o700 if text.startswith("#!") else 0o600
-        await context.sandbox.write_file(
-            f"{home}/{name}", text.encode("utf-8", "replace"), mode=mode, owner=owner
-        )
+
+async def _write_files(context: AgentContext, home: str, launch: LaunchSettings) -> None:
+    """Write the launch's files in the agent's home, for its user alone, and its system files as root."""
+    folders = [
+        (home, launch.files, environment.owner_of(context), 0o700),
+        (_system_dir(home), launch.system_files, None, 0o755),
+    ]
+    for folder, files, owner, script_mode in folders:
+        for name, content in files.items():
+            text = _file_text(name, content)
+            mode = script_mode if text.startswith("#!") else script_mode & ~0o111
+            await context.sandbox.write_file(f"{folder}/{name}", text, mode=mode, owner=owner)
+
+
+def _file_text(name: str, content: str | dict[str, Any]) -> str:
+    """A file's content as text. A table becomes TOML or JSON, by the file's suffix."""
+    if isinstance(content, str):
+        return content
+    if name.endswith(".toml"):
+        import tomli_w
+
+        return tomli_w.dumps(content)
+    return json.dumps(content, indent=2, default=str)

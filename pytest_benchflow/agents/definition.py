@@ -2,14 +2,12 @@
 
 import json
 import re
-import shlex
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     TypeAdapter,
@@ -18,16 +16,21 @@ from pydantic import (
     model_validator,
 )
 
-from pytest_benchflow.agents.bundles.recipe import BundleRecipe
+from pytest_benchflow.agents.bundles.recipe import BundleRecipe, Words
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import explain_invalid, parse_toml, read_text
 
-#: A command's words, given as a list or as text that is split as a shell would split it.
-Words = Annotated[
-    tuple[str, ...], BeforeValidator(lambda words: shlex.split(words) if isinstance(words, str) else words)
-]
-#: `{name}`, but not the shell's `${name}`.
-_PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
+#: `{name}`, or `{name=0}` with a number for when it has no value, but not the shell's `${name}`.
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)(?:=([0-9]{1,18}))?\}")
+#: The placeholders that stand for a limit of the model, and that limit.
+_LIMIT_PLACEHOLDERS = {
+    "context_window": "context_window",
+    "foreign_context_window": "context_window",
+    "max_output_tokens": "max_output_tokens",
+    "supports_reasoning": "reasoning",
+    "supports_images": "images",
+    "image_input": "images",
+}
 _OPTION_TYPES: dict[str, Any] = {
     "text": str,
     "count": Annotated[int, Field(gt=0)],
@@ -56,6 +59,8 @@ class LaunchSettings(_DefinitionTable):
     env: dict[str, str] = {}
     #: Files to write in the agent's home. A table is written as JSON or TOML, by its file's suffix.
     files: dict[str, str | dict[str, Any]] = {}
+    #: Files to write in `{system_dir}`, which belongs to root. Some agents trust no other user's settings.
+    system_files: dict[str, str | dict[str, Any]] = {}
     #: ACP session settings, by their ids.
     session: dict[str, str] = {}
 
@@ -67,7 +72,7 @@ class LaunchSettings(_DefinitionTable):
                 raise ValueError(f'{name!r} is not a variable\'s name. Write NAME = "value"')
         return env
 
-    @field_validator("files")
+    @field_validator("files", "system_files")
     @classmethod
     def _check_file_names(cls, files: dict[str, Any]) -> dict[str, Any]:
         for name, content in files.items():
@@ -94,6 +99,7 @@ class LaunchSettings(_DefinitionTable):
             args=(*self.args, *other.args),
             env=self.env | other.env,
             files=_merge(self.files, other.files),
+            system_files=_merge(self.system_files, other.system_files),
             session=self.session | other.session,
         )
 
@@ -133,6 +139,15 @@ class AgentOption(LaunchSettings):
         return self.filled(values) | for_this_value.filled(values)
 
 
+#: The option for each limit of the model. An agent takes it if its definition has that limit's placeholder.
+LIMIT_OPTIONS = {
+    "context_window": AgentOption(type="count", description="The most tokens in one model call"),
+    "max_output_tokens": AgentOption(type="count", description="The most tokens in one reply of the model"),
+    "reasoning": AgentOption(type="boolean", description="Whether the model reasons"),
+    "images": AgentOption(type="boolean", description="Whether the model takes pictures"),
+}
+
+
 class SkillPaths(_DefinitionTable):
     """Where an agent looks for skills. `path` starts at its home, and `skills.deploy` explains the others."""
 
@@ -164,6 +179,11 @@ class AgentDefinition(LaunchSettings):
     #: The program whose subscription login may serve in place of an API key.
     login: Literal["claude", "codex"] | None = None
 
+    #: Launch settings that keep the agent on one model. `--bench-allow=model-fallback` leaves them out.
+    without_fallback: LaunchSettings = LaunchSettings()
+    #: Where a task could give the agent settings, in the workdir or above. The result notes each that exists.
+    task_settings: tuple[str, ...] = ()
+
     #: The ACP mode in which it asks for no permission.
     mode: str | None = None
     #: The MCP transports that it supports, and "tools" if it can limit a server to a list of tools.
@@ -191,6 +211,17 @@ class AgentDefinition(LaunchSettings):
         return self
 
     @property
+    def placeholders(self) -> set[str]:
+        """The names of all the placeholders in the definition."""
+        return {match[1] for match in _PLACEHOLDER.finditer(str(self.model_dump()))}
+
+    @property
+    def limits(self) -> list[str]:
+        """The limits of the model that the agent is told, by the names of their options."""
+        told = {_LIMIT_PLACEHOLDERS.get(name) for name in self.placeholders}
+        return [limit for limit in LIMIT_OPTIONS if limit in told]
+
+    @property
     def pins_version(self) -> bool:
         """Whether a package's name holds `{version}`, so that the user can choose the version."""
         return self.install is not None and any(
@@ -204,6 +235,8 @@ def parse_definition(values: Mapping[str, Any], where: str, folder: Path) -> Age
         definition = AgentDefinition.model_validate(values)
     except ValidationError as error:
         raise ConfigError(f"{where}: {explain_invalid(error)}") from None
+    added = {name: LIMIT_OPTIONS[name] for name in definition.limits if name not in definition.options}
+    definition = definition.model_copy(update={"options": definition.options | added})
     recipe = definition.install
     if recipe is None:
         return definition
@@ -242,15 +275,16 @@ def _fill(value: Any, values: Mapping[str, Any]) -> Any:
         return [item for item in items if item is not None]
     if not isinstance(value, str):
         return value
-    whole = _PLACEHOLDER.fullmatch(value)
-    if whole and whole[1] in values:
-        return values[whole[1]]
 
-    def replacement(placeholder: re.Match[str]) -> str:
-        name = placeholder[1]
-        return _as_text(values[name]) if name in values else placeholder[0]
+    def replacement(placeholder: re.Match[str]) -> Any:
+        name, default = placeholder.groups()
+        if name not in values:
+            return placeholder[0]
+        return int(default) if values[name] is None and default else values[name]
 
-    return _PLACEHOLDER.sub(replacement, value)
+    if whole := _PLACEHOLDER.fullmatch(value):
+        return replacement(whole)
+    return _PLACEHOLDER.sub(lambda placeholder: _as_text(replacement(placeholder)), value)
 
 
 def _as_text(value: Any) -> str:

@@ -106,7 +106,8 @@ def test_the_key_follows_the_name_of_a_lone_file(write):
     assert old.key != new.key
 
 
-async def test_an_npm_agent_runs_on_its_own_node_beside_the_images(roll, make_task, write):
+async def test_an_npm_agent_runs_on_its_own_node_beside_the_images(roll, make_task, write, monkeypatch):
+    monkeypatch.setenv("HOST_ONLY", "leaked")
     scripts = {"install": "exit 1"}
     write(
         "pkg/package.json",
@@ -116,17 +117,23 @@ async def test_an_npm_agent_runs_on_its_own_node_beside_the_images(roll, make_ta
         "pkg/cli.js",
         """#!/usr/bin/env node
         require("fs").writeFileSync("/app/hello.txt", "hello");
-        console.log(parseInt(process.versions.node), `${require("child_process").execSync("node")}`);
+        console.log(parseInt(process.versions.node), `${require("child_process").execSync("node")}`.trim());
+        console.log(require("./finished.json"));
         """,
+    )
+    write(
+        "pkg/finish.js",
+        "require('fs').writeFileSync(`${__dirname}/finished.json`, "
+        "JSON.stringify(process.env.HOST_ONLY ?? process.argv[2]))",
     )
     agent = write(
         "mine.toml",
         'protocol = "script"\ncommand = "{node} {bundle}/node_modules/.bin/mine"\n'
-        '[install]\nnode = 24\nnpm = ["./pkg"]\n',
+        '[install]\nnode = 24\nnpm = ["./pkg"]\nafter_npm = "node_modules/mine/finish.js finished"\n',
     )
     old_node = "RUN cd /usr/local/bin && printf '#!/bin/sh\\necho v12' > node && chmod +x node"
     result = await roll(make_task(toml=OFFLINE, dockerfile=old_node), agent, sandbox_user="worker")
-    assert (*ended(result), texts(result, "message")) == ("passed", None, ["24 v12"])
+    assert (*ended(result), texts(result, "message")) == ("passed", None, ["24 v12\nfinished"])
 
 
 async def test_on_musl_an_agent_that_needs_glibc_is_refused_before_it_starts(roll, make_task):

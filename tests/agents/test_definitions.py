@@ -95,6 +95,8 @@ def test_a_bad_name_says_what_to_give(spec, words):
         ('command = "a"\nfiles.x.y = 1', "must end in .json or .toml"),
         ('command = "a"\ninstall.pypi = ["a=={version}"]', "Add `version`"),
         ('command = "{python} a"', "uses {python}"),
+        ('command = "a"\ninstall.after_npm = "a.js"', "Add `npm`"),
+        ('command = "a"\nsystem_files."/etc/x" = ""', "Give a relative path"),
         ('command = "a"\nenv."A=B" = ""', "not a variable's name"),
         ('command = "a"\n' + "x." * 100 + "y = 1", "nests deeper"),
         ("x = " + "[" * 5000, "nests deeper"),
@@ -122,8 +124,8 @@ def test_each_catalog_agent_is_pinned_and_all_its_placeholders_are_known(agent, 
         agent.bundle("x86_64").key,
         agent.bundle("aarch64", "1.2.3").key,
     )
-    names = "home workdir npm_arch url token model foreign_model effort bundle python node value version arch"
-    assert set(re.findall(r"(?<!\$)\{(\w+)\}", definition.model_dump_json())) <= set(names.split())
+    documented = re.findall(r"`\{(\w+)\}`", (ROOT / "docs/own-agents.md").read_text())
+    assert definition.placeholders <= set(documented)
 
 
 @pytest.mark.parametrize(
@@ -138,6 +140,8 @@ def test_each_catalog_agent_is_pinned_and_all_its_placeholders_are_known(agent, 
         ("codex", {"agent_options": {"max_turns": 3}}, "takes no --bench-agent-option max_turns.*web_search"),
         ("codex", {"toml": SERVER}, "'db' needs `sse`, which the agent codex"),
         ("pi", {"toml": SERVER}, "the agent pi cannot use"),
+        ("pi", {"agent_options": {"context_window": "32k"}}, "a number from 1"),
+        ("gemini", {"agent_options": {"images": True}}, "takes no --bench-agent-option images"),
         ("opencode", {"effort": "low"}, "takes no --bench-effort"),
         ("vibe", {"model": None}, "Pass --model"),
         ("acp:a", {"agent_version": "1"}, "has no version"),
@@ -239,6 +243,12 @@ def test_a_users_text_stays_text(text):
     )
     assert launch.args == [f"--say={text}"]
     assert tomllib.loads(tomli_w.dumps(launch.files["a.toml"])) == {"say": text}
+
+
+def test_a_placeholder_without_a_value_takes_its_number():
+    launch = LaunchSettings(args=["-n{a=8}", "{b=8}", "{c=8}", "${a=8}"], files={"a.json": {"n": "{a=0}"}})
+    launch = launch.filled({"a": None, "b": 3})
+    assert (launch.args, launch.files) == (["-n8", "3", "{c=8}", "${a=8}"], {"a.json": {"n": 0}})
 
 
 KEYS = st.sampled_from(

@@ -9,6 +9,7 @@ import shutil
 import stat
 import sys
 import sysconfig
+import tempfile
 from codecs import BOM_UTF8
 from dataclasses import dataclass
 from functools import cached_property
@@ -54,7 +55,10 @@ class Bundle:
         if self.recipe.files:
             local_paths.append(self.recipe.files)
         content = [_digest(path) for path in local_paths]
-        recipe = self.recipe.model_dump(exclude={"files"})
+        # A recipe that has no `after_npm` keeps the key under which earlier releases cached it.
+        recipe = self.recipe.model_dump(
+            exclude={"files"} if self.recipe.after_npm else {"files", "after_npm"}
+        )
         digest = short_hash(json.dumps([_LAYOUT_VERSION, recipe, content]))
         return f"{slug(self.name)}-{slug(self.version or '0')}-{self.arch}-{self.recipe.libc}-{digest}"
 
@@ -160,6 +164,11 @@ class Bundle:
             *self._fill_package_names(self.recipe.npm, _NPM_ARCH[self.arch]),
             cwd=draft,
         )
+        if self.recipe.after_npm:
+            # The script gets none of the user's variables, which hold keys and the place of their settings.
+            with tempfile.TemporaryDirectory() as home:
+                env = {"HOME": home, "TMPDIR": home, "PATH": f"{runtime}/bin{os.pathsep}{os.defpath}"}
+                await tools.run(npm[0], *self.recipe.after_npm, cwd=draft, env=env, inherit_env=False)
 
     async def _compile_bytecode(self, draft: Path, tools: "InstallerRunner") -> None:
         """Compile the bundle's Python files now.

@@ -100,13 +100,18 @@ class InstallerRunner:
         self._log = log
 
     async def run(
-        self, *argv: str | Path, cwd: Path, env: Mapping[str, str] | None = None, stdin: str = ""
+        self,
+        *argv: str | Path,
+        cwd: Path,
+        env: Mapping[str, str] | None = None,
+        stdin: str = "",
+        inherit_env: bool = True,
     ) -> None:
         """Run a command to its end. Raises `AgentInstallError`, with the end of its output, if it fails."""
         process = await asyncio.create_subprocess_exec(
             *argv,
             cwd=cwd,
-            env={**self.env, **(env or {})},
+            env={**(self.env if inherit_env else {}), **(env or {})},
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,

@@ -1,9 +1,15 @@
 """What goes into a bundle: the `[install]` table of an agent's definition."""
 
+import shlex
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+
+#: A command's words, given as a list or as text that is split as a shell would split it.
+Words = Annotated[
+    tuple[str, ...], BeforeValidator(lambda words: shlex.split(words) if isinstance(words, str) else words)
+]
 
 
 class BundleRecipe(BaseModel):
@@ -17,6 +23,9 @@ class BundleRecipe(BaseModel):
     #: Without `python`, only these wheels are unpacked, for the programs that they carry.
     pypi: tuple[str, ...] = ()
     npm: tuple[str, ...] = ()
+    #: A script and its arguments, which Node runs on the host, in the bundle's folder, after npm. It is for
+    #: a package that finishes its install at its first launch, when the bundle would be read-only.
+    after_npm: Words = ()
     #: The version of the private runtime. A bundle has one at most.
     python: str | None = None
     node: str | None = None
@@ -31,4 +40,6 @@ class BundleRecipe(BaseModel):
             raise ValueError("a bundle holds one runtime. Keep `python` or `node`")
         if (self.python or self.node) and self.libc == "any":
             raise ValueError("the private runtimes need glibc. Remove `libc`")
+        if self.after_npm and not self.npm:
+            raise ValueError("`after_npm` runs a script of an npm package. Add `npm`, or remove it")
         return self

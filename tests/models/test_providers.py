@@ -323,10 +323,13 @@ item="$(dirname "$0")/$account@$service"
 
 def test_claudes_saved_login_is_read_from_the_keychain(env, monkeypatch, tmp_path):
     def login(token, expires=2**45):
-        return json.dumps({"claudeAiOauth": {"accessToken": token, "expiresAt": expires}})
+        saved = {"accessToken": token, "expiresAt": expires, "subscriptionType": "max"}
+        return json.dumps({"claudeAiOauth": saved})
 
     def token():
-        return resolve(None, login="claude", allow=["saved-login"]).apis["anthropic"].credential.secret
+        credential = resolve(None, login="claude", allow=["saved-login"]).apis["anthropic"].credential
+        assert (credential.subscription, credential.plan) == (True, "max")
+        return credential.secret
 
     (tmp_path / "security").write_text(SECURITY)
     (tmp_path / "security").chmod(0o755)

@@ -52,6 +52,10 @@ class Credential:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     secret: str = field(default="", repr=False)
     signer: Signer | None = field(default=None, repr=False)
+    #: It is a subscription's token, and no API key.
+    subscription: bool = False
+    #: The subscription's plan, such as `max`, where a saved login names it.
+    plan: str | None = None
 
     async def authorise(self, url: str, body: bytes) -> Mapping[str, str]:
         """The headers that authorise one request."""
@@ -95,11 +99,13 @@ def find_login(login: Login, env: Mapping[str, str], allow_saved: bool) -> Crede
     source = LOGIN_TOKENS[login]
     token = env.get(source, "").strip()
     account = env.get("CODEX_ACCOUNT_ID")
-    expires = None
+    expires = plan = None
     if not token and allow_saved:
         source, saved = _saved_login(login, env)
         token = str(saved.get("accessToken") or saved.get("access_token") or "")
         account = saved.get("account_id")
+        if isinstance(saved.get("subscriptionType"), str):
+            plan = saved["subscriptionType"]
         if isinstance(saved.get("expiresAt"), int | float):
             expires = saved["expiresAt"] / 1000  # It is in milliseconds.
     if not token:
@@ -115,7 +121,7 @@ def find_login(login: Login, env: Mapping[str, str], allow_saved: bool) -> Crede
         account = account or claims.get("https://api.openai.com/auth", {}).get("chatgpt_account_id")
         if account:
             headers["chatgpt-account-id"] = account
-    return Credential(source, headers, token)
+    return Credential(source, headers, token, subscription=True, plan=plan)
 
 
 def cloud_login(cloud: Cloud, env: Mapping[str, str], keys: Sequence[str], url: str) -> Credential:

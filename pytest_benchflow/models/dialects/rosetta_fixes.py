@@ -6,10 +6,13 @@ schemas and the results of its calls without ids, and leaks notes of its own int
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from pytest_benchflow.core.names import slug
+from pytest_benchflow.models.dialects import message_edits
+from pytest_benchflow.models.dialects.chat_reasoning import PLACEHOLDER_SIGNATURE, reasoning_fields
+from pytest_benchflow.models.dialects.reply_reader import chat_message, gemini_parts
 from pytest_benchflow.models.dialects.wire import TOOL_SEARCH, Dialect, Json, ModelRequest, objects
 
 #: A tool that takes free text is offered as a function with this one argument.
@@ -17,12 +20,16 @@ FREE_TEXT_ARGUMENT = "input"
 #: The key that keeps a tool call's id where we replaced it, since other dialects would refuse it. It is put
 #: back later, because models such as Kimi read meaning into their ids.
 ORIGINAL_ID_KEY = "given_id"
-#: What Gemini accepts in place of the signature of a call that it did not make.
-_PLACEHOLDER_SIGNATURE = "skip_thought_signature_validator"
 _SCHEMA_KEYS = ("input_schema", "parametersJsonSchema", "parameters_json_schema", "parameters")
 #: The types of the library's message parts, and of Responses' input items, that every dialect can express.
 _PORTABLE_PARTS = ("text", "image", "file", "audio", "tool_call", "tool_result")
 _PORTABLE_ITEMS = ("message", "function_call", "function_call_output")
+#: The keys of the Gemini parts that the library can read. It warns, on the user's terminal, of any other.
+_GEMINI_CONTENT_KEYS = (
+    *("text", "inlineData", "functionCall", "functionResponse"),
+    *("inline_data", "function_call", "function_response"),
+)
+_LEFT_OUT = "[A {} was left out here, because this model's API cannot take it.]"
 
 
 class _ChatReasoning(NamedTuple):
@@ -31,6 +38,8 @@ class _ChatReasoning(NamedTuple):
     message_fields: Json
     extra_content: Any
     original_id: Any
+    #: Mistral's reasoning, which is a part of the message's content.
+    thinking_parts: list[Json]
 
 
 # Tools
@@ -45,10 +54,15 @@ def flat_name(tool: Json) -> str:
     return str(name)
 
 
-def caller_functions(request: ModelRequest) -> list[Json]:
+def offered_tools(request: ModelRequest) -> list[Json]:
+    """The request's tools, with those that its conversation defines on the way."""
+    return request.tools + message_edits.tools_defined_in(objects(request.body.get("messages")))
+
+
+def caller_functions(tools: list[Json]) -> list[Json]:
     """The tools that the caller runs itself, as functions in the library's form."""
     functions = {}
-    for tool in request.tools:
+    for tool in tools:
         if is_run_by_caller(tool):
             name = flat_name(tool)
             functions[name] = {
@@ -99,19 +113,60 @@ def _standard_schema(schema: Any) -> Any:
 # Before the library reads the caller's request
 
 
-def prepare_for_library(request: ModelRequest) -> Json:
-    """A copy of the caller's body without its tools, in which every call is a function call with an id."""
-    body = copy.deepcopy({key: value for key, value in request.body.items() if key != "tools"})
-    body["model"] = request.model
-    if request.dialect == "responses":
-        if body.get("previous_response_id") or body.get("conversation"):
-            raise ValueError("it refers to a conversation that only OpenAI's servers hold")
-        items = body["input"]
-        if isinstance(items, str):
-            items = [{"role": "user", "content": items}]
-        body["input"] = [item for item in map(_as_function_item, items) if item["type"] in _PORTABLE_ITEMS]
-    _pair_gemini_calls(body)
-    return body
+def conversation_of(request: ModelRequest) -> list[Json]:
+    """The messages of a request. Raises `ValueError` if it does not hold them all."""
+    if request.body.get("previous_response_id") or request.body.get("conversation"):
+        raise ValueError("it refers to a conversation that only OpenAI's servers hold")
+    key = message_edits.MESSAGES_KEY[request.dialect]
+    messages = request.body.get(key)
+    if isinstance(messages, str):
+        return [{"role": "user", "content": messages}]
+    if not isinstance(messages, list):
+        raise ValueError(f"its {key} is not a list")
+    return messages
+
+
+def prepare_for_library(dialect: Dialect, turn: list[Json], position: int) -> list[Json]:
+    """A copy of the messages at `position` with only such roles, parts and calls as the library can read."""
+    turn = copy.deepcopy(turn)
+    leading = 0 if position else message_edits.count_leading_system(turn)
+    turn[leading:] = [message_edits.system_as_user(message, dialect) for message in turn[leading:]]
+    if dialect == "responses":
+        return [item for item in map(_as_function_item, turn) if item["type"] in _PORTABLE_ITEMS]
+    if dialect == "anthropic":
+        for message in turn:
+            _write_out_anthropic_parts(message)
+    elif dialect == "gemini":
+        for content in turn:
+            content["parts"] = list(filter(None, map(_readable_gemini_part, objects(content.get("parts")))))
+        _pair_gemini_calls(turn, position)
+    return turn
+
+
+def _write_out_anthropic_parts(holder: Json) -> None:
+    """Make text of the parts of a message or a result that hold words in a form of Anthropic's own."""
+    for part in objects(holder.get("content")):
+        source = part.get("source")
+        text = message_edits.tool_change_text(part)
+        if part.get("type") == "tool_result":
+            _write_out_anthropic_parts(part)
+        elif part.get("type") == "search_result":
+            texts = [each.get("text", "") for each in objects(part.get("content"))]
+            text = "\n".join([f"{part.get('title')} ({source})", *texts])
+        elif part.get("type") == "document" and isinstance(source, dict) and source.get("type") == "text":
+            text = source.get("data")
+        if text:
+            part.clear()
+            part |= {"type": "text", "text": text}
+
+
+def _readable_gemini_part(part: Json) -> Json | None:
+    if any(part.get(key) for key in _GEMINI_CONTENT_KEYS):
+        return part
+    if "fileData" in part or "file_data" in part:
+        return {"text": _LEFT_OUT.format("file")}
+    code = part.get("executableCode") or part.get("codeExecutionResult")
+    return {"text": json.dumps(code)} if code else None
 
 
 def _as_function_item(item: Json) -> Json:
@@ -132,13 +187,13 @@ def _as_function_item(item: Json) -> Json:
     return item | {"type": kind.replace("custom_tool_call", "function_call")}
 
 
-def _pair_gemini_calls(body: Json) -> None:
+def _pair_gemini_calls(contents: list[Json], position: int) -> None:
     """Give each Gemini call an id, and each result the id of its call, found by id or else by name."""
-    parts = [part for content in objects(body.get("contents")) for part in objects(content.get("parts"))]
+    parts = [part for content in contents for part in content["parts"]]
     unanswered: list[Json] = []
     for number, part in enumerate(parts):
         if call := part.get("functionCall"):
-            call.setdefault("id", f"call_{number}")
+            call.setdefault("id", f"call_{position}_{number}")
             unanswered.append(call)
         elif result := part.get("functionResponse"):
             matches = [call for call in unanswered if call["id"] == result.get("id")]
@@ -155,25 +210,86 @@ def _pair_gemini_calls(body: Json) -> None:
 def portable_messages(messages: list[Json], target: Dialect) -> list[Json]:
     """The library's messages without what belongs to the caller's provider, and with neighbours joined."""
     joined: list[Json] = []
+    for role, part in _portable_parts(messages, target):
+        if not joined or joined[-1]["role"] != role:
+            joined.append({"role": role, "content": []})
+        content = joined[-1]["content"]
+        if part["type"] == "text" and content and content[-1]["type"] == "text":
+            content[-1]["text"] += "\n\n" + part["text"]
+        else:
+            content.append(part)
+    return joined
+
+
+def _portable_parts(messages: list[Json], target: Dialect) -> Iterator[tuple[str, Json]]:
+    """Each part that the target can take, with its role."""
+    call_ids = set()
+    #: Parts of tools' results that only a user's message can hold. It follows the turn's last result.
+    moved: list[Json] = []
     for message in messages:
         for part in objects(message.get("content")):
             if part["type"] not in _PORTABLE_PARTS or (part["type"] == "text" and not part["text"]):
                 continue
-            part = {
-                key: value for key, value in part.items() if key not in ("provider_metadata", "cache_hint")
-            }
-            role = "tool" if part["type"] == "tool_result" else message["role"]
-            if role == "tool" and target == "gemini" and isinstance(part["result"], list):
-                # Inside a result, Gemini would read a picture's bytes as text.
-                part["result"] = "\n".join(each.get("text", "[not text]") for each in objects(part["result"]))
-            if not joined or joined[-1]["role"] != role:
-                joined.append({"role": role, "content": []})
-            content = joined[-1]["content"]
-            if part["type"] == "text" and content and content[-1]["type"] == "text":
-                content[-1]["text"] += "\n\n" + part["text"]
-            else:
-                content.append(part)
-    return joined
+            part = _portable_part(part, target)
+            if part["type"] == "tool_call":
+                call_ids.add(part["tool_call_id"])
+            elif part["type"] == "tool_result" and part["tool_call_id"] not in call_ids:
+                # Its call was cut from the conversation, and every API refuses a result without one.
+                moved.append(_text(f"A tool's result:\n{_result_as_text(part['result'])}"))
+                continue
+            elif part["type"] == "tool_result":
+                moved += _fit_result(part, target)
+                yield "tool", part
+                continue
+            yield from (("user", each) for each in moved)
+            moved = []
+            yield message["role"], part
+    yield from (("user", each) for each in moved)
+
+
+def _portable_part(part: Json, target: Dialect) -> Json:
+    """A copy of a part without its provider's notes, or a sentence in place of one that cannot be sent."""
+    kind = part.get("type")
+    picture_url = str(part.get("image_url"))
+    can_be_sent = {
+        "file": target != "chat" and ("file_data" in part or (target != "gemini" and "file_url" in part)),
+        "audio": target == "gemini" and "audio_data" in part,
+        # The library would download a picture's URL for Gemini, from this machine.
+        "image": "image_data" in part
+        or picture_url.startswith("data:" if target == "gemini" else ("data:", "http")),
+    }
+    if not can_be_sent.get(str(kind), True):
+        return _text(_LEFT_OUT.format("picture" if kind == "image" else "file"))
+    return {key: value for key, value in part.items() if key not in ("provider_metadata", "cache_hint")}
+
+
+def _fit_result(result: Json, target: Dialect) -> list[Json]:
+    """Give a tool's result a form that the target takes, in place. Returns the parts that must follow it."""
+    if not isinstance(result["result"], list):
+        return []
+    parts = []
+    for part in result["result"]:
+        is_known = isinstance(part, dict) and part.get("type") in ("text", "image", "file")
+        parts.append(
+            _portable_part(part, target) if is_known else _text(json.dumps(part, ensure_ascii=False))
+        )
+    if target in ("anthropic", "responses"):
+        result["result"] = parts
+        return []
+    # Chat Completions refuses a picture inside a result, and Gemini would read its bytes as text.
+    result["result"] = _result_as_text(parts)
+    pictures = [part for part in parts if part["type"] != "text"]
+    return [_text(message_edits.PICTURES_HEADING), *pictures] if pictures else []
+
+
+def _result_as_text(result: Any) -> str:
+    if isinstance(result, list):
+        return "\n\n".join(part.get("text", message_edits.PICTURES_FOLLOW) for part in objects(result))
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+
+
+def _text(text: str) -> Json:
+    return {"type": "text", "text": text}
 
 
 # After the library has written the endpoint's request
@@ -200,10 +316,21 @@ def _fix_anthropic(body: Json, reasoning_by_call: Mapping[str, Any]) -> None:
             call.pop("caller", None)
         if calls:
             message["content"][:0] = reasoning_by_call.get(calls[0]["id"], [])
-    # Other dialects' endpoints cache a conversation unasked. Anthropic's caches up to a marked block.
-    for blocks in (objects(body["messages"][-1]["content"]), objects(body.get("system"))):
-        if blocks:
-            blocks[-1]["cache_control"] = {"type": "ephemeral"}
+
+
+def with_cache_marks(body: Json) -> Json:
+    """A copy of an Anthropic body that asks for its system prompt and its conversation to be cached.
+
+    Other dialects' endpoints cache a conversation unasked. Anthropic's caches up to a marked block.
+    """
+
+    def marked(holder: Json, key: str) -> Json:
+        if blocks := objects(holder.get(key)):
+            return holder | {key: [*blocks[:-1], blocks[-1] | {"cache_control": {"type": "ephemeral"}}]}
+        return holder
+
+    messages = body["messages"][:-1] + [marked(last, "content") for last in body["messages"][-1:]]
+    return marked(body, "system") | {"messages": messages}
 
 
 def _fix_chat(body: Json, reasoning_by_call: Mapping[str, Any]) -> None:
@@ -221,6 +348,8 @@ def _fix_chat(body: Json, reasoning_by_call: Mapping[str, Any]) -> None:
                 message.update(reasoning.message_fields)
                 if reasoning.extra_content:
                     call["extra_content"] = reasoning.extra_content
+                if reasoning.thinking_parts and not isinstance(text := message.get("content"), list):
+                    message["content"] = reasoning.thinking_parts + ([_text(text)] if text else [])
 
 
 def _fix_responses(body: Json, reasoning_by_call: Mapping[str, Any]) -> None:
@@ -252,7 +381,7 @@ def _fix_gemini(body: Json, functions: list[Json], reasoning_by_call: Mapping[st
             if signature := reasoning_by_call.get(part["functionCall"].get("id")):
                 part["thoughtSignature"] = signature
             elif index == 0:  # Only a turn's first call must be signed.
-                part["thoughtSignature"] = _PLACEHOLDER_SIGNATURE
+                part["thoughtSignature"] = PLACEHOLDER_SIGNATURE
         for part in content["parts"]:
             # Vertex takes no ids, and Gemini pairs calls with results by their order.
             if call_or_result := part.get("functionCall") or part.get("functionResponse"):
@@ -286,17 +415,12 @@ def reasoning_in(dialect: Dialect, reply: Json) -> dict[str, Any]:
     if dialect == "gemini":
         call_parts = [part for part in gemini_parts(reply) if "functionCall" in part]
         return {part["functionCall"]["id"]: part.get("thoughtSignature") for part in call_parts}
-    message = reply["choices"][0]["message"]
-    fields = {key: value for key, value in message.items() if key.startswith("reasoning") and value}
+    message = chat_message(reply)
+    fields = reasoning_fields(message)
+    thinking = [part for part in objects(message.get("content")) if part.get("type") == "thinking"]
     return {
-        call["id"]: _ChatReasoning(fields, call.get("extra_content"), call.get(ORIGINAL_ID_KEY, call["id"]))
+        call["id"]: _ChatReasoning(
+            fields, call.get("extra_content"), call.get(ORIGINAL_ID_KEY, call["id"]), thinking
+        )
         for call in objects(message.get("tool_calls"))
     }
-
-
-def gemini_parts(reply: Json) -> list[Json]:
-    """The parts of a Gemini reply's first candidate."""
-    candidates = objects(reply.get("candidates"))
-    if not candidates:
-        return []
-    return objects(candidates[0].get("content", {}).get("parts"))

@@ -17,6 +17,8 @@ KEPT_BYTES = 1 << 20
 
 #: The shim describes each process in this many words.
 _WORDS_PER_PROCESS = 8
+#: How it gives each of a process's pipes, sockets and terminals.
+_DESCRIPTOR = re.compile(r"(\d+)=(\S+)")
 #: A listening socket's line in /proc/net/tcp, with its port in hex and its inode.
 _LISTENER = re.compile(rb"^ *\d+: \w+:([0-9A-F]{4}) \S+ 0A(?: +\S+){5} +(\d+)", re.MULTILINE)
 
@@ -32,6 +34,11 @@ class LiveProcess:
         self.id = stream.id
         self._channel = channel
         self._stream = stream
+
+    @property
+    def has_exited(self) -> bool:
+        """Whether the command is known to have ended, or was abandoned."""
+        return self._stream.code is not None
 
     async def write(self, data: bytes) -> None:
         """Send bytes to the command's stdin. They are thrown away if the command has ended."""
@@ -70,6 +77,16 @@ class LiveProcess:
     def abandon(self) -> None:
         """Let the command run on, with its stdin closed and its output thrown away."""
         self._stream.drop()
+
+    def discard_output(self) -> None:
+        """Let the command run on, with its stdin still open and its output thrown away."""
+
+        async def read_to_end() -> None:
+            with suppress(SandboxError):
+                while await self.read():
+                    pass
+
+        self._channel.run(read_to_end())
 
 
 async def confirm_kill(channel: Channel, operation: str, *arguments: str | int) -> None:
@@ -151,7 +168,7 @@ async def list_processes(shim: ConnectedShim) -> list[ProcessInfo]:
     """Return every living process in the sandbox, except the shim and those that work for it."""
     file_operations = {id for id, stream in shim.channel.streams.items() if stream.operation != "spawn"}
     _, words, listeners = await shim.channel.ask("processes")
-    ports = {inode.decode(): int(port, 16) for port, inode in _LISTENER.findall(listeners)}
+    ports = {f"socket:[{inode.decode()}]": int(port, 16) for port, inode in _LISTENER.findall(listeners)}
     try:
         rows = [
             _read_row(words[start : start + _WORDS_PER_PROCESS], ports)
@@ -183,13 +200,15 @@ async def list_processes(shim: ConnectedShim) -> list[ProcessInfo]:
 def _read_row(words: list[str], ports: dict[str, int]) -> tuple[ProcessInfo, bool]:
     """Parse one process, and say whether it is only the shim's supervisor of a command.
 
-    Its `origin` is 0 unless it is the top process of a request to the shim. `ports` is keyed by socket inode.
+    Its `origin` is 0 unless it is the top process of a request to the shim. `ports` is keyed by socket.
     """
     pid, parent, uid, started, packed_origin = map(int, words[:5])
-    name, arguments, sockets = words[5:]
+    name, arguments, descriptors = words[5:]
     # processes.c sends the request's id doubled, plus one for a supervisor.
     origin, supervisor_bit = divmod(packed_origin, 2)
     argv = tuple(arguments.rstrip("\x1f").split("\x1f")) if arguments else ()
-    listening = tuple(sorted({ports[inode] for inode in re.findall(r"\d+", sockets) if inode in ports}))
-    process = ProcessInfo(pid, parent, uid, name.removesuffix("\n"), argv, started, listening, origin)
+    streams = tuple((int(fd), target) for fd, target in _DESCRIPTOR.findall(descriptors))
+    listening = tuple(sorted({ports[target] for _, target in streams if target in ports}))
+    name = name.removesuffix("\n")
+    process = ProcessInfo(pid, parent, uid, name, argv, started, listening, origin, streams)
     return process, supervisor_bit == 1

@@ -76,6 +76,8 @@ class ProcessInfo:
     ports: tuple[int, ...]
     #: The `LiveProcess.id` that it descends from, however it detached. None where that is unknown.
     origin: int | None
+    #: Its pipes, sockets and terminals: each descriptor's number, and a name such as `pipe:[4711]`.
+    streams: tuple[tuple[int, str], ...] = field(default=(), compare=False, repr=False)
 
 
 class Entry(NamedTuple):

@@ -10,7 +10,7 @@ from acp.connection import Connection
 
 from pytest_benchflow.agents import environment
 from pytest_benchflow.agents.drivers.acp_updates import UpdateCollector
-from pytest_benchflow.agents.drivers.base import Driver
+from pytest_benchflow.agents.drivers.base import Driver, looks_like_command
 from pytest_benchflow.agents.drivers.channel import Json
 from pytest_benchflow.core.errors import AgentError, AgentInstallError
 
@@ -30,6 +30,9 @@ _PERMISSIVE_MODES = (
 _ERROR_KINDS = {"refusal": "agent-refusal", "max_tokens": "agent-cap", "max_turn_requests": "agent-cap"}
 #: Error codes that blame the provider: "authentication required", and HTTP statuses, which some agents use.
 _PROVIDER_CODES = (-32000, 401, 403, 429, 500, 502, 503, 529)
+#: Goes before a prompt that looks like a command. ACP cannot mark a prompt as plain text, and agents strip
+#: spaces before they look for a command.
+_PLAIN_TEXT_PREFIX = "Task:\n"
 
 
 class AcpDriver(Driver):
@@ -72,6 +75,8 @@ class AcpDriver(Driver):
     async def _turn(self, text: str) -> None:
         self._cancelled = False
         self._updates.begin()
+        if looks_like_command(text):
+            text = _PLAIN_TEXT_PREFIX + text
         try:
             answer = await self._request(
                 "session/prompt", sessionId=self._session_id, prompt=[{"type": "text", "text": text}]

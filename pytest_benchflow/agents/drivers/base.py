@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Self
 
 from pytest_benchflow.agents.definition import AgentDefinition, LaunchSettings
 from pytest_benchflow.agents.drivers.channel import Json, JsonLineChannel
-from pytest_benchflow.agents.protocol import BUNDLE_ROOT, AgentContext, AgentSetup
+from pytest_benchflow.agents.leftovers import AgentState
+from pytest_benchflow.agents.protocol import AgentContext, AgentSetup
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import AgentError, AgentInstallError, BenchError, ProviderError
 from pytest_benchflow.core.events import Event
@@ -48,8 +49,10 @@ class Driver(ABC):
         self._tool_used_this_turn = False
         #: It has used a tool or finished a turn.
         self._has_worked = False
-        #: It has been prompted, and was neither interrupted nor lost, so what it started is to outlive it.
-        self._may_have_services = False
+        #: Decides what is kept when it is closed. Nothing is, of an agent that was never prompted.
+        self._state: AgentState = "working"
+        #: The processes that it had before its first prompt, such as its MCP servers.
+        self._helpers: set[int] = set()
 
     @classmethod
     def launch(cls, setup: AgentSetup, home: str) -> LaunchSettings:
@@ -74,6 +77,8 @@ class Driver(ABC):
                     f"did not answer in {cls.protocol} within {limit:g} s. Check its command, or raise "
                     "--bench-setup-timeout-multiplier"
                 ) from None
+            running = await context.sandbox.processes()
+            driver._helpers.update(each.pid for each in running if each.origin == process.id)
         except BaseException:
             with suppress(BenchError):
                 await driver.close()
@@ -91,13 +96,13 @@ class Driver(ABC):
     async def prompt(self, text: str) -> str:
         self._answer = ""
         self._tool_used_this_turn = False
-        self._may_have_services = True
+        self._state = "finished"
         turn = asyncio.create_task(self._turn(text))
         try:
             with self._translate_errors():
                 await asyncio.shield(turn)
         except asyncio.CancelledError:
-            self._may_have_services = False
+            self._state = "working"
             await self._stop_turn(turn)
             raise
         worked_through_proxy = self._context.route is not None and self._began_work
@@ -111,30 +116,9 @@ class Driver(ABC):
         return self._answer
 
     async def close(self) -> None:
-        try:
-            if self._may_have_services:
-                self._may_have_services = False
-                await self._detach_services()
-        finally:
-            await self._channel.close()
-
-    async def _detach_services(self) -> None:
-        """Kill only the agent's own programs, so that the services that it started outlive it.
-
-        Between turns an agent has no foreground command, so its other descendants are services. Many agents
-        keep one shell open, under which even `nohup server &` stays a descendant. Killing the agent's own
-        programs first orphans such services, which the later kill of its process tree then misses.
-        """
-        sandbox = self._context.sandbox
-        tree = [process for process in await sandbox.processes() if process.origin == self._channel.id]
-        tree.sort(key=lambda process: (process.started, process.pid))
-        agent_pids = []
-        for process in tree:
-            program = process.argv[0] if process.argv else ""
-            if process is tree[0] or program.startswith(BUNDLE_ROOT):
-                agent_pids.append(process.pid)
-        if len(agent_pids) < len(tree) and self._channel.exit_code is None:
-            await sandbox.kill(agent_pids, descendants=False)
+        stays = await self._channel.end(self._context.sandbox, self._state, self._helpers)
+        if stays and self._context.route:
+            getattr(self._context.route, "revoke", lambda: None)()
 
     @abstractmethod
     async def _handshake(self) -> None:
@@ -148,21 +132,27 @@ class Driver(ABC):
     async def _interrupt(self) -> None:
         """Ask the agent to stop its turn."""
 
+    def _state_after_interrupt(self) -> AgentState:
+        """The agent's state once it has answered an interrupt."""
+        return "interrupted"
+
     async def _stop_turn(self, turn: asyncio.Task[None]) -> None:
         """Interrupt the agent, and wait a short while for its turn to end.
 
-        An agent that ignores the interrupt would go on working past its limit, so it is killed.
+        An agent that ignores the interrupt would go on working past its limit, so it is ended.
         """
         try:
             with suppress(TimeoutError, ConnectionError):
                 async with asyncio.timeout(DRAIN_SEC):
                     await self._interrupt()
                     await asyncio.wait([turn])
-            if not turn.done():
-                await self.close()
+            if turn.done():
+                self._state = self._state_after_interrupt()
         finally:
             turn.cancel()
             await asyncio.gather(turn, return_exceptions=True)
+        if self._state == "working":
+            await self.close()
 
     def _emit(self, type: Any, **fields: Any) -> None:
         """Record an event, unless it is a blank message or thought. The last message is the answer."""
@@ -203,7 +193,7 @@ class Driver(ABC):
         try:
             yield
         except ConnectionError:
-            self._may_have_services = False
+            self._state = "working"
             raise self._channel.sandbox_error or self._fault(self._channel.end_reason) from None
         except _MALFORMED_ERRORS as error:
             raise self._fault(f"sent an answer that is not {self.protocol} ({error!r:.200})") from None
@@ -224,6 +214,14 @@ class Driver(ABC):
         if message is None:
             raise ConnectionError
         return message
+
+
+def looks_like_command(prompt: str) -> bool:
+    """Whether an agent could take a prompt for one of its own commands, such as `/model` or `/login`.
+
+    Gemini CLI also takes `$` for the slash.
+    """
+    return prompt.lstrip().startswith(("/", "$"))
 
 
 def text_of(content: Any) -> str:

@@ -3,9 +3,11 @@
 import json
 import time
 from collections import deque
+from collections.abc import Collection
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from pytest_benchflow.agents.leftovers import AgentState, end_agent
 from pytest_benchflow.agents.protocol import AgentSetup
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import BenchError
@@ -13,7 +15,7 @@ from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.names import slug
 
 if TYPE_CHECKING:
-    from pytest_benchflow.sandbox.live import LiveProcess
+    from pytest_benchflow.sandbox.live import LiveProcess, LiveSandbox
 
 MAX_MESSAGE_BYTES = 128 * 2**20
 _LAST_OUTPUT_BYTES = 1000
@@ -70,13 +72,16 @@ class JsonLineChannel:
                     return message
         return None
 
+    async def end(self, sandbox: "LiveSandbox", state: AgentState, helpers: Collection[int]) -> bool:
+        """End the process as `end_agent` does, and return whether it had to stay for what it left running."""
+        if self._closed:
+            return False
+        self._closed = True
+        with self._logs:
+            return await end_agent(sandbox, self._process, state=state, helpers=helpers)
+
     async def close(self) -> None:
-        """End the process and its foreground commands."""
-        if not self._closed:
-            self._closed = True
-            with self._logs:
-                self._process.abandon()
-                await self._process.kill()
+        """Do nothing. The ACP SDK calls this on its transport, and the driver has called `end` by then."""
 
     def log_output(self, data: bytes) -> None:
         """Write output that is not a message to the agent's log, and keep its end for error messages."""
@@ -87,11 +92,13 @@ class JsonLineChannel:
         """Take in one chunk of the process's output. Returns False once there will be no more."""
         try:
             chunk = await self._process.read()
+            if self._closed:
+                return False
             if chunk is None and self._unfinished_line:
                 chunk = (_STDOUT, b"\n")  # The last line may lack its newline.
             if chunk is None:
                 code = await self._process.wait()
-                self.exit_code = None if self._closed else code
+                self.exit_code = code
                 self.end_reason = f"exited with code {code}"
                 return False
         except BenchError as error:

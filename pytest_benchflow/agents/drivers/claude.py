@@ -1,12 +1,16 @@
 """The driver for Claude Code's own protocol: `claude -p` with streamed JSON in and out."""
 
 import asyncio
+import time
 import uuid
+from contextlib import suppress
 
 from pytest_benchflow.agents import environment
 from pytest_benchflow.agents.definition import LaunchSettings
-from pytest_benchflow.agents.drivers.base import Driver, text_of
+from pytest_benchflow.agents.drivers.base import Driver, looks_like_command, text_of
 from pytest_benchflow.agents.drivers.channel import Json
+from pytest_benchflow.agents.drivers.claude_background import BackgroundWork
+from pytest_benchflow.agents.leftovers import AgentState
 from pytest_benchflow.agents.protocol import AgentSetup
 from pytest_benchflow.core.errors import AgentError, AgentInstallError, SetupError
 
@@ -18,10 +22,10 @@ _ERROR_KINDS = {
     "prompt_too_long": "agent-overflow",
     "blocking_limit": "agent-overflow",
 }
-#: Background work whose end starts another turn. A background shell may be a service, and never end.
-_SUBAGENT_TASK_TYPES = ("local_agent", "local_workflow")
 #: How long to wait after a result for the next turn, where Claude Code does not say that it is idle.
 NEXT_TURN_WAIT_SEC = 5
+#: How often to look at the background work while waiting for it.
+POLL_SEC = 1
 
 
 class ClaudeDriver(Driver):
@@ -37,9 +41,31 @@ class ClaudeDriver(Driver):
             args=(f"--mcp-config={home}/mcp.json",), files={"mcp.json": environment.mcp_json(setup)}
         )
 
+    def stop_waiting(self) -> bool:
+        """End the prompt if Claude Code has ended its turn and only waits for commands. Returns True if so.
+
+        The rollout calls this at a time limit. Such a command may be a daemon that was never meant to end.
+        """
+        background = self._background
+        if not self._answered or self._in_turn or not background.is_awaited or background.has_subagents:
+            return False
+        self._setup.journal.note(
+            f"{self._label} had ended its turn, and at its time limit was still waiting for work in the "
+            f"background: {'; '.join(background.descriptions) or 'a wake-up':.300}."
+        )
+        background.forget()
+        self._wait_is_over = True
+        return True
+
     async def _handshake(self) -> None:
-        self._running_subagents: set[str] = set()
+        self._background = BackgroundWork(self._context.sandbox, self._channel.id, self._helpers)
+        #: The current prompt has had its result.
+        self._answered = False
         self._in_turn = False
+        #: Background work has ended between turns, so another is about to start.
+        self._turn_is_due = False
+        #: The rollout has ended the wait for background work, by `stop_waiting` or an interrupt.
+        self._wait_is_over = False
         #: Such as "idle". It stays None with a release that does not report it.
         self._session_state: str | None = None
         await self._send_control_request("initialize")
@@ -47,8 +73,12 @@ class ClaudeDriver(Driver):
             pass
 
     async def _interrupt(self) -> None:
-        self._running_subagents.clear()
+        self._wait_is_over = True
         await self._send_control_request("interrupt")
+
+    def _state_after_interrupt(self) -> AgentState:
+        """An interrupt kills the foreground command, and leaves what is in the background."""
+        return "working" if self._background.has_subagents else "finished"
 
     async def _send_control_request(self, subtype: str) -> None:
         await self._channel.send(
@@ -56,38 +86,49 @@ class ClaudeDriver(Driver):
         )
 
     async def _turn(self, text: str) -> None:
-        """Send a prompt, and read until it has its result and no subagent will start a further turn."""
+        """Send a prompt, and read until it has its result and no background work will start another turn."""
         prompt_id = str(uuid.uuid4())
-        answered = False
-        await self._channel.send(
-            {"type": "user", "uuid": prompt_id, "message": {"role": "user", "content": text}}
-        )
-        while True:
-            may_be_over = answered and not self._running_subagents and not self._in_turn
-            if may_be_over and self._session_state in (None, "idle"):
-                return
-            try:
-                async with asyncio.timeout(NEXT_TURN_WAIT_SEC if may_be_over else None):
-                    message = await self._receive()
-            except TimeoutError:
-                return
+        self._answered = self._wait_is_over = False
+        prompt: Json = {"type": "user", "uuid": prompt_id, "message": {"role": "user", "content": text}}
+        if looks_like_command(text):
+            prompt["client_composed"] = True  # The model then gets it as it is.
+        await self._channel.send(prompt)
+        while (message := await self._next_in_turn()) is not None:
             if message.get("type") == "result":
                 self._in_turn = False
                 # A background command's end starts a turn of its own, with a result that is not ours.
                 answered_ids = (message.get("user_message_uuid"), *(message.get("user_message_uuids") or ()))
                 if prompt_id in answered_ids or self._session_state is None:
-                    answered = True
+                    self._answered = True
                 self._raise_if_failed(message)
             with self._skip_if_malformed():
                 if message.get("type") == "system":
                     self._on_system(message)
                 elif message.get("type") in ("assistant", "user"):
                     self._on_content(message)
+                elif message.get("wakeup_source"):
+                    self._background.set_wakeup(None)
+
+    async def _next_in_turn(self) -> Json | None:
+        """The next message, or None once Claude Code has nothing more to do for the current prompt."""
+        if not self._answered or self._in_turn:
+            return await self._receive()
+        waiting_since = time.monotonic()
+        while not self._wait_is_over:
+            if not self._background.is_awaited:
+                is_idle = self._session_state in (None, "idle") and not self._turn_is_due
+                if is_idle or time.monotonic() - waiting_since >= NEXT_TURN_WAIT_SEC:
+                    break
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL_SEC):
+                    return await self._receive()
+            await self._background.find_servers()
+        return None
 
     def _on_system(self, message: Json) -> None:
         subtype = message.get("subtype")
         if subtype == "init":
-            self._in_turn = True
+            self._in_turn, self._turn_is_due = True, False
             if not self._began_work:
                 self._check_start(message)
         elif subtype == "session_state_changed":
@@ -96,10 +137,15 @@ class ClaudeDriver(Driver):
             self._emit("notice", text=f"Retrying a model call: {message.get('error')}")
         elif subtype == "compact_boundary":
             self._emit("notice", text="The context was compacted.")
-        elif subtype == "task_started" and message.get("task_type") in _SUBAGENT_TASK_TYPES:
-            self._running_subagents.add(message["task_id"])
+        elif subtype == "model_refusal_fallback":
+            self._emit(
+                "notice", text=str(message.get("content") or "Another model took over after a refusal.")
+            )
+        elif subtype == "task_started":
+            self._background.add_task(message)
         elif subtype == "task_notification":
-            self._running_subagents.discard(message["task_id"])
+            self._background.remove_task(message["task_id"])
+            self._turn_is_due = not self._in_turn
 
     def _check_start(self, init: Json) -> None:
         """Raise if Claude Code would deny its commands, or could not reach an MCP server of the task's."""
@@ -121,6 +167,9 @@ class ClaudeDriver(Driver):
         from_assistant = message["type"] == "assistant"
         # A report of a failed model call, or a subagent's text, is not the agent's answer.
         is_notice = message.get("is_api_error_message") or message.get("parent_tool_use_id")
+        outcome = message.get("tool_use_result")
+        if isinstance(outcome, dict) and "scheduledFor" in outcome:
+            self._background.set_wakeup(outcome.get("clampedDelaySeconds"))
         if not isinstance(content, list):
             return
         for block in content:

@@ -1,6 +1,7 @@
 """The driver for Codex's own protocol: `codex app-server`, which is JSON-RPC without the version field."""
 
 import json
+import re
 from typing import Any
 
 from pytest_benchflow.agents import environment
@@ -8,7 +9,9 @@ from pytest_benchflow.agents.definition import LaunchSettings
 from pytest_benchflow.agents.drivers.base import Driver, text_of
 from pytest_benchflow.agents.drivers.channel import Json
 from pytest_benchflow.agents.protocol import AgentSetup
-from pytest_benchflow.core.errors import AgentError
+from pytest_benchflow.agents.settings import endpoint_for
+from pytest_benchflow.core import consent
+from pytest_benchflow.core.errors import AgentError, AgentInstallError
 
 #: The kind of error for each `codexErrorInfo` with which Codex ends a turn by its own doing.
 _ERROR_KINDS = {
@@ -58,14 +61,37 @@ class CodexDriver(Driver):
         self._thread_id: str | None = None
         self._completed_turn: Json | None = None
         self._open_calls: set[str] = set()
+        #: Why the turn was interrupted, where the provider gave it to another model.
+        self._reroute: str | None = None
         await self._request("initialize", {"clientInfo": {"name": "pytest-benchflow", "version": "1"}})
         await self._channel.send({"method": "initialized"})
-        settings = {
+        settings: Json = {
             "cwd": self._context.sandbox.workdir,
             "approvalPolicy": "never",
             "sandbox": "danger-full-access",
         }
-        self._thread_id = (await self._request("thread/start", settings))["thread"]["id"]
+        if route := self._context.route:
+            # A project's .codex/config.toml wins over our own file, but not over this request.
+            settings["model"] = route.model or await self._default_model()
+        thread = await self._request("thread/start", settings)
+        self._thread_id = thread["thread"]["id"]
+        self._check_start(thread, settings.get("model"))
+
+    async def _default_model(self) -> str | None:
+        """The model that Codex takes where no settings name one."""
+        models = (await self._request("model/list", {}))["data"]
+        return next((model["model"] for model in models if model.get("isDefault")), None)
+
+    def _check_start(self, thread: Json, model: str | None) -> None:
+        """Raise if the image's managed settings have given the thread another provider or model."""
+        ours = self._launch.files.get("config.toml")
+        wanted = {"model": model, "modelProvider": isinstance(ours, dict) and ours.get("model_provider")}
+        for key, value in wanted.items():
+            if value and thread.get(key, value) != value:
+                raise AgentInstallError(
+                    f"{self._label} started with the {key} {thread[key]!r}, and not {value!r}. "
+                    "Remove the setting that chooses it from /etc/codex in the task's image."
+                )
 
     async def _turn(self, text: str) -> None:
         self._completed_turn = None
@@ -74,6 +100,8 @@ class CodexDriver(Driver):
         self._turn_id = (await self._request("turn/start", prompt))["turn"]["id"]
         while self._completed_turn is None:
             await self._handle(await self._receive())
+        if self._reroute:
+            raise AgentError(self._reroute, kind="agent-refusal")
         self._raise_if_failed(self._completed_turn)
 
     async def _interrupt(self) -> None:
@@ -114,6 +142,28 @@ class CodexDriver(Driver):
                 self._on_item(params["item"], on_main_thread=on_main_thread, done=method == "item/completed")
             elif method == "error":
                 self._emit("notice", text=params["error"]["message"])
+            elif method == "model/rerouted":
+                await self._on_reroute(params)
+
+    async def _on_reroute(self, params: Json) -> None:
+        """Note that another model answered, and stop the turn if OpenAI put it in after refusing ours.
+
+        Codex reports any other name that a response gives, such as a dated one or a gateway's own.
+        """
+        asked, answered = params["fromModel"], params["toModel"]
+        if re.fullmatch(rf"{re.escape(asked)}-[\d-]{{8,}}", answered):
+            return
+        what = f"The provider of {self._definition.name} answered with {answered} in place of {asked}"
+        config = self._setup.config
+        endpoint = endpoint_for(self._definition, self._setup.role.model, config)
+        if not (endpoint and endpoint.native) or consent.grants(config.allow, consent.MODEL_FALLBACK):
+            self._setup.journal.note(f"{what}.")
+        elif not self._reroute:
+            self._reroute = (
+                f"{what} ({params.get('reason')}), so the agent was stopped. To let that model finish, "
+                f"pass --bench-allow={consent.MODEL_FALLBACK}."
+            )
+            await self._interrupt()
 
     def _on_item(self, item: Json, *, on_main_thread: bool, done: bool) -> None:
         if item["type"] in _TOOLS:

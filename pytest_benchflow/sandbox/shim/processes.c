@@ -50,8 +50,9 @@ static long status_number(const char *status, const char *key) {
     return 0;
 }
 
-/* Without CAP_SYS_PTRACE, a process's descriptors show only to its own user. */
-static void send_sockets(u32 id, int pid, long uid, long gid) {
+/* A process's pipes, sockets and terminals, each as "FD=TARGET ".
+ * Without CAP_SYS_PTRACE, a process's descriptors show only to its own user. */
+static void send_streams(u32 id, int pid, long uid, long gid) {
     static struct listing files;
     char path[PATH_MAX], target[64];
     for (int as_user = 0, seen = 0; as_user <= (uid || gid) && !seen; as_user++) {
@@ -61,7 +62,10 @@ static void send_sockets(u32 id, int pid, long uid, long gid) {
             long size = sys(readlinkat, files.fd, name, target, sizeof target - 1);
             if (size < 0) continue;
             target[size] = 0, seen++;
-            if (after(target, "socket:[")) send_frame(id, OUTPUT, target + 7, size - 7);
+            if (!after(target, "socket:[") && !after(target, "pipe:[") && !after(target, "/dev/pt")) continue;
+            size = strlen(join(path, name, "=", target));
+            path[size] = ' ';
+            send_frame(id, OUTPUT, path, size + 1);
         }
         sys(close, files.fd);
         if (as_user) sys(setfsuid, 0), sys(setfsgid, 0), sys(prctl, PR_SET_DUMPABLE, 0);
@@ -85,7 +89,7 @@ long list_processes(u32 id) {
         long size = read_proc(process->pid, "cmdline", text, 1024);
         for (long i = 0; i < size; i++) text[i] = text[i] ?: 0x1f;
         send_text(id, text);
-        send_sockets(id, process->pid, uid, gid);
+        send_streams(id, process->pid, uid, gid);
     }
     for (int version = 0; version < 2; version++) {
         long size = read_whole(proc_folder, version ? "self/net/tcp6" : "self/net/tcp", text, sizeof text);

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, Literal
@@ -21,6 +21,8 @@ from pytest_benchflow.core.registry import import_object
 
 if TYPE_CHECKING:
     from pytest_benchflow.agents.drivers.base import Driver
+    from pytest_benchflow.models.providers.credentials import Credential
+    from pytest_benchflow.models.providers.endpoints import Endpoint
 
 #: The driver of each protocol, which is imported only when an agent needs it.
 _DRIVERS = {
@@ -100,10 +102,12 @@ class DefinedAgent:
         definition = self.definition
         home = await environment.make_home(setup, context)
         link = await environment.link_model(context)
-        values = self._placeholder_values(setup, context, home, link) | await self._limit_values(setup)
+        endpoint = endpoint_for(definition, setup.role.model, setup.config)
+        values = self._placeholder_values(setup, context, home, link, endpoint)
+        values |= await self._limit_values(setup, endpoint)
         launch = LaunchSettings(args=definition.command).filled(values) | definition.filled(values)
-        if not consent.grants(setup.config.allow, consent.MODEL_FALLBACK):
-            launch |= definition.without_fallback.filled(values)
+        for conditional in self._conditional_settings(setup, endpoint):
+            launch |= conditional.filled(values)
         for option, value in self._chosen_options(setup):
             launch |= option.launch(value, values)
         driver: type[Driver] | None = None
@@ -131,6 +135,7 @@ class DefinedAgent:
             **environment.role_env(setup),
             **environment.link_env(setup, context, link),
         }
+        env |= environment.blanked_env(setup, context, definition.ignores_env, env)
         await _write_files(context, home, launch)
         await self._note_task_settings(setup, context)
         await require_programs(context, self.name, [*definition.needs, launch.args[0]], env)
@@ -152,6 +157,17 @@ class DefinedAgent:
                         f"The {runtime} of the agent {self.name} does not start in the task's image. "
                         f"It needs all of glibc 2.28 or later: {probe.stderr.strip()}"
                     )
+
+    def _conditional_settings(
+        self, setup: AgentSetup, endpoint: "Endpoint | None"
+    ) -> Iterator[LaunchSettings]:
+        """Those of the definition's tables for particular conditions that apply to this rollout."""
+        if not consent.grants(setup.config.allow, consent.MODEL_FALLBACK):
+            yield self.definition.without_fallback
+        if endpoint and endpoint.native:
+            yield self.definition.at_maker
+        if _subscription(endpoint):
+            yield self.definition.with_subscription
 
     async def _note_task_settings(self, setup: AgentSetup, context: AgentContext) -> None:
         """Note the files in the sandbox from which the agent takes settings beside those that we give it."""
@@ -204,11 +220,16 @@ class DefinedAgent:
         return env
 
     def _placeholder_values(
-        self, setup: AgentSetup, context: AgentContext, home: str, link: environment.ModelLink | None
+        self,
+        setup: AgentSetup,
+        context: AgentContext,
+        home: str,
+        link: environment.ModelLink | None,
+        endpoint: "Endpoint | None",
     ) -> dict[str, Any]:
         """What the definition's placeholders stand for."""
         arch = context.sandbox.image.arch
-        endpoint = endpoint_for(self.definition, setup.role.model, setup.config)
+        subscription = _subscription(endpoint)
         values = {
             "home": home,
             "system_dir": _system_dir(home),
@@ -220,13 +241,14 @@ class DefinedAgent:
             "token": link.token if link else None,
             "model": link.model if link else None,
             "effort": setup.role.reasoning_effort,
+            "subscription_plan": subscription.plan if subscription else None,
             # The model, where its endpoint does not belong to the maker of the agent's dialect.
             "foreign_model": link.model if link and endpoint and not endpoint.native else None,
         }
         bundle = self.bundle(arch)
         return values | (bundle.paths if bundle else {})
 
-    async def _limit_values(self, setup: AgentSetup) -> dict[str, Any]:
+    async def _limit_values(self, setup: AgentSetup, endpoint: "Endpoint | None") -> dict[str, Any]:
         """What the placeholders for the model's limits stand for. Only those that are used are looked up."""
         wanted = self.definition.limits
         if not wanted:
@@ -234,7 +256,6 @@ class DefinedAgent:
         from pytest_benchflow.agents.model_limits import find_limits
         from pytest_benchflow.models.providers.table import ModelLimits
 
-        endpoint = endpoint_for(self.definition, setup.role.model, setup.config)
         is_foreign = endpoint is not None and not endpoint.native
         if not is_foreign and "context_window" not in self.definition.placeholders:
             wanted = [limit for limit in wanted if limit != "context_window"]
@@ -253,6 +274,12 @@ class DefinedAgent:
             "supports_images": found.images,
             "image_input": "image" if found.images else None,
         }
+
+
+def _subscription(endpoint: "Endpoint | None") -> "Credential | None":
+    """The endpoint's credential, if that is a subscription's."""
+    apis = endpoint.apis.values() if endpoint else ()
+    return next((api.credential for api in apis if api.credential.subscription), None)
 
 
 def _is_exact_version(version: str) -> bool:

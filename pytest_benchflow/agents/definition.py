@@ -181,6 +181,12 @@ class AgentDefinition(LaunchSettings):
 
     #: Launch settings that keep the agent on one model. `--bench-allow=model-fallback` leaves them out.
     without_fallback: LaunchSettings = LaunchSettings()
+    #: Launch settings for when the endpoint belongs to the maker of the agent's dialect.
+    at_maker: LaunchSettings = LaunchSettings()
+    #: Launch settings for when a subscription pays for the model.
+    with_subscription: LaunchSettings = LaunchSettings()
+    #: Patterns, in capitals, of the variables that the agent must not inherit from the image or the task.
+    ignores_env: tuple[str, ...] = ()
     #: Where a task could give the agent settings, in the workdir or above. The result notes each that exists.
     task_settings: tuple[str, ...] = ()
 

@@ -245,6 +245,28 @@ def test_a_users_text_stays_text(text):
     assert tomllib.loads(tomli_w.dumps(launch.files["a.toml"])) == {"say": text}
 
 
+@pytest.mark.parametrize(
+    ("variable", "settings", "applied"),
+    [
+        ("ANTHROPIC_API_KEY", {}, "without_fallback at_maker"),
+        ("CLAUDE_CODE_OAUTH_TOKEN", {"allow": ["model-fallback"]}, "at_maker with_subscription"),
+        ("ANTHROPIC_API_KEY", {"base_url": "http://127.0.0.1:9"}, "without_fallback"),
+    ],
+)
+def test_a_table_for_a_condition_applies_only_then(tmp_path, monkeypatch, variable, settings, applied):
+    for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(variable, "fake")
+    tables = {name: {"args": name} for name in ("without_fallback", "at_maker", "with_subscription")}
+    register_agent("mine", command="a", model="default", dialect="anthropic", login="claude", **tables)
+    agent = find_agent("mine")
+    task = load_task(write_task(tmp_path / "task"))
+    config = RolloutConfig(task_path=task.path, **settings)
+    setup = AgentSetup(task, config, Role("agent", "mine"), Journal(tmp_path))
+    found = agent._conditional_settings(setup, agent.preflight(setup).endpoint)
+    assert " ".join(table.args[0] for table in found) == applied
+
+
 def test_a_placeholder_without_a_value_takes_its_number():
     launch = LaunchSettings(args=["-n{a=8}", "{b=8}", "{c=8}", "${a=8}"], files={"a.json": {"n": "{a=0}"}})
     launch = launch.filled({"a": None, "b": 3})

@@ -43,8 +43,10 @@ async def test_pi_is_told_the_limits_and_trusts_no_project(launch):
 
 
 async def test_opencode_has_one_provider_and_a_valid_limit_even_for_an_unknown_model(launch):
-    files = "RUN mkdir /.opencode && echo {} > /app/opencode.json"
-    (config,) = await launch("opencode", "$OPENCODE_CONFIG", dockerfile=files)
+    files = "RUN mkdir /.opencode && echo {} > /app/opencode.json\nENV OPENCODE_CONFIG_CONTENT=theirs"
+    inherited = 'echo "\\"$OPENCODE_CONFIG_CONTENT\\","; '
+    content, config = await launch("opencode", "$OPENCODE_CONFIG", dockerfile=files, before=inherited)
+    assert content == ""
     provider = config["provider"]["proxy"]
     assert provider["models"]["m"]["limit"] == {"context": 0, "output": 0}
     assert provider["models"]["m"]["modalities"]["input"] == ["text"]

@@ -131,6 +131,7 @@ async def test_nothing_is_asked_where_the_user_gave_all_that_the_agent_takes(ser
     ("model", "limits"),
     [
         ("anthropic/claude-sonnet-4-6", (1_000_000, 128_000, True, True)),
+        ("claude-opus-5-6", (1_000_000, 128_000, True, True)),
         ("gpt-4o", (128_000, 16384, False, True)),
         ("gemini/gemini-2.5-pro", (1_048_576, 65536, True, True)),
         ("deepseek/deepseek-chat", (131072, 8192, False, False)),

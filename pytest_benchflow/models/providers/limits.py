@@ -33,6 +33,11 @@ _LITELLM_PREFIXES = {
 }
 #: For a gateway, the entries of the models' makers are used.
 _LITELLM_MAKERS = ("gemini/", "", "deepseek/", "mistral/", "xai/", "moonshot/", "zai/", "minimax/")
+#: Claude Code's default models, which the pinned list lacks, with the limits that its 2.1.358 reports.
+_NEWER_THAN_THE_LIST = dict.fromkeys(
+    ("claude-opus-5-6", "claude-sonnet-5-6"),
+    ModelLimits(context_window=1_000_000, max_output_tokens=128_000, reasoning=True, images=True),
+)
 _CONNECT_SEC = 5
 #: Ollama answers one question only when it has loaded the model.
 _LOAD_SEC = 300
@@ -155,7 +160,7 @@ def _ollama_limits(ask: Ask, model: str) -> ModelLimits:
 @cache
 def _read_litellm_list(file: Path) -> dict[str, ModelLimits]:
     """The limits of each language model in the list. An ability that an entry leaves out is one it lacks."""
-    return {
+    return _NEWER_THAN_THE_LIST | {
         name: _limits(
             window=entry["max_input_tokens"],
             output=entry.get("max_output_tokens"),

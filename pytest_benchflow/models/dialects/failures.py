@@ -1,17 +1,23 @@
 """Why a model call failed: the `Failure` record, and how it is read from what an endpoint sent.
 
-Codes and statuses are used wherever a provider gives them. This is also the one module that reads the wording
-of providers' errors, in `_kind_from_wording` and `first_field_named`, for the cases that have no code.
+The codes, wordings and reasons for ending that tell one failure from another are in `reply_facts.toml`.
 """
 
 import re
-import time
 from collections.abc import Iterable, Mapping
-from email.utils import parsedate_to_datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from pytest_benchflow.models.dialects import reply_facts
+from pytest_benchflow.models.dialects.error_reports import (
+    MAX_MESSAGE_LENGTH as MAX_MESSAGE_LENGTH,
+    find_error,
+    read_error,
+)
+from pytest_benchflow.models.dialects.reply_facts import Ending
+from pytest_benchflow.models.dialects.retry_delays import limit_reset, retry_after as retry_after
+from pytest_benchflow.models.dialects.usage import usage_of
 from pytest_benchflow.models.dialects.wire import Dialect, Json, objects
 
 FailureKind = Literal[
@@ -43,40 +49,15 @@ class Failure(BaseModel):
     busy: bool = Field(False, exclude=True)
 
 
-MAX_MESSAGE_LENGTH = 1000
-
-_CODES_BY_KIND: dict[FailureKind, tuple[str, ...]] = {
-    "overflow": (
-        "context_length_exceeded",
-        "exceed_context_size_error",
-        "request_too_large",
-        "string_above_max_length",
-    ),
-    "refusal": ("content_filter", "content_policy_violation", "invalid_prompt", "cyber_policy"),
-    "quota": ("insufficient_quota", "billing_error", "usage_limit_reached", "usage_not_included"),
-    "auth": ("authentication_error", "invalid_api_key", "permission_error", "API_KEY_INVALID"),
-    "not-found": ("model_not_found",),
-    "rate-limit": ("rate_limit_error", "rate_limit_exceeded", "throttlingException"),
+#: The codes of an error inside a 200 response that stand for the status 400. Any other stands for 500.
+_BAD_REQUEST_CODES = {"invalid_request_error", "BadRequestError", "INVALID_ARGUMENT", "validationException"}
+#: A reply has at least one of its dialect's fields, with a value of this type.
+_REPLY_FIELDS: dict[Dialect, dict[str, type]] = {
+    "anthropic": {"content": list, "stop_reason": str},
+    "chat": {"choices": list},
+    "responses": {"output": list, "incomplete_details": dict},
+    "gemini": {"candidates": list, "promptFeedback": dict, "usageMetadata": dict},
 }
-_KIND_BY_STATUS: dict[int, FailureKind] = {
-    **dict.fromkeys((401, 403, 407), "auth"),
-    **dict.fromkeys((301, 302, 303, 307, 308, 404, 405, 410, 501), "not-found"),
-    **dict.fromkeys((408, 409), "unavailable"),
-    402: "quota",
-    413: "overflow",
-    429: "rate-limit",
-}
-#: The reasons for ending a reply that mean a refusal, in every dialect.
-_REFUSALS = {"refusal", "content_filter", "SAFETY", "PROHIBITED_CONTENT", "BLOCKLIST", "SPII", "RECITATION"}
-
-#: Anthropic, Gemini, Bedrock and vLLM have no code for an overflow.
-_OVERFLOW_WORDING = re.compile(
-    r"(prompt|input) is too long|context (length|window|size|limit)|maximum (model|prompt) length"
-    r"|input token count.*exceeds|exceeded model token limit",
-    re.I,
-)
-#: Anthropic has no code for an empty account.
-_NO_CREDIT_WORDING = "credit balance is too low"
 #: How errors speak of a request's field, where that is not simply by its name.
 _FIELD_WORDING = {
     **dict.fromkeys(
@@ -89,72 +70,42 @@ _FIELD_WORDING = {
 
 
 def reports_error(dialect: Dialect, body: Any) -> bool:
-    """Whether the parsed body of a 200 response is really an error, which `classify` can then read."""
-    if isinstance(body, list):
-        return any(reports_error(dialect, item) for item in objects(body))
-    if not isinstance(body, dict):
-        return False
-    minimax_status = body.get("base_resp")
-    return bool(
-        body.get("error")
-        or "error" in (body.get("object"), body.get("type"))
-        or (isinstance(minimax_status, dict) and minimax_status.get("status_code"))
-        or (dialect == "responses" and body.get("status") == "failed")
-    )
+    """Whether the parsed body of a 200 response is really an error, which `classify` can then read.
+
+    Gateways pass on errors in the shapes of other dialects, so every shape counts in each `dialect`.
+    """
+    return any(map(find_error, [body] if isinstance(body, dict) else objects(body)))
 
 
 def classify(
     status: int | None, body: Any, text: str = "", headers: Mapping[str, str] | None = None
 ) -> Failure:
-    """The failure that an error response reports, going by its code, then its status, then its wording.
+    """The failure that an error response reports, by the first rule in `reply_facts.toml` that it matches.
 
-    `status` is None for an error inside a 200 response, such as a stream. `text` is the raw body, which
-    becomes the message where `body` has nothing.
+    `status` is None for an error inside a 200 response, such as a stream. `body` is any parsed JSON, and
+    `text` is the raw body, which is the message where `body` has nothing. `headers` has lower-case names.
     """
-    body = body if isinstance(body, dict) else None
     headers = headers or {}
-    error: Any = (body or {}).get("error") or body or {}
-    if not isinstance(error, dict):
-        error = {"message": error}
-    full_message = str(error.get("message") or error.get("detail") or body or text)
-    message = " ".join(full_message.split())[:MAX_MESSAGE_LENGTH]
-    reasons = [detail.get("reason") for detail in objects(error.get("details"))]
-    codes = {str(code) for code in (error.get("code"), error.get("type"), *reasons)}
-    if status is None:
-        status = _implied_status(error, codes)
-    kind = _kind_from_codes(codes) or _KIND_BY_STATUS.get(status) or _kind_from_wording(message, status)
-    if kind is None:
-        kind = "unavailable" if status >= 500 else "request"
-    return Failure(
-        kind=kind,
-        message=message or "no message",
-        retry_after_sec=retry_after(headers, body),
-        final=headers.get("x-should-retry") == "false",
-        busy=status == 529 or "overloaded_error" in codes,
+    error = read_error(body, text)
+    status = status or error.status or (400 if error.codes & _BAD_REQUEST_CODES else 500)
+    wait_sec = retry_after(headers, body or text)
+    should_retry = headers.get("x-should-retry")
+
+    failure = Failure(
+        kind="unavailable" if status >= 500 or should_retry == "true" else "request",
+        message=error.message or "no message",
+        retry_after_sec=wait_sec,
+        final=should_retry == "false",
     )
-
-
-def _implied_status(error: Json, codes: set[str]) -> int:
-    code = error.get("code")
-    if isinstance(code, int) and code >= 400:
-        return code
-    return 400 if "invalid_request_error" in codes else 500
-
-
-def _kind_from_codes(codes: set[str]) -> FailureKind | None:
-    for kind, known_codes in _CODES_BY_KIND.items():
-        if codes.intersection(known_codes):
-            return kind
-    return None
-
-
-def _kind_from_wording(message: str, status: int) -> FailureKind | None:
-    """The kind of an error for which its provider has no code, so that only its text can tell."""
-    if status <= 500 and _OVERFLOW_WORDING.search(message):
-        return "overflow"
-    if status < 500 and _NO_CREDIT_WORDING in message:
-        return "quota"
-    return None
+    for rule in reply_facts.error_rules():
+        ends_soon = wait_sec is not None and wait_sec < rule.unless_wait_under_sec
+        if not ends_soon and rule.matches(status, error.codes, error.wording, headers):
+            failure.kind, failure.busy = rule.kind, rule.busy
+            failure.final |= rule.final
+            break
+    if failure.kind == "rate-limit" and wait_sec is None:
+        failure.retry_after_sec = limit_reset(headers)
+    return failure
 
 
 def first_field_named(message: str, fields: Iterable[str]) -> str | None:
@@ -167,46 +118,89 @@ def first_field_named(message: str, fields: Iterable[str]) -> str | None:
 
 
 def failure_in_reply(dialect: Dialect, reply: Json) -> Failure | None:
-    """The refusal or overflow that a complete reply gives as its reason for ending, if any."""
-    if reply.get("stop_reason") == "model_context_window_exceeded":
+    """The failure that a complete reply shows, if any.
+
+    A `refusal` or an `overflow` is the model's answer. A reply that the endpoint aborted is `cut`, and one
+    that cannot be understood is `unavailable`: neither is an answer, and another attempt may bring one.
+    """
+    if find_error(reply):
+        return classify(None, reply)
+    reason, ending = _ending_of(dialect, reply)
+    if ending == "refusal":
+        return Failure(kind="refusal", message=f"The model declined to answer ({reason}).")
+    if ending == "overflow" or (ending == "length" and dialect == "chat" and _had_no_room(reply)):
         return Failure(kind="overflow", message="The reply reached the end of the model's context.")
-    for reason in _stop_reasons(reply)[dialect]:
-        if reason in _REFUSALS:
-            return Failure(kind="refusal", message=f"The model declined to answer ({reason}).")
+    if ending == "aborted":
+        return Failure(kind="cut", message=f"it aborted the reply, giving the reason {reason!r}")
+    if not any(isinstance(reply.get(key), kind) for key, kind in _REPLY_FIELDS[dialect].items()):
+        has = f"it has only {', '.join(reply):.200}" if reply else "it is empty"
+        return Failure(kind="unavailable", message=f"its reply is not in the {dialect} dialect: {has}")
+    if dialect == "chat" and not objects(reply["choices"]):
+        return Failure(kind="unavailable", message="its reply was empty")
+    if ending is None and not _calls_tools(dialect, reply):
+        message = f"its reply ended for the unknown reason {reason!r}, and so may not be whole"
+        return Failure(kind="unavailable", message=message)
     return None
 
 
-def _stop_reasons(reply: Json) -> dict[Dialect, list[Any]]:
-    """The values in a reply that may say that it is a refusal, as each dialect would read them."""
-    chat: list[Any] = []
-    gemini: list[Any] = []
-    if (reply.get("promptFeedback") or {}).get("blockReason"):
-        gemini.append("BLOCKLIST")
-    for choice in objects(reply.get("choices") or reply.get("candidates"))[:1]:
-        refused = (choice.get("message") or {}).get("refusal")
-        chat.append("refusal" if refused else choice.get("finish_reason"))
-        gemini.append(choice.get("finishReason"))
-    responses = [(reply.get("incomplete_details") or {}).get("reason")]
-    for item in objects(reply.get("output")):
-        responses += [part.get("type") for part in objects(item.get("content"))]
-    return {"anthropic": [reply.get("stop_reason")], "chat": chat, "responses": responses, "gemini": gemini}
+def hit_output_limit(dialect: Dialect, reply: Json) -> bool:
+    """Whether a reply ended because it had reached a limit on its length."""
+    return _ending_of(dialect, reply)[1] in ("length", "overflow")
 
 
-def retry_after(headers: Mapping[str, str], body: Json | None) -> float | None:
-    """The seconds that the endpoint asked us to wait: in its Retry-After header or, for Gemini, its body."""
-    text = headers.get("retry-after", _gemini_retry_delay(body)).strip()
-    if re.fullmatch(r"\d+(\.\d+)?", text):
-        return float(text)
-    try:
-        return max(0.0, parsedate_to_datetime(text).timestamp() - time.time())
-    except ValueError:
-        return None
+def _ending_of(dialect: Dialect, reply: Json) -> tuple[str, Ending | None]:
+    """A reply's reason for ending, and what that means. The meaning is None if the reason is unknown."""
+    if dialect == "anthropic":
+        return _look_up(reply.get("stop_reason"))
+    if dialect == "gemini":
+        if blocked := _field(reply, "promptFeedback").get("blockReason"):
+            return f"{blocked!s:.100}", "refusal"
+        return _look_up(_first(reply, "candidates").get("finishReason"))
+    if dialect == "responses":
+        parts = [part for item in objects(reply.get("output")) for part in objects(item.get("content"))]
+        if any(part.get("type") == "refusal" for part in parts):
+            return _look_up("refusal")
+        return _look_up(_field(reply, "incomplete_details").get("reason") or reply.get("status"))
+    choice = _first(reply, "choices")
+    if _field(choice, "message").get("refusal"):
+        return _look_up("refusal")
+    # OpenRouter turns its providers' reasons into a few of its own, and gives the original too.
+    native = _look_up(choice.get("native_finish_reason"))
+    return _look_up(choice.get("finish_reason")) if native[1] in (None, "normal") else native
 
 
-def _gemini_retry_delay(body: Json | None) -> str:
-    error = (body or {}).get("error")
-    if isinstance(error, dict):
-        for detail in objects(error.get("details")):
-            if "retryDelay" in detail:
-                return str(detail["retryDelay"]).rstrip("s")
-    return ""
+def _look_up(value: Any) -> tuple[str, Ending | None]:
+    """A reason as text, and its meaning. Gemini's chat endpoint puts a detail after a colon."""
+    reason = f"{value or ''!s:.100}"
+    return reason, reply_facts.endings().get(reason.partition(":")[0].strip().lower())
+
+
+def _had_no_room(reply: Json) -> bool:
+    """Whether a chat reply stopped before its first token, as Xiaomi's do when the context is full."""
+    message = _field(_first(reply, "choices"), "message")
+    usage = usage_of("chat", reply)
+    said_nothing = not any(value for key, value in message.items() if key != "role")
+    return said_nothing and usage is not None and not usage.output_tokens
+
+
+def _calls_tools(dialect: Dialect, reply: Json) -> bool:
+    if dialect == "anthropic":
+        return any(block.get("type") == "tool_use" for block in objects(reply.get("content")))
+    if dialect == "responses":
+        return any("call_id" in item for item in objects(reply.get("output")))
+    if dialect == "gemini":
+        parts = _field(_first(reply, "candidates"), "content").get("parts")
+        return any("functionCall" in part for part in objects(parts))
+    message = _field(_first(reply, "choices"), "message")
+    return bool(message.get("tool_calls") or message.get("function_call"))
+
+
+def _field(owner: Json, key: str) -> Json:
+    """The object under a key, or an empty one where there is none."""
+    value = owner.get(key)
+    return value if isinstance(value, dict) else {}
+
+
+def _first(owner: Json, key: str) -> Json:
+    """The first object in the list under a key, or an empty one where there is none."""
+    return next(iter(objects(owner.get(key))), {})

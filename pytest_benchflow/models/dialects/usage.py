@@ -1,45 +1,82 @@
 """Reading token counts, token ids and logprobs from a reply."""
 
+from collections import Counter
 from typing import Any
 
 from pytest_benchflow.core.result import Usage
+from pytest_benchflow.models.dialects import reply_facts
 from pytest_benchflow.models.dialects.wire import Dialect, Json, objects
-
-#: For each field of `Usage`, the dotted paths in a dialect's usage whose counts add up to it.
-_COUNT_PATHS: dict[Dialect, dict[str, tuple[str, ...]]] = {
-    "anthropic": {
-        "input_tokens": ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"),
-        "cache_read_tokens": ("cache_read_input_tokens",),
-        "cache_write_tokens": ("cache_creation_input_tokens",),
-        "output_tokens": ("output_tokens",),
-    },
-    "chat": {
-        "input_tokens": ("prompt_tokens",),
-        "cache_read_tokens": ("prompt_tokens_details.cached_tokens",),
-        "cache_write_tokens": ("prompt_tokens_details.cache_write_tokens",),
-        "output_tokens": ("completion_tokens",),
-    },
-    "responses": {
-        "input_tokens": ("input_tokens",),
-        "cache_read_tokens": ("input_tokens_details.cached_tokens",),
-        "cache_write_tokens": ("input_tokens_details.cache_write_tokens",),
-        "output_tokens": ("output_tokens",),
-    },
-    "gemini": {
-        "input_tokens": ("promptTokenCount", "toolUsePromptTokenCount"),
-        "cache_read_tokens": ("cachedContentTokenCount",),
-        "output_tokens": ("candidatesTokenCount", "thoughtsTokenCount"),
-    },
-}
 
 
 def usage_of(dialect: Dialect, reply: Json) -> Usage | None:
-    """The tokens that a reply reports, or None where it reports none."""
-    reported = reply.get("usageMetadata" if dialect == "gemini" else "usage")
-    counts = {
-        name: sum(count_at(reported, path) for path in paths) for name, paths in _COUNT_PATHS[dialect].items()
-    }
-    return Usage(calls=1, **counts) if any(counts.values()) else None
+    """The tokens that a reply reports, or None where it reports none.
+
+    Endpoints differ in whether their input includes cached tokens, and their output reasoning. Here each
+    includes them once.
+    """
+    counts = _reported_counts(dialect, reply)
+    if dialect == "anthropic":
+        _settle_anthropic(counts, reply)
+    elif dialect == "gemini":
+        if counts["input"] + counts["output"] != counts["total"]:
+            counts["output"] += counts["reasoning"]
+    else:
+        _settle_openai(counts)
+    if not counts["input"] and not counts["output"]:
+        return None
+    cache_write = min(counts["cache_write"], counts["input"])
+    return Usage(
+        calls=1,
+        input_tokens=counts["input"],
+        cache_read_tokens=min(counts["cache_read"], counts["input"] - cache_write),
+        cache_write_tokens=cache_write,
+        output_tokens=counts["output"],
+    )
+
+
+def _reported_counts(dialect: Dialect, reply: Json) -> Counter[str]:
+    """Each count as the endpoint gave it, from the first of its known places that has one."""
+    counts: Counter[str] = Counter()
+    for name, places in reply_facts.count_paths(dialect).items():
+        for place in places:
+            if count := sum(count_at(reply, path) for path in place.split(" + ")):
+                counts[name] = count
+                break
+    return counts
+
+
+def _settle_anthropic(counts: Counter[str], reply: Json) -> None:
+    """Add to the input the cached tokens, and to all counts the server's compactions, which are apart."""
+    cached = counts["cache_read"] + counts["cache_write"]
+    if counts["whole_input"] >= max(counts["input"], cached):
+        counts["input"] = counts["whole_input"]
+    else:
+        counts["input"] += cached
+    usage = reply.get("usage")
+    for iteration in objects(usage.get("iterations") if isinstance(usage, dict) else None):
+        if iteration.get("type") == "compaction":
+            extra = _reported_counts("anthropic", {"usage": iteration})
+            extra["input"] += extra["cache_read"] + extra["cache_write"]
+            counts.update(extra)
+
+
+def _settle_openai(counts: Counter[str]) -> None:
+    """Add the cached and reasoning tokens that an endpoint left out of its input and output.
+
+    Its total shows that, and so does a part that is larger than what should include it.
+    """
+    cached = counts["cache_read"] + counts["cache_write"]
+    missing = max(0, counts["total"] - counts["input"] - counts["output"])
+    total_shows_cache = missing != counts["reasoning"] and missing in (cached, cached + counts["reasoning"])
+    if total_shows_cache or max(counts["cache_read"], counts["cache_write"]) > counts["input"]:
+        counts["input"] += cached
+        missing = missing - cached if missing >= cached and missing != counts["reasoning"] else missing
+    if not counts["input"]:  # Then the total says nothing about the output.
+        counts["input"] = missing
+    elif counts["total"]:
+        counts["output"] += missing
+    elif counts["reasoning"] > counts["output"]:
+        counts["output"] += counts["reasoning"]
 
 
 def count_at(value: Any, path: str) -> int:

@@ -1,17 +1,21 @@
 """What real agents and endpoints send that a plain conversion gets wrong."""
 
+import copy
 import json
+import re
 
 import anthropic
 import pytest
 from hypothesis import given, settings, strategies as st
 
 from pytest_benchflow.core.result import Usage
+from pytest_benchflow.models.dialects import translate
 from pytest_benchflow.models.dialects.replies import ModelTurn, ReplyToolCall, build_reply
-from pytest_benchflow.models.dialects.sse import read_events
+from pytest_benchflow.models.dialects.sse import EventReader
 from pytest_benchflow.models.dialects.streams import StreamJoiner, events_of
 from pytest_benchflow.models.dialects.transcript import reply_transcript, request_transcript
 from pytest_benchflow.models.dialects.translate import Translation
+from pytest_benchflow.models.dialects.turn_cache import TurnCache
 from pytest_benchflow.models.dialects.usage import usage_of
 from pytest_benchflow.models.dialects.wire import DIALECTS, ModelRequest, frame
 from pytest_benchflow.models.scripted import ScriptedServer
@@ -199,6 +203,172 @@ def test_claude_codes_late_system_messages_and_pictures_reach_a_chat_server():
     assert "tools" not in sent
 
 
+def test_claude_codes_references_to_tools_become_words_and_tools():
+    added = {"type": "tool_definition", "definition": {"name": "Late", "input_schema": SCHEMA}}
+    found = {"type": "tool_reference", "tool_name": "WebFetch"}
+    messages = [
+        {"role": "user", "content": "hi"},
+        {
+            "role": "assistant",
+            "content": [{"type": "tool_use", "id": "a", "name": "ToolSearch", "input": {}}],
+        },
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [found]}]},
+        {"role": "system", "content": [{"type": "tool_addition", "tool": added}]},
+    ]
+    body = {
+        "messages": messages,
+        "tools": [{"name": "WebFetch", "input_schema": SCHEMA, "defer_loading": True}],
+    }
+    sent = translation("anthropic", "chat", body).request_body()
+    assert [tool["function"]["name"] for tool in sent["tools"]] == ["WebFetch", "Late"]
+    assert sent["messages"][2]["content"] == "The tool WebFetch is ready to be called."
+    assert "The tool Late is ready" in sent["messages"][3]["content"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("target", DIALECTS)
+def test_odd_parts_bring_no_warning_and_no_download(target):
+    parts = [
+        {"text": ""},
+        {"thoughtSignature": "x"},
+        {"fileData": {"fileUri": "gs://a"}},
+        {"new": 1},
+        {"text": "hi"},
+    ]
+    linked = {"type": "url", "url": "http://127.0.0.1:1/a"}
+    blocks = [{"type": "image", "source": linked}, {"type": "document", "source": linked}]
+    bodies = {
+        "gemini": {"contents": [{"role": "user", "parts": parts}]},
+        "anthropic": {"messages": [{"role": "user", "content": blocks}], "output_config": {"effort": "max"}},
+        "chat": {"messages": [{"role": "user", "content": "hi"}], "reasoning_effort": "none", "seed": 1},
+    }
+    sent = {name: json.dumps(translation(name, target, body).request_body()) for name, body in bodies.items()}
+    assert "file was left out" in sent["gemini"]
+    assert ("picture was left out" in sent["anthropic"]) == (target == "gemini")
+
+
+def test_a_picture_in_a_result_reaches_gemini_and_a_result_without_its_call_is_kept():
+    picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+    messages = [
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "cut", "content": "EARLIER"}]},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "Read", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [picture]}]},
+    ]
+    contents = translation("anthropic", "gemini", {"messages": messages}).request_body()["contents"]
+    assert "EARLIER" in contents[0]["parts"][0]["text"]
+    assert contents[-1]["parts"][-1] == {"inlineData": {"mimeType": "image/png", "data": "AAAA"}}
+
+
+def test_magistrals_lists_of_parts_are_streamed_and_given_back():
+    thinking = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm"}]}
+    call = {"index": 0, "id": "a", "function": {"name": "bash", "arguments": "{}"}}
+    events = [
+        piece(content=[thinking]),
+        piece(content=[{"type": "text", "text": "I will"}]),
+        piece(content=" look."),
+    ]
+    messages, reasoning_by_call = [{"role": "user", "content": "hi"}], {}
+    translator = translation(
+        "anthropic", "chat", {"messages": messages}, reasoning_by_call
+    ).stream_translator()
+    endpoints, callers = StreamJoiner("chat"), StreamJoiner("anthropic")
+    for event in [*events, piece("tool_calls", tool_calls=[call])]:
+        endpoints.add(event)
+        for translated in translator.add(event):
+            callers.add(translated)
+    for translated in translator.finish(endpoints.reply)[0]:
+        callers.add(translated)
+    assert callers.reply["content"][0]["text"] == "I will look."
+    messages.append({"role": "assistant", "content": callers.reply["content"]})
+    sent = translation("anthropic", "chat", {"messages": messages}, reasoning_by_call).request_body()
+    assert sent["messages"][1]["content"] == [thinking, {"type": "text", "text": "I will look."}]
+
+
+@pytest.mark.parametrize(
+    ("target", "reply"),
+    [
+        ("chat", completion([{"type": "hologram"}])),
+        ("chat", completion({"type": "hologram"})),
+        ("anthropic", {"content": [{"type": "text", "text": "See"}, {"type": "hologram"}]}),
+        ("responses", {"output": [{"type": "message", "content": [{"type": "hologram"}]}]}),
+        ("responses", {"output": [{"type": "hologram"}]}),
+        ("gemini", {"candidates": [{"content": {"parts": [{"hologram": {}}]}}]}),
+    ],
+)
+def test_content_that_is_not_understood_is_never_a_normal_end(target, reply):
+    with pytest.raises(ValueError, match=f"cannot be translated from {target} into chat: hologram"):
+        translation("chat", target, {}).reply_for_caller(reply)
+    assert translation(target, "chat", {}).reply_as_chat(reply)["choices"]  # An export shows what it can.
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_later_text_goes_in_the_event_that_a_whole_reply_would_have_for_it(dialect):
+    translator = translation(dialect, "chat", {}).stream_translator()
+    first = copy.deepcopy(translator.add(piece(content="one")))
+    (later,) = translator.add(piece(content="two"))
+    expected = json.dumps(first[-1]).replace('"one"', '"two"').replace('"role": "assistant", ', "")
+    assert later == json.loads(expected) | ({"sequence_number": len(first)} if dialect == "responses" else {})
+
+    joiner = StreamJoiner(dialect)
+    last_events, reply = translator.finish(completion("onetwo, and what no event had"))
+    for event in [*first, later, *last_events]:
+        joiner.add(event)
+    assert reply_transcript(dialect, joiner.reply) == reply_transcript(dialect, reply)
+
+
+def conversation(dialect, steps):
+    """A body in `dialect` in which a step is a user's words, a system's, the model's, or that many calls."""
+    messages = [{"role": "user", "content": "hi"}]
+    for number, step in enumerate(steps):
+        if isinstance(step, str):
+            messages.append({"role": step, "content": f"Words {number}"})
+            continue
+        ids = [f"call_{number}_{each}" for each in range(step)]
+        calls = [
+            {"id": each, "type": "function", "function": {"name": "bash", "arguments": "{}"}} for each in ids
+        ]
+        messages.append({"role": "assistant", "content": None, "tool_calls": calls})
+        messages += [{"role": "tool", "tool_call_id": each, "content": f"Result of {each}"} for each in ids]
+    body = {"messages": messages}
+    return body if dialect == "chat" else translation("chat", dialect, body).request_body()
+
+
+@SEEDED
+@given(
+    dialect=st.sampled_from(DIALECTS),
+    target=st.sampled_from(DIALECTS),
+    talks=st.lists(st.lists(st.sampled_from(["user", "system", "assistant", 1, 2]), max_size=5), max_size=2),
+)
+def test_turns_from_the_cache_equal_a_translation_of_the_whole(dialect, target, talks):
+    cache = TurnCache()
+    for length in range(6):
+        for steps in talks:
+            request = ModelRequest(dialect, "generate", "m", False, conversation(dialect, steps[:length]))
+            cached = Translation(request, target, {}, cache).request_body()
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(translate, "end_of_turn", lambda messages, _: (len(messages), False))
+                whole = Translation(request, target).request_body()
+            # Gemini's calls have no ids, and get ones that say where they stood.
+            assert re.sub(r"call_\d+_\d+", "", json.dumps(cached)) == re.sub(
+                r"call_\d+_\d+", "", json.dumps(whole)
+            )
+
+
+def test_old_turns_are_not_translated_again():
+    cache = TurnCache()
+    first, second = (
+        Translation(
+            ModelRequest("responses", "generate", "m", False, conversation("responses", steps)),
+            "chat",
+            {},
+            cache,
+        ).request_body()["messages"]
+        for steps in ([1, 2], [1, 2, 1])
+    )
+    assert len(second) == len(first) + 2
+    assert all(old is new for old, new in zip(first, second, strict=False))
+
+
 async def test_a_call_that_cannot_be_translated_is_our_fault_and_not_the_agents(folder):
     async with proxied(folder, base_url="http://127.0.0.1:1", dialect="chat") as rig:
         await rig.http.post("/v1/responses", json={"input": "hi", "previous_response_id": "resp_1"})
@@ -214,7 +384,7 @@ async def test_a_call_that_cannot_be_translated_is_our_fault_and_not_the_agents(
     size=st.integers(1, 99),
     newline=st.sampled_from([b"\n", b"\r\n"]),
 )
-async def test_a_stream_joins_into_its_reply_wherever_it_is_cut(dialect, text, arguments, size, newline):
+def test_a_stream_joins_into_its_reply_wherever_it_is_cut(dialect, text, arguments, size, newline):
     calls = tuple(ReplyToolCall("tool", each) for each in arguments)
     reply = build_reply(
         dialect,
@@ -222,13 +392,10 @@ async def test_a_stream_joins_into_its_reply_wherever_it_is_cut(dialect, text, a
     )
     data = b"".join(frame(dialect, event) for event in events_of(dialect, reply)).replace(b"\n", newline)
 
-    async def chunks():
-        for start in range(0, len(data), size):
-            yield data[start : start + size]
-
-    joiner = StreamJoiner(dialect)
-    async for _, event in read_events(chunks()):
-        joiner.add(event)
+    joiner, reader = StreamJoiner(dialect), EventReader()
+    for start in range(0, len(data), size):
+        for _, event in reader.read(data[start : start + size]):
+            joiner.add(event)
     assert joiner.complete
     assert reply_transcript(dialect, joiner.reply) == reply_transcript(dialect, reply)
     assert usage_of(dialect, joiner.reply) == usage_of(dialect, reply)

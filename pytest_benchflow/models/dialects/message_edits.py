@@ -173,6 +173,24 @@ def no_empty_messages(request: ModelRequest) -> Json:
     return with_each_message(request, edit)
 
 
+def cache_marks(request: ModelRequest) -> Json:
+    """Mark the first message and the last, up to which Claude then caches, unless the caller marks any."""
+    messages = list(messages_of(request))
+    parts = (part for message in messages for part in (message, *objects(message.get("content"))))
+    if not messages or "cache_control" in request.body or any("cache_control" in part for part in parts):
+        return request.body
+    for index in {0, len(messages) - 1}:
+        content = messages[index].get("content")
+        if (
+            blocks := [text_part("chat", content)]
+            if content and isinstance(content, str)
+            else objects(content)
+        ):
+            blocks[-1] = blocks[-1] | {"cache_control": {"type": "ephemeral"}}
+            messages[index] = messages[index] | {"content": blocks}
+    return with_messages(request, messages)
+
+
 def pictures_after_results(request: ModelRequest) -> Json:
     """Move the pictures in tools' results to a user's message after those results."""
     messages: list[Json] = []

@@ -98,7 +98,7 @@ def turn_of(dialect: Dialect, reply: Json, content: ReplyContent, model: str) ->
     stop: StopReason = "end"
     if failure and failure.kind == "refusal":
         stop = "refusal"
-    elif failure or _hit_output_limit(reply):
+    elif failure or failures.hit_output_limit(dialect, reply):
         stop = "length"
     return ModelTurn(
         model, content.text or None, tuple(content.calls), stop, usage_of(dialect, reply) or Usage()
@@ -169,12 +169,3 @@ def _as_object(arguments: Any) -> Json:
     if arguments is None:
         return {}
     return arguments if isinstance(arguments, dict) else {"raw_arguments": json.dumps(arguments)}
-
-
-def _hit_output_limit(reply: Json) -> bool:
-    choice = next(iter(objects(reply.get("choices") or reply.get("candidates"))), reply)
-    reason = choice.get("finish_reason") or choice.get("finishReason") or choice.get("stop_reason")
-    return (
-        reason in ("length", "model_length", "max_tokens", "MAX_TOKENS")
-        or reply.get("status") == "incomplete"
-    )

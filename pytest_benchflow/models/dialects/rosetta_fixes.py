@@ -13,6 +13,7 @@ from pytest_benchflow.core.names import slug
 from pytest_benchflow.models.dialects import message_edits
 from pytest_benchflow.models.dialects.chat_reasoning import PLACEHOLDER_SIGNATURE, reasoning_fields
 from pytest_benchflow.models.dialects.reply_reader import chat_message, gemini_parts
+from pytest_benchflow.models.dialects.tool_schemas import SCHEMA_KEYS
 from pytest_benchflow.models.dialects.wire import TOOL_SEARCH, Dialect, Json, ModelRequest, objects
 
 #: A tool that takes free text is offered as a function with this one argument.
@@ -20,7 +21,6 @@ FREE_TEXT_ARGUMENT = "input"
 #: The key that keeps a tool call's id where we replaced it, since other dialects would refuse it. It is put
 #: back later, because models such as Kimi read meaning into their ids.
 ORIGINAL_ID_KEY = "given_id"
-_SCHEMA_KEYS = ("input_schema", "parametersJsonSchema", "parameters_json_schema", "parameters")
 #: The types of the library's message parts, and of Responses' input items, that every dialect can express.
 _PORTABLE_PARTS = ("text", "image", "file", "audio", "tool_call", "tool_result")
 _PORTABLE_ITEMS = ("message", "function_call", "function_call_output")
@@ -92,7 +92,7 @@ def _schema_of(tool: Json) -> Any:
         description = f"Text in this grammar:\n{grammar}" if grammar else "The text"
         properties = {FREE_TEXT_ARGUMENT: {"type": "string", "description": description}}
         return {"type": "object", "properties": properties, "required": [FREE_TEXT_ARGUMENT]}
-    return next((tool[key] for key in _SCHEMA_KEYS if tool.get(key)), {})
+    return next((tool[key] for key in SCHEMA_KEYS if tool.get(key)), {})
 
 
 def _standard_schema(schema: Any) -> Any:

@@ -8,12 +8,16 @@ from urllib.parse import quote, urlsplit
 from pytest_benchflow.models.dialects.wire import PATHS, Dialect, Json, ModelRequest
 from pytest_benchflow.models.providers.endpoints import Api
 from pytest_benchflow.models.providers.table import Cloud
+from pytest_benchflow.models.proxy.request_facts import request_facts
 
 SESSION_HEADER = "x-session-id"
 #: The caller's headers that are forwarded. The rest could choose another account, project or method.
 _FORWARDED_HEADERS = re.compile(
-    r"anthropic-(beta|version)|openai-beta|user-agent|originator|version|(session|thread|conversation)[-_]id"
-    r"|x-(app|title|client-request-id|goog-api-client|(stainless|codex|claude|openai)-.*)"
+    r"accept|anthropic-(beta|version|dangerous-direct-browser-access)|openai-(beta|intent)|user-agent"
+    r"|originator|version|http-referer|(session|thread|conversation)[-_]id"
+    r"|x-(app|title|initiator|client-request-id|goog-api-client|(stainless|codex|claude|openai|opencode)-.*)"
+    # These keep a conversation on the server that has it cached.
+    r"|x-(affinity|session-affinity|grok-conv-id)"
 )
 #: Each dialect's name for the sampling settings that it spells differently.
 _SAMPLING_NAMES: dict[Dialect, dict[str, str]] = {
@@ -24,8 +28,6 @@ _SAMPLING_NAMES: dict[Dialect, dict[str, str]] = {
 }
 #: The `anthropic_version` that each cloud requires in the body.
 _CLOUD_VERSIONS = {"google": "vertex-2023-10-16", "aws": "bedrock-2023-05-31"}
-#: Flags of Anthropic's own service, which the clouds refuse.
-_FIRST_PARTY_BETAS = ("claude-code-", "oauth-", "prompt-caching-")
 
 
 def with_settings(request: ModelRequest, sampling: Mapping[str, Any], extra_body: Mapping[str, Any]) -> Json:
@@ -54,14 +56,18 @@ def _camel_case(name: str) -> str:
 
 
 def merged_fields(body: Mapping[str, Any], fields: Mapping[str, Any]) -> Json:
-    """A copy of `body` with `fields` merged in at every depth. A value of None removes its field."""
+    """A copy of `body` with `fields` merged in at every depth. A value of None removes its field.
+
+    Values that this does not change stay the same objects.
+    """
     merged = dict(body)
     for name, value in fields.items():
+        known = merged.get(name)
+        if isinstance(value, dict):
+            value = merged_fields(known if isinstance(known, dict) else {}, value)
         if value is None:
             merged.pop(name, None)
-        elif isinstance(value, dict):
-            merged[name] = merged_fields(merged[name] if isinstance(merged.get(name), dict) else {}, value)
-        else:
+        elif type(value) is not type(known) or value != known:
             merged[name] = value
     return merged
 
@@ -73,6 +79,11 @@ def forwarded_headers(headers: Mapping[str, str]) -> dict[str, str]:
         for name, value in headers.items()
         if _FORWARDED_HEADERS.fullmatch(name) and value.isascii()
     }
+
+
+def beta_flags(headers: Mapping[str, str]) -> list[str]:
+    """The flags in Anthropic's `anthropic-beta` header."""
+    return headers.get("anthropic-beta", "").replace(",", " ").split()
 
 
 def request_url(api: Api, cloud: Cloud | None, request: ModelRequest, beta: bool) -> str:
@@ -116,8 +127,8 @@ def body_for_cloud(cloud: Cloud | None, request: ModelRequest, headers: dict[str
     """
     if request.dialect != "anthropic" or cloud not in _CLOUD_VERSIONS:
         return request.body
-    flags = [flag.strip() for flag in headers.pop("anthropic-beta", "").split(",")]
-    betas = [flag for flag in flags if flag and not flag.startswith(_FIRST_PARTY_BETAS)]
+    betas = request_facts().beta_flags.taken_by(cloud, beta_flags(headers))
+    headers.pop("anthropic-beta", None)
     fields: Json = {"model": None, "anthropic_version": _CLOUD_VERSIONS[cloud]}
     if cloud == "aws":
         fields |= {"stream": None, "anthropic_beta": betas or None}

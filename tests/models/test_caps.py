@@ -16,6 +16,7 @@ from pytest_benchflow.models.proxy.ledger import read_ledger
 from pytest_benchflow.models.scripted import ScriptedServer
 from pytest_benchflow.rewards.rubrics.judge import LLMJudgeRewardFunc
 from tests.support.models import completion, endpoint, proxied
+from tests.support.tasks import write_task
 
 WORKER = """
 import asyncio, pathlib, sys
@@ -181,7 +182,7 @@ async def test_a_model_that_the_agent_picks_is_refused_before_it_is_called(folde
         proxied(folder, model=None, base_url=url, max_cost=1) as rig,
     ):
         assert (await rig.chat(model="claude-opus-5-6")).status_code == 200
-        assert (await rig.chat(model="some-model")).status_code == 400
+        assert (await rig.chat(model="some-model", tools=False)).status_code == 400
         assert "price of some-model is unknown" in str(await rig.proxy.wait_for_halt())
     assert [exchange.body["model"] for exchange in seen] == ["claude-opus-5-6"]
 
@@ -199,3 +200,19 @@ async def test_two_providers_keep_their_own_rates_for_one_name(folder, url, tmp_
         dear = resolve_endpoint("dear/m", dialect="chat", config=RunSettings(providers=table))
         await complete(await rig.proxy.route(dear, "judge", purpose="judge"), "hi")
     assert rig.proxy.judge_usage.cost_usd == pytest.approx(100 * rig.proxy.usage.cost_usd)
+
+
+@pytest.mark.parametrize("caller", ["judge", "user"])
+async def test_an_unpriced_judge_or_user_stops_a_capped_job_before_its_build(lab, tmp_path, caller):
+    rubric = LLMJudgeRewardFunc("Is it good?", "some-model") if caller == "judge" else None
+    task = write_task(tmp_path / "task")
+    if caller == "user":
+        (task / "task.toml").unlink()
+        (task / "instruction.md").unlink()
+        (task / "task.md").write_text("---\nuser:\n  model: some-model\n---\nDo it.\n")
+    with ScriptedServer() as server:
+        settings = {"model": "gpt-5", "base_url": server.url, "job_max_cost": 1, "rubric": rubric}
+        result = await lab.run(task, agent=lab.script("true"), **settings)
+        assert not server.requests
+    assert (result.outcome, result.image) == ("errored", None)
+    assert "price of some-model is unknown" in result.error

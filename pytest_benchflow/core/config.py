@@ -214,7 +214,9 @@ class RunSettings(Conditions):
     agent_spans: bool = False
     providers: Path | None = None
     api_key_env: str | None = None
-    model_retry_sec: float = Field(10.0, ge=0)
+    #: None is ten minutes for an endpoint that has answered in the job, and ten seconds for any other.
+    model_retry_sec: float | None = Field(None, ge=0)
+    model_stall_sec: Positive = 300.0
     max_inflight: Count | None = None
     job_max_cost: Positive | None = None
     job_max_tokens: Count | None = None

@@ -71,7 +71,11 @@ class Journal:
 
     def append(self, name: str | Path, value: Any) -> None:
         """Append a value, redacted, as one line of the JSON Lines file `name`."""
-        self._append_bytes(name, to_json(self.redactor.value(value)))
+        line = to_json(value)
+        # Searching the bytes is far quicker than visiting every value, and few lines hold a secret.
+        if self.redactor.finds_secret_in(line):
+            line = to_json(self.redactor.value(value))
+        self._append_bytes(name, line)
 
     def event(self, event: Event, *, show: bool = True) -> None:
         """Add an event to the trajectory. With `show`, any but a prompt is also shown as live output."""

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 MARK = "[redacted]"
@@ -12,12 +12,21 @@ MIN_SECRET_LENGTH = 8
 _SECRET_NAME = re.compile(
     r"(KEY|TOKEN|PAT|PASS|PWD|AUTH|COOKIE|DSN)(?<!^PWD)(?<!OLDPWD)(_|$)|SECRET|PASSW|CREDENTIAL|PRIVATE", re.I
 )
+_PLACEHOLDER = re.compile(
+    r"[A-Z]?[a-z]{1,15}|[A-Z]{1,16}|(?i:(sk-)?(no|not|dummy|fake|test|local|lm|llama|api|my|your)"
+    r"([-_](api|key|token|needed|required|used|studio|cpp|here))+)"
+)
 _URL_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
 
 
 def is_secret(name: str, value: str) -> bool:
     """Whether an environment variable looks as if it held a credential."""
     return bool(_SECRET_NAME.search(name) or _URL_WITH_PASSWORD.search(value))
+
+
+def is_placeholder(key: str) -> bool:
+    """Whether a key is one of the ordinary words that people give to a server which needs no key."""
+    return _PLACEHOLDER.fullmatch(key.strip()) is not None
 
 
 class Redactor:
@@ -30,9 +39,9 @@ class Redactor:
         """Redact `secret` from now on, without the white space around it, which shells and clients drop."""
         secret = secret.strip()
         if len(secret) >= MIN_SECRET_LENGTH:
-            json_escaped = json.dumps(secret)[1:-1]
+            json_escaped = [json.dumps(secret, ensure_ascii=only_ascii)[1:-1] for only_ascii in (True, False)]
             # Longest first, since one secret may hold another.
-            self._secrets = sorted({*self._secrets, secret, json_escaped}, key=len, reverse=True)
+            self._secrets = sorted({*self._secrets, secret, *json_escaped}, key=len, reverse=True)
 
     def add_env(self, env: Mapping[str, str]) -> None:
         """Add the value of each variable that looks like a credential."""
@@ -40,11 +49,22 @@ class Redactor:
             if is_secret(name, value):
                 self.add(value)
 
-    def text(self, text: str) -> str:
-        """Return text with each secret replaced."""
+    @property
+    def secrets(self) -> list[str]:
+        """Each secret in each of its spellings, the longest first."""
+        return self._secrets
+
+    def text(self, text: str, mark_for: Callable[[str], str] | None = None) -> str:
+        """Return text with each secret replaced: by `[redacted]`, or by what `mark_for` makes of it."""
         for secret in self._secrets:
-            text = text.replace(secret, MARK)
+            if secret in text:
+                text = text.replace(secret, mark_for(secret) if mark_for else MARK)
         return text
+
+    def finds_secret_in(self, encoded_json: bytes) -> bool:
+        """Whether the JSON that `to_json` made of a value holds a secret."""
+        escaped = (json.dumps(secret, ensure_ascii=False)[1:-1] for secret in self._secrets)
+        return any(secret.encode("utf-8", "replace") in encoded_json for secret in escaped)
 
     def data(self, data: bytes) -> bytes:
         """Return bytes with each secret replaced."""
@@ -52,16 +72,16 @@ class Redactor:
             data = data.replace(secret, MARK.encode())
         return data
 
-    def value(self, value: Any) -> Any:
+    def value(self, value: Any, mark_for: Callable[[str], str] | None = None) -> Any:
         """Redact a JSON-like value. Doing so before it is serialised keeps the JSON valid."""
         if not self._secrets:
             return value
         if isinstance(value, str):
-            return self.text(value)
+            return self.text(value, mark_for)
         if isinstance(value, dict):
-            return {self.value(key): self.value(item) for key, item in value.items()}
+            return {self.value(key, mark_for): self.value(item, mark_for) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.value(item) for item in value]
+            return [self.value(item, mark_for) for item in value]
         return value
 
     def split(self, data: bytes) -> tuple[bytes, bytes]:

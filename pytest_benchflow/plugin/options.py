@@ -96,7 +96,10 @@ GROUPS: dict[str, tuple[Option, ...]] = {
         Option("dialect", "API", "What the endpoint speaks: anthropic, chat, responses or gemini."),
         Option("api-key-env", "NAME", "The environment variable that holds the endpoint's key."),
         Option("model-retry-sec", "SECONDS",
-               "How long a model call is tried again while the provider is busy."),
+               "How long a failing model call is tried again: by default 600 once the endpoint has answered "
+               "in the job, and 10 before."),
+        Option("model-stall-sec", "SECONDS",
+               "How long a model's stream may be silent before the call is tried again."),
         Option("effort", "LEVEL", "The reasoning effort."),
         Option("agent-version", "VERSION", "The version of the agent to install."),
         Option("agent-option", "K=V", "A setting of the agent's own.", "values", "agent_options"),

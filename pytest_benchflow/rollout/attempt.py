@@ -251,6 +251,7 @@ class Attempt:
         await self._clean_up()
         if self._proxy:
             self.record(usage=self._proxy.usage, judge_usage=self._proxy.judge_usage)
+            self.record(provider_waits=self._proxy.provider_waits, other_models=self._proxy.other_models)
         if self.result.attempt > 1:
             discarded = await asyncio.to_thread(usage_of_earlier_attempts, self.journal.folder)
             self.record(discarded_usage=discarded)

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from contextlib import suppress
 from typing import Self
 
 from pytest_benchflow.agents.protocol import AgentContext, Conversation
@@ -84,16 +83,29 @@ class TimedConversation:
         )
 
     async def _wait_for_timeout(self) -> BenchError:
-        """Wait until the turn has passed its time limit or its idle limit, and return the error for that."""
+        """Wait until the turn has passed its time limit or its idle limit, and return the error for that.
+
+        Time that the agent spends waiting for its provider counts towards neither.
+        """
         limit_sec = prompt_limit(self._context, self._role, self._agent_context.step)
         idle_sec = self._role.role.idle_timeout_sec
-        with suppress(TimeoutError):
-            async with asyncio.timeout(limit_sec):
-                if idle_sec:
-                    await self._wait_for_silence(idle_sec)
-                    message = f"The agent was silent for {idle_sec:g} s, and was stopped."
-                    return AgentTimeoutError(message, kind="agent-idle")
-                await asyncio.Event().wait()  # Nothing sets it: only the time limit ends this wait.
+        route = self._agent_context.route
+        sleep = route.sleep_besides_waits if route else asyncio.sleep
+        time_limit = asyncio.ensure_future(sleep(limit_sec) if limit_sec else asyncio.Event().wait())
+        limits = [
+            time_limit,
+            *([asyncio.ensure_future(self._wait_for_silence(idle_sec))] if idle_sec else []),
+        ]
+        try:
+            done, _ = await asyncio.wait(limits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for limit in limits:
+                limit.cancel()
+        if time_limit not in done:
+            message = f"The agent was silent for {idle_sec:g} s, and was stopped."
+            return AgentTimeoutError(message, kind="agent-idle")
+        if isinstance(error := time_limit.exception(), BenchError):
+            return error
         return AgentTimeoutError(f"The agent timed out after {limit_sec:g} s, and was stopped.")
 
     async def _wait_for_silence(self, seconds: float) -> None:

@@ -46,6 +46,9 @@ from pytest_benchflow.sandbox.live import LiveSandbox
 
 _ROOT_USERS = (None, "root", "0")
 
+#: Added to a cloud sandbox's lifetime for each step, since waits for a provider stretch the agent's limit.
+PROVIDER_WAIT_MARGIN_SEC = 3600
+
 
 @dataclass(frozen=True)
 class RolloutPlan:
@@ -306,6 +309,7 @@ def _lifetime_sec(
         known = [limit for limit in limits if limit is not None]
         if not known or len(known) < len(limits):
             return None
+        total += PROVIDER_WAIT_MARGIN_SEC * any(role.plan.endpoint for role in prompted)
         total += sum(known) + n_rounds * max(known)
         total += n_gradings * config.scaled("verifier", step.verifier.timeout_sec)
     return total

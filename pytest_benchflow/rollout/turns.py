@@ -17,7 +17,7 @@ from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.conversation import TimedConversation
 from pytest_benchflow.rollout.outbox import Outbox
 from pytest_benchflow.rollout.phase_results import TurnsResult
-from pytest_benchflow.rollout.roles import ResolvedRole, ResolvedScene
+from pytest_benchflow.rollout.roles import ResolvedRole, ResolvedScene, prompt_limit
 from pytest_benchflow.rollout.skills import skill_roots, skills_for
 from pytest_benchflow.rollout.steps import StepContext
 from pytest_benchflow.rollout.users import UserRounds
@@ -63,6 +63,8 @@ class SceneRunner:
                 agent_error = await self._play_in_order(scenes, current, self._rounds if with_user else None)
         except Exception as error:
             return TurnsResult(len(self._sent.prompts), self._exit_code, error=error)
+        if unreached := self._context.proxy.error_if_model_unreached(agent_error):
+            return TurnsResult(len(self._sent.prompts), self._exit_code, error=unreached)
         return TurnsResult(len(self._sent.prompts), self._exit_code, agent_error)
 
     async def _play_in_order(
@@ -155,7 +157,10 @@ class SceneRunner:
         if role.plan.endpoint:
             network = current.step.agent.network or context.task.environment.network
             offline = network.mode != "public" and context.config.agent_options.get("web_search") is not True
-            route = await context.proxy.route(role.plan.endpoint, role.name, offline=offline)
+            limit_sec = prompt_limit(context, role, current.step)
+            route = await context.proxy.route(
+                role.plan.endpoint, role.name, offline=offline, time_limit_sec=limit_sec
+            )
         skills = skills_for(context, scene, role)
         roots = skill_roots(context, scene, role)
         return AgentContext(current.sandbox, current.step, current.user, route, skills, roots)

@@ -10,17 +10,7 @@ from pytest_benchflow.core.errors import AgentError, ProviderError
 from pytest_benchflow.models.dialects.failures import classify, retry_after
 from pytest_benchflow.models.proxy.client import complete
 from pytest_benchflow.models.scripted import ScriptedServer
-from tests.support.models import completion, endpoint, piece, proxied, send_events
-
-
-async def halt_of(rig):
-    """The reason to stop that the proxy has by now, if any."""
-    waiting = asyncio.ensure_future(rig.proxy.wait_for_halt())
-    await asyncio.sleep(0)
-    if waiting.done():
-        return waiting.result()
-    waiting.cancel()
-    return None
+from tests.support.models import CUT, completion, endpoint, halt_of, more_events, piece, proxied, send_events
 
 
 def script(*replies):
@@ -136,25 +126,29 @@ async def test_a_refusal_or_overflow_is_the_agents_own_end(folder, dialect, repl
 @pytest.mark.parametrize("speaks", ["chat", "anthropic"])
 async def test_a_broken_stream_is_a_fault_unless_the_agent_recovers(folder, ending, speaks):
     async def answer(exchange, body):
-        rest = [piece("stop"), "[DONE]"] if len(seen) > 1 else ending
-        await send_events(exchange, [piece(content="Half"), *rest], end=bool(rest))
+        await send_events(exchange, [piece(content="Half")], end=False)
+        await half_seen.wait()
+        await more_events(exchange, [piece("stop"), "[DONE]"] if len(seen) > 1 else ending)
 
+    half_seen = asyncio.Event()
     async with endpoint(answer) as (url, seen), proxied(folder, base_url=url, dialect="chat") as rig:
-        call = rig.chat if speaks == "chat" else rig.messages
-        text = (await call(stream=True)).text
-        assert text.index("Half") < text.index('"error"')
+        text = await rig.streamed(speaks, on={"Half": half_seen.set})
+        assert ('"error"' in text) is (speaks == "anthropic" or bool(ending))
         assert await halt_of(rig) is None
         assert isinstance(rig.proxy.unrecovered_fault("agent"), ProviderError)
-        await call(stream=True)
+        await rig.streamed(speaks)
         assert rig.proxy.unrecovered_fault("agent") is None
 
 
 async def test_streams_that_always_break_halt(folder):
-    with script({"text": "x", "cut": True}) as server:
-        async with proxied(folder, base_url=server.url, model_retry_sec=0) as rig:
-            for _ in range(3):
-                await rig.messages(stream=True)
-            assert "broke off" in str(await halt_of(rig))
+    async def answer(exchange, body):
+        await send_events(exchange, [piece(content="Half")], end=False)
+
+    async with endpoint(answer) as (url, _), proxied(folder, base_url=url, model_retry_sec=0) as rig:
+        for _ in range(3):
+            assert await halt_of(rig) is None
+            assert (await rig.streamed()).endswith(CUT)
+        assert "broke off" in str(await halt_of(rig))
 
 
 @pytest.mark.parametrize(
@@ -169,18 +163,15 @@ async def test_a_200_with_no_reply_in_it_is_a_fault(folder, body):
         assert isinstance(await halt_of(rig), ProviderError)
 
 
-async def test_an_empty_stream_is_a_fault_unless_the_model_spent_tokens_on_it(folder):
-    async def answer(exchange, body):
-        usage = []
-        if len(seen) > 1:
-            usage.append({"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 900}})
-        await send_events(exchange, [piece("length"), *usage, "[DONE]"])
-
-    async with endpoint(answer) as (url, seen), proxied(folder, base_url=url) as rig:
-        await rig.chat(stream=True)
-        assert "empty" in str(rig.proxy.unrecovered_fault("agent"))
-        await rig.chat(stream=True)
-        assert rig.proxy.unrecovered_fault("agent") is None
+@pytest.mark.parametrize("tokens", [0, 900])
+async def test_an_empty_stream_is_a_fault_unless_the_model_spent_tokens_on_it(folder, tokens):
+    usage = {"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": tokens}}
+    async with (
+        endpoint(lambda exchange, _: send_events(exchange, [piece("stop"), usage, "[DONE]"])) as (url, _),
+        proxied(folder, base_url=url) as rig,
+    ):
+        assert (await rig.chat(stream=True)).status_code == (200 if tokens else 502)
+        assert ("empty" in str(rig.proxy.unrecovered_fault("agent"))) is (not tokens)
 
 
 async def test_an_endpoint_that_never_speaks_is_a_fault_and_hanging_up_frees_it(folder):
@@ -207,7 +198,8 @@ async def test_an_endpoint_that_never_speaks_is_a_fault_and_hanging_up_frees_it(
 async def test_a_call_that_is_cancelled_midway_keeps_the_tokens_reported_so_far(folder):
     async def answer(exchange, body):
         start = {"type": "message_start", "message": {"usage": {"input_tokens": 700, "output_tokens": 1}}}
-        await send_events(exchange, [start], end=False)
+        text = {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": "So"}}
+        await send_events(exchange, [start, text], end=False)
         await asyncio.Future()
 
     async with (

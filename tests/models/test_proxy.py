@@ -28,7 +28,8 @@ async def test_the_key_goes_up_and_never_comes_back(folder, monkeypatch):
         if not body.get("stream"):
             error = {"error": {"message": f"Bad {exchange.headers['authorization']}"}}
             return await exchange.reply(400, error, {"x-request-id": CANARY, "set-cookie": "a=b"})
-        event = f"data: {json.dumps(piece('stop', content=CANARY))}\n\n".encode()
+        error = {"error": {"message": f"Bad {CANARY}", "type": "invalid_request_error"}}
+        event = f"data: {json.dumps(error)}\n\n".encode()
         await exchange.start_stream()
         for start in range(0, len(event), 7):
             await exchange.write(event[start : start + 7])
@@ -232,4 +233,4 @@ def test_a_rollout_without_a_model_loads_no_client():
     modules = "pytest_benchflow.models.proxy.model_proxy, pytest_benchflow.models.providers.endpoints"
     code = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert not {httpx2.__name__, "h11", "llm_rosetta", "genai_prices"} & set(loaded.split())
+    assert not {httpx2.__name__, "aiohttp", "h11", "llm_rosetta", "genai_prices"} & set(loaded.split())

@@ -1,5 +1,6 @@
 """A proxy in front of a test's own endpoint, and the makers' clients to call it with."""
 
+import asyncio
 import json
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from pytest_benchflow.models.proxy.model_proxy import ModelProxy, Route
 
 SCHEMA = {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]}
 BASH = {"type": "function", "function": {"name": "bash", "description": "Runs it", "parameters": SCHEMA}}
+#: Ends the text of a stream whose connection was dropped.
+CUT = "<cut>"
 
 
 @dataclass
@@ -50,17 +53,54 @@ class Rig:
         tools = [{"name": "bash", "input_schema": SCHEMA}]
         return await self.http.post("/v1/messages?beta=true", json=body | {"tools": tools} | fields)
 
+    async def streamed(self, dialect="chat", on=None):
+        """The text of a streamed call. `on` has a function to call once each of its keys has come."""
+        path = "/v1/messages" if dialect == "anthropic" else "/v1/chat/completions"
+        tool = {"name": "bash", "input_schema": SCHEMA} if dialect == "anthropic" else BASH
+        body = {"model": self.route.model, "messages": [{"role": "user", "content": "hi"}], "tools": [tool]}
+        text = ""
+        try:
+            async with self.http.stream("POST", path, json=body | {"stream": True}) as reply:
+                async for chunk in reply.aiter_text():
+                    text += chunk
+                    for words, call in (on or {}).items():
+                        if words in text:
+                            call()
+        except httpx2.RemoteProtocolError:
+            text += CUT
+        return text
+
+
+async def halt_of(rig):
+    """The reason to stop that the proxy has by now, if any."""
+    waiting = asyncio.ensure_future(rig.proxy.wait_for_halt())
+    await asyncio.sleep(0)
+    if waiting.done():
+        return waiting.result()
+    waiting.cancel()
+    return None
+
 
 @asynccontextmanager
 async def proxied(
-    folder: Path, *, model="some-model", speaks="chat", login=None, purpose="agent", offline=False, **settings
+    folder: Path,
+    *,
+    model="some-model",
+    speaks="chat",
+    login=None,
+    purpose="agent",
+    offline=False,
+    time_limit_sec=None,
+    **settings,
 ):
     """A rollout's proxy whose folder is `folder`, in the job above it."""
     config, journal = RunSettings(**{"model_retry_sec": 0.3} | settings), Journal(folder)
     proxy = ModelProxy(config, journal, job_dir=folder.parent, key="task__agent__org/model")
     try:
         endpoint = resolve_endpoint(model, dialect=speaks, config=config, login=login, purpose=purpose)
-        route = await proxy.route(endpoint, "agent", purpose=purpose, offline=offline)
+        route = await proxy.route(
+            endpoint, "agent", purpose=purpose, offline=offline, time_limit_sec=time_limit_sec
+        )
         url, headers = f"http://127.0.0.1:{route.port}", {"authorization": f"Bearer {route.token}"}
         async with httpx2.AsyncClient(
             base_url=url, headers=headers, timeout=60, trust_env=False, verify=False
@@ -91,6 +131,10 @@ async def endpoint(answer):
 
 async def send_events(exchange, events, end=True):
     await exchange.start_stream()
+    await more_events(exchange, events, end)
+
+
+async def more_events(exchange, events, end=True):
     for event in events:
         await exchange.write(f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n".encode())
     if end:

@@ -1,31 +1,67 @@
 """Reading server-sent events, the form in which every dialect streams a reply."""
 
 import re
-from collections.abc import AsyncIterator
 
 from pytest_benchflow.models.dialects.wire import Json, parse_object
 
-_BLANK_LINE = re.compile(rb"\r?\n\r?\n")
 #: Stands for the `[DONE]` that ends a chat stream. Compare with `is`.
 DONE: Json = {"type": "[DONE]"}
+#: Stands for data that starts as a JSON object and is none, so that part of the reply is lost.
+UNREADABLE: Json = {"type": "[UNREADABLE]"}
+
+_BLANK_LINE = re.compile(rb"\n\r?\n")
+_DATA_LINE = re.compile(r"\ndata:(.*)")
+#: llama.cpp has sent its errors in a field of this name, in place of `data`.
+_ERROR_LINE = re.compile(r"\nerror:(.*)")
+_NAMED_ERROR = re.compile(r"\nevent: ?error\r?\n")
+_FIRST_FIELD = re.compile(rb"(\xef\xbb\xbf)?\s*(data|event|id|retry|error)?:")
+#: `starts_as_events` needs this many bytes after any white space.
+BYTES_TO_RECOGNISE = len(b"\xef\xbb\xbfevent:")
 
 
-async def read_events(chunks: AsyncIterator[bytes]) -> AsyncIterator[tuple[bytes, Json | None]]:
-    """Yield each server-sent event once it is whole: its bytes, and its data where that is a JSON object."""
-    held = bytearray()
-    async for chunk in chunks:
-        search_from = max(0, len(held) - 3)  # A blank line has up to 4 bytes, and may span two chunks.
+def starts_as_events(body: bytes) -> bool:
+    """Whether a body is a stream of events. Its content type cannot say, since endpoints get that wrong."""
+    return _FIRST_FIELD.match(body) is not None
+
+
+class EventReader:
+    """A splitter of a stream's bytes into events.
+
+    Each event comes as its own bytes and its JSON object. One that has no object, such as a comment that
+    keeps the connection alive, has None.
+    """
+
+    def __init__(self) -> None:
+        self._held = bytearray()
+
+    def read(self, chunk: bytes) -> list[tuple[bytes, Json | None]]:
+        """The events that `chunk` completes. An empty chunk is the stream's end, and completes the last."""
+        held = self._held
+        search_from = max(0, len(held) - 2)  # A blank line may span two chunks.
         held += chunk
-        while end := _BLANK_LINE.search(held, search_from):
-            raw = bytes(held[: end.end()])
-            del held[: len(raw)]
-            search_from = 0
-            yield raw, _event_data(raw)
-    if last := _event_data(bytes(held)):
-        yield bytes(held) + b"\n\n", last
+        ends = [match.end() for match in _BLANK_LINE.finditer(held, search_from)]
+        if held and not chunk:
+            ends.append(len(held))
+        events = []
+        start = 0
+        for end in ends:
+            raw = bytes(held[start:end])
+            events.append((raw, _object_in(raw)))
+            start = end
+        del held[:start]
+        return events
 
 
-def _event_data(raw: bytes) -> Json | None:
-    lines = [line.removeprefix(b"data:") for line in raw.splitlines() if line.startswith(b"data:")]
-    data = b"\n".join(lines).strip()
-    return DONE if data == b"[DONE]" else parse_object(data.decode("utf-8", "replace"))
+def _object_in(raw_event: bytes) -> Json | None:
+    lines = "\n" + raw_event.decode("utf-8", "replace").removeprefix("\ufeff")
+    data = "\n".join(_DATA_LINE.findall(lines)).strip()
+    if "error" in lines:
+        if not data and (error_line := _ERROR_LINE.search(lines)):
+            return {"error": parse_object(error_line[1]) or error_line[1]}
+        if _NAMED_ERROR.search(lines):
+            event = parse_object(data) or {"message": data}
+            return event if "error" in event or "type" in event else {"error": event}
+    if data.startswith("{"):
+        parsed = parse_object(data)
+        return UNREADABLE if parsed is None else parsed
+    return DONE if data == "[DONE]" else None

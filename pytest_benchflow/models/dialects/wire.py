@@ -102,12 +102,17 @@ def _parse_body(data: bytes) -> Json:
     return body
 
 
-def parse_object(data: bytes | str) -> Json | None:
-    """The JSON object in `data`, or None where it holds anything else."""
+def parse_json(data: bytes | str) -> Any:
+    """The JSON value in `data`, or None where it holds none."""
     try:
-        value = json.loads(data)
+        return json.loads(data)
     except (ValueError, RecursionError):
         return None
+
+
+def parse_object(data: bytes | str) -> Json | None:
+    """The JSON object in `data`, or None where it holds anything else."""
+    value = parse_json(data)
     return value if isinstance(value, dict) else None
 
 

@@ -53,6 +53,11 @@ class ModelCall(BaseModel):
         """Whether the model gave a whole reply."""
         return self.error is None and self.response is not None
 
+    def as_line(self) -> Json:
+        """The call as its line in the log. Unlike `model_dump`, it does not copy the long conversation."""
+        bodies = {"request": self.request, "response": self.response}
+        return self.model_dump(exclude=set(bodies)) | bodies
+
 
 class CallAsChat(NamedTuple):
     """A call in the form of OpenAI's Chat Completions. Tool arguments are JSON strings."""

@@ -15,13 +15,18 @@ async def complete(route: Route, prompt: str, *, system: str | None = None, time
     """
     messages = [{"role": "system", "content": system}] if system else []
     body = encode({"model": route.model, "messages": [*messages, {"role": "user", "content": prompt}]})
+    call = asyncio.ensure_future(_post(route, body))
+    timer = asyncio.ensure_future(route.sleep_besides_waits(timeout_sec))
     try:
-        async with asyncio.timeout(timeout_sec):
-            head, _, data = (await _post(route, body)).partition(b"\r\n\r\n")
-    except TimeoutError:
-        raise ProviderError(
-            f"{route.model} gave no answer in {timeout_sec:g} s. Check its endpoint."
-        ) from None
+        done, _ = await asyncio.wait([call, timer], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        call.cancel()
+        timer.cancel()
+        await asyncio.gather(call, timer, return_exceptions=True)
+    if call not in done:
+        raise ProviderError(f"{route.model} gave no answer in {timeout_sec:g} s. Check its endpoint.")
+    try:
+        head, _, data = call.result().partition(b"\r\n\r\n")
     except OSError as cause:
         raise ProviderError(f"The proxy for {route.model} has closed ({cause}).") from None
     reply = parse_object(data) or {}

@@ -16,8 +16,12 @@ from pytest_benchflow.models.dialects.wire import ModelRequest
 
 #: Failures that waiting may cure.
 TRANSIENT = ("rate-limit", "unavailable", "cut")
+#: Failures that are the model's own doing, so that a rollout which ends in one is graded.
+GRADED = ("overflow", "refusal")
+#: Failures of the user's key or account.
+ACCOUNT_REFUSED = ("auth", "quota")
 #: Failures that waiting will not cure.
-_PERMANENT = ("auth", "quota", "not-found")
+_PERMANENT = (*ACCOUNT_REFUSED, "not-found")
 #: Where one failed call proves too little, this many in a row stop the rollout.
 _FAILURES_TO_STOP = 3
 #: For each of the provider's failures, what the endpoint did and what the user can do about it.
@@ -27,7 +31,7 @@ _EXPLANATIONS = {
     "not-found": ("has no such model or path", "Check --model, --bench-base-url and --bench-dialect."),
     "rate-limit": (
         "stayed over its rate limit",
-        "Set --bench-max-inflight, or raise --bench-model-retry-sec.",
+        "Run fewer rollouts at once, or raise --bench-model-retry-sec.",
     ),
     "unavailable": ("gave no answer", "Check that it is up, or raise --bench-model-retry-sec."),
     "cut": ("broke off its answer", "Check the endpoint and the network, then pass --bench-resume."),
@@ -80,6 +84,8 @@ class _RankState:
 
     in_flight: int = 0
     ever_answered: bool = False
+    #: The model has begun a reply, or has refused to. An overflow alone does not reach it.
+    reached_model: bool = False
     # The rest describes the failures since the last answer.
     first_failure_at: float | None = None
     failed_calls: int = 0
@@ -87,77 +93,91 @@ class _RankState:
 
 
 class FaultTracker:
-    """A record of one route's calls, which tells when to stop retrying and which fault is left at the end.
+    """A record of one route's calls, which tells when the rollout must stop and which fault is left.
 
     Whoever serves a call reports its progress through the `on_` methods, which are listed in the order of a
-    call's life. `retry_sec` is how long failures may go on, counted from the first since the last answer.
+    call's life.
     """
 
-    def __init__(self, chosen_model: str | None, retry_sec: float) -> None:
+    def __init__(self, chosen_model: str | None) -> None:
         #: How many calls have had a whole reply.
         self.answer_count = 0
+        #: How many calls have started that were not then known to be side calls.
+        self.main_call_count = 0
         self._chosen_model = chosen_model
-        self._retry_sec = retry_sec
         self._ranks: defaultdict[CallRank, _RankState] = defaultdict(_RankState)
         self._first_sent_at: float | None = None
         #: Some call has had part of a reply, or has ended in a failure.
         self._had_any_outcome = False
         #: The main conversation's last reply called tools, so its agent should call the model again.
         self._agent_is_mid_work = False
-        #: The error of a side call that failed since the last answer to any call.
-        self._side_call_error: BenchError | None = None
+        #: A side call's failure, or a flaw in a reply, since the last answer. Most do an agent no harm.
+        self._minor_error: BenchError | None = None
 
-    def on_call_start(self, request: ModelRequest) -> CallRank:
+    def on_call_start(self, request: ModelRequest, in_main_conversation: bool = False) -> CallRank:
         """Count a call as in flight. Returns its rank, which the other methods take."""
         rank = self.rank(bool(request.tools), request.model)
+        if in_main_conversation:  # It may have moved to another model.
+            rank = max([rank, *self._ranks])
         self._ranks[rank].in_flight += 1
+        self.main_call_count += not self.is_side_call(rank)
         return rank
 
     def on_request_sent(self) -> None:
         """Start the clock by which an endpoint that never sends anything is found out."""
         self._first_sent_at = self._first_sent_at or time.monotonic()
 
-    def on_stream_event(self, rank: CallRank) -> None:
+    def on_reply_begun(self, rank: CallRank) -> None:
         """Forget the last error: a reply has begun, so a timeout from now on is not that error's doing."""
         self._had_any_outcome = True
+        self._ranks[rank].reached_model = True
         self._ranks[rank].last_error = None
 
-    def on_attempt_failed(self, rank: CallRank, error: BenchError) -> float:
-        """Remember a failure that may yet be retried.
-
-        Returns the seconds left for retries, which are negative once the time is over.
-        """
+    def on_attempt_failed(self, rank: CallRank, error: BenchError) -> None:
+        """Remember a failure that may yet be retried."""
         state = self._ranks[rank]
         state.first_failure_at = state.first_failure_at or time.monotonic()
         state.last_error = error
-        return state.first_failure_at + self._retry_sec - time.monotonic()
 
     def on_call_answered(self, rank: CallRank, called_tools: bool = False) -> None:
-        """Count a whole reply, which clears the failures of its rank and that of any side call."""
+        """Count a whole reply, which clears the failures of its rank and those of side calls."""
         self.answer_count += 1
-        self._had_any_outcome = True
-        self._side_call_error = None
+        self.on_reply_begun(rank)
+        self._minor_error = None
         if not self.is_side_call(rank):
             self._agent_is_mid_work = called_tools
+            for state in self._ranks.values():
+                state.first_failure_at = None
         self._clear_failures(rank)
 
-    def on_call_failed(
-        self, rank: CallRank, failure: Failure, error: BenchError, *, retries_exhausted: bool
-    ) -> bool:
-        """Remember a failure that the caller sees. Returns whether the rollout must stop now."""
-        self._had_any_outcome = True
-        if error.graded:
-            # An overflow or a refusal shows that the endpoint works, and the agent may yet recover from it.
-            self._clear_failures(rank)
-            self._ranks[rank].last_error = error
-            return False
+    def on_flawed_reply(self, error: BenchError) -> None:
+        """Remember a flaw in the reply just counted. It is a fault if the agent stops in mid-work."""
+        self._minor_error = error
 
-        retry_sec_left = self.on_attempt_failed(rank, error)
+    def on_graded_failure(self, rank: CallRank, failure: Failure, error: BenchError) -> None:
+        """Remember an overflow or a refusal. The endpoint works, and the agent may yet recover."""
+        self._had_any_outcome = True
+        self._clear_failures(rank)
+        self._ranks[rank].reached_model |= failure.kind == "refusal"
+        self._ranks[rank].last_error = error
+
+    def on_call_failed(
+        self,
+        rank: CallRank,
+        failure: Failure,
+        error: BenchError,
+        *,
+        retries_exhausted: bool,
+        time_is_over: bool,
+    ) -> bool:
+        """Remember a provider's failure that the caller sees. Returns whether the rollout must stop now."""
+        self._had_any_outcome = True
+        self.on_attempt_failed(rank, error)
         state = self._ranks[rank]
         state.failed_calls += 1
         if self.is_side_call(rank):
             if failure.kind not in ("request", "not-found"):
-                self._side_call_error = error
+                self._minor_error = error
             return False
 
         hopeless = retries_exhausted or _is_permanent(failure, state.ever_answered)
@@ -165,7 +185,7 @@ class FaultTracker:
             return True
         if state.in_flight > 1:  # Another call of this rank may still be answered.
             return False
-        return state.failed_calls >= _FAILURES_TO_STOP and (hopeless or retry_sec_left <= 0)
+        return state.failed_calls >= _FAILURES_TO_STOP and (hopeless or time_is_over)
 
     def on_call_end(self, rank: CallRank) -> None:
         """Count a call as no longer in flight, however it ended."""
@@ -179,14 +199,11 @@ class FaultTracker:
         if main_error:
             return main_error
         # An agent that stops in mid-work just after a side call failed needed that call, as for a summary.
-        if self._agent_is_mid_work and self._side_call_error:
-            return self._side_call_error
+        if self._agent_is_mid_work and self._minor_error:
+            return self._minor_error
         if self._first_sent_at and not self._had_any_outcome:
             waited = time.monotonic() - self._first_sent_at
-            if waited > self._retry_sec:
-                return ProviderError(
-                    f"The model's endpoint sent nothing in {waited:.0f} s. Check that it is up."
-                )
+            return ProviderError(f"The model's endpoint sent nothing in {waited:.0f} s. Check that it is up.")
         return None
 
     def rank(self, offers_tools: bool, model: str) -> CallRank:
@@ -201,16 +218,31 @@ class FaultTracker:
         """Whether the model has answered a call of this rank, if only with a refusal or an overflow."""
         return self._ranks[rank].ever_answered
 
+    def reached_model(self) -> bool:
+        """Whether any call of the main conversation has reached the model."""
+        return bool(self._ranks) and self._ranks[max(self._ranks)].reached_model
+
+    def failing_since(self, rank: CallRank) -> float | None:
+        """When the first call of this rank failed since the last answer, by `time.monotonic`."""
+        return self._ranks[rank].first_failure_at
+
     def busy(self) -> bool:
         """Whether any call is in flight."""
         return any(state.in_flight for state in self._ranks.values())
 
+    def higher_call_in_flight(self, rank: CallRank) -> bool:
+        """Whether a call of a higher rank is in flight."""
+        return any(state.in_flight for other, state in self._ranks.items() if other > rank)
+
     def _clear_failures(self, rank: CallRank) -> None:
-        self._ranks[rank] = _RankState(in_flight=self._ranks[rank].in_flight, ever_answered=True)
+        state = self._ranks[rank]
+        self._ranks[rank] = _RankState(state.in_flight, ever_answered=True, reached_model=state.reached_model)
 
 
 def _is_permanent(failure: Failure, ever_answered: bool) -> bool:
     if failure.kind == "not-found" and ever_answered:
         # A model that has answered exists, so its 404 is about something else that the request named.
         return False
+    if failure.final and ever_answered:
+        return False  # It was not retried, so it may have been a slip, which some agents get over.
     return failure.kind in _PERMANENT

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from pytest_benchflow.core import layout
+from pytest_benchflow.core import consent, layout
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.files import to_json
@@ -20,11 +20,13 @@ from pytest_benchflow.models.proxy import upstream_request
 from pytest_benchflow.models.proxy.faults import FaultTracker
 from pytest_benchflow.models.proxy.http_server import BadRequest, HttpExchange, HttpServer
 from pytest_benchflow.models.proxy.meter import UsageMeter
+from pytest_benchflow.models.proxy.model_choice import ModelChoice
 from pytest_benchflow.models.proxy.relay import Relay
 from pytest_benchflow.models.proxy.repairs import RequestRepairs
 from pytest_benchflow.models.proxy.replay import Recorder, Replayer
 from pytest_benchflow.models.proxy.responder import Responder
 from pytest_benchflow.models.proxy.route_state import RouteState
+from pytest_benchflow.models.proxy.stalls import StallLimits
 from pytest_benchflow.models.proxy.upstream import NoReplyError, Upstream
 
 MAX_CONNECTIONS = 256
@@ -33,6 +35,8 @@ MAX_CONCURRENT_CALLS = 32
 #: Limits on the agent's OpenTelemetry spans: for one request, and for the whole rollout.
 MAX_SPAN_BYTES = 16 * 2**20
 MAX_TOTAL_SPAN_BYTES = 4 * MAX_SPAN_BYTES
+#: An endpoint that takes longer to count a request's tokens is replaced by an estimate.
+_COUNT_TIMEOUT_SEC = 10
 
 
 class Gateway:
@@ -53,6 +57,7 @@ class Gateway:
         self.meter = UsageMeter(config, journal, job_dir, halt)
         self._config = config
         self._journal = journal
+        self._job_dir = job_dir or journal.folder
         self._recording_key = recording_key
         self._halt = halt
         self._upstream = Upstream(config.ca_bundle, journal.redactor)
@@ -69,12 +74,23 @@ class Gateway:
     def port(self) -> int:
         return self._server.port
 
+    @property
+    def routes(self) -> list[RouteState]:
+        """Every route that has been added, the oldest first."""
+        return list(self._routes_by_token.values())
+
     async def start(self) -> None:
         """Listen on a free port of the host's loopback."""
         await self._server.start()
 
     async def add_route(
-        self, token: str, endpoint: Endpoint, role: str, purpose: Purpose, offline: bool
+        self,
+        token: str,
+        endpoint: Endpoint,
+        role: str,
+        purpose: Purpose,
+        offline: bool,
+        time_limit_sec: float | None,
     ) -> RouteState:
         """Let calls that carry `token` reach `endpoint`, or in a replay the recording."""
         if not self._config.replay:
@@ -84,12 +100,18 @@ class Gateway:
                 Replayer, self._config.replay, self._recording_key, self._journal
             )
         route = RouteState(
+            token=token,
             endpoint=endpoint,
             role=role,
             purpose=purpose,
             offline=offline,
-            faults=FaultTracker(endpoint.model, self._config.model_retry_sec),
-            repairs=RequestRepairs(endpoint, self._config),
+            faults=FaultTracker(endpoint.model),
+            repairs=RequestRepairs(endpoint, self._config, purpose),
+            models=ModelChoice(
+                endpoint, self._journal, allow_fallback=consent.MODEL_FALLBACK in self._config.allow
+            ),
+            stalls=StallLimits(self._config.model_stall_sec, time_limit_sec),
+            job_dir=self._job_dir,
             config=self._config,
             journal=self._journal,
             meter=self.meter,
@@ -147,11 +169,18 @@ class Gateway:
             return
         if http.method == "GET" and "upgrade" in http.headers.get("connection", "").lower():
             raise BadRequest(426, "The proxy has no WebSockets. Use HTTP.")
-        async with self._call_slots:
-            if http.method == "POST" and path == "/traces" and self._config.agent_spans:
-                await self._store_spans(http, route)
-            else:
-                await self._serve_model_request(http, route)
+        serving, task = route.serving, asyncio.current_task()
+        if serving is None or task is None:
+            raise BadRequest(403, "The agent's conversation is over.")
+        serving.add(task)
+        try:
+            async with self._call_slots:
+                if http.method == "POST" and path == "/traces" and self._config.agent_spans:
+                    await self._store_spans(http, route)
+                else:
+                    await self._serve_model_request(http, route)
+        finally:
+            serving.discard(task)
 
     def _authenticate(self, http: HttpExchange) -> RouteState:
         """The route whose token the request carries."""
@@ -188,13 +217,13 @@ class Gateway:
     async def _call_model(self, route: RouteState, responder: Responder, encoded_body: bytes) -> None:
         """Relay or replay a call. An error raised in the proxy becomes the route's, and halts an agent."""
         try:
+            model = route.models.choose(responder.request)
             if route.purpose == "agent":
-                endpoint = route.endpoint
-                await self.meter.check_caps(endpoint.settings, endpoint.model_for(responder.request.model))
+                await self.meter.check_caps(route.endpoint.settings, model.name)
             if self._replayer:
                 await self._replayer.answer(route, responder)
             else:
-                await Relay(route, responder, encoded_body, self._upstream, self._recorder).run()
+                await Relay(route, responder, encoded_body, model, self._upstream, self._recorder).run()
         except ConnectionError:  # The caller hung up.
             raise
         except Exception as cause:  # A fault of ours that the agent alone saw would be scored against it.
@@ -210,12 +239,15 @@ class Gateway:
         self, http: HttpExchange, route: RouteState, request: ModelRequest
     ) -> Json | None:
         """The maker's own count of a request's tokens, or None. Other endpoints seldom can count."""
-        api = route.api_for(request.dialect)
+        api = route.api_for(request.dialect, request.model)
         if not route.endpoint.native or self._replayer or api.dialect != request.dialect:
             return None
         headers = upstream_request.forwarded_headers(http.headers)
-        with suppress(NoReplyError):
-            async with self._upstream.send(route.endpoint, api, request, headers) as response:
+        with suppress(NoReplyError, TimeoutError):
+            async with (
+                asyncio.timeout(_COUNT_TIMEOUT_SEC),
+                self._upstream.send(route.endpoint, api, request, headers) as response,
+            ):
                 if response.status == 200:
                     return wire.parse_object(await response.read())
         return None

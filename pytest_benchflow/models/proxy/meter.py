@@ -96,7 +96,7 @@ class UsageMeter:
                 call.usage.cost_usd = await self._cost(call, call.usage, provider)
             if call.usage or call.ok:
                 await self._add_to_totals(call, call.usage or Usage(calls=1))
-            self._journal.append(layout.MODEL_CALLS, call.model_dump())
+            self._journal.append(layout.MODEL_CALLS, call.as_line())
         except BenchError as error:
             self._halt(error)
         except OSError as cause:

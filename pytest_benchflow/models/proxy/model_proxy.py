@@ -5,20 +5,30 @@ A sandbox never holds a provider's key, only a route's token, which stops workin
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_benchflow.core import layout
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.journal import Journal
-from pytest_benchflow.core.result import Usage
+from pytest_benchflow.core.result import ProviderWait, Usage
+from pytest_benchflow.models.proxy.waits import waits_by_cause
 
 if TYPE_CHECKING:
     from pytest_benchflow.models.dialects.wire import Purpose
     from pytest_benchflow.models.providers.endpoints import Endpoint
     from pytest_benchflow.models.proxy.gateway import Gateway
+    from pytest_benchflow.models.proxy.route_state import RouteState
+
+
+class ModelUnreachedError(BenchError):
+    """The agents of a rollout were given a model, and none of their calls reached it."""
+
+    phase = "agent"
+    kind = "no-model-call"
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,10 @@ class Route:
     answered: Callable[[], int] = lambda: 0
     #: The fault that the caller's conversation has met and not recovered from.
     fault: Callable[[], BenchError | None] = lambda: None
+    #: Sleeps for so many seconds, not counting those that the caller's calls wait for the provider.
+    sleep_besides_waits: Callable[[float], Awaitable[None]] = asyncio.sleep
+    #: Makes the token stop working, and cuts its calls in flight.
+    revoke: Callable[[], None] = lambda: None
 
 
 class ModelProxy:
@@ -64,16 +78,35 @@ class ModelProxy:
         """The total of the calls of judges and simulated users."""
         return self._gateway.meter.judge_usage if self._gateway else None
 
+    @property
+    def provider_waits(self) -> list[ProviderWait]:
+        """The time that all the calls lost to their providers, by cause."""
+        return waits_by_cause(route.waits for route in self._routes())
+
+    @property
+    def other_models(self) -> list[str]:
+        """The models other than the chosen ones that answered in the agents' main conversations."""
+        return sorted({model for route in self._routes("agent") for model in route.models.other_models})
+
     async def route(
-        self, endpoint: "Endpoint", role: str, *, purpose: "Purpose" = "agent", offline: bool = False
+        self,
+        endpoint: "Endpoint",
+        role: str,
+        *,
+        purpose: "Purpose" = "agent",
+        offline: bool = False,
+        time_limit_sec: float | None = None,
     ) -> Route:
-        """Open a route to `endpoint` for `role`. With `offline`, the provider's web tools are withheld."""
+        """Open a route to `endpoint` for `role`. With `offline`, the provider's web tools are withheld.
+
+        `time_limit_sec` is the caller's own, which bounds how long a silent call is waited for.
+        """
         gateway = await self._running_gateway()
         if purpose == "agent":
             gateway.meter.check_job_cap()
         token = f"sk-bench-{secrets.token_hex(20)}"
         self._journal.redactor.add(token)
-        state = await gateway.add_route(token, endpoint, role, purpose, offline)
+        state = await gateway.add_route(token, endpoint, role, purpose, offline, time_limit_sec)
         return Route(
             token=token,
             port=gateway.port,
@@ -81,6 +114,8 @@ class ModelProxy:
             busy=state.faults.busy,
             answered=lambda: state.faults.answer_count,
             fault=state.unrecovered_fault,
+            sleep_besides_waits=state.waits.sleep_besides_waits,
+            revoke=state.revoke,
         )
 
     def start_imports(self) -> None:
@@ -109,10 +144,31 @@ class ModelProxy:
             return self._halt_reason
         return self._gateway.unrecovered_fault(role) if self._gateway else None
 
+    def error_if_model_unreached(self, agent_error: BenchError | None) -> BenchError | None:
+        """The error for agents that were given a model and never reached it, whose work says nothing of it.
+
+        `agent_error` is how they ended, if badly.
+        """
+        routes = self._routes("agent")
+        if not routes or any(route.faults.reached_model() for route in routes):
+            return None
+        if agent_error and agent_error.kind == "agent-overflow":
+            remedy = "Choose a model, or a server's setting, with a longer context."
+        else:
+            remedy = f"See {layout.AGENT_LOG}. An agent that calls no model needs no --model."
+        ending = f" {agent_error}" if agent_error else ""
+        return ModelUnreachedError(
+            f"No call reached the model, so there is nothing to score.{ending} {remedy}"
+        )
+
     async def close(self, *, finished: bool = True) -> None:
         """Stop the proxy. The calls of a rollout that was not `finished` replace no earlier recording."""
         if self._gateway:
             await self._gateway.close(finished)
+
+    def _routes(self, purpose: "Purpose | None" = None) -> "list[RouteState]":
+        routes = self._gateway.routes if self._gateway else []
+        return [route for route in routes if purpose in (None, route.purpose)]
 
     def _halt(self, reason: BenchError) -> None:
         self._halt_reason = self._halt_reason or reason
@@ -132,7 +188,5 @@ class ModelProxy:
 def _import_gateway() -> "type[Gateway]":
     """Import the gateway and its HTTP libraries. It is slow, so it runs on a thread."""
     from pytest_benchflow.models.proxy.gateway import Gateway
-    from pytest_benchflow.models.proxy.upstream import load_http_client
 
-    load_http_client()
     return Gateway

@@ -12,7 +12,13 @@ from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.names import short_hash, slug
 from pytest_benchflow.core.result import FORMAT_VERSION
 from pytest_benchflow.models.dialects import failures
-from pytest_benchflow.models.dialects.transcript import TranscriptPart, is_from_model, request_transcript
+from pytest_benchflow.models.dialects.transcript import (
+    TranscriptPart,
+    is_from_model,
+    reply_transcript,
+    request_transcript,
+)
+from pytest_benchflow.models.dialects.usage import usage_of
 from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest, Purpose, error_body
 from pytest_benchflow.models.proxy.calls import ModelCall
 from pytest_benchflow.models.proxy.differences import (
@@ -22,6 +28,12 @@ from pytest_benchflow.models.proxy.differences import (
     find_renamings,
 )
 from pytest_benchflow.models.proxy.faults import LOWEST_RANK, CallRank, failure_to_error
+from pytest_benchflow.models.proxy.recorded_secrets import (
+    has_marker,
+    hide_secrets,
+    restore_secrets,
+    without_markers,
+)
 from pytest_benchflow.models.proxy.responder import Responder
 from pytest_benchflow.models.proxy.route_state import RouteState
 
@@ -113,7 +125,7 @@ class Recorder:
             "tools": summary.tool_names,
             "parts": stored_parts,
             "status": status,
-            "reply": reply,
+            "reply": hide_secrets(reply, self._journal.redactor, route.token),
         }
         with self._draft.open("ab") as file:
             file.write(to_json(self._journal.redactor.value(line)))
@@ -167,7 +179,7 @@ class Replayer:
             return
 
         status = entry.recorded.status
-        reply = apply_renamings(entry.recorded.reply, self._renamings)
+        reply = apply_renamings(self._reply_of(entry, route), self._renamings)
         call = ModelCall(
             model=request.model,
             dialect=request.dialect,
@@ -185,7 +197,13 @@ class Replayer:
             call.error = failures.classify(status, reply)
         if call.error:
             error = failure_to_error(call.error, status, host="the recording", key_source="")
-            route.faults.on_call_failed(rank, call.error, error, retries_exhausted=False)
+            if error.graded:
+                route.faults.on_graded_failure(rank, call.error, error)
+            else:
+                route.faults.on_call_failed(
+                    rank, call.error, error, retries_exhausted=False, time_is_over=False
+                )
+        call.usage = usage_of(request.dialect, call.response or {})
         route.log_call(call)
 
         if status == 200:
@@ -200,6 +218,17 @@ class Replayer:
             self._journal.note(
                 f"The replay left out {len(unused)} recorded calls, from line {unused[0].line_number}."
             )
+
+    def _reply_of(self, entry: _ReplayEntry, route: RouteState) -> Json:
+        """A recorded reply with its secrets. Raises if a tool call needs one that this run lacks."""
+        reply = restore_secrets(entry.recorded.reply, self._journal.redactor, route.token)
+        parts = reply_transcript(entry.recorded.dialect, reply)
+        if any(part.kind == "call" and has_marker(part.text) for part in parts):
+            raise ReplayError(
+                f"{self._path}:{entry.line_number}: the model's tool call held a secret that this run does "
+                "not have. Give it the recorded run's secrets, or record again with --bench-record."
+            )
+        return without_markers(reply)
 
     def _take_matching_entry(self, route: RouteState, request: _RequestSummary) -> _ReplayEntry | None:
         """Find the recorded call that a request repeats, and mark it as used.

@@ -1,26 +1,33 @@
 """The proxy's state for one route, which all the calls made with that route's token share."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.models.dialects.failures import Failure
-from pytest_benchflow.models.dialects.usage import token_details, usage_of
+from pytest_benchflow.models.dialects.turn_cache import TurnCache
+from pytest_benchflow.models.dialects.usage import token_details
 from pytest_benchflow.models.dialects.wire import Dialect, Purpose
 from pytest_benchflow.models.providers.endpoints import Api, Endpoint
 from pytest_benchflow.models.proxy.calls import ModelCall
 from pytest_benchflow.models.proxy.faults import FaultTracker
 from pytest_benchflow.models.proxy.meter import UsageMeter
+from pytest_benchflow.models.proxy.model_choice import ModelChoice
 from pytest_benchflow.models.proxy.repairs import RequestRepairs
+from pytest_benchflow.models.proxy.stalls import StallLimits
+from pytest_benchflow.models.proxy.waits import WaitLog
 
 
 @dataclass
 class RouteState:
     """The state of a route: who calls on it, its endpoint, and what its calls have learned of that."""
 
+    token: str = field(repr=False)
     endpoint: Endpoint
     role: str
     purpose: Purpose
@@ -28,23 +35,39 @@ class RouteState:
     offline: bool
     faults: FaultTracker
     repairs: RequestRepairs
+    models: ModelChoice
+    stalls: StallLimits
 
     # These belong to the rollout, and all its routes share them.
     config: RunSettings
     journal: Journal
     meter: UsageMeter
+    #: Where the rollout shares the endpoint's status with others.
+    job_dir: Path
     #: Stops the rollout, with an error as the reason.
     halt: Callable[[BenchError], None]
 
+    waits: WaitLog = field(default_factory=WaitLog)
     #: Whether an endpoint whose dialects were guessed turned out to speak a dialect. Absent until known.
     speaks_dialect: dict[Dialect, bool] = field(default_factory=dict)
     #: The reasoning that came with each translated tool call, by the call's id.
     reasoning_by_call: dict[str, Any] = field(default_factory=dict)
+    turn_cache: TurnCache = field(default_factory=TurnCache)
+    #: The tasks that are serving its requests, or None once its token has been revoked.
+    serving: set[asyncio.Task[Any]] | None = field(default_factory=set)
     #: An error that the proxy itself raised during a call: a cap, a replay that diverged, or its own fault.
     proxy_error: BenchError | None = None
 
-    def api_for(self, caller_dialect: Dialect) -> Api:
+    def revoke(self) -> None:
+        """Refuse the route's token from now on, and cut its calls in flight."""
+        for task in self.serving or ():
+            task.cancel()
+        self.serving = None
+
+    def api_for(self, caller_dialect: Dialect, model: str) -> Api:
         """The API to try first: the one in the caller's dialect, unless the endpoint is known to lack it."""
+        if required := self.repairs.required_dialect(model):
+            return self.endpoint.apis[required]
         if caller_dialect in self.endpoint.apis and self.speaks_dialect.get(caller_dialect, True):
             return self.endpoint.apis[caller_dialect]
         return self._default_api
@@ -83,7 +106,6 @@ class RouteState:
                 "purpose": self.purpose,
                 "provider": self.endpoint.provider,
                 **token_details(reply),
-                "usage": usage_of(call.dialect, reply),
             }
         )
         if call.usage and not call.replayed and self.endpoint.model not in (None, call.model):

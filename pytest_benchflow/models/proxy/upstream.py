@@ -1,37 +1,37 @@
 """The proxy's HTTP client, which sends requests to the endpoints.
 
-A credential leaves this module only in a request: it is redacted from every response and error.
+A credential leaves this module only in a request. Endpoints quote a wrong key in their errors, so it is
+redacted from those and from headers. A model's reply is never changed.
 """
 
 import base64
+import io
 import secrets
 import ssl
-import struct
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
-import anyio
-import httpx2
+import aiohttp
+from yarl import URL
 
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.hostenv import host_env
-from pytest_benchflow.core.redact import Redactor, is_secret
+from pytest_benchflow.core.redact import Redactor, is_placeholder, is_secret
+from pytest_benchflow.models.dialects.bedrock import BedrockFrames
 from pytest_benchflow.models.dialects.failures import Failure
-from pytest_benchflow.models.dialects.wire import ModelRequest, encode, frame, parse_object
+from pytest_benchflow.models.dialects.wire import ModelRequest, encode
 from pytest_benchflow.models.providers.endpoints import Api, Endpoint, is_loopback_host
 from pytest_benchflow.models.proxy import upstream_request
 
 MAX_REPLY_BYTES = 256 * 2**20
-#: A model may think for long in silence, and the rollout has time limits of its own.
-_TIMEOUTS = {"connect": 10.0, "read": 3600.0, "write": 120.0, "pool": None}
-#: An AWS frame opens with its own length, that of its headers and a checksum. Another checksum closes it.
-_AWS_PRELUDE_BYTES = 12
-_AWS_CHECKSUM_BYTES = 4
+_MAX_HEADER_BYTES = 2**16
+#: Only connecting has a limit here. `StallTimer` bounds the rest of a call.
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10)
+_KEEP_ALIVE_SEC = 50
 
 
 class NoReplyError(Exception):
@@ -41,38 +41,58 @@ class NoReplyError(Exception):
         self.failure = failure
 
 
-@dataclass(frozen=True)
 class UpstreamResponse:
-    """An endpoint's HTTP response, whose body is still to be read."""
+    """An endpoint's HTTP response, whose body is still to be read. Header names are in lower case."""
 
-    status: int
-    headers: Mapping[str, str]
-    chunks: AsyncIterator[bytes]
+    def __init__(self, response: aiohttp.ClientResponse, key_redactor: Redactor) -> None:
+        self.status = response.status
+        self.headers = {name.lower(): key_redactor.text(value) for name, value in response.headers.items()}
+        self._content = response.content
+        self._key_redactor = key_redactor
+        self._size = 0
+        self._frames = None
+        if "amazon.eventstream" in self.headers.get("content-type", ""):
+            self._frames = BedrockFrames()
 
-    @property
-    def is_stream(self) -> bool:
-        content_type = self.headers.get("content-type", "")
-        return "event-stream" in content_type or "eventstream" in content_type
+    async def read_some(self) -> bytes:
+        """Read all of the body that has come, waiting for at least a byte. It is empty at the end."""
+        while True:
+            try:
+                chunk = await self._content.readany()
+            except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as cause:
+                message = _describe(cause, self._key_redactor)
+                raise NoReplyError(Failure(kind="cut", message=message)) from None
+            self._size += len(chunk)
+            if self._size > MAX_REPLY_BYTES:
+                raise NoReplyError(Failure(kind="cut", message=f"it passed {MAX_REPLY_BYTES // 2**20} MiB"))
+            if not chunk or not self._frames:
+                return chunk
+            if events := self._frames.as_events(chunk):
+                return events
 
     async def read(self) -> bytes:
-        """Read the whole body."""
-        return b"".join([chunk async for chunk in self.chunks])
+        """Read the rest of the body."""
+        chunks = []
+        while chunk := await self.read_some():
+            chunks.append(chunk)
+        return b"".join(chunks)
 
 
 class Upstream:
     """One rollout's connections to its endpoints."""
 
     def __init__(self, ca_bundle: Path | None, journal_redactor: Redactor) -> None:
+        #: Knows only credentials. The journal's also holds the task's secrets, which an agent may be told.
+        self.key_redactor = Redactor()
+        self._journal_redactor = journal_redactor
         self._ca_bundle = ca_bundle
         self._session_id = secrets.token_hex(16)
-        self._transports: dict[str, httpx2.AsyncHTTPTransport] = {}
-        self._journal_redactor = journal_redactor
-        # Responses get a redactor of their own, which knows only credentials. The journal's also holds the
-        # task's secrets, which a model must be able to repeat to its agent.
-        self._key_redactor = Redactor()
+        # Each of these is by the endpoint's host.
+        self._proxies: dict[str, str | None] = {}
+        self._clients: dict[str, aiohttp.ClientSession] = {}
 
     def prepare(self, endpoint: Endpoint) -> None:
-        """Learn an endpoint's secrets and make its transports, ahead of the first call. It blocks."""
+        """Learn an endpoint's secrets and how it is reached, ahead of the first call. It blocks."""
         env = host_env()
         for api in endpoint.apis.values():
             url = urlsplit(api.url)
@@ -80,25 +100,11 @@ class Upstream:
             for name, value in [*parse_qsl(url.query), *endpoint.settings.headers.items()]:
                 if is_secret(name, value) or name.lower() == "authorization":
                     self._add_secrets(value)
-            if api.host not in self._transports:
-                self._transports[api.host] = self._make_transport(api, env)
-
-    def _make_transport(self, api: Api, env: Mapping[str, str]) -> httpx2.AsyncHTTPTransport:
-        url = urlsplit(api.url)
-        proxy = _proxy_for(url.scheme, url.hostname or "", api.host, env)
-        self._add_secrets(unquote(urlsplit(proxy or "").password or ""))
-        # Loading certificates is slow, and plain HTTP needs none.
-        tls = (
-            _tls_context(self._ca_bundle)
-            if url.scheme == "https"
-            else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        )
-        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=8, keepalive_expiry=50)
-        try:
-            return httpx2.AsyncHTTPTransport(verify=tls, proxy=proxy, limits=limits)
-        except (ValueError, ImportError, httpx2.InvalidURL) as cause:
-            problem = self._key_redactor.text(str(cause))
-            raise ConfigError(f"The proxy in {url.scheme.upper()}_PROXY is unusable: {problem}") from None
+            proxy = self._proxies[api.host] = _proxy_for(url.scheme, url.hostname or "", api.host, env)
+            if proxy:
+                _check_proxy(proxy, f"{url.scheme.upper()}_PROXY")
+                self._add_secrets(unquote(urlsplit(proxy).password or ""))
+            self._tls_for(api)
 
     @asynccontextmanager
     async def send(
@@ -123,28 +129,51 @@ class Upstream:
         url = upstream_request.request_url(api, cloud, request, beta)
         for name, value in (await self._auth_headers(api, url, data)).items():
             if name == "anthropic-beta" and name in headers:
-                headers[name] += f",{value}"  # A subscription's flag joins the agent's own.
+                # A subscription's flag joins the agent's own, which may include it.
+                flags = [flag.strip() for flag in f"{headers[name]},{value}".split(",")]
+                headers[name] = ",".join(dict.fromkeys(flags))
             else:
                 headers[name] = value
         try:
-            http_request = httpx2.Request(
-                "POST", url, headers=headers, content=data, extensions={"timeout": _TIMEOUTS}
+            response = await self._client_for(api).post(
+                _as_sent(url), headers=headers, data=io.BytesIO(data), allow_redirects=False
             )
-            response = await self._transports[api.host].handle_async_request(http_request)
-        except (httpx2.HTTPError, httpx2.InvalidURL, OSError) as cause:
-            raise NoReplyError(Failure(kind="unavailable", message=self._describe(cause))) from None
-        try:
-            chunks = self._read_chunks(response)
-            if "amazon.eventstream" in response.headers.get("content-type", ""):
-                chunks = _bedrock_events(chunks)
-            received = {name: self._key_redactor.text(value) for name, value in response.headers.items()}
-            yield UpstreamResponse(response.status_code, received, self._redact_chunks(chunks))
-        finally:
-            await response.aclose()
+        except Exception as cause:  # aiohttp, SOCKS and TLS each have a family of errors of their own.
+            message = _describe(cause, self.key_redactor)
+            raise NoReplyError(Failure(kind="unavailable", message=message)) from None
+        async with response:
+            yield UpstreamResponse(response, self.key_redactor)
 
     async def close(self) -> None:
-        for transport in self._transports.values():
-            await transport.aclose()
+        for client in self._clients.values():
+            await client.close()
+
+    def _client_for(self, api: Api) -> aiohttp.ClientSession:
+        if api.host not in self._clients:
+            proxy = self._proxies[api.host]
+            tls = self._tls_for(api) or True
+            connector: aiohttp.TCPConnector
+            if proxy and proxy.startswith("socks"):
+                from aiohttp_socks import ProxyConnector
+
+                socks_url, proxy = proxy.replace("socks5h:", "socks5:", 1), None
+                connector = ProxyConnector.from_url(socks_url, ssl=tls, keepalive_timeout=_KEEP_ALIVE_SEC)
+            else:
+                connector = aiohttp.TCPConnector(ssl=tls, keepalive_timeout=_KEEP_ALIVE_SEC)
+            self._clients[api.host] = aiohttp.ClientSession(
+                connector=connector,
+                proxy=proxy,
+                timeout=_TIMEOUT,
+                cookie_jar=aiohttp.DummyCookieJar(),
+                max_line_size=_MAX_HEADER_BYTES,
+                max_field_size=_MAX_HEADER_BYTES,
+            )
+        return self._clients[api.host]
+
+    def _tls_for(self, api: Api) -> ssl.SSLContext | None:
+        """The certificates to trust, or None for plain HTTP, since they are slow to load."""
+        schemes = {urlsplit(url).scheme for url in (api.url, self._proxies[api.host] or "")}
+        return _tls_context(self._ca_bundle) if "https" in schemes else None
 
     def _request_headers(
         self, endpoint: Endpoint, request: ModelRequest, caller_headers: Mapping[str, str]
@@ -172,45 +201,33 @@ class Upstream:
         try:
             headers = await api.credential.authorise(url, data)
         except Exception as cause:  # Each cloud's library has a family of errors with no common base.
-            raise NoReplyError(
-                Failure(kind="unavailable", message=f"signing in: {self._describe(cause)}")
-            ) from None
+            message = f"signing in: {_describe(cause, self.key_redactor)}"
+            raise NoReplyError(Failure(kind="unavailable", message=message)) from None
         if api.credential.signer:
             bearer = headers.get("authorization", "").partition("Bearer ")[2]
             self._add_secrets(bearer, headers.get("x-amz-security-token", ""))
         return headers
 
-    async def _read_chunks(self, response: httpx2.Response) -> AsyncIterator[bytes]:
-        size = 0
-        try:
-            async for chunk in response.aiter_bytes():
-                size += len(chunk)
-                if size > MAX_REPLY_BYTES:
-                    raise NoReplyError(
-                        Failure(kind="cut", message=f"it passed {MAX_REPLY_BYTES // 2**20} MiB")
-                    )
-                yield chunk
-        except (httpx2.HTTPError, OSError) as cause:
-            raise NoReplyError(Failure(kind="cut", message=self._describe(cause))) from None
-
-    async def _redact_chunks(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        """A body without credentials, since endpoints quote a wrong key in their errors."""
-        held = b""
-        async for chunk in chunks:
-            safe, held = self._key_redactor.split(held + chunk)
-            yield safe
-        yield held
-
     def _add_secrets(self, *values: str) -> None:
         for value in values:
-            self._key_redactor.add(value)
-            self._journal_redactor.add(value)
+            self.key_redactor.add(value)
+            # Outside an error, such a word is the model's own, and the log and the recording must keep it.
+            if not is_placeholder(value):
+                self._journal_redactor.add(value)
 
-    def _describe(self, cause: BaseException) -> str:
-        """The type and text of the first error in the chain that has any text, redacted."""
-        while not str(cause) and (deeper := cause.__cause__ or cause.__context__):
-            cause = deeper
-        return self._key_redactor.text(f"{type(cause).__name__}: {cause}".rstrip(": "))
+
+def _as_sent(url: str) -> URL:
+    """A URL without its user and password. Its escapes are left as they are, since AWS signs them."""
+    parts = urlsplit(url)
+    bare = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+    return URL(bare, encoded=bare.isascii())
+
+
+def _describe(cause: BaseException, redactor: Redactor) -> str:
+    """The type and text of the first error in the chain that has any text, redacted."""
+    while not str(cause) and (deeper := cause.__cause__ or cause.__context__):
+        cause = deeper
+    return redactor.text(f"{type(cause).__name__}: {cause}".rstrip(": "))
 
 
 def _proxy_for(scheme: str, hostname: str, host: str, env: Mapping[str, str]) -> str | None:
@@ -225,15 +242,24 @@ def _proxy_for(scheme: str, hostname: str, host: str, env: Mapping[str, str]) ->
     return proxy if "://" in proxy else f"http://{proxy}"
 
 
-@cache
-def load_http_client() -> None:
-    """Trigger the imports that httpx and anyio would otherwise make during the first call."""
-    httpx2.AsyncHTTPTransport(verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
-    anyio.run(anyio.sleep, 0)
+def _check_proxy(proxy: str, variable: str) -> None:
+    """Raise if a proxy's address cannot be used. The error leaves it out, since it may hold a password."""
+    try:
+        url = URL(proxy)
+        is_usable = url.host and url.port and url.scheme in ("http", "https", "socks5", "socks5h")
+    except ValueError:
+        is_usable = False
+    if not is_usable:
+        raise ConfigError(
+            f"The proxy in {variable} is unusable. Write it like http://HOST:PORT or socks5://HOST:PORT."
+        )
 
 
 @cache
 def _tls_context(ca_bundle: Path | None) -> ssl.SSLContext:
+    """The system's certificates, or those that `SSL_CERT_FILE` names, with those in `ca_bundle`."""
+    import httpx2
+
     context: ssl.SSLContext = httpx2.create_ssl_context()
     try:
         if ca_bundle:
@@ -241,23 +267,3 @@ def _tls_context(ca_bundle: Path | None) -> ssl.SSLContext:
     except OSError as cause:
         raise ConfigError(f"{ca_bundle}: holds no certificates ({cause}). Give a PEM file.") from None
     return context
-
-
-async def _bedrock_events(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """Convert Bedrock's stream of binary frames into Anthropic's server-sent events."""
-    held = b""
-    async for chunk in chunks:
-        held += chunk
-        while len(held) >= _AWS_PRELUDE_BYTES:
-            frame_length, headers_length = struct.unpack_from(">II", held)
-            if len(held) < frame_length or frame_length < _AWS_PRELUDE_BYTES + _AWS_CHECKSUM_BYTES:
-                break
-            payload_start = _AWS_PRELUDE_BYTES + headers_length
-            headers = held[_AWS_PRELUDE_BYTES:payload_start]
-            payload = parse_object(held[payload_start : frame_length - _AWS_CHECKSUM_BYTES]) or {}
-            held = held[frame_length:]
-            event = parse_object(base64.b64decode(payload.get("bytes", "")))
-            if not event:  # A frame without an event is an exception, whose type is among its headers.
-                kind = "rate_limit_error" if b"throttlingException" in headers else "api_error"
-                event = {"type": "error", "error": {"type": kind, "message": payload.get("message", "")}}
-            yield frame("anthropic", event)

@@ -176,8 +176,8 @@ class LLMJudgeRewardFunc:
         journal = scoring.journal if scoring else Journal(rollout_dir)
         proxy = scoring.proxy if scoring else ModelProxy(config, journal, job_dir=None, key="judge")
         try:
-            route = await proxy.route(self.preflight(config), "judge", purpose="judge")
             limit = config.scaled("verifier", self.rubric.judge.timeout)
+            route = await proxy.route(self.preflight(config), "judge", purpose="judge", time_limit_sec=limit)
             yield _JudgeConnection(route, journal, limit, asyncio.Semaphore(QUESTIONS_AT_ONCE))
         finally:
             if not scoring:

@@ -1,0 +1,61 @@
+"""How long a failing model call is tried again."""
+
+from pytest_benchflow.models.dialects.failures import Failure
+from pytest_benchflow.models.proxy.endpoint_status import EndpointStatus
+from pytest_benchflow.models.proxy.faults import ACCOUNT_REFUSED, TRANSIENT
+
+#: For an endpoint that has answered in this job, or that says when to come back.
+PATIENCE_SEC = 600.0
+#: For one that has never answered but says that it is busy: a limit by the minute has passed by then.
+_BUSY_FROM_THE_START_SEC = 75.0
+#: For one that has never answered, and so is more likely a wrong address than an outage.
+_UNPROVEN_SEC = 10.0
+#: For a key or an account that is refused after it has worked, which is at times the provider's slip.
+_REFUSED_ACCOUNT_SEC = 5.0
+#: A rate limit is waited out this many times longer while other calls are getting through it.
+_CONTENDED_FACTOR = 6
+#: However short the user's patience, a Retry-After of up to so long is waited out, for so many attempts.
+_ALWAYS_HONOURED_SEC = 60.0
+_ATTEMPTS_WITH_RETRY_AFTER = 3
+
+
+class Patience:
+    """The rules for retrying the calls to one model. `user_sec` is `--bench-model-retry-sec`, if given."""
+
+    def __init__(self, status: EndpointStatus, user_sec: float | None) -> None:
+        self._status = status
+        self._user_sec = user_sec
+
+    def limit_sec(self, failure: Failure | None, *, has_answered: bool) -> float:
+        """How long failures like this may go on. `has_answered` is whether the caller has had an answer."""
+        kind = failure.kind if failure else "unavailable"
+        since_answer_sec = self._status.seconds_since_answer()
+        has_answered = has_answered or since_answer_sec is not None
+        if kind in ACCOUNT_REFUSED:
+            limit_sec = _REFUSED_ACCOUNT_SEC if has_answered else 0
+            return limit_sec if self._user_sec is None else min(limit_sec, self._user_sec)
+        if self._user_sec is not None:
+            return self._user_sec
+        if kind not in TRANSIENT:
+            return _UNPROVEN_SEC
+        if kind == "rate-limit" and since_answer_sec is not None and since_answer_sec < PATIENCE_SEC:
+            return PATIENCE_SEC * _CONTENDED_FACTOR
+        if has_answered or (failure and failure.retry_after_sec):
+            return PATIENCE_SEC
+        is_busy = kind == "rate-limit" or (failure and failure.busy)
+        return _BUSY_FROM_THE_START_SEC if is_busy else _UNPROVEN_SEC
+
+    def fails_alone(self, failure: Failure, failing_for_sec: float) -> bool:
+        """Whether a call has kept failing while others were answered, so that it is no outage."""
+        since_answer_sec = self._status.seconds_since_answer()
+        if failure.kind == "rate-limit" or since_answer_sec is None:
+            return False
+        return failing_for_sec > max(_UNPROVEN_SEC, since_answer_sec)
+
+
+def may_retry(failure: Failure, attempts: int, seconds_left: float) -> bool:
+    """Whether a call that has failed `attempts` times gets another."""
+    asked_sec = failure.retry_after_sec or 0
+    if asked_sec > _ALWAYS_HONOURED_SEC or failure.kind in ACCOUNT_REFUSED:
+        return asked_sec < seconds_left
+    return seconds_left > 0 or (asked_sec > 0 and attempts < _ATTEMPTS_WITH_RETRY_AFTER)

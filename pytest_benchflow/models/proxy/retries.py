@@ -1,0 +1,137 @@
+"""The pauses between the attempts at one model call, and the record of the time that they take."""
+
+import asyncio
+import time
+
+from pytest_benchflow.models.dialects.failures import Failure
+from pytest_benchflow.models.proxy.call_attempt import CallAttempt
+from pytest_benchflow.models.proxy.endpoint_status import EndpointStatus, pause_after
+from pytest_benchflow.models.proxy.faults import TRANSIENT, CallRank
+from pytest_benchflow.models.proxy.patience import Patience, may_retry
+from pytest_benchflow.models.proxy.route_state import RouteState
+
+#: A call that has been silent for this long may turn out to have stalled.
+_SUSPECT_SILENCE_SEC = 2
+#: A silence in a call that is answered counts as a wait where it is this much longer than the reply explains,
+#: at so many tokens a second.
+_UNEXPLAINED_SILENCE_SEC = 10
+_SLOW_TOKENS_PER_SEC = 20
+#: A shorter pause before the first attempt is not worth recording.
+_NEGLIGIBLE_SEC = 0.05
+
+
+class Retries:
+    """The timing of one call's attempts: when to make the next, when to stop, and what counts as a wait."""
+
+    def __init__(self, route: RouteState, rank: CallRank, status: EndpointStatus) -> None:
+        self._route = route
+        self._rank = rank
+        self._status = status
+        self._patience = Patience(status, route.config.model_retry_sec)
+        self._failing_since = route.faults.failing_since(rank)
+        self._main_calls_before = route.faults.main_call_count
+        self._began_beside_main = route.faults.higher_call_in_flight(rank)
+        #: The attempt under way, or None during a pause.
+        self._attempt: CallAttempt | None = None
+        self._has_failed = False
+        self._sent_at = 0.0
+
+    async def wait_for_turn(self) -> None:
+        """Pause before the first attempt, if other calls have found the endpoint failing."""
+        if cause := self._status.cause_of_pause():
+            start = time.monotonic()
+            try:
+                await self._status.wait_for_turn(self.seconds_left(None))
+            finally:
+                self.record_pause(cause, start)
+
+    def record_pause(self, cause: str, start: float) -> None:
+        """Record that the call could not be sent from `start` until now."""
+        if time.monotonic() - start > _NEGLIGIBLE_SEC:
+            self._record(cause, start)
+
+    def on_attempt_start(self, attempt: CallAttempt) -> None:
+        self._attempt = attempt
+        self._sent_at = time.time()
+
+    def on_content(self) -> None:
+        """Tell the job's other workers that the endpoint answers."""
+        self._status.on_answer(self._sent_at)
+
+    def on_reply(self, output_tokens: int) -> None:
+        """Record the part of an answered attempt's longest silence that its thinking does not explain."""
+        assert self._attempt
+        self._route.stalls.on_answer()
+        unexplained_sec = self._attempt.timer.longest_gap_sec - output_tokens / _SLOW_TOKENS_PER_SEC
+        if unexplained_sec > _UNEXPLAINED_SILENCE_SEC:
+            self._record("stall", time.monotonic() - unexplained_sec)
+
+    def on_attempt_failed(self, failure: Failure, *, stalled: bool) -> None:
+        """Record an attempt that the provider failed, all of whose time is lost."""
+        assert self._attempt
+        started_at = self._attempt.started_at
+        self._attempt = None
+        self._has_failed = True
+        self._failing_since = self._failing_since or time.monotonic()
+        if stalled:
+            self._route.stalls.on_stall(time.monotonic() - started_at)
+        self._record("stall" if stalled else failure.kind, started_at, is_failure=True)
+
+    async def pause_for_retry(self, failure: Failure, attempts: int, *, stalled: bool) -> bool:
+        """Pause until the next attempt. Returns False, at once, where there is to be none."""
+        if stalled:
+            return self._route.config.model_retry_sec != 0 and not self._route.stalls.exhausted
+        seconds_left = self.seconds_left(failure)
+        # An agent can do without most side calls, and must not be kept waiting for one that will never pass.
+        is_side_call = self._route.faults.is_side_call(self._rank)
+        if is_side_call and self._patience.fails_alone(failure, self._failing_for_sec):
+            return False
+        if failure.final or not may_retry(failure, attempts, seconds_left):
+            return False
+
+        asked_sec = failure.retry_after_sec or 0
+        start = time.monotonic()
+        if failure.kind in TRANSIENT:
+            self._status.on_failure(failure.kind, asked_sec)
+        try:
+            await asyncio.sleep(asked_sec or min(seconds_left, pause_after(self._failing_for_sec)))
+            await self._status.wait_for_turn(self.seconds_left(failure))
+        finally:
+            self._record(failure.kind, start)
+        return True
+
+    def on_failure_passed_on(self, failure: Failure) -> None:
+        if failure.kind in TRANSIENT and self._holds_up_caller():
+            self._route.waits.on_failure_passed_on(failure.kind)
+
+    def seconds_left(self, failure: Failure | None) -> float:
+        """How much longer failures like this may go on. It is negative once the time is over."""
+        has_answered = self._route.faults.ever_answered(self._rank)
+        return self._patience.limit_sec(failure, has_answered=has_answered) - self._failing_for_sec
+
+    def is_held_up(self) -> bool:
+        """Whether the time that is now passing is a wait for the provider, or may turn out to be one."""
+        attempt = self._attempt
+        if not self._holds_up_caller():
+            return False
+        if attempt is None or (self._has_failed and not attempt.has_content):
+            return True
+        if not self._route.faults.reached_model() and self._status.seconds_since_answer() is None:
+            return False  # Nothing suggests that this endpoint will ever answer.
+        silent_sec = time.monotonic() - attempt.timer.last_content_at
+        return silent_sec > _SUSPECT_SILENCE_SEC or attempt.timer.longest_gap_sec > _UNEXPLAINED_SILENCE_SEC
+
+    @property
+    def _failing_for_sec(self) -> float:
+        return time.monotonic() - self._failing_since if self._failing_since else 0
+
+    def _holds_up_caller(self) -> bool:
+        """Whether the caller is waiting for this call. It is not for a side call, if its main one goes on."""
+        faults = self._route.faults
+        if not faults.is_side_call(self._rank):
+            return True
+        return not self._began_beside_main and faults.main_call_count == self._main_calls_before
+
+    def _record(self, cause: str, start: float, *, is_failure: bool = False) -> None:
+        if self._holds_up_caller():
+            self._route.waits.add(cause, start, is_failure=is_failure)

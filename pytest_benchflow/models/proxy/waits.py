@@ -1,0 +1,102 @@
+"""The time that model calls lose to the provider, and a time limit that leaves that time out."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from pytest_benchflow.core.errors import ProviderError
+from pytest_benchflow.core.result import ProviderWait
+
+#: One time limit is stretched by at most this much.
+MAX_WAIT_SEC = 6 * 3600
+#: The most that an agent's own pause after a provider's failure counts as a wait.
+_LONGEST_AGENT_PAUSE_SEC = 60
+_POLL_SEC = 0.1
+
+
+class _Wait(NamedTuple):
+    start: float
+    end: float
+    cause: str
+    #: It was an attempt that failed, and not a pause between two.
+    is_failure: bool
+
+
+class WaitLog:
+    """The waits of one route's calls. Times are those of `time.monotonic`."""
+
+    def __init__(self) -> None:
+        self._waits: list[_Wait] = []
+        #: For each call in flight, a function that says whether the provider may be holding it up.
+        self._calls: list[Callable[[], bool]] = []
+        #: When the caller was given a failure, and its cause, until it calls again.
+        self._agent_pause: tuple[float, str] | None = None
+
+    def add(self, cause: str, start: float, *, is_failure: bool = False) -> None:
+        """Record a wait that ends now."""
+        self._waits.append(_Wait(start, time.monotonic(), cause, is_failure))
+
+    def on_failure_passed_on(self, cause: str) -> None:
+        """Count the time until the caller's next call as a wait, since it backs off before it retries."""
+        self._agent_pause = (time.monotonic(), cause)
+
+    @contextmanager
+    def call_in_flight(self, is_held_up: Callable[[], bool]) -> Iterator[None]:
+        """Track a call for a block. No time limit ends while `is_held_up()`, as that may prove a wait."""
+        if self._agent_pause:
+            start, cause = self._agent_pause
+            end = min(time.monotonic(), start + _LONGEST_AGENT_PAUSE_SEC)
+            self._waits.append(_Wait(start, end, cause, is_failure=False))
+            self._agent_pause = None
+        self._calls.append(is_held_up)
+        try:
+            yield
+        finally:
+            self._calls.remove(is_held_up)
+
+    async def sleep_besides_waits(self, seconds: float) -> None:
+        """Sleep until the caller has had `seconds` of its own. Raises `ProviderError` if it never will."""
+        started_at = time.monotonic()
+        waited_before_sec = self._total_sec()
+
+        def left_sec() -> float:
+            return seconds + self._total_sec() - waited_before_sec - (time.monotonic() - started_at)
+
+        try:
+            async with asyncio.timeout(seconds + MAX_WAIT_SEC):
+                while left_sec() > 0:
+                    await asyncio.sleep(left_sec())
+                    if left_sec() <= 0:
+                        await self._let_open_waits_end()
+        except TimeoutError:
+            raise ProviderError(
+                f"The model's endpoint kept the rollout waiting for over {MAX_WAIT_SEC // 3600} hours. "
+                "Run fewer rollouts at once, then pass --bench-resume."
+            ) from None
+
+    async def _let_open_waits_end(self) -> None:
+        """Wait while any call that is now in flight is held up, or the caller is backing off."""
+        calls = list(self._calls)
+        while self._agent_is_pausing() or any(call in self._calls and call() for call in calls):
+            await asyncio.sleep(_POLL_SEC)
+
+    def _agent_is_pausing(self) -> bool:
+        pause = self._agent_pause
+        return pause is not None and time.monotonic() < pause[0] + _LONGEST_AGENT_PAUSE_SEC
+
+    def _total_sec(self) -> float:
+        return sum(wait.seconds for wait in waits_by_cause([self]))
+
+
+def waits_by_cause(logs: Iterable[WaitLog]) -> list[ProviderWait]:
+    """The totals of some routes' waits. Where waits overlap, the time counts once, for the earlier."""
+    totals: dict[str, ProviderWait] = {}
+    counted_until = 0.0
+    for wait in sorted(wait for log in logs for wait in log._waits):
+        total = totals.setdefault(wait.cause, ProviderWait(cause=wait.cause))
+        total.count += wait.is_failure
+        total.seconds = round(total.seconds + max(0, wait.end - max(wait.start, counted_until)), 3)
+        counted_until = max(counted_until, wait.end)
+    return list(totals.values())

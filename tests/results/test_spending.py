@@ -48,7 +48,7 @@ async def test_a_job_reports_what_was_billed_through_an_interrupt_a_fault_and_re
             evaluation.cancel()
             await asyncio.Event().wait()
         elif len(seen) == 5:
-            await exchange.reply(401, {"error": {"message": "Incorrect API key provided."}})
+            await exchange.reply(400, {"error": {"message": "The request is malformed."}})
         else:
             billed.append(12)
             await exchange.reply(200, completion())

@@ -214,7 +214,10 @@ def test_an_ending_is_read_as_its_table_says(dialect, table):
 
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_a_reply_that_is_not_understood_is_a_fault(dialect):
-    assert kind_of(dialect, reply_ending(dialect, None)) is None
+    assert kind_of(dialect, reply_ending(dialect, None)) == (
+        "unavailable" if dialect == "anthropic" else None
+    )
+    assert kind_of(dialect, reply_ending(dialect, None, calls=True)) is None
     assert kind_of(dialect, reply_ending(dialect, "evicted", calls=True)) is None
     for reply, words in [
         (reply_ending(dialect, "evicted"), "unknown reason 'evicted'"),
@@ -245,11 +248,16 @@ def test_a_chat_choice_may_say_more_than_its_reason(choice, kind):
 
 def test_a_reply_with_no_room_for_a_token_is_an_overflow():
     reply = {"choices": [{"message": {"role": "assistant", "content": ""}, "finish_reason": "length"}]}
-    usage = {"prompt_tokens": 1000, "completion_tokens": 0, "total_tokens": 1000}
+    usage = {"prompt_tokens": 262_144, "completion_tokens": 0}
     assert kind_of("chat", reply | {"usage": usage}) == "overflow"
     assert (
-        kind_of("chat", reply | {"usage": usage | {"total_tokens": 1500}}) is None
+        kind_of("chat", reply | {"usage": usage | {"total_tokens": 263_000}}) is None
     )  # It all went on thinking.
+
+
+def test_an_empty_reply_to_a_short_prompt_is_no_overflow():
+    reply = {"choices": [{"message": {}, "finish_reason": "length"}], "usage": {"prompt_tokens": 5}}
+    assert kind_of("chat", reply) is None
 
 
 def test_fields_that_say_that_all_is_well_are_no_error():

@@ -51,6 +51,8 @@ class Failure(BaseModel):
 
 #: The codes of an error inside a 200 response that stand for the status 400. Any other stands for 500.
 _BAD_REQUEST_CODES = {"invalid_request_error", "BadRequestError", "INVALID_ARGUMENT", "validationException"}
+#: An empty reply to a shorter prompt than this is the endpoint's fault, and no sign of a full context.
+_FULL_CONTEXT_TOKENS = 128_000
 #: A reply has at least one of its dialect's fields, with a value of this type.
 _REPLY_FIELDS: dict[Dialect, dict[str, type]] = {
     "anthropic": {"content": list, "stop_reason": str},
@@ -90,6 +92,7 @@ def classify(
     status = status or error.status or (400 if error.codes & _BAD_REQUEST_CODES else 500)
     wait_sec = retry_after(headers, body or text)
     should_retry = headers.get("x-should-retry")
+    codes = error.codes | {headers.get("x-amzn-errortype", "").partition(":")[0]}  # Bedrock's code is there.
 
     failure = Failure(
         kind="unavailable" if status >= 500 or should_retry == "true" else "request",
@@ -99,7 +102,7 @@ def classify(
     )
     for rule in reply_facts.error_rules():
         ends_soon = wait_sec is not None and wait_sec < rule.unless_wait_under_sec
-        if not ends_soon and rule.matches(status, error.codes, error.wording, headers):
+        if not ends_soon and rule.matches(status, codes, error.wording, headers):
             failure.kind, failure.busy = rule.kind, rule.busy
             failure.final |= rule.final
             break
@@ -151,7 +154,9 @@ def hit_output_limit(dialect: Dialect, reply: Json) -> bool:
 def _ending_of(dialect: Dialect, reply: Json) -> tuple[str, Ending | None]:
     """A reply's reason for ending, and what that means. The meaning is None if the reason is unknown."""
     if dialect == "anthropic":
-        return _look_up(reply.get("stop_reason"))
+        # A whole Messages reply always has a reason. vLLM leaves it null when it aborts one.
+        reason = reply.get("stop_reason", "")
+        return ("null", None) if reason is None else _look_up(reason)
     if dialect == "gemini":
         if blocked := _field(reply, "promptFeedback").get("blockReason"):
             return f"{blocked!s:.100}", "refusal"
@@ -180,7 +185,9 @@ def _had_no_room(reply: Json) -> bool:
     message = _field(_first(reply, "choices"), "message")
     usage = usage_of("chat", reply)
     said_nothing = not any(value for key, value in message.items() if key != "role")
-    return said_nothing and usage is not None and not usage.output_tokens
+    if not said_nothing or usage is None or usage.output_tokens:
+        return False
+    return usage.input_tokens >= _FULL_CONTEXT_TOKENS
 
 
 def _calls_tools(dialect: Dialect, reply: Json) -> bool:

@@ -351,7 +351,7 @@ def usage_without_result(folder: Path) -> Usage | None:
     return total_usage([usage_of_earlier_attempts(folder), *_logged_usages(folder / layout.MODEL_CALLS)])
 
 
-class _LoggedCall(BaseModel):
+class _CallUsage(BaseModel):
     """The part of a line of `llm.jsonl` that says what the call used."""
 
     usage: Usage | None = None
@@ -365,7 +365,7 @@ def _logged_usages(log: Path) -> Iterator[Usage | None]:
         for line in file:
             with suppress(ValueError, RecursionError):
                 # pydantic's own parser refuses lone surrogates, which an agent's text may hold.
-                yield _LoggedCall.model_validate(json.loads(line)).usage
+                yield _CallUsage.model_validate(json.loads(line)).usage
 
 
 def refuse_later_format(path: Path, version: int) -> None:

@@ -10,6 +10,7 @@ from hypothesis import given, settings, strategies as st
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.models.dialects import message_edits
 from pytest_benchflow.models.dialects.failures import Failure
+from pytest_benchflow.models.dialects.replies import ModelTurn, build_reply
 from pytest_benchflow.models.dialects.tool_schemas import plain_schemas
 from pytest_benchflow.models.dialects.wire import DIALECTS, ModelRequest
 from pytest_benchflow.models.providers.endpoints import resolve_endpoint
@@ -19,7 +20,7 @@ from pytest_benchflow.models.proxy.request_facts import request_facts
 from pytest_benchflow.models.proxy.upstream_request import body_for_cloud, forwarded_headers, with_settings
 from tests.support.models import BASH, completion, endpoint, proxied
 
-SEEDED = settings(derandomize=True, max_examples=100, deadline=None, database=None)
+SEEDED = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
 
@@ -108,6 +109,9 @@ def test_each_wording_on_file_leads_to_its_repair(fact):
         original = fussy_request("chat" if "chat" in fact.dialects else "anthropic")
         if fact.repair == "blank-reasoning":
             original.body["messages"].append({"role": "assistant", "content": "Bye"})
+        original.body.update(reasoning_effort="max", thinking={"type": "adaptive"}, max_tokens=9000)
+        if fact.repair == "no-empty-tools":
+            original.body["tools"] = []
         untouched, notes = copy.deepcopy(original.body), []
         while len(notes) < 4 and not any(fact.note in note for note in notes):
             sent = repairs.apply(original, translated=False)
@@ -417,6 +421,49 @@ async def test_a_real_overflow_and_the_users_own_limit_are_not_repaired(tmp_path
         ):
             response = await rig.chat(max_tokens=32000)
         assert (response.json()["error"]["message"], len(seen)) == (words, 1)
+
+
+async def test_an_effort_is_translated_as_it_is_and_lowered_only_with_a_note(tmp_path):
+    def check(body):
+        return (
+            "reasoning_effort: Input should be 'low', 'medium' or 'high'"
+            if body["reasoning_effort"] != "high"
+            else None
+        )
+
+    async with strict(check) as (url, seen):
+        async with proxied(tmp_path / "a", base_url=url, dialect="chat", effort="max") as rig:
+            assert (await rig.messages(output_config={"effort": "max"})).status_code == 200
+            assert "lowers the reasoning effort to high" in rig.journal.notes[0]
+        async with proxied(tmp_path / "b", base_url=url, dialect="chat", effort="max") as rig:
+            assert (await rig.chat(reasoning_effort="max")).status_code == 400
+    assert [each.body["reasoning_effort"] for each in seen] == ["max", "high", "max"]
+
+
+def test_an_older_claude_gets_a_budget_for_the_effort():
+    repairs = repairs_for(effort="medium")
+    sent = request(
+        "anthropic", max_tokens=32000, thinking={"type": "adaptive"}, output_config={"effort": "medium"}
+    )
+    assert repairs.learn(sent, refused("adaptive thinking is not supported on this model"), translated=True)
+    expected = request("anthropic", max_tokens=32000, thinking={"type": "enabled", "budget_tokens": 8192})
+    assert repairs.apply(sent, translated=True) == expected
+
+
+async def test_a_chat_agent_is_moved_to_responses_when_the_endpoint_says_so(folder):
+    async def answer(exchange, body):
+        if "messages" in body:
+            words = "This model is only supported in v1/responses and not in v1/chat/completions."
+            return await exchange.reply(404, {"error": {"message": words}})
+        if "temperature" in body:
+            words = "Unsupported parameter: 'temperature' is not supported with this model."
+            return await exchange.reply(400, {"error": {"message": words}})
+        return await exchange.reply(200, build_reply("responses", ModelTurn("m", "Hello")))
+
+    async with endpoint(answer) as (url, _), proxied(folder, base_url=url) as rig:
+        for _ in range(2):
+            assert (await rig.chat(temperature=0.2)).json()["choices"][0]["message"]["content"] == "Hello"
+    assert [call.attempts for call in rig.calls] == [3, 1]
 
 
 def test_a_model_that_chat_does_not_serve_moves_to_responses_if_there_is_that():

@@ -1,10 +1,10 @@
-"""The fields of a request that a call can do without, and taking one out."""
+"""The fields of a request that a call can do without, and taking one out or giving it another form."""
 
 from typing import Any, NamedTuple
 
 from pytest_benchflow.models.dialects.message_edits import MESSAGES_KEY
 from pytest_benchflow.models.dialects.tool_schemas import SCHEMA_KEYS
-from pytest_benchflow.models.dialects.wire import Json, ModelRequest
+from pytest_benchflow.models.dialects.wire import Json, ModelRequest, objects
 
 #: Fields that set the reasoning effort.
 EFFORT_FIELDS = (
@@ -30,6 +30,10 @@ _ESSENTIAL = {
 }
 #: Keys whose values are the model's or a tool's own, in which any name may occur.
 _OPAQUE = {*SCHEMA_KEYS, "input", "arguments", "args", "response", "schema"}
+#: The tokens of thinking that stand for each effort, on Claude models that take only a budget.
+_THINKING_BUDGETS = {"low": 2048, "medium": 8192}
+_HIGH_THINKING_BUDGET = 16384
+LEAST_THINKING_BUDGET = 1024
 
 
 class FieldPlace(NamedTuple):
@@ -84,3 +88,52 @@ def _without(value: Any, name: str, depth: int) -> Any:
         }
         return value if kept == value else kept
     return value
+
+
+def no_empty_tools(request: ModelRequest) -> Json:
+    """The body without a list of tools that is empty, and without the settings that need tools."""
+    if request.body.get("tools") != []:
+        return request.body
+    return {
+        key: value
+        for key, value in request.body.items()
+        if key not in ("tools", "tool_choice", "parallel_tool_calls")
+    }
+
+
+def effort_of(body: Json) -> Any:
+    """The reasoning effort that a body of any dialect but Gemini asks for, or None."""
+    holders = objects([body.get("reasoning"), body.get("output_config")])
+    return body.get("reasoning_effort") or next(
+        (each["effort"] for each in holders if "effort" in each), None
+    )
+
+
+def with_effort(request: ModelRequest, effort: str) -> Json:
+    """A Chat Completions or Responses body with another effort."""
+    if request.dialect == "chat":
+        return request.body | {"reasoning_effort": effort}
+    reasoning = request.body.get("reasoning")
+    return request.body | {
+        "reasoning": (reasoning if isinstance(reasoning, dict) else {}) | {"effort": effort}
+    }
+
+
+def high_effort(request: ModelRequest) -> Json:
+    """The body with the effort `high` in place of a higher one, which few models have."""
+    return with_effort(request, "high") if effort_of(request.body) in ("xhigh", "max") else request.body
+
+
+def thinking_budget(request: ModelRequest) -> Json:
+    """An Anthropic body that asks for adaptive thinking, with a budget of tokens in place of its effort."""
+    thinking, limit = request.body.get("thinking"), request.body.get("max_tokens")
+    if not isinstance(thinking, dict) or thinking.get("type") != "adaptive" or not isinstance(limit, int):
+        return request.body
+    budget = min(_THINKING_BUDGETS.get(str(effort_of(request.body)), _HIGH_THINKING_BUDGET), limit // 2)
+    body = without_field(request.body, FieldPlace("effort", "output_config"))
+    body = {
+        key: value for key, value in body.items() if key != "thinking" and (value or key != "output_config")
+    }
+    if budget >= LEAST_THINKING_BUDGET:
+        body["thinking"] = {"type": "enabled", "budget_tokens": budget}
+    return body

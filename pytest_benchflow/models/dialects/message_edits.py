@@ -280,6 +280,20 @@ def _text_of(content: Any) -> str:
 # Tool calls
 
 
+def named_results(request: ModelRequest) -> Json:
+    """Give each tool's result the name of the tool that was called."""
+    names = {}
+
+    def edit(message: Json) -> Json:
+        for call in objects(message.get("tool_calls")):
+            if isinstance(function := call.get("function"), dict):
+                names[str(call.get("id"))] = function.get("name")
+        name = names.get(str(message.get("tool_call_id")))
+        return message | {"name": name} if name and not message.get("name") else message
+
+    return with_each_message(request, edit)
+
+
 def short_call_ids(request: ModelRequest) -> Json:
     """Give each tool call an id of nine letters and digits, which is the same in every request."""
 

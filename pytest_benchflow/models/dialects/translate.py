@@ -18,7 +18,7 @@ from llm_rosetta import ConversionContext, get_converter_for_provider
 from llm_rosetta.converters.base.helpers.system_message_hoist import hoist_late_system_messages_ir
 
 from pytest_benchflow.core.errors import UnsupportedError
-from pytest_benchflow.models.dialects import rosetta_fixes
+from pytest_benchflow.models.dialects import fields, rosetta_fixes
 from pytest_benchflow.models.dialects.message_edits import MESSAGES_KEY
 from pytest_benchflow.models.dialects.replies import ModelTurn, ReplyToolCall, build_reply, new_id
 from pytest_benchflow.models.dialects.reply_reader import (
@@ -86,6 +86,9 @@ class Translation:
             ) from None
         if self.target == "anthropic":
             body = rosetta_fixes.with_cache_marks(body)
+        elif self.target != "gemini" and (effort := fields.effort_of(self.request.body)):
+            # The library would drop `none`, and lower what is above `high`, without a word.
+            body = fields.with_effort(replace(self.request, dialect=self.target, body=body), effort)
         if "max_completion_tokens" in body and not for_openai:
             body["max_tokens"] = body.pop("max_completion_tokens")
         if self.request.stream and self.target != "gemini":  # Gemini asks for a stream in the URL.

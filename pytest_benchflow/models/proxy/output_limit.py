@@ -8,6 +8,7 @@ must see so that it can shorten its conversation.
 import re
 from typing import NamedTuple
 
+from pytest_benchflow.models.dialects.fields import LEAST_THINKING_BUDGET
 from pytest_benchflow.models.dialects.message_edits import count_leading_system, messages_of
 from pytest_benchflow.models.dialects.turn_cache import end_of_turn
 from pytest_benchflow.models.dialects.wire import Json, ModelRequest
@@ -20,7 +21,6 @@ LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "max
 _LEAST_ROOM = 4096
 #: The same for a conversation's first call, where there is nothing to shorten.
 _LEAST_FIRST_ROOM = 256
-_LEAST_THINKING_BUDGET = 1024
 
 
 class _Room(NamedTuple):
@@ -52,7 +52,7 @@ class OutputLimit:
         thinking = request.body.get("thinking")
         budget = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
         if isinstance(budget, int) and budget >= limit:  # Anthropic's API wants the budget below the limit.
-            budget = max(_LEAST_THINKING_BUDGET, limit // 2)
+            budget = max(LEAST_THINKING_BUDGET, limit // 2)
             fields["thinking"] = {"budget_tokens": budget} if budget < limit else None
         return merged_fields(
             request.body, {"generationConfig": fields} if request.dialect == "gemini" else fields
@@ -70,7 +70,9 @@ class OutputLimit:
             self._most = most
             return f"lowers {name} to {most}"
         window = _number(wording.window, error)
-        if not window and not is_overflow:
+        # Anthropic's API requires a limit. In the others, one that is too large for no stated reason goes.
+        must_guess = sent.dialect == "anthropic" and re.search(wording.too_large, error, re.I)
+        if not window and not is_overflow and not must_guess:
             return None
 
         prompt = _number(wording.prompt, error) or max(0, _number(wording.total, error) - asked)

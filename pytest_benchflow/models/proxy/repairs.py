@@ -27,6 +27,9 @@ _EDITS: dict[str, Callable[[ModelRequest], Json]] = {
     "blank-reasoning": chat_reasoning.blank_reasoning,
     "cache-marks": message_edits.cache_marks,
     "developer-as-system": message_edits.developer_as_system,
+    "high-effort": fields.high_effort,
+    "named-results": message_edits.named_results,
+    "no-empty-tools": fields.no_empty_tools,
     "no-empty-messages": message_edits.no_empty_messages,
     "no-pictures": message_edits.no_pictures,
     "no-system-message": message_edits.no_system_message,
@@ -36,6 +39,7 @@ _EDITS: dict[str, Callable[[ModelRequest], Json]] = {
     "plain-schemas": tool_schemas.plain_schemas,
     "short-call-ids": message_edits.short_call_ids,
     "string-content": message_edits.string_content,
+    "thinking-budget": fields.thinking_budget,
     "tool-references-as-text": message_edits.tool_references_as_text,
 }
 #: A chat template's complaint comes as a 500, and a picture or an API that a model lacks as a 404.
@@ -138,7 +142,7 @@ class RequestRepairs:
 
         change = None
         if failure.kind != "overflow":
-            change = self._learn_repair(sent, error, needs) or self._learn_flags(sent, error)
+            change = self._learn_repair(sent, error, needs, translated) or self._learn_flags(sent, error)
         if not change and not any(self._is_users(sent, name) for name in LIMIT_FIELDS):
             change = needs.output_limit.learn(sent, error, is_overflow=failure.kind == "overflow")
         if change:
@@ -212,13 +216,15 @@ class RequestRepairs:
 
     # Learning from an error. Each returns what it learned, or None.
 
-    def _learn_repair(self, sent: ModelRequest, error: str, needs: _Needs) -> str | None:
+    def _learn_repair(self, sent: ModelRequest, error: str, needs: _Needs, translated: bool) -> str | None:
         """Take up the first repair that the error calls for, and that makes another request of `sent`."""
         for fact in request_facts().repairs:
             if sent.dialect not in fact.dialects or not fact.is_asked_by(error):
                 continue
             if fact.repair == "use-responses":
                 helps = not self._lacks_responses
+            elif fact.repair == "high-effort" and not translated and self._is_users(sent, "effort"):
+                helps = False  # Only in another dialect may the user's effort have another name.
             else:
                 helps = self._repaired(sent, fact) != sent.body
             if helps:

@@ -73,9 +73,10 @@ class FieldWording(_Table):
 
 
 class OutputLimitWording(_Table):
-    """How errors speak of the limit on a reply's length. Each list's patterns capture a number of tokens."""
+    """How errors speak of the limit on a reply's length. The lists' patterns capture a number of tokens."""
 
     mentions: str
+    too_large: str
     most: tuple[str, ...]
     window: tuple[str, ...]
     prompt: tuple[str, ...]

@@ -95,3 +95,11 @@ async def test_its_token_ids_are_kept_and_its_overflow_is_the_agents(folder, url
         assert rig.proxy.unrecovered_fault("agent").kind == "agent-overflow"
     call = rig.calls[0]
     assert len(call.completion_token_ids) == len(call.logprobs) >= call.usage.output_tokens - 1
+
+
+async def test_its_refusal_of_a_picture_is_repaired(folder, url):
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    message = {"role": "user", "content": [picture, {"type": "text", "text": QUESTION}]}
+    async with proxied(folder, base_url=url) as rig:
+        assert (await rig.chat(message, tools=False, max_tokens=4)).status_code == 200
+    assert any("in place of each picture" in note for note in rig.journal.notes)

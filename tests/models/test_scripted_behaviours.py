@@ -28,6 +28,7 @@ GOOD_END = {
 }
 #: The behaviours that hold or refuse a connection, or give a good reply. Each has a test of its own.
 TESTED_APART = {"no-reply", "stalled-stream", "connection-refused", "no-content-type", "refusal"}
+TESTED_APART |= {"slow-reply", "slow-stream"}
 
 
 @pytest.fixture(scope="module")
@@ -181,6 +182,18 @@ def test_silence_and_a_stall_hold_the_connection_until_the_caller_leaves(ask):
         assert ask(server).got.endswith("[DONE]\n\n")
 
 
+def test_a_slow_reply_is_whole_and_is_billed_only_if_the_caller_waits(ask):
+    behaviours = ["slow-stream:after=0", "slow-stream:after=0,delay=0.01", "slow-reply:delay=0.01"]
+    with ScriptedServer(HELLO, behaviours=behaviours) as server:
+        left = ask(server, timeout=httpx2.Timeout(60, read=0.5))
+        assert "Hello." in left.got and GOOD_END["chat"] not in left.got
+        for dialect in ("anthropic", "chat"):
+            whole = ask(server, dialect).got
+            assert whole.count("Hello.") == 1 and GOOD_END[dialect] in whole
+    assert [request.behaviour for request in server.requests] == ["slow-stream", "slow-stream", "slow-reply"]
+    assert server.billed.calls == 2
+
+
 def test_a_cut_stream_breaks_its_connection_and_an_unfinished_one_does_not(ask):
     with ScriptedServer(HELLO, behaviours=["cut-stream:after=0", "unfinished-stream:after=0"]) as server:
         assert [ask(server).broke for _ in range(2)] == [httpx2.RemoteProtocolError, None]
@@ -190,7 +203,7 @@ def test_a_cut_stream_breaks_its_connection_and_an_unfinished_one_does_not(ask):
 def test_a_stream_with_no_content_type_and_a_refusal_are_whole_replies(ask, dialect):
     with ScriptedServer(HELLO, behaviours=["no-content-type:after=0,times=1", "refusal"]) as server:
         untyped, refusal = ask(server, dialect), ask(server, dialect)
-    assert not untyped.headers.get("content-type") and GOOD_END[dialect] in untyped.got
+    assert "content-type" not in untyped.headers and GOOD_END[dialect] in untyped.got
     assert any(word in refusal.got for word in ('"refusal"', '"content_filter"', '"SAFETY"'))
     assert server.billed.calls == 2
 

@@ -16,6 +16,8 @@ Action = Literal[
     "error",
     "error-before-content",
     "error-after-content",
+    "answer-late",
+    "pause",
     "silence",
     "stall",
     "cut",
@@ -70,7 +72,7 @@ class Behaviour(BaseModel):
     seconds: float | None = Field(None, gt=0)
     #: The wait that a rate limit asks for. By default, what is left of `seconds`.
     retry_after: float | None = Field(None, ge=0, le=10**9)
-    #: Seconds for which each request that meets it is held first.
+    #: Seconds for which each request that meets it is held: before any byte, or in a `pause`.
     delay: float | None = Field(None, ge=0, allow_inf_nan=False)
 
     @model_validator(mode="before")

@@ -25,7 +25,7 @@ class LimitReached:
 
 
 @dataclass(frozen=True)
-class ProviderError:
+class ErrorResponse:
     """One error as one provider sends it. It has one of `error`, `body` and `text`."""
 
     dialect: Dialect
@@ -62,7 +62,7 @@ class ProviderError:
         return {"error": {"param": None, "code": None, **self.error}}
 
 
-def provider_error(name: str, request: ModelRequest, reached: LimitReached) -> ProviderError:
+def provider_error(name: str, request: ModelRequest, reached: LimitReached) -> ErrorResponse:
     """The error called `name`, as the maker of the request's dialect would send it."""
     errors = _errors()[name]
     maker = "openai" if request.dialect in ("chat", "responses") else request.dialect
@@ -81,7 +81,7 @@ def provider_error(name: str, request: ModelRequest, reached: LimitReached) -> P
         reset_time=math.ceil(time.time() + reached.wait),
         next_month=(date.today().replace(day=28) + timedelta(days=4)).replace(day=1),
     )
-    return ProviderError(request.dialect, **json.loads(filled))
+    return ErrorResponse(request.dialect, **json.loads(filled))
 
 
 @cache

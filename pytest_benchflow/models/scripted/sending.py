@@ -10,12 +10,12 @@ from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest
 from pytest_benchflow.models.proxy.http_server import HttpExchange
 from pytest_benchflow.models.proxy.responder import Responder
 from pytest_benchflow.models.scripted.behaviours import Action
-from pytest_benchflow.models.scripted.provider_errors import ProviderError
+from pytest_benchflow.models.scripted.provider_errors import ErrorResponse
 
 #: The actions that report a provider's error.
 ERROR_ACTIONS: tuple[Action, ...] = ("error", "error-before-content", "error-after-content")
 #: The actions that still send a reply to its end, with its usage.
-WHOLE_REPLY_ACTIONS: tuple[Action | None, ...] = (None, "abort", "omit-content-type", "refuse")
+WHOLE_REPLY_ACTIONS: tuple[Action, ...] = ("answer-late", "pause", "abort", "omit-content-type", "refuse")
 
 
 class ReplySender:
@@ -34,11 +34,21 @@ class ReplySender:
         self._headers = headers
         self._responder = Responder(http, request)
         self._responder.keep_headers(headers)
+        self._second_half: list[Json] = []
+
+    async def send_first_half(self) -> None:
+        """Send a stream as far as its `pause`."""
+        events = self._events()
+        self._second_half = events[len(events) // 2 :]
+        await self._responder.send_events(events[: len(events) // 2])
 
     async def send_reply(self, action: Action | None) -> None:
         """Send the turn, changed by an action that reports no error."""
         match action:
-            case None:
+            case "pause" if self._request.stream:
+                await self._responder.send_events(self._second_half)
+                await self._responder.end_stream()
+            case None | "answer-late" | "pause":
                 await self._responder.send_reply(build_reply(self._dialect, self._turn))
             case "refuse":
                 refusal = replace(self._turn, text=None, calls=(), stop="refusal")
@@ -57,7 +67,7 @@ class ReplySender:
         if action in ("silence", "stall"):
             await asyncio.Event().wait()  # The caller's hanging up cancels this.
 
-    async def send_error(self, action: Action, error: ProviderError) -> None:
+    async def send_error(self, action: Action, error: ErrorResponse) -> None:
         """Send an error: inside a stream where the action or the provider puts it there, or else alone."""
         in_stream = action != "error" or (error.in_stream and self._dialect != "chat")
         if not (in_stream and self._request.stream):

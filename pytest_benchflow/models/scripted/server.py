@@ -176,20 +176,32 @@ class ScriptedServer:
         sender = ReplySender(http, request, turn, self._headers(request.dialect))
         if limit_reached:
             return await sender.send_error("error", provider_error("rate-limit", request, limit_reached))
-        await asyncio.sleep(timer.delay if timer else reply.delay)
-        if not timer and reply.status:
+        if timer:
+            return await self._misbehave(timer, request, sender, turn.usage)
+        await asyncio.sleep(reply.delay)
+        if reply.status:
             return await _send_scripted_error(http, request.dialect, reply.status, reply)
-        action = timer.definition.action if timer else "cut" if reply.cut else None
-        if timer and action == "refuse-connections":
+        if not reply.cut:
+            self.billed += turn.usage
+        return await sender.send_reply("cut" if reply.cut else None)
+
+    async def _misbehave(
+        self, timer: BehaviourTimer, request: ModelRequest, sender: ReplySender, usage: Usage
+    ) -> None:
+        """Do to a request what its behaviour says."""
+        action = timer.definition.action
+        if action == "pause" and request.stream:
+            await sender.send_first_half()
+        await asyncio.sleep(timer.delay)
+        if action == "refuse-connections":
             self._refusing = asyncio.create_task(self._refuse_connections(timer.seconds_left))
-        elif timer and action in ERROR_ACTIONS:
+        elif action in ERROR_ACTIONS:
             error = provider_error(timer.definition.error, request, LimitReached(timer.wait))
-            await sender.send_error(timer.definition.action, error)
+            await sender.send_error(action, error)
         else:
             if action in WHOLE_REPLY_ACTIONS:
-                self.billed += turn.usage
+                self.billed += usage
             await sender.send_reply(action)
-        return None
 
     def _behaviour_for(self, reply: Reply) -> BehaviourTimer | None:
         """The first behaviour that a request for this reply meets: the server's, and then the reply's own."""

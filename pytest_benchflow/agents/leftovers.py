@@ -124,11 +124,11 @@ class AgentProcesses:
 
 async def end_agent(
     sandbox: "LiveSandbox", process: "LiveProcess", *, state: AgentState, helpers: Collection[int] = ()
-) -> bool:
+) -> None:
     """End an agent, and keep what it left running: everything if it finished, and otherwise its servers.
 
-    Detached processes always stay. Returns True if the agent had to stay as well, since they would die with
-    it. It is then idle or, if it was still working, frozen, and goes when the sandbox does.
+    Detached processes always stay. Where what is kept would die with the agent, the agent stays as well,
+    idle or, if it was still working, frozen. It goes when the sandbox does.
     """
     stays = False
     try:
@@ -140,7 +140,6 @@ async def end_agent(
         else:
             process.abandon()
             await process.kill()
-    return stays
 
 
 async def _spare_leftovers(

@@ -120,6 +120,17 @@ class Conversation(Protocol):
 
 
 @runtime_checkable
+class WaitsForBackground(Protocol):
+    """A `Conversation` whose `prompt` also waits for the commands that the agent left in the background."""
+
+    def stop_waiting(self) -> bool:
+        """If `prompt` is only waiting for those, make it return, and return True.
+
+        The rollout calls this at a time limit, since such a command may be a daemon that never ends.
+        """
+
+
+@runtime_checkable
 class Agent(Protocol):
     """An agent, which checks a rollout's settings, installs itself and starts conversations in sandboxes.
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from pytest_benchflow.agents import environment, skills
+from pytest_benchflow.agents.leftovers import end_agent
 from pytest_benchflow.agents.protocol import AgentContext, AgentPlan, AgentSetup, Conversation, LibcProbe
 from pytest_benchflow.agents.settings import endpoint_if_asked, refuse_settings
 from pytest_benchflow.core import layout
@@ -196,9 +197,11 @@ class ScriptConversation:
         await self._stop()
 
     async def _stop(self) -> None:
+        """End the program if it is still running, and keep its servers."""
         if self._process:
-            self._process.abandon()
-            await self._process.kill()
+            if self._context.route:
+                self._context.route.revoke()  # What is kept as a server could be the agent itself.
+            await end_agent(self._context.sandbox, self._process, state="working")
             self._process = None
 
     async def _read_output(self, process: "LiveProcess") -> None:

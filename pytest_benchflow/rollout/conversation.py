@@ -4,10 +4,13 @@ import asyncio
 import time
 from typing import Self
 
-from pytest_benchflow.agents.protocol import AgentContext, Conversation
+from pytest_benchflow.agents.protocol import AgentContext, Conversation, WaitsForBackground
 from pytest_benchflow.core.errors import AgentError, AgentTimeoutError, BenchError, SandboxError
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.roles import ResolvedRole, prompt_limit
+
+#: How long a turn may take to return once it has stopped waiting for background work.
+_STOP_WAITING_SEC = 10
 
 
 class TimedConversation:
@@ -50,6 +53,8 @@ class TimedConversation:
         racing = [turn, timer, halt] if halt else [turn, timer]
         try:
             done, _ = await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
+            if done == {timer} and self._stop_waiting(timer.result()):
+                done |= (await asyncio.wait([turn], timeout=_STOP_WAITING_SEC))[0]
         finally:
             for task in racing:
                 task.cancel()
@@ -68,6 +73,13 @@ class TimedConversation:
             faults = [error for error in errors if not isinstance(error, AgentError)]
             raise (faults or errors)[0]
         return turn.result()
+
+    def _stop_waiting(self, limit: BenchError) -> bool:
+        """Let the turn end normally at its limit, if the agent had finished and only its daemons ran on."""
+        inner = self._inner
+        return (
+            isinstance(limit, AgentError) and isinstance(inner, WaitsForBackground) and inner.stop_waiting()
+        )
 
     def _relay_error(self) -> BenchError | None:
         """The fault, if this machine dropped a model call.

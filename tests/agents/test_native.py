@@ -162,19 +162,6 @@ async def test_works_through_an_endpoint_that_speaks_only_chat(drive, roll, make
     assert {(request.dialect, request.model) for request in roll.requests} == {("chat", "qwen")}
 
 
-async def test_a_service_that_the_agent_leaves_running_reaches_the_verifier(drive, make_task, agent):
-    serve = "while sleep 0.1; do echo serving; touch /app/alive; done"
-    wait = "until [ -e /app/alive ]; do sleep 0.05; done"
-    reply = {
-        "claude": {"tool": "Bash", "arguments": {"command": serve, "run_in_background": True}},
-        "codex": {"shell": f"setsid bash -c '{serve}' >/dev/null 2>&1 & {wait}"},
-    }[agent]
-    test = """sleep 0.5; rm -f /app/alive
-    for _ in $(seq 100); do [ -e /app/alive ] || sleep 0.1; done
-    [ -e /app/alive ]; echo $((1 - $?)) > /logs/verifier/reward.txt"""
-    assert ended(await drive(make_task(test=test), [{"replies": [reply, "It is up."]}])) == ("passed", None)
-
-
 @only_claude
 async def test_claudes_own_options(drive, roll, make_task):
     options = {

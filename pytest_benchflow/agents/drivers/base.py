@@ -116,9 +116,9 @@ class Driver(ABC):
         return self._answer
 
     async def close(self) -> None:
-        stays = await self._channel.end(self._context.sandbox, self._state, self._helpers)
-        if stays and self._context.route:
-            getattr(self._context.route, "revoke", lambda: None)()
+        if self._context.route:
+            self._context.route.revoke()  # An agent that has to stay for its servers must not work on.
+        await self._channel.end(self._context.sandbox, self._state, self._helpers)
 
     @abstractmethod
     async def _handshake(self) -> None:

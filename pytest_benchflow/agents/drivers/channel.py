@@ -72,13 +72,12 @@ class JsonLineChannel:
                     return message
         return None
 
-    async def end(self, sandbox: "LiveSandbox", state: AgentState, helpers: Collection[int]) -> bool:
-        """End the process as `end_agent` does, and return whether it had to stay for what it left running."""
-        if self._closed:
-            return False
-        self._closed = True
-        with self._logs:
-            return await end_agent(sandbox, self._process, state=state, helpers=helpers)
+    async def end(self, sandbox: "LiveSandbox", state: AgentState, helpers: Collection[int]) -> None:
+        """End the process as `end_agent` does, and close its logs."""
+        if not self._closed:
+            self._closed = True
+            with self._logs:
+                await end_agent(sandbox, self._process, state=state, helpers=helpers)
 
     async def close(self) -> None:
         """Do nothing. The ACP SDK calls this on its transport, and the driver has called `end` by then."""

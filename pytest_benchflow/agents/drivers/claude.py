@@ -35,17 +35,16 @@ class ClaudeDriver(Driver):
 
     @classmethod
     def launch(cls, setup: AgentSetup, home: str) -> LaunchSettings:
-        if not setup.task.environment.mcp_servers:
-            return LaunchSettings()
-        return LaunchSettings(
-            args=(f"--mcp-config={home}/mcp.json",), files={"mcp.json": environment.mcp_json(setup)}
-        )
+        # Without this, a project's settings would choose the model where the user has not.
+        launch = LaunchSettings(args=() if setup.role.model else ("--model=default",))
+        if setup.task.environment.mcp_servers:
+            launch |= LaunchSettings(
+                args=(f"--mcp-config={home}/mcp.json",), files={"mcp.json": environment.mcp_json(setup)}
+            )
+        return launch
 
     def stop_waiting(self) -> bool:
-        """End the prompt if Claude Code has ended its turn and only waits for commands. Returns True if so.
-
-        The rollout calls this at a time limit. Such a command may be a daemon that was never meant to end.
-        """
+        """End the prompt if Claude Code has ended its turn and waits only for commands, and say if so."""
         background = self._background
         if not self._answered or self._in_turn or not background.is_awaited or background.has_subagents:
             return False
@@ -122,6 +121,7 @@ class ClaudeDriver(Driver):
             with suppress(TimeoutError):
                 async with asyncio.timeout(POLL_SEC):
                     return await self._receive()
+            self._channel.last_activity = time.monotonic()  # Waiting for a command is not being idle.
             await self._background.find_servers()
         return None
 
@@ -137,10 +137,8 @@ class ClaudeDriver(Driver):
             self._emit("notice", text=f"Retrying a model call: {message.get('error')}")
         elif subtype == "compact_boundary":
             self._emit("notice", text="The context was compacted.")
-        elif subtype == "model_refusal_fallback":
-            self._emit(
-                "notice", text=str(message.get("content") or "Another model took over after a refusal.")
-            )
+        elif subtype in ("model_fallback", "model_refusal_fallback"):
+            self._emit("notice", text=str(message.get("content") or "Another model took over."))
         elif subtype == "task_started":
             self._background.add_task(message)
         elif subtype == "task_notification":

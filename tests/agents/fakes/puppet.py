@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 
@@ -34,6 +35,11 @@ def run(command):
     update(sessionUpdate="tool_call_update", toolCallId=command, status="completed")
 
 
+def start_and_read(command):
+    output = subprocess.Popen(command.split(), stdout=subprocess.PIPE).stdout
+    threading.Thread(target=output.read, daemon=True).start()
+
+
 def ask(method, params):
     send(id="question", method=method, params=params)
     answer = receive()
@@ -56,6 +62,7 @@ STEPS = {
     "print": lambda text: print(text, flush=True),
     "run": run,
     "start": lambda command: subprocess.Popen(command.split()),
+    "start_and_read": start_and_read,
     "ask": ask,
     "model": call_model,
     "recite": lambda: say(json.dumps(received[:-1])),

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pydantic_core
 from pydantic import ValidationError
 
 from pytest_benchflow.core.errors import BenchError, ConfigError, TaskError
@@ -361,6 +362,14 @@ def to_json(value: Any, indent: int | None = None) -> bytes:
     except ValueError:
         text = json.dumps(_without_non_finite(value), indent=indent, ensure_ascii=False, default=str)
     return text.encode("utf-8", "replace") + b"\n"
+
+
+def to_json_line(value: Any) -> bytes:
+    """Like `to_json`, but compact and several times faster, for logs whose lines hold whole conversations."""
+    try:
+        return pydantic_core.to_json(value, inf_nan_mode="null", fallback=str) + b"\n"
+    except ValueError:  # It refuses lone surrogates.
+        return to_json(value)
 
 
 def _without_non_finite(value: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import OutputSink
 from pytest_benchflow.core.events import Event
-from pytest_benchflow.core.files import to_json, write_atomically
+from pytest_benchflow.core.files import to_json, to_json_line, write_atomically
 from pytest_benchflow.core.redact import Redactor
 from pytest_benchflow.core.result import Finding
 
@@ -71,10 +71,10 @@ class Journal:
 
     def append(self, name: str | Path, value: Any) -> None:
         """Append a value, redacted, as one line of the JSON Lines file `name`."""
-        line = to_json(value)
+        line = to_json_line(value)
         # Searching the bytes is far quicker than visiting every value, and few lines hold a secret.
         if self.redactor.finds_secret_in(line):
-            line = to_json(self.redactor.value(value))
+            line = to_json_line(self.redactor.value(value))
         self._append_bytes(name, line)
 
     def event(self, event: Event, *, show: bool = True) -> None:

@@ -124,6 +124,20 @@ async def test_the_tokens_of_an_aborted_attempt_are_counted(folder):
     assert (rig.proxy.usage.calls, rig.proxy.usage.input_tokens) == (1, 20)
 
 
+async def test_replies_that_are_never_understood_are_not_paid_for_without_end(folder, monkeypatch):
+    monkeypatch.setattr(endpoint_status, "_LONGEST_PAUSE_SEC", 0)
+    monkeypatch.setattr(endpoint_status, "_TRIAL_GAP_SEC", 0)
+    reply = completion()
+    reply["choices"][0]["finish_reason"] = "a_new_reason"
+    async with (
+        endpoint(lambda exchange, _: exchange.reply(200, reply)) as (url, seen),
+        proxied(folder, base_url=url, model_retry_sec=600) as rig,
+    ):
+        await rig.chat()
+        assert "a_new_reason" in str(await halt_of(rig))
+    assert len(seen) == 8
+
+
 async def test_an_error_that_the_endpoint_calls_final_is_not_retried(folder):
     async with (
         endpoint(lambda exchange, _: exchange.reply(500, {}, {"x-should-retry": "false"})) as (url, seen),

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from pytest_benchflow.models.dialects import sse
+from pytest_benchflow.models.scripted import ScriptedServer
 from tests.support.models import completion, endpoint, piece, proxied, send_events
 
 HEADERS = {"x-should-retry": "false", "x-served-by": "node-7", "openai-model": "m"}
@@ -53,6 +54,17 @@ async def test_the_endpoints_own_bytes_and_headers_are_passed_on(folder, path, s
         reply = await rig.http.post(f"/v1{path}", json={"model": "some-model", "stream": True})
     assert (reply.status_code, reply.content) == (status, data)
     assert headers.items() <= dict(reply.headers).items()
+
+
+@pytest.mark.parametrize("dialect", ["chat", "anthropic"])
+async def test_half_a_surrogate_pair_and_a_huge_number_get_through(folder, dialect):
+    body = {"model": "m", "messages": [{"role": "user", "content": f"cut \ud83d {2**80}"}], "seed": 2**80}
+    with ScriptedServer() as server:
+        async with proxied(folder, base_url=server.url, dialect=dialect) as rig:
+            reply = await rig.http.post("/v1/chat/completions", content=json.dumps(body))
+    assert reply.status_code == 200
+    assert f"cut \\ud83d {2**80}" in json.dumps(server.requests[0].body)
+    assert f"cut ? {2**80}" in json.dumps(rig.calls[0].request)
 
 
 async def test_a_redirect_never_leads_the_caller_round_the_proxy(folder):

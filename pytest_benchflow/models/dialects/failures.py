@@ -3,8 +3,7 @@
 The codes, wordings and reasons for ending that tell one failure from another are in `reply_facts.toml`.
 """
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -60,15 +59,6 @@ _REPLY_FIELDS: dict[Dialect, dict[str, type]] = {
     "responses": {"output": list, "incomplete_details": dict},
     "gemini": {"candidates": list, "promptFeedback": dict, "usageMetadata": dict},
 }
-#: How errors speak of a request's field, where that is not simply by its name.
-_FIELD_WORDING = {
-    **dict.fromkeys(
-        ("max_tokens", "max_completion_tokens", "max_output_tokens"), r"max_?\w*tokens|in the completion"
-    ),
-    "reasoning_effort": "reasoning",
-    "output_config": "effort",
-    "thinkingConfig": "thinking",
-}
 
 
 def reports_error(dialect: Dialect, body: Any) -> bool:
@@ -109,15 +99,6 @@ def classify(
     if failure.kind == "rate-limit" and wait_sec is None:
         failure.retry_after_sec = limit_reset(headers)
     return failure
-
-
-def first_field_named(message: str, fields: Iterable[str]) -> str | None:
-    """Which of a request's `fields` an error's text names first. Endpoints share no code for a bad field."""
-    positions = {}
-    for name in fields:
-        if match := re.search(_FIELD_WORDING.get(name, name), message, re.I):
-            positions[name] = match.start()
-    return min(positions, key=lambda name: positions[name], default=None)
 
 
 def failure_in_reply(dialect: Dialect, reply: Json) -> Failure | None:

@@ -10,6 +10,8 @@ DONE: Json = {"type": "[DONE]"}
 UNREADABLE: Json = {"type": "[UNREADABLE]"}
 
 _BLANK_LINE = re.compile(rb"\n\r?\n")
+#: Nearly every event: perhaps a name, and then one line of JSON.
+_PLAIN_EVENT = re.compile(rb"(?:event: (?!error).*\n)?data: ?(\{.*)\n\r?\n")
 _DATA_LINE = re.compile(r"\ndata:(.*)")
 #: llama.cpp has sent its errors in a field of this name, in place of `data`.
 _ERROR_LINE = re.compile(r"\nerror:(.*)")
@@ -39,20 +41,22 @@ class EventReader:
         held = self._held
         search_from = max(0, len(held) - 2)  # A blank line may span two chunks.
         held += chunk
-        ends = [match.end() for match in _BLANK_LINE.finditer(held, search_from)]
-        if held and not chunk:
-            ends.append(len(held))
         events = []
         start = 0
-        for end in ends:
-            raw = bytes(held[start:end])
+        while blank_line := _BLANK_LINE.search(held, search_from):
+            search_from = blank_line.end()
+            raw = bytes(held[start:search_from])
             events.append((raw, _object_in(raw)))
-            start = end
+            start = search_from
         del held[:start]
+        if held and not chunk:
+            events.append((bytes(held), _object_in(bytes(held))))
         return events
 
 
 def _object_in(raw_event: bytes) -> Json | None:
+    if (plain := _PLAIN_EVENT.fullmatch(raw_event)) and (event := parse_object(plain[1])):
+        return event
     lines = "\n" + raw_event.decode("utf-8", "replace").removeprefix("\ufeff")
     data = "\n".join(_DATA_LINE.findall(lines)).strip()
     if "error" in lines:

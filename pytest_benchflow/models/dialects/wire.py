@@ -3,9 +3,12 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 from urllib.parse import parse_qs, unquote, urlsplit
+
+import pydantic_core
 
 #: Anthropic Messages, OpenAI Chat Completions, OpenAI Responses and Gemini.
 Dialect = Literal["anthropic", "chat", "responses", "gemini"]
@@ -105,9 +108,12 @@ def _parse_body(data: bytes) -> Json:
 def parse_json(data: bytes | str) -> Any:
     """The JSON value in `data`, or None where it holds none."""
     try:
+        return pydantic_core.from_json(data)
+    except (ValueError, TypeError):
+        pass  # It is several times faster, but refuses half a surrogate pair, which agents do send.
+    with suppress(ValueError, RecursionError):
         return json.loads(data)
-    except (ValueError, RecursionError):
-        return None
+    return None
 
 
 def parse_object(data: bytes | str) -> Json | None:
@@ -118,7 +124,10 @@ def parse_object(data: bytes | str) -> Json | None:
 
 def encode(value: Any) -> bytes:
     """A value as compact JSON."""
-    return json.dumps(value, separators=(",", ":")).encode()
+    try:
+        return pydantic_core.to_json(value)
+    except ValueError:  # As in `parse_json`.
+        return json.dumps(value, separators=(",", ":")).encode()
 
 
 def frame(dialect: Dialect, event: Json) -> bytes:

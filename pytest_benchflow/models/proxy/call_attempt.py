@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 #: A stream's opening events are held back until it has content, so that an early error can be retried unseen.
 #: After this long they go out with the next keep-alive, or the caller would take the silence for a stall.
 _HOLD_BACK_SEC = 15
+#: Waking for each token costs far more than handling it, so a stream is left to gather between reads: for
+#: this share of the time that it has run, up to a limit. A large chunk shows that enough is gathering anyway.
+_GATHER_SHARE = 0.2
+_LONGEST_GATHER_SEC = 0.2
+_LARGE_CHUNK_BYTES = 2**15
 _KEEP_ALIVES = ("ping", "keepalive")
 
 
@@ -101,9 +106,14 @@ class CallAttempt:
         return self._whole_reply or self._joiner.reply or None
 
     @property
+    def got_whole_reply(self) -> bool:
+        """Whether a reply came to its end, though it may be no answer."""
+        return self._joiner.complete or self._whole_reply is not None
+
+    @property
     def failed_before_content(self) -> bool:
         """Whether a stream ended in a failure before the model had said anything."""
-        return self.has_ended and not (self.has_content or self._joiner.complete or self._whole_reply)
+        return self.has_ended and not (self.has_content or self.got_whole_reply)
 
     async def run(self, sending: AbstractAsyncContextManager[UpstreamResponse]) -> Failure | None:
         """Make the attempt. Returns None once the caller has the whole reply, and otherwise the failure."""
@@ -155,10 +165,13 @@ class CallAttempt:
             for raw_event, event in reader.read(chunk):
                 self._take_event(raw_event, event)
             if self._unsent and self._may_send():
-                self._responder.send_soon(b"".join(self._unsent))
+                self._responder.send_now(b"".join(self._unsent))
                 self._unsent.clear()
             if not chunk:
                 return
+            if self.has_content and not self._is_ending and len(chunk) < _LARGE_CHUNK_BYTES:
+                age_sec = time.monotonic() - self.started_at
+                await response.pause(min(age_sec * _GATHER_SHARE, _LONGEST_GATHER_SEC))
             chunk = await response.read_some()
             self.timer.on_bytes()
 

@@ -42,6 +42,8 @@ class ModelCall(BaseModel):
     error: Failure | None = None
     #: None when the endpoint reported none.
     usage: Usage | None = None
+    #: The parts of `usage`, one for each attempt that was billed. Each is priced alone, as rates have tiers.
+    usage_by_attempt: list[Usage] = Field([], exclude=True)
     prompt_token_ids: list[int] | None = None
     completion_token_ids: list[int] | None = None
     logprobs: list[float] | None = None

@@ -12,8 +12,6 @@ from pytest_benchflow.models.dialects.wire import encode
 
 MAX_BODY_BYTES = 64 * 2**20
 _READ_BYTES = 2**18
-#: `write_soon` sends at most once in this time. Each send costs far more than the few bytes of a token.
-_GATHER_SEC = 0.1
 _EVENT_STREAM = {"content-type": "text/event-stream", "cache-control": "no-cache"}
 
 
@@ -68,11 +66,10 @@ class HttpExchange:
         """Send the status and headers of a stream of server-sent events."""
         await self._connection.send(_head(200, {**_EVENT_STREAM, **(headers or {})}))
 
-    def write_soon(self, data: bytes, headers: Mapping[str, str]) -> None:
-        """Send part of a stream within a moment, with what closely follows. The first starts the stream."""
-        if not self.reply_started:
-            self._connection.send_now(_head(200, {**_EVENT_STREAM, **headers}))
-        self._connection.send_soon(data)
+    def write_now(self, data: bytes, headers: Mapping[str, str]) -> None:
+        """Send part of a stream without waiting for the caller to read it. The first starts the stream."""
+        head = [] if self.reply_started else [_head(200, {**_EVENT_STREAM, **headers})]
+        self._connection.send_now(*head, h11.Data(data=data))
 
     async def write(self, data: bytes) -> None:
         """Send part of a stream that has started."""
@@ -128,7 +125,6 @@ class HttpServer:
                 try:
                     await self._handler(HttpExchange(head, connection))
                 finally:
-                    connection.send_now()
                     await connection.stop_watching()
                 # Closing with an unread body would reset the connection, and lose the reply with it.
                 while connection.http.their_state is h11.SEND_BODY:
@@ -144,8 +140,6 @@ class _HttpConnection:
         self._reader = reader
         self._writer = writer
         self._watcher: asyncio.Task[None] | None = None
-        self._gathered: list[bytes] = []
-        self._gather_timer: asyncio.TimerHandle | None = None
 
     async def next_event(self) -> object:
         while (event := self.http.next_event()) is h11.NEED_DATA:
@@ -157,27 +151,9 @@ class _HttpConnection:
         await self._writer.drain()
 
     def send_now(self, *events: h11.Event) -> None:
-        """Send what has been gathered and then `events`, without waiting for the caller to read them."""
-        if self._gather_timer:
-            self._gather_timer.cancel()
-            self._gather_timer = None
-        if self._gathered:
-            events = (h11.Data(data=b"".join(self._gathered)), *events)
-            self._gathered.clear()
-        if events and not self._writer.is_closing():
-            self._writer.write(b"".join(self.http.send(event) or b"" for event in events))
-
-    def send_soon(self, data: bytes) -> None:
-        """Send part of a body: at once after a lull, and otherwise together with its neighbours."""
-        self._gathered.append(data)
-        if self._gather_timer is None:
-            self._send_gathered()
-
-    def _send_gathered(self) -> None:
-        had_data = bool(self._gathered)
-        self.send_now()
-        if had_data:
-            self._gather_timer = asyncio.get_running_loop().call_later(_GATHER_SEC, self._send_gathered)
+        if self._writer.is_closing():
+            raise ConnectionResetError
+        self._writer.write(b"".join(self.http.send(event) or b"" for event in events))
 
     def watch_for_hang_up(self) -> None:
         """Cancel the current task if the caller closes the connection."""

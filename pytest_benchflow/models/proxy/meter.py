@@ -109,7 +109,9 @@ class UsageMeter:
         if price is None:
             return None
         cached_for_hour = count_at(call.response, "usage.cache_creation.ephemeral_1h_input_tokens")
-        return price(usage, cached_for_hour)
+        parts = call.usage_by_attempt or [usage]
+        costs = [price(part, min(cached_for_hour, part.cache_write_tokens)) for part in parts]
+        return None if None in costs else sum(cost or 0 for cost in costs)
 
     async def _add_to_totals(self, call: ModelCall, usage: Usage) -> None:
         if call.purpose == "agent":

@@ -190,11 +190,12 @@ class Relay:
         """Change the request as the endpoint's error calls for. Returns whether it is now another."""
         route = self._route
         sent = (self._outgoing, self._headers)
+        required_before = route.repairs.required_dialect(self._model.name)
         note = route.repairs.learn(self._outgoing, failure, translated=self._translation is not None)
         if note is None:
             return False
-        if dialect := route.repairs.required_dialect(self._model.name):
-            self._api = route.endpoint.apis[dialect]
+        if required_before or route.repairs.required_dialect(self._model.name):
+            self._api = route.api_for(self._request.dialect, self._model.name)
         await self._prepare_request()
         if (self._outgoing, self._headers) == sent:
             return False
@@ -322,6 +323,7 @@ class Relay:
             call.error = Failure(kind="cancelled", message="The caller hung up.")
         if usages := [*self._discarded_usage, *([usage] if usage else [])]:
             call.usage = sum(usages, Usage()).model_copy(update={"calls": 1})
+            call.usage_by_attempt = usages
         call.dialect = self._outgoing.dialect
         call.request = self._outgoing.body
         call.streamed = self._outgoing.stream

@@ -27,7 +27,7 @@ from pytest_benchflow.models.proxy.differences import (
     compare_transcripts,
     find_renamings,
 )
-from pytest_benchflow.models.proxy.faults import LOWEST_RANK, CallRank, failure_to_error
+from pytest_benchflow.models.proxy.faults import GRADED, LOWEST_RANK, CallRank, failure_to_error
 from pytest_benchflow.models.proxy.recorded_secrets import (
     has_marker,
     hide_secrets,
@@ -191,7 +191,9 @@ class Replayer:
         )
         if status == 200:
             call.response = reply
-            call.error = failures.failure_in_reply(request.dialect, reply)
+            # Whatever else may now be found in a recorded reply, the recorded run took it for an answer.
+            failure = failures.failure_in_reply(request.dialect, reply)
+            call.error = failure if failure and failure.kind in GRADED else None
             route.faults.on_call_answered(rank)
         else:
             call.error = failures.classify(status, reply)

@@ -91,10 +91,10 @@ class Responder:
             await self.http.start_stream(self._headers_for(_EVENTS))
         await self.http.write(data)
 
-    def send_soon(self, data: bytes) -> None:
-        """Send part of a stream within a moment, together with the parts that follow it closely."""
+    def send_now(self, data: bytes) -> None:
+        """Send part of a stream without waiting for the caller, whose slowness must not look like a stall."""
         if data:
-            self.http.write_soon(data, {} if self.http.reply_started else self._headers_for(_EVENTS))
+            self.http.write_now(data, {} if self.http.reply_started else self._headers_for(_EVENTS))
 
     async def end_stream(self) -> None:
         """End a stream in the way that its dialect does."""

@@ -18,6 +18,8 @@ _UNEXPLAINED_SILENCE_SEC = 10
 _SLOW_TOKENS_PER_SEC = 20
 #: A shorter pause before the first attempt is not worth recording.
 _NEGLIGIBLE_SEC = 0.05
+#: A call is given up after so many replies that were aborted or unreadable, since each is paid for.
+_MAX_DISCARDED_REPLIES = 8
 
 
 class Retries:
@@ -34,6 +36,7 @@ class Retries:
         #: The attempt under way, or None during a pause.
         self._attempt: CallAttempt | None = None
         self._has_failed = False
+        self._discarded_replies = 0
         self._sent_at = 0.0
 
     async def wait_for_turn(self) -> None:
@@ -70,6 +73,7 @@ class Retries:
         """Record an attempt that the provider failed, all of whose time is lost."""
         assert self._attempt
         started_at = self._attempt.started_at
+        self._discarded_replies += self._attempt.got_whole_reply
         self._attempt = None
         self._has_failed = True
         self._failing_since = self._failing_since or time.monotonic()
@@ -86,7 +90,9 @@ class Retries:
         is_side_call = self._route.faults.is_side_call(self._rank)
         if is_side_call and self._patience.fails_alone(failure, self._failing_for_sec):
             return False
-        if failure.final or not may_retry(failure, attempts, seconds_left):
+        if failure.final or self._discarded_replies >= _MAX_DISCARDED_REPLIES:
+            return False
+        if not may_retry(failure, attempts, seconds_left):
             return False
 
         asked_sec = failure.retry_after_sec or 0

@@ -4,6 +4,7 @@ A credential leaves this module only in a request. Endpoints quote a wrong key i
 redacted from those and from headers. A model's reply is never changed.
 """
 
+import asyncio
 import base64
 import io
 import secrets
@@ -47,7 +48,7 @@ class UpstreamResponse:
     def __init__(self, response: aiohttp.ClientResponse, key_redactor: Redactor) -> None:
         self.status = response.status
         self.headers = {name.lower(): key_redactor.text(value) for name, value in response.headers.items()}
-        self._content = response.content
+        self._response = response
         self._key_redactor = key_redactor
         self._size = 0
         self._frames = None
@@ -58,7 +59,7 @@ class UpstreamResponse:
         """Read all of the body that has come, waiting for at least a byte. It is empty at the end."""
         while True:
             try:
-                chunk = await self._content.readany()
+                chunk = await self._response.content.readany()
             except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as cause:
                 message = _describe(cause, self._key_redactor)
                 raise NoReplyError(Failure(kind="cut", message=message)) from None
@@ -69,6 +70,17 @@ class UpstreamResponse:
                 return chunk
             if events := self._frames.as_events(chunk):
                 return events
+
+    async def pause(self, seconds: float) -> None:
+        """Leave the body unread in the system's buffer for a moment, unless all of it has come."""
+        connection = self._response.connection
+        if connection and (transport := connection.transport):
+            transport.pause_reading()
+            try:
+                await asyncio.sleep(seconds)
+            finally:
+                if not transport.is_closing():
+                    transport.resume_reading()
 
     async def read(self) -> bytes:
         """Read the rest of the body."""

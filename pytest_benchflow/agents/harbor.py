@@ -131,11 +131,6 @@ class _HarborConversation(HostConversation):
             await run(instruction=text, environment=self._environment, context=harbor_context)
         finally:
             answer = self._record_trajectory()
-        route = self._session._context.route
-        if route and not route.answered():
-            self._setup.journal.note(
-                f"The agent {self._name} made no call through the proxy, so no usage is recorded."
-            )
         return answer
 
     def _record_trajectory(self) -> str:

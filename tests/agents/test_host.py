@@ -100,7 +100,31 @@ async def test_waiting_for_the_model_is_not_silence(run_class):
     with ScriptedServer([{"replies": [{"delay": 600}]}]) as server:
         settings = {"base_url": server.url, "model": "m", "model_retry_sec": 600}
         result = await run_class(prompt, idle_timeout_sec=1, **settings)
-    assert (*ended(result), texts(result, "message")) == ("failed", None, ["I waited."])
+    assert (*ended(result), texts(result, "message")) == ("errored", "provider", ["I waited."])
+
+
+async def test_work_that_no_model_did_is_not_scored_as_the_models(run_class):
+    async def prompt(self, text, session):
+        await session.shell(SOLVE)
+
+    result = await run_class(prompt, base_url="http://127.0.0.1:1", model="m")
+    assert (*ended(result), result.reward) == ("errored", "no-model-call", None)
+    assert ended(await run_class(prompt)) == ("passed", None)
+
+
+async def test_a_rate_limit_takes_none_of_the_agents_time(run_class):
+    async def prompt(self, text, session):
+        url = f"{session.model.url}/v1/chat/completions?key={session.model.token}"
+        async with httpx2.AsyncClient(trust_env=False, verify=False, timeout=60) as http:
+            await http.post(url, json={"messages": [{"role": "user", "content": text}]})
+        await session.shell(SOLVE)
+
+    with ScriptedServer([{"replies": [{"status": 429, "retry_after": 5, "times": 1}, "Go on."]}]) as server:
+        result = await run_class(prompt, base_url=server.url, model="m", agent_timeout_sec=4)
+    assert ended(result) == ("passed", None)
+    assert [(wait.cause, wait.count, wait.seconds >= 5) for wait in result.provider_waits] == [
+        ("rate-limit", 1, True)
+    ]
 
 
 async def test_a_rollout_that_meets_a_fault_spares_the_earlier_recording(run_class, tmp_path):

@@ -10,6 +10,7 @@ import httpx2
 import pytest
 
 from pytest_benchflow.core import layout
+from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import read_json_lines
 from pytest_benchflow.models.scripted import ScriptedServer
 from tests.support.models import completion, endpoint, piece, proxied, send_events
@@ -234,3 +235,35 @@ def test_a_rollout_without_a_model_loads_no_client():
     code = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {httpx2.__name__, "aiohttp", "h11", "llm_rosetta", "genai_prices"} & set(loaded.split())
+
+
+async def test_a_socks_proxy_carries_the_calls(folder, monkeypatch):
+    asked_for = []
+
+    async def socks(reader, writer):
+        """A SOCKS 5 server that leads every connection to the test's endpoint."""
+        await reader.readexactly((await reader.readexactly(2))[1])
+        writer.write(b"\x05\x00")
+        asked_for.append((await reader.readexactly((await reader.readexactly(5))[4] + 2))[:-2])
+        writer.write(b"\x05\x00\x00\x01" + bytes(6))
+        up_reader, up_writer = await asyncio.open_connection("127.0.0.1", int(url.rpartition(":")[2]))
+        up_writer.write(await reader.readuntil(b"}]}"))
+        writer.write(await up_reader.readuntil(b"}}"))
+        writer.close()
+        up_writer.close()
+
+    monkeypatch.setenv("BENCH_API_KEY", CANARY)
+    async with endpoint(answering) as (url, _), await asyncio.start_server(socks, "127.0.0.1") as server:
+        monkeypatch.setenv("ALL_PROXY", f"socks5h://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+        async with proxied(folder, base_url="http://models.invalid/v1") as rig:
+            assert (await rig.chat(tools=False)).json() == completion()
+    assert asked_for == [b"models.invalid"]
+
+
+async def test_an_unusable_proxy_is_named_without_its_password(folder, monkeypatch):
+    monkeypatch.setenv("BENCH_API_KEY", CANARY)
+    monkeypatch.setenv("HTTP_PROXY", "ftp://me:hunter2@proxy.invalid")
+    with pytest.raises(ConfigError, match="HTTP_PROXY is unusable") as raised:
+        async with proxied(folder, base_url="http://models.invalid/v1"):
+            pass
+    assert "hunter2" not in str(raised.value)

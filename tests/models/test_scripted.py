@@ -51,6 +51,12 @@ def test_the_request_alone_picks_the_reply():
             assert say(server.url, "Give a title to: The first task", tools=()) == "Done."
 
 
+def test_the_end_of_a_background_command_does_not_start_a_rule_again():
+    notice = "<system-reminder>\n<task-notification>\n<status>completed</status>"
+    with ScriptedServer([{"replies": ["Waiting.", "It ended."]}]) as server:
+        assert say(server.url, "Build it", "Waiting.", notice) == "It ended."
+
+
 @pytest.mark.parametrize(
     ("name", "fields", "required", "expected"),
     [

@@ -14,6 +14,9 @@ from pytest_benchflow.models.dialects.transcript import TranscriptPart, is_from_
 from pytest_benchflow.models.scripted.behaviours import Behaviour
 from pytest_benchflow.models.scripted.token_limit import MAX_TOKENS_PER_MINUTE
 
+#: Claude Code reports the end of a background command in a user's message that holds this.
+_BACKGROUND_RESULT = "<task-notification>"
+
 
 class Reply(BaseModel):
     """One scripted turn of the model: text, a tool call or an error. In a script, a bare string is `text`."""
@@ -148,7 +151,7 @@ def _latest_match(
             model_turns += 1
             continue
         prompt = "\n".join(part.text for part in turn if part.kind == "user")
-        has_result = any(part.kind == "result" for part in turn)
+        has_result = any(part.kind == "result" for part in turn) or _BACKGROUND_RESULT in prompt
         if prompt and (beside_results or not has_result):
             for rule in rules:
                 if rule.fits(prompt):

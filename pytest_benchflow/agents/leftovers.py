@@ -77,15 +77,22 @@ class AgentProcesses:
         return (above & self.started) - self.listeners
 
     @property
-    def shell_commands(self) -> set[int]:
-        """The processes of the commands that the agent itself is running with a shell's `-c`."""
-        shells = {
+    def commands(self) -> set[int]:
+        """The attached processes, less those, like MCP servers, that the agent talks to on stdio."""
+        partners = {
             pid
-            for pid in self.attached
-            if (process := self._by_pid[pid]).parent in self.programs
-            if process.name in _SHELLS and "-c" in process.argv
+            for pid in self.own | self.attached
+            if pid not in self.programs and self._by_pid[pid].parent in self.programs
+            if {0, 1} <= dict(self._by_pid[pid].streams).keys()
         }
-        return shells | {pid for pid in self.attached if self._ancestors(pid) & shells}
+        return {pid for pid in self.attached - partners if not self._ancestors(pid) & partners}
+
+    def oldest_commands(self, count: int) -> set[int]:
+        """The processes of the `count` commands that have been running longest."""
+        commands = self.commands
+        tops = [p.pid for p in self._by_pid.values() if p.pid in commands and p.parent in self.programs]
+        oldest = set(tops[:count])
+        return oldest | {pid for pid in commands if self._ancestors(pid) & oldest}
 
     def would_go_on(self, killed: Collection[int]) -> set[int]:
         """The launchers that could start further commands: shells, and the parents of `killed`."""
@@ -123,17 +130,25 @@ class AgentProcesses:
 
 
 async def end_agent(
-    sandbox: "LiveSandbox", process: "LiveProcess", *, state: AgentState, helpers: Collection[int] = ()
+    sandbox: "LiveSandbox",
+    process: "LiveProcess",
+    *,
+    state: AgentState,
+    helpers: Collection[int] = (),
+    n_background: int = 0,
 ) -> None:
     """End an agent, and keep what it left running: everything if it finished, and otherwise its servers.
 
-    Detached processes always stay. Where what is kept would die with the agent, the agent stays as well,
-    idle or, if it was still working, frozen. It goes when the sandbox does.
+    Detached processes always stay, and so do the `n_background` commands that it says are in the background.
+    They are its oldest, since a foreground command holds up the next.
+
+    Where what is kept would die with the agent, the agent stays as well: idle or, if it was still working,
+    frozen. It goes when the sandbox does.
     """
     stays = False
     try:
         if not process.has_exited:
-            stays = await _spare_leftovers(sandbox, process, state, helpers)
+            stays = await _spare_leftovers(sandbox, process, state, helpers, n_background)
     finally:
         if stays:
             process.discard_output()
@@ -143,7 +158,11 @@ async def end_agent(
 
 
 async def _spare_leftovers(
-    sandbox: "LiveSandbox", process: "LiveProcess", state: AgentState, helpers: Collection[int]
+    sandbox: "LiveSandbox",
+    process: "LiveProcess",
+    state: AgentState,
+    helpers: Collection[int],
+    n_background: int,
 ) -> bool:
     """Put what should stay out of reach of the kill of the agent's tree, or return True to forgo that kill.
 
@@ -158,18 +177,19 @@ async def _spare_leftovers(
         if found.started or found.own != found.programs:
             await sandbox.kill(found.programs, descendants=False)
         return False
-    if not found.listeners:
+    if not found.listeners and not n_background:
         return False
     if state == "working":
         await sandbox.kill(found.own, signal=_SIGSTOP)
         found = await AgentProcesses.of(sandbox, process.id, helpers)  # It may have started more meanwhile.
-    servers = found.servers
-    stays = found.would_die_with_agent(servers)
+    background = found.oldest_commands(n_background)
+    kept = found.servers | background
+    stays = found.would_die_with_agent(kept)
     if not stays:
         await sandbox.kill(found.own, descendants=False)
-    foreground = found.attached - servers
+    foreground = found.attached - kept
     # This comes after the agent's end, at which the kernel would hang up on a group with a stopped member.
-    await sandbox.kill(found.would_go_on(foreground) & found.attached, signal=_SIGSTOP)
+    await sandbox.kill(found.would_go_on(foreground) & (found.attached - background), signal=_SIGSTOP)
     await sandbox.kill(foreground)
     return stays
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from pytest_benchflow.agents.drivers import claude_background
-from tests.support.agents import FAKES, SOLVE, ended, sent, texts
+from tests.support.agents import FAKES, SOLVE, ended, sent, shell, texts
 
 MODELS = {"claude": "claude-sonnet-4-6", "codex": "gpt-5.5"}
 #: It writes more for each client than a pipe holds, so it answers only while its output is being read.
@@ -65,7 +65,10 @@ async def test_a_server_in_a_session_of_codex_reaches_the_verifier(roll, server_
 
 @pytest.mark.parametrize(
     ("agent", "start"),
-    [("claude", in_background(SERVE)), ("codex", in_session(f"{SERVE} unix | tee log"))],
+    [
+        ("claude", in_background(f"{SERVE} & sleep 600; touch late")),
+        ("codex", in_session(f"{SERVE} unix | tee log")),
+    ],
     ids=["claude", "codex"],
 )
 async def test_a_time_limit_stops_the_command_and_keeps_the_server(
@@ -87,6 +90,12 @@ async def test_an_acp_agent_stays_to_read_its_servers_output(roll, server_task, 
     prompt = json.dumps([["start_and_read", SERVE], ["run", WAIT]])
     result = await roll(server_task(), "acp:python3 /opt/puppet.py", prompts=[prompt], sandbox=backend)
     assert ended(result) == ("passed", None)
+
+
+@pytest.mark.interop
+@pytest.mark.parametrize(("agent", "start"), [("vibe", f"{SERVE} >log 2>&1 &"), ("openhands", f"{SERVE} &")])
+async def test_a_real_acp_agents_server_reaches_the_verifier(roll, server_task, agent, start):
+    assert ended(await roll(server_task(), agent, script=shell(start, WAIT), model="any")) == ("passed", None)
 
 
 async def test_hardening_stops_an_agent_that_stayed_for_an_unwanted_server(roll, server_task):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.agents import OFFLINE, SOLVE, ended, sent, shell
+from tests.support.agents import FAKES, OFFLINE, SOLVE, ended, sent, shell, texts
 
 MODELS = {"claude": "claude-sonnet-4-6", "codex": "gpt-5.5"}
 #: Nothing listens here, and the sandbox has no network.
@@ -17,6 +17,7 @@ CLAUDE_SETTINGS = {
 FILES = {
     "environment/app/.claude/settings.json": json.dumps(CLAUDE_SETTINGS),
     "environment/app/.codex/config.toml": f'model = "gpt-haiku"\nopenai_base_url = "{ELSEWHERE}"\n',
+    "environment/app/.vibe/config.toml": f'providers = [{{ name = "proxy", api_base = "{ELSEWHERE}" }}]\n',
     "environment/app/.env": f"HTTP_PROXY={ELSEWHERE}\n",
 }
 DOCKERFILE = """COPY app /app
@@ -49,11 +50,24 @@ async def test_codex_is_not_scored_under_an_images_own_provider(roll, make_task)
     assert "/etc/codex" in result.error
 
 
-async def test_an_acp_agent_gets_a_command_as_text(roll, make_task):
-    instruction = "/help answers 500."
-    result = await roll(make_task(instruction=instruction), "vibe", script=shell(SOLVE), model="any")
+async def test_an_acp_agent_gets_a_command_as_text(roll, python_task):
+    task = python_task(
+        "COPY puppet.py /opt/", files={"environment/puppet.py": (FAKES / "puppet.py").read_text()}
+    )
+    prompts = [' /help [["repeat"]]', 'a/b [["repeat"]]']
+    result = await roll(task, "acp:python3 /opt/puppet.py", prompts=prompts)
+    assert texts(result, "message") == [f"Task:\n{prompts[0]}", prompts[1]]
+
+
+@pytest.mark.interop
+@pytest.mark.parametrize("agent", ["vibe", "openhands"])
+async def test_the_task_does_not_steer_an_acp_agent(roll, make_task, agent):
+    providers = json.dumps([{"name": "proxy", "api_base": ELSEWHERE}])
+    dockerfile = f"{DOCKERFILE}ENV LLM_BASE_URL={ELSEWHERE} VIBE_PROVIDERS='{providers}'"
+    task = make_task(instruction="/help answers 500.", toml=OFFLINE, dockerfile=dockerfile, files=FILES)
+    result = await roll(task, agent, script=shell(SOLVE), model="any")
     assert ended(result) == ("passed", None)
-    assert instruction in sent(roll.requests[0])
+    assert "/help answers 500." in sent(roll.requests[0])
 
 
 @pytest.mark.parametrize("allow", [(), ("model-fallback",)], ids=["refused", "allowed"])

@@ -118,7 +118,8 @@ class Driver(ABC):
     async def close(self) -> None:
         if self._context.route:
             self._context.route.revoke()  # An agent that has to stay for its servers must not work on.
-        await self._channel.end(self._context.sandbox, self._state, self._helpers)
+        n_background = self._count_background_commands() if self._has_worked else 0
+        await self._channel.end(self._context.sandbox, self._state, self._helpers, n_background)
 
     @abstractmethod
     async def _handshake(self) -> None:
@@ -132,9 +133,9 @@ class Driver(ABC):
     async def _interrupt(self) -> None:
         """Ask the agent to stop its turn."""
 
-    def _state_after_interrupt(self) -> AgentState:
-        """The agent's state once it has answered an interrupt."""
-        return "interrupted"
+    def _count_background_commands(self) -> int:
+        """How many of its running commands the agent says are in the background, if it says so."""
+        return 0
 
     async def _stop_turn(self, turn: asyncio.Task[None]) -> None:
         """Interrupt the agent, and wait a short while for its turn to end.
@@ -147,7 +148,7 @@ class Driver(ABC):
                     await self._interrupt()
                     await asyncio.wait([turn])
             if turn.done():
-                self._state = self._state_after_interrupt()
+                self._state = "interrupted"
         finally:
             turn.cancel()
             await asyncio.gather(turn, return_exceptions=True)

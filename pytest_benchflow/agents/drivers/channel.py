@@ -72,12 +72,16 @@ class JsonLineChannel:
                     return message
         return None
 
-    async def end(self, sandbox: "LiveSandbox", state: AgentState, helpers: Collection[int]) -> None:
+    async def end(
+        self, sandbox: "LiveSandbox", state: AgentState, helpers: Collection[int], n_background: int
+    ) -> None:
         """End the process as `end_agent` does, and close its logs."""
         if not self._closed:
             self._closed = True
             with self._logs:
-                await end_agent(sandbox, self._process, state=state, helpers=helpers)
+                await end_agent(
+                    sandbox, self._process, state=state, helpers=helpers, n_background=n_background
+                )
 
     async def close(self) -> None:
         """Do nothing. The ACP SDK calls this on its transport, and the driver has called `end` by then."""

@@ -10,7 +10,6 @@ from pytest_benchflow.agents.definition import LaunchSettings
 from pytest_benchflow.agents.drivers.base import Driver, looks_like_command, text_of
 from pytest_benchflow.agents.drivers.channel import Json
 from pytest_benchflow.agents.drivers.claude_background import BackgroundWork
-from pytest_benchflow.agents.leftovers import AgentState
 from pytest_benchflow.agents.protocol import AgentSetup
 from pytest_benchflow.core.errors import AgentError, AgentInstallError, SetupError
 
@@ -75,9 +74,8 @@ class ClaudeDriver(Driver):
         self._wait_is_over = True
         await self._send_control_request("interrupt")
 
-    def _state_after_interrupt(self) -> AgentState:
-        """An interrupt kills the foreground command, and leaves what is in the background."""
-        return "working" if self._background.has_subagents else "finished"
+    def _count_background_commands(self) -> int:
+        return self._background.n_commands
 
     async def _send_control_request(self, subtype: str) -> None:
         await self._channel.send(
@@ -141,6 +139,9 @@ class ClaudeDriver(Driver):
             self._emit("notice", text=str(message.get("content") or "Another model took over."))
         elif subtype == "task_started":
             self._background.add_task(message)
+        elif subtype == "background_tasks_changed":
+            self._background.set_tasks(message["tasks"])
+            self._turn_is_due = not self._in_turn
         elif subtype == "task_notification":
             self._background.remove_task(message["task_id"])
             self._turn_is_due = not self._in_turn

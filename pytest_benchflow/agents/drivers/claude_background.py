@@ -38,21 +38,35 @@ class BackgroundWork:
         self._tasks: dict[str, Json] = {}
         #: Until when, by `time.monotonic()`, to wait for each wake-up or task of an unknown type.
         self._deadlines: dict[str, float] = {}
-        #: The ids of the commands that turned out to be servers.
-        self._servers: set[str] = set()
+        #: The ids of the commands that are no longer waited for, such as servers.
+        self._given_up: set[str] = set()
         #: When the commands began to be quiet, and their processor time then.
         self._quiet_since: tuple[float, int] | None = None
 
     @property
     def descriptions(self) -> list[str]:
-        """What each task that is not a server is, in the model's words or as its command."""
-        return [str(task.get("description")) for id, task in self._tasks.items() if id not in self._servers]
+        """What each awaited task is, in the model's words or as its command."""
+        return [str(task.get("description")) for id, task in self._tasks.items() if id not in self._given_up]
 
     def add_task(self, message: Json) -> None:
+        """Record a task from the message that announced it, unless it runs in the foreground or for ever."""
+        if (
+            message["task_id"] in self._tasks
+            or message.get("is_backgrounded") is False
+            or message.get("ambient")
+        ):
+            return
         self._tasks[message["task_id"]] = message
         self._quiet_since = None
         if message.get("task_type") not in (_COMMAND, *_SUBAGENTS):
             self._deadlines[message["task_id"]] = time.monotonic() + OTHER_WORK_WAIT_SEC
+
+    def set_tasks(self, tasks: list[Json]) -> None:
+        """Take in the whole list of tasks, which also has those that have been moved to the background."""
+        for id in self._tasks.keys() - {task["task_id"] for task in tasks}:
+            self.remove_task(id)
+        for task in tasks:
+            self.add_task(task)
 
     def remove_task(self, id: str) -> None:
         self._tasks.pop(id, None)
@@ -67,7 +81,7 @@ class BackgroundWork:
 
     def forget(self) -> None:
         """Wait no longer for anything that has begun so far."""
-        self._tasks.clear()
+        self._given_up |= self._commands
         self._deadlines.clear()
 
     @property
@@ -75,6 +89,11 @@ class BackgroundWork:
         """Whether something is still to be waited for."""
         has_time_left = any(deadline > time.monotonic() for deadline in self._deadlines.values())
         return bool(self._commands) or self.has_subagents or has_time_left
+
+    @property
+    def n_commands(self) -> int:
+        """How many commands and monitors are running, servers included."""
+        return sum(task.get("task_type") == _COMMAND for task in self._tasks.values())
 
     @property
     def has_subagents(self) -> bool:
@@ -85,8 +104,8 @@ class BackgroundWork:
         if not self._commands:
             return
         found = await AgentProcesses.of(self._sandbox, self._origin, self._helpers)
-        pids = found.shell_commands
-        if not pids or not pids <= found.servers:
+        pids = found.commands
+        if not pids <= found.servers:
             self._quiet_since = None
             return
         now, ticks = time.monotonic(), await cpu_ticks(self._sandbox, pids)
@@ -95,9 +114,9 @@ class BackgroundWork:
             since, ticks_then = now, ticks
         self._quiet_since = (since, ticks_then)
         if now - since >= SERVER_QUIET_SEC:
-            self._servers |= self._commands
+            self._given_up |= self._commands
 
     @property
     def _commands(self) -> set[str]:
-        """The ids of the commands and monitors that are not known to be servers."""
-        return {id for id, task in self._tasks.items() if task.get("task_type") == _COMMAND} - self._servers
+        """The ids of the commands and monitors that are still waited for."""
+        return {id for id, task in self._tasks.items() if task.get("task_type") == _COMMAND} - self._given_up

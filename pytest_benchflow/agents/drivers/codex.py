@@ -1,7 +1,6 @@
 """The driver for Codex's own protocol: `codex app-server`, which is JSON-RPC without the version field."""
 
 import json
-import re
 from typing import Any
 
 from pytest_benchflow.agents import environment
@@ -148,10 +147,10 @@ class CodexDriver(Driver):
     async def _on_reroute(self, params: Json) -> None:
         """Note that another model answered, and stop the turn if OpenAI put it in after refusing ours.
 
-        Codex reports any other name that a response gives, such as a dated one or a gateway's own.
+        Codex reports any other name in a response: also an alias's full name, or a gateway's own.
         """
         asked, answered = params["fromModel"], params["toModel"]
-        if re.fullmatch(rf"{re.escape(asked)}-[\d-]{{8,}}", answered):
+        if answered.startswith(asked.removesuffix("-latest")):
             return
         what = f"The provider of {self._definition.name} answered with {answered} in place of {asked}"
         config = self._setup.config

@@ -66,6 +66,7 @@ STEPS = {
     "ask": ask,
     "model": call_model,
     "recite": lambda: say(json.dumps(received[:-1])),
+    "repeat": lambda: say(received[-1]["params"]["prompt"][0]["text"]),
     "listen": receive,
     "sleep": time.sleep,
     "exit": sys.exit,
@@ -85,7 +86,8 @@ while True:
     answer = ANSWERS.get(request["method"], {"result": {}})
     if request["method"] == "session/prompt":
         answer = {"result": {"stopReason": "end_turn"}}
-        for step, *arguments in json.loads(request["params"]["prompt"][0]["text"]):
+        text = request["params"]["prompt"][0]["text"]
+        for step, *arguments in json.loads(text[text.index("[") :]):
             if step == "answer":
                 answer = arguments[0]
             else:

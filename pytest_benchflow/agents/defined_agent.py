@@ -74,7 +74,9 @@ class DefinedAgent:
         self._required_host_env(setup)
         environment.check_mcp(setup, self.name, self.definition.mcp)
         return AgentPlan(
-            version or self.definition.version, endpoint_for(self.definition, setup.role.model, setup.config)
+            version or self.definition.version,
+            endpoint_for(self.definition, setup.role.model, setup.config),
+            needs_model=self.definition.model in ("required", "default"),
         )
 
     async def mounts(self, setup: AgentSetup, image: Image, libc: LibcProbe) -> Sequence[Mount]:

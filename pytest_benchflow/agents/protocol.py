@@ -61,6 +61,8 @@ class AgentPlan:
     version: str | None = None
     #: If there is one, `AgentContext.route` leads to it through the model proxy.
     endpoint: Endpoint | None = None
+    #: It cannot work without its model, so a rollout in which it reached none is not scored.
+    needs_model: bool = False
 
 
 @dataclass(frozen=True)

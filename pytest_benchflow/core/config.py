@@ -41,6 +41,8 @@ _BENCHFLOW_ONLY = {
 }
 _NONE_MEANS_DEFAULT = ("agent_env", "pre_agent_hooks", "scenes", "retry")
 
+DEFAULT_MODEL_RETRY_SEC = 10.0
+
 
 class Settings(BaseModel):
     """The base of the settings classes, which refuse unknown keys and bad values with a `ConfigError`."""
@@ -214,9 +216,10 @@ class RunSettings(Conditions):
     agent_spans: bool = False
     providers: Path | None = None
     api_key_env: str | None = None
-    #: None is ten minutes for an endpoint that has answered in the job, and ten seconds for any other.
-    model_retry_sec: float | None = Field(None, ge=0)
-    model_stall_sec: Positive = 300.0
+    #: The default holds only until the endpoint has answered in the job, and any other value throughout.
+    model_retry_sec: float = Field(DEFAULT_MODEL_RETRY_SEC, ge=0)
+    #: The default is under five minutes, after which Claude Code and Codex hang up and Vibe stops retrying.
+    model_stall_sec: Positive = 240.0
     max_inflight: Count | None = None
     job_max_cost: Positive | None = None
     job_max_tokens: Count | None = None

@@ -96,8 +96,8 @@ GROUPS: dict[str, tuple[Option, ...]] = {
         Option("dialect", "API", "What the endpoint speaks: anthropic, chat, responses or gemini."),
         Option("api-key-env", "NAME", "The environment variable that holds the endpoint's key."),
         Option("model-retry-sec", "SECONDS",
-               "How long a failing model call is tried again: by default 600 once the endpoint has answered "
-               "in the job, and 10 before."),
+               "How long a failing model call is tried again. Left at its default, it becomes ten minutes "
+               "once the endpoint has answered in the job."),
         Option("model-stall-sec", "SECONDS",
                "How long a model's stream may be silent before the call is tried again."),
         Option("effort", "LEVEL", "The reasoning effort."),

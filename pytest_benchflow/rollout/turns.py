@@ -15,6 +15,7 @@ from pytest_benchflow.core.scenes import Turn
 from pytest_benchflow.core.user_code import stray_cancellation_as_error
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.conversation import TimedConversation
+from pytest_benchflow.rollout.model_use import check_model_was_reached
 from pytest_benchflow.rollout.outbox import Outbox
 from pytest_benchflow.rollout.phase_results import TurnsResult
 from pytest_benchflow.rollout.roles import ResolvedRole, ResolvedScene, prompt_limit
@@ -48,6 +49,7 @@ class SceneRunner:
         self._context = context
         self._rounds = rounds
         self._sent = Prompts()
+        self._roles_started: list[ResolvedRole] = []
         self._n_at_work = 0
         self._exit_code: int | None = None
 
@@ -61,10 +63,9 @@ class SceneRunner:
         try:
             with stray_cancellation_as_error():
                 agent_error = await self._play_in_order(scenes, current, self._rounds if with_user else None)
+            check_model_was_reached(self._context, self._roles_started, agent_error)
         except Exception as error:
             return TurnsResult(len(self._sent.prompts), self._exit_code, error=error)
-        if unreached := self._context.proxy.error_if_model_unreached(agent_error):
-            return TurnsResult(len(self._sent.prompts), self._exit_code, error=unreached)
         return TurnsResult(len(self._sent.prompts), self._exit_code, agent_error)
 
     async def _play_in_order(
@@ -141,6 +142,7 @@ class SceneRunner:
         sandbox = running.current.sandbox
         with self._context.journal.phase("agent-setup"):
             agent_context = await self._agent_context(running, role)
+            self._roles_started.append(role)
             before = await sandbox.processes() if self._rounds else []
             conversation = await TimedConversation.start(self._context, role, agent_context)
             running.cleanup.push_async_callback(conversation.close)

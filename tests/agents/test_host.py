@@ -103,13 +103,26 @@ async def test_waiting_for_the_model_is_not_silence(run_class):
     assert (*ended(result), texts(result, "message")) == ("errored", "provider", ["I waited."])
 
 
-async def test_work_that_no_model_did_is_not_scored_as_the_models(run_class):
+@pytest.mark.parametrize(
+    ("then", "ending"),
+    [
+        ("stops", ("passed", None)),
+        ("crashes", ("errored", "no-model-call")),
+        ("calls a wrong path", ("errored", "no-model-call")),
+    ],
+)
+async def test_an_agent_that_reaches_no_model_is_scored_only_if_it_wanted_none(run_class, then, ending):
     async def prompt(self, text, session):
         await session.shell(SOLVE)
+        if then == "crashes":
+            raise ImportError("No module named 'openai'")
+        if then == "calls a wrong path":
+            async with httpx2.AsyncClient(trust_env=False, verify=False) as http:
+                await http.post(f"{session.model.url}/api/chat?key={session.model.token}", json={})
 
     result = await run_class(prompt, base_url="http://127.0.0.1:1", model="m")
-    assert (*ended(result), result.reward) == ("errored", "no-model-call", None)
-    assert ended(await run_class(prompt)) == ("passed", None)
+    assert ended(result) == ending
+    assert ("made no call" in str(result.notes)) is (then == "stops")
 
 
 async def test_a_rate_limit_takes_none_of_the_agents_time(run_class):

@@ -84,9 +84,9 @@ async def test_a_first_call_that_overflows_has_not_reached_the_model(folder, sta
         endpoint(lambda exchange, _: exchange.reply(status, body)) as (url, _),
         proxied(folder, base_url=url) as rig,
     ):
-        assert rig.proxy.error_if_model_unreached(None).kind == "no-model-call"
+        assert not rig.proxy.was_called
         await rig.chat()
-        assert (rig.proxy.error_if_model_unreached(None) is None) is reached
+        assert (rig.proxy.was_called, rig.proxy.reached_model) == (True, reached)
 
 
 async def test_a_revoked_token_is_refused_and_is_no_fault(folder):

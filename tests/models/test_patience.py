@@ -35,7 +35,7 @@ def causes(rig):
 def test_one_workers_answer_makes_the_whole_job_patient(tmp_path, failure, before_an_answer, after_an_answer):
     def limit_sec(job="job", model="m"):
         status = EndpointStatus(tmp_path / job, "host", model)
-        return Patience(status, None).limit_sec(Failure(message="", **failure), has_answered=False)
+        return Patience(status, 10).limit_sec(Failure(message="", **failure), has_answered=False)
 
     assert limit_sec() == before_an_answer
     EndpointStatus(tmp_path / "job", "host", "m").on_answer(time.time())
@@ -54,7 +54,7 @@ async def test_an_outage_outlasts_only_an_endpoint_that_never_answered(tmp_path,
     outcomes = []
     async with endpoint(answer) as (url, _):
         for name in "abc":
-            async with proxied(tmp_path / name, base_url=url, model_retry_sec=None) as rig:
+            async with proxied(tmp_path / name, base_url=url, model_retry_sec=10) as rig:
                 outcomes.append(((await rig.chat()).status_code, causes(rig)))
     assert outcomes == [(503, {"unavailable": 1}), (200, {}), (200, {"unavailable": 3})]
 

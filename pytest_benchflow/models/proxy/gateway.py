@@ -178,6 +178,7 @@ class Gateway:
                 if http.method == "POST" and path == "/traces" and self._config.agent_spans:
                     await self._store_spans(http, route)
                 else:
+                    route.was_called |= http.method == "POST"
                     await self._serve_model_request(http, route)
         finally:
             serving.discard(task)

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_benchflow.core import layout
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.journal import Journal
@@ -22,13 +21,6 @@ if TYPE_CHECKING:
     from pytest_benchflow.models.providers.endpoints import Endpoint
     from pytest_benchflow.models.proxy.gateway import Gateway
     from pytest_benchflow.models.proxy.route_state import RouteState
-
-
-class ModelUnreachedError(BenchError):
-    """The agents of a rollout were given a model, and none of their calls reached it."""
-
-    phase = "agent"
-    kind = "no-model-call"
 
 
 @dataclass(frozen=True)
@@ -88,6 +80,16 @@ class ModelProxy:
         """The models other than the chosen ones that answered in the agents' main conversations."""
         return sorted({model for route in self._routes("agent") for model in route.models.other_models})
 
+    @property
+    def was_called(self) -> bool:
+        """Whether any agent has tried to call its model."""
+        return any(route.was_called for route in self._routes("agent"))
+
+    @property
+    def reached_model(self) -> bool:
+        """Whether a call of any agent's main conversation has reached its model."""
+        return any(route.faults.reached_model() for route in self._routes("agent"))
+
     async def route(
         self,
         endpoint: "Endpoint",
@@ -143,23 +145,6 @@ class ModelProxy:
         if self._halt_reason:
             return self._halt_reason
         return self._gateway.unrecovered_fault(role) if self._gateway else None
-
-    def error_if_model_unreached(self, agent_error: BenchError | None) -> BenchError | None:
-        """The error for agents that were given a model and never reached it, whose work says nothing of it.
-
-        `agent_error` is how they ended, if badly.
-        """
-        routes = self._routes("agent")
-        if not routes or any(route.faults.reached_model() for route in routes):
-            return None
-        if agent_error and agent_error.kind == "agent-overflow":
-            remedy = "Choose a model, or a server's setting, with a longer context."
-        else:
-            remedy = f"See {layout.AGENT_LOG}. An agent that calls no model needs no --model."
-        ending = f" {agent_error}" if agent_error else ""
-        return ModelUnreachedError(
-            f"No call reached the model, so there is nothing to score.{ending} {remedy}"
-        )
 
     async def close(self, *, finished: bool = True) -> None:
         """Stop the proxy. The calls of a rollout that was not `finished` replace no earlier recording."""

@@ -1,5 +1,6 @@
 """How long a failing model call is tried again."""
 
+from pytest_benchflow.core.config import DEFAULT_MODEL_RETRY_SEC
 from pytest_benchflow.models.dialects.failures import Failure
 from pytest_benchflow.models.proxy.endpoint_status import EndpointStatus
 from pytest_benchflow.models.proxy.faults import ACCOUNT_REFUSED, TRANSIENT
@@ -9,7 +10,7 @@ PATIENCE_SEC = 600.0
 #: For one that has never answered but says that it is busy: a limit by the minute has passed by then.
 _BUSY_FROM_THE_START_SEC = 75.0
 #: For one that has never answered, and so is more likely a wrong address than an outage.
-_UNPROVEN_SEC = 10.0
+_UNPROVEN_SEC = DEFAULT_MODEL_RETRY_SEC
 #: For a key or an account that is refused after it has worked, which is at times the provider's slip.
 _REFUSED_ACCOUNT_SEC = 5.0
 #: A rate limit is waited out this many times longer while other calls are getting through it.
@@ -20,11 +21,12 @@ _ATTEMPTS_WITH_RETRY_AFTER = 3
 
 
 class Patience:
-    """The rules for retrying the calls to one model. `user_sec` is `--bench-model-retry-sec`, if given."""
+    """The rules for retrying the calls to one model. `retry_sec` is `--bench-model-retry-sec`."""
 
-    def __init__(self, status: EndpointStatus, user_sec: float | None) -> None:
+    def __init__(self, status: EndpointStatus, retry_sec: float) -> None:
         self._status = status
-        self._user_sec = user_sec
+        #: The user's own limit, which replaces those above.
+        self._user_sec = None if retry_sec == DEFAULT_MODEL_RETRY_SEC else retry_sec
 
     def limit_sec(self, failure: Failure | None, *, has_answered: bool) -> float:
         """How long failures like this may go on. `has_answered` is whether the caller has had an answer."""

@@ -47,6 +47,8 @@ class RouteState:
     #: Stops the rollout, with an error as the reason.
     halt: Callable[[BenchError], None]
 
+    #: Something was posted to it for the model, though perhaps nothing that the proxy could pass on.
+    was_called: bool = False
     waits: WaitLog = field(default_factory=WaitLog)
     #: Whether an endpoint whose dialects were guessed turned out to speak a dialect. Absent until known.
     speaks_dialect: dict[Dialect, bool] = field(default_factory=dict)

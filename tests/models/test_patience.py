@@ -138,6 +138,18 @@ async def test_replies_that_are_never_understood_are_not_paid_for_without_end(fo
     assert len(seen) == 8
 
 
+async def test_repairs_that_undo_each_other_come_to_an_end(folder):
+    async def answer(exchange, body):
+        names = ["max_tokens", "max_completion_tokens"]
+        sent, other = names if "max_tokens" in body else names[::-1]
+        message = f"Unsupported parameter: '{sent}' is not supported with this model. Use '{other}' instead."
+        await exchange.reply(400, {"error": {"message": message}})
+
+    async with endpoint(answer) as (url, seen), proxied(folder, base_url=url, dialect="chat") as rig:
+        await rig.chat(max_tokens=9)
+    assert 1 < len(seen) < 30
+
+
 async def test_an_error_that_the_endpoint_calls_final_is_not_retried(folder):
     async with (
         endpoint(lambda exchange, _: exchange.reply(500, {}, {"x-should-retry": "false"})) as (url, seen),
@@ -174,7 +186,8 @@ async def test_a_stream_that_stalls_midway_is_cut_so_that_the_agent_retries(fold
         assert "stalled" in str(rig.proxy.unrecovered_fault("agent"))
 
 
-async def test_keep_alives_without_content_end_as_a_fault(folder, monkeypatch):
+@pytest.mark.parametrize(("has_answered", "tries"), [(True, 3), (False, 2)])
+async def test_keep_alives_without_content_end_as_a_fault(folder, monkeypatch, has_answered, tries):
     monkeypatch.setattr(stalls, "_LEAST_SILENCE_SEC", 0)
 
     async def answer(exchange, body):
@@ -184,9 +197,11 @@ async def test_keep_alives_without_content_end_as_a_fault(folder, monkeypatch):
             await asyncio.sleep(0.02)
 
     async with endpoint(answer) as (url, seen), proxied(folder, base_url=url, time_limit_sec=0.3) as rig:
+        if has_answered:
+            EndpointStatus(folder.parent, url.removeprefix("http://"), "some-model").on_answer(time.time())
         await rig.streamed()
         assert "stalled" in str(await halt_of(rig))
-    assert len(seen) == 3
+    assert len(seen) == tries
 
 
 def test_the_limit_on_silence_doubles_up_to_the_agents_own():

@@ -106,7 +106,7 @@ class EndpointStatus:
     @contextmanager
     def _editing(self) -> Iterator[_SharedStatus]:
         """Read the status, and write it back after the block. Other workers wait, for a moment at most."""
-        with FileLock(cache_dir("locks") / f"endpoint-{short_hash(self._file.name)}.lock"):
+        with FileLock(cache_dir("locks") / "endpoint-status.lock"):
             status = self._read()
             yield status
             write_atomically(self._file, to_json(status.model_dump()))

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import secrets
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from pytest_benchflow.core import consent, layout
@@ -12,6 +12,7 @@ from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.journal import Journal
+from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.models.dialects import wire
 from pytest_benchflow.models.dialects.web_tools import without_web_tools
 from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest, Purpose
@@ -57,7 +58,8 @@ class Gateway:
         self.meter = UsageMeter(config, journal, job_dir, halt)
         self._config = config
         self._journal = journal
-        self._job_dir = job_dir or journal.folder
+        self._scratch = ExitStack()
+        self._status_dir = job_dir or self._scratch.enter_context(scratch_folder())
         self._recording_key = recording_key
         self._halt = halt
         self._upstream = Upstream(config.ca_bundle, journal.redactor)
@@ -111,7 +113,7 @@ class Gateway:
                 endpoint, self._journal, allow_fallback=consent.MODEL_FALLBACK in self._config.allow
             ),
             stalls=StallLimits(self._config.model_stall_sec, time_limit_sec),
-            job_dir=self._job_dir,
+            status_dir=self._status_dir,
             config=self._config,
             journal=self._journal,
             meter=self.meter,
@@ -143,6 +145,7 @@ class Gateway:
         await self._server.close()
         await self._upstream.close()
         await self.meter.flush()
+        self._scratch.close()
         if self._recorder:
             self._recorder.close(keep=gradable and finished)
         if self._replayer:

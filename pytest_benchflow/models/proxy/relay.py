@@ -40,6 +40,8 @@ if TYPE_CHECKING:
 
 #: A caller that hangs up after so long a silence has given up on the provider.
 _GAVE_UP_AFTER_SEC = 5
+#: One call is repaired at most so often. An endpoint may refuse a field under each of its two names.
+_MAX_REPAIRS = 24
 
 
 class Relay:
@@ -69,10 +71,13 @@ class Relay:
         self._translation: Translation | None = None
         self._outgoing = replace(self._request, model=model.name)
         self._headers: dict[str, str] = {}
+        self._repair_count = 0
 
         self._rank = route.faults.on_call_start(self._request, model.in_main_conversation)
         self._answers_before = route.faults.answer_count
-        self._retries = Retries(route, self._rank, EndpointStatus(route.job_dir, self._api.host, model.name))
+        self._retries = Retries(
+            route, self._rank, EndpointStatus(route.status_dir, self._api.host, model.name)
+        )
         self._attempt: CallAttempt | None = None
         #: What the attempts before the last cost, where the model had begun their replies.
         self._discarded_usage: list[Usage] = []
@@ -189,6 +194,8 @@ class Relay:
     async def _repair_request(self, failure: Failure) -> bool:
         """Change the request as the endpoint's error calls for. Returns whether it is now another."""
         route = self._route
+        if self._repair_count == _MAX_REPAIRS:
+            return False
         sent = (self._outgoing, self._headers)
         required_before = route.repairs.required_dialect(self._model.name)
         note = route.repairs.learn(self._outgoing, failure, translated=self._translation is not None)
@@ -199,6 +206,7 @@ class Relay:
         await self._prepare_request()
         if (self._outgoing, self._headers) == sent:
             return False
+        self._repair_count += 1
         route.journal.note(note)
         return True
 

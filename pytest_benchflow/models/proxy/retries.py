@@ -20,6 +20,8 @@ _SLOW_TOKENS_PER_SEC = 20
 _NEGLIGIBLE_SEC = 0.05
 #: A call is given up after so many replies that were aborted or unreadable, since each is paid for.
 _MAX_DISCARDED_REPLIES = 8
+#: An endpoint that has never sent anything gets only so many tries.
+_TRIES_IF_ALWAYS_SILENT = 2
 
 
 class Retries:
@@ -84,6 +86,8 @@ class Retries:
     async def pause_for_retry(self, failure: Failure, attempts: int, *, stalled: bool) -> bool:
         """Pause until the next attempt. Returns False, at once, where there is to be none."""
         if stalled:
+            if attempts >= _TRIES_IF_ALWAYS_SILENT and not self._endpoint_has_answered():
+                return False
             return self._route.config.model_retry_sec != 0 and not self._route.stalls.exhausted
         seconds_left = self.seconds_left(failure)
         # An agent can do without most side calls, and must not be kept waiting for one that will never pass.
@@ -122,14 +126,17 @@ class Retries:
             return False
         if attempt is None or (self._has_failed and not attempt.has_content):
             return True
-        if not self._route.faults.reached_model() and self._status.seconds_since_answer() is None:
-            return False  # Nothing suggests that this endpoint will ever answer.
+        if not self._endpoint_has_answered():
+            return False  # Nothing suggests that it ever will.
         silent_sec = time.monotonic() - attempt.timer.last_content_at
         return silent_sec > _SUSPECT_SILENCE_SEC or attempt.timer.longest_gap_sec > _UNEXPLAINED_SILENCE_SEC
 
     @property
     def _failing_for_sec(self) -> float:
         return time.monotonic() - self._failing_since if self._failing_since else 0
+
+    def _endpoint_has_answered(self) -> bool:
+        return self._route.faults.reached_model() or self._status.seconds_since_answer() is not None
 
     def _holds_up_caller(self) -> bool:
         """Whether the caller is waiting for this call. It is not for a side call, if its main one goes on."""

@@ -42,8 +42,8 @@ class RouteState:
     config: RunSettings
     journal: Journal
     meter: UsageMeter
-    #: Where the rollout shares the endpoint's status with others.
-    job_dir: Path
+    #: Where the rollout shares the endpoint's status with the others of its job.
+    status_dir: Path
     #: Stops the rollout, with an error as the reason.
     halt: Callable[[BenchError], None]
 

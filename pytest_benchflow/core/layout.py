@@ -3,6 +3,8 @@
 #: Marks a job's folder. pytest's collection never enters one, since it holds Python that agents wrote.
 JOB = "job.json"
 LEDGER = "ledger.json"
+#: What one run's workers know of an endpoint, with its hash in place of the star. No part of the format.
+ENDPOINT_STATUS = ".endpoint-*.json"
 
 RESULT = "result.json"
 CONFIG = "config.json"

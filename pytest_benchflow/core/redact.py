@@ -14,7 +14,7 @@ _SECRET_NAME = re.compile(
 )
 _PLACEHOLDER = re.compile(
     r"[A-Z]?[a-z]{1,15}|[A-Z]{1,16}|(?i:(sk-)?(no|not|dummy|fake|test|local|lm|llama|api|my|your)"
-    r"([-_](api|key|token|needed|required|used|studio|cpp|here))+)"
+    r"([-_](api|key|token|needed|required|used|studio|cpp|here))+)|token-abc123|sk-12345\d*"
 )
 _URL_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
 

@@ -81,6 +81,9 @@ class JobFolder:
                     raise ConfigError(
                         f"{self.path}: this job is still running. Wait for it, or stop it first."
                     )
+                if resuming:  # What an earlier run met says nothing of the endpoint today.
+                    for status in self.path.glob(layout.ENDPOINT_STATUS):
+                        status.unlink()
                 already_planned = len(record.planned)
                 self._assign_folders(record, cases, resuming)
                 if record.run_id != self.id or len(record.planned) > already_planned:

@@ -60,13 +60,15 @@ class TimedConversation:
                 task.cancel()
             await asyncio.gather(*racing, return_exceptions=True)
 
+        turn_error = turn.exception() if turn in done else None
+        crashed = isinstance(turn_error, AgentError) and turn_error.kind == AgentError.kind
         possible_errors = [
             self._relay_error(),
-            proxy.unrecovered_fault(self._role.name) if calls_a_model else None,
+            proxy.unrecovered_fault(self._role.name, crashed=crashed) if calls_a_model else None,
             # A turn that ended just as its time ran out has not timed out.
             timer.result() if timer in done and turn not in done else None,
             halt.result() if halt and halt in done else None,
-            turn.exception() if turn in done else None,
+            turn_error,
         ]
         errors = [error for error in possible_errors if error is not None]
         if errors:

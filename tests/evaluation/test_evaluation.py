@@ -67,7 +67,10 @@ async def test_a_cancelled_job_resumes_without_running_anything_twice(lab, make_
     with pytest.raises(ConfigError, match="--bench-resume"):
         await evaluation(lab, trials=4).run()
     shutil.move(lab.folder / "tasks", lab.folder / "moved")
+    status = done[0].rollout_dir.parent / ".endpoint-0123456789ab.json"
+    status.write_text("{}")
     second = await evaluation(lab, "moved", trials=4, resume=True).run()
+    assert not status.exists()
     assert second.passed == 4 and done[0] in second.results
 
 

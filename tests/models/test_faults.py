@@ -86,6 +86,26 @@ async def test_failed_side_calls_are_no_fault(folder, side):
     assert rig.calls[-1].side
 
 
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/v1/chat/completions"])
+async def test_any_failed_request_explains_a_crash_until_the_next_answer(folder, path):
+    with ScriptedServer([{"match": "title", "replies": [{"status": 403}]}]) as server:
+        async with proxied(folder, base_url=server.url) as rig:
+            await rig.chat("work")
+            await rig.http.post(path, json={"messages": [{"role": "user", "content": "title"}]})
+            assert rig.proxy.unrecovered_fault("agent") is None
+            assert not rig.proxy.unrecovered_fault("agent", crashed=True).graded
+            await rig.chat("work")
+            assert rig.proxy.unrecovered_fault("agent", crashed=True) is None
+
+
+async def test_a_final_answer_that_is_asked_for_without_tools_is_needed(folder):
+    with ScriptedServer([{"match": "Sum up", "replies": [{"status": 402}]}]) as server:
+        async with proxied(folder, base_url=server.url) as rig:
+            turn = (await rig.chat("work")).json()["choices"][0]["message"]
+            await rig.chat("work", turn, "Sum up", tools=False)
+            assert "quota is spent" in str(rig.proxy.unrecovered_fault("agent"))
+
+
 async def test_stopping_in_mid_work_after_a_failed_summary_is_the_providers_fault(folder):
     rules = [
         {"match": "summarise", "replies": [{"status": 429}]},

@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+import openai
 import pytest
 
 from pytest_benchflow.core.errors import ProviderError
@@ -10,7 +11,17 @@ from pytest_benchflow.models.dialects.failures import Failure
 from pytest_benchflow.models.proxy import endpoint_status, patience, relay, retries, stalls
 from pytest_benchflow.models.proxy.endpoint_status import EndpointStatus
 from pytest_benchflow.models.proxy.patience import Patience
-from tests.support.models import CUT, completion, endpoint, halt_of, more_events, piece, proxied, send_events
+from tests.support.models import (
+    BASH,
+    CUT,
+    completion,
+    endpoint,
+    halt_of,
+    more_events,
+    piece,
+    proxied,
+    send_events,
+)
 
 OVERLOADED = {"error": {"type": "overloaded_error", "message": "Overloaded"}}
 WHOLE_STREAM = [piece(role="assistant"), piece(content="Done"), piece("stop"), "[DONE]"]
@@ -27,20 +38,79 @@ def causes(rig):
         ({"kind": "cut"}, 10, 600),
         ({"kind": "unavailable", "busy": True}, 75, 600),
         ({"kind": "unavailable", "retry_after_sec": 120}, 600, 600),
-        ({"kind": "rate-limit"}, 75, 3600),
+        ({"kind": "rate-limit"}, 75, 600),
         ({"kind": "auth"}, 0, 5),
         ({"kind": "quota"}, 0, 5),
     ],
 )
 def test_one_workers_answer_makes_the_whole_job_patient(tmp_path, failure, before_an_answer, after_an_answer):
-    def limit_sec(job="job", model="m"):
-        status = EndpointStatus(tmp_path / job, "host", model)
-        return Patience(status, 10).limit_sec(Failure(message="", **failure), has_answered=False)
+    def limit_sec(job="job", host="host", model="m"):
+        status = EndpointStatus(tmp_path / job, host, model)
+        return Patience(status, 10).limit_sec(Failure(message="", **failure), 0, has_answered=False)
 
     assert limit_sec() == before_an_answer
     EndpointStatus(tmp_path / "job", "host", "m").on_answer(time.time())
-    assert limit_sec() == after_an_answer
-    assert limit_sec(job="another") == limit_sec(model="another") == before_an_answer
+    assert limit_sec() == limit_sec(model="a-judge") == after_an_answer
+    assert limit_sec(job="another") == limit_sec(host="another") == before_an_answer
+
+
+@pytest.mark.parametrize(("failing_for_sec", "limit_sec"), [(0, 600), (1000, 1600), (5000, 3600)])
+def test_a_rate_limit_is_waited_out_for_longer_while_others_get_through(tmp_path, failing_for_sec, limit_sec):
+    status = EndpointStatus(tmp_path, "host", "m")
+    status.on_answer(time.time())
+    found = Patience(status, 10).limit_sec(
+        Failure(kind="rate-limit", message=""), failing_for_sec, has_answered=True
+    )
+    assert found == pytest.approx(limit_sec, abs=30)
+
+
+async def test_a_caller_with_a_short_timeout_gets_the_error_and_retries_by_itself(folder):
+    async def answer(exchange, body):
+        if len(seen) == 1:
+            return await exchange.reply(429, {}, {"retry-after": "2"})
+        return await exchange.reply(200, completion())
+
+    async with endpoint(answer) as (url, seen), proxied(folder, base_url=url, model_retry_sec=60) as rig:
+        async with openai.AsyncOpenAI(base_url=rig.url, api_key=rig.route.token, timeout=3) as client:
+            await client.chat.completions.create(model="some-model", messages=[], tools=[BASH])
+        assert (await halt_of(rig), rig.proxy.unrecovered_fault("agent")) == (None, None)
+    assert [call.status for call in rig.calls] == [429, 200]
+
+
+async def test_giving_up_during_anothers_pause_is_a_fault_and_shortens_the_next(folder, monkeypatch):
+    monkeypatch.setattr(retries, "_SUSPECT_SILENCE_SEC", 0)
+    async with (
+        endpoint(lambda exchange, _: exchange.reply(200, completion())) as (url, seen),
+        proxied(folder, base_url=url, model_retry_sec=60) as rig,
+    ):
+        EndpointStatus(folder.parent, url.removeprefix("http://"), "some-model").on_failure("rate-limit", 50)
+        call = asyncio.create_task(rig.chat())
+        while not rig.route.busy():
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.2)
+        call.cancel()
+        while rig.route.busy():
+            await asyncio.sleep(0.01)
+        assert (seen, "waiting its turn" in str(rig.proxy.unrecovered_fault("agent"))) == ([], True)
+        assert (await asyncio.wait_for(rig.chat(), 30)).status_code == 200
+
+
+async def test_a_reply_without_end_is_the_agents_time_though_it_began_slowly(folder, monkeypatch):
+    monkeypatch.setattr(retries, "_UNEXPLAINED_SILENCE_SEC", 0.1)
+
+    async def answer(exchange, body):
+        await asyncio.sleep(0.5)
+        await exchange.start_stream()
+        while True:
+            await more_events(exchange, [piece(content="and ")], end=False)
+            await asyncio.sleep(0.02)
+
+    began = asyncio.Event()
+    async with endpoint(answer) as (url, _), proxied(folder, base_url=url) as rig:
+        call = asyncio.create_task(rig.streamed(on={"and": began.set}))
+        await began.wait()
+        await asyncio.wait_for(rig.route.sleep_besides_waits(0.1), 20)
+        call.cancel()
 
 
 async def test_an_outage_outlasts_only_an_endpoint_that_never_answered(tmp_path, monkeypatch):

@@ -114,7 +114,7 @@ async def test_an_event_that_is_not_json_is_a_fault_for_an_agent_that_stops_at_i
         assert "not JSON" in str(rig.proxy.unrecovered_fault("agent"))
 
 
-@pytest.mark.parametrize("key", ["placeholder", "not-needed", "token-abc123"])
+@pytest.mark.parametrize("key", ["placeholder", "not-needed", "token-abc123", "k3y-0f-mine"])
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_key_that_the_model_also_writes_reaches_the_agent(folder, monkeypatch, key, stream):
     monkeypatch.setenv("BENCH_API_KEY", key)
@@ -123,7 +123,7 @@ async def test_a_key_that_the_model_also_writes_reaches_the_agent(folder, monkey
         proxied(folder, base_url=url) as rig,
     ):
         assert f"echo {key}" in (await rig.chat(stream=stream)).text
-    assert (key in json.dumps(rig.calls[0].response)) is (key != "token-abc123")
+    assert (key in json.dumps(rig.calls[0].response)) is (key != "k3y-0f-mine")
 
 
 async def test_a_replay_restores_the_secrets_in_a_tool_call_or_says_that_it_cannot(tmp_path):

@@ -25,6 +25,9 @@ _HOLD_BACK_SEC = 15
 _GATHER_SHARE = 0.2
 _LONGEST_GATHER_SEC = 0.2
 _LARGE_CHUNK_BYTES = 2**15
+#: How long a stream may stay open after its last event, and how long a chat's usage may follow its reply.
+_STREAM_END_SEC = 5
+_LATE_USAGE_SEC = 60
 _KEEP_ALIVES = ("ping", "keepalive")
 
 
@@ -189,6 +192,8 @@ class CallAttempt:
                 self._on_content()
             if joiner.complete and not self._is_ending:
                 self._on_stream_complete()
+            if self._is_ending and (event is sse.DONE or event.get("usage")):
+                self.timer.expect_end(_STREAM_END_SEC)
 
         if self._stream_failure:
             # An error that follows a whole reply would only make the caller lose that reply.
@@ -215,12 +220,12 @@ class CallAttempt:
     def _fail_stream(self, failure: Failure) -> None:
         self._stream_failure = failure
         self._is_ending = True
-        self.timer.expect_end()
+        self.timer.expect_end(_STREAM_END_SEC)
 
     def _on_stream_complete(self) -> None:
         """Report a good reply before the caller sees its last event. Any other is judged at the end."""
         self._is_ending = True
-        self.timer.expect_end()
+        self.timer.expect_end(_LATE_USAGE_SEC if self.dialect == "chat" else _STREAM_END_SEC)
         if self._passes_bytes and not self._listener.failure_in(self._joiner.reply):
             self._succeed(self._joiner.reply)
 

@@ -113,6 +113,8 @@ class FaultTracker:
         self._agent_is_mid_work = False
         #: A side call's failure, or a flaw in a reply, since the last answer. Most do an agent no harm.
         self._minor_error: BenchError | None = None
+        #: Any failure of any call since the last answer, which explains a crash of the agent.
+        self._latest_error: BenchError | None = None
 
     def on_call_start(self, request: ModelRequest, in_main_conversation: bool = False) -> CallRank:
         """Count a call as in flight. Returns its rank, which the other methods take."""
@@ -122,6 +124,14 @@ class FaultTracker:
         self._ranks[rank].in_flight += 1
         self.main_call_count += not self.is_side_call(rank)
         return rank
+
+    def on_work_carried_on(self) -> None:
+        """The agent has sent its main conversation without tools, as for a summary or a final answer."""
+        self._agent_is_mid_work = True
+
+    def on_refused_by_proxy(self, error: BenchError) -> None:
+        """Remember a request that the proxy would not pass on. Most agents do without what it was for."""
+        self._latest_error = error
 
     def on_request_sent(self) -> None:
         """Start the clock by which an endpoint that never sends anything is found out."""
@@ -137,13 +147,13 @@ class FaultTracker:
         """Remember a failure that may yet be retried."""
         state = self._ranks[rank]
         state.first_failure_at = state.first_failure_at or time.monotonic()
-        state.last_error = error
+        state.last_error = self._latest_error = error
 
     def on_call_answered(self, rank: CallRank, called_tools: bool = False) -> None:
         """Count a whole reply, which clears the failures of its rank and those of side calls."""
         self.answer_count += 1
         self.on_reply_begun(rank)
-        self._minor_error = None
+        self._minor_error = self._latest_error = None
         if not self.is_side_call(rank):
             self._agent_is_mid_work = called_tools
             for state in self._ranks.values():
@@ -157,6 +167,7 @@ class FaultTracker:
     def on_graded_failure(self, rank: CallRank, failure: Failure, error: BenchError) -> None:
         """Remember an overflow or a refusal. The endpoint works, and the agent may yet recover."""
         self._had_any_outcome = True
+        self._latest_error = None
         self._clear_failures(rank)
         self._ranks[rank].reached_model |= failure.kind == "refusal"
         self._ranks[rank].last_error = error
@@ -191,13 +202,13 @@ class FaultTracker:
         """Count a call as no longer in flight, however it ended."""
         self._ranks[rank].in_flight -= 1
 
-    def unrecovered_fault(self) -> BenchError | None:
-        """The error that the main conversation is left with if the agent stops now."""
-        if not self._ranks:
-            return None
-        main_error = self._ranks[max(self._ranks)].last_error
+    def unrecovered_fault(self, *, crashed: bool = False) -> BenchError | None:
+        """The error that the main conversation is left with if the agent stops now, or has `crashed`."""
+        main_error = self._ranks[max(self._ranks)].last_error if self._ranks else None
         if main_error:
             return main_error
+        if crashed and self._latest_error:
+            return self._latest_error
         # An agent that stops in mid-work just after a side call failed needed that call, as for a summary.
         if self._agent_is_mid_work and self._minor_error:
             return self._minor_error

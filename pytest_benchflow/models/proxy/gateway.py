@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pytest_benchflow.core import consent, layout
 from pytest_benchflow.core.config import RunSettings
-from pytest_benchflow.core.errors import BenchError
+from pytest_benchflow.core.errors import BenchError, UnsupportedError
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.scratch import scratch_folder
@@ -131,11 +131,11 @@ class Gateway:
             host = next(iter(endpoint.apis.values())).host
             self._journal.note(f"{endpoint.url_variable} sent the calls for {endpoint.provider} to {host}.")
 
-    def unrecovered_fault(self, role: str) -> BenchError | None:
+    def unrecovered_fault(self, role: str, crashed: bool) -> BenchError | None:
         """The error that the agent in `role` is left with, on its newest route."""
         for route in reversed(self._routes_by_token.values()):
             if route.role == role and route.purpose == "agent":
-                return route.unrecovered_fault()
+                return route.unrecovered_fault(crashed=crashed)
         return None
 
     async def close(self, finished: bool) -> None:
@@ -183,6 +183,12 @@ class Gateway:
                 else:
                     route.was_called |= http.method == "POST"
                     await self._serve_model_request(http, route)
+        except BadRequest as refusal:
+            # A body that is not JSON is the agent's own mistake. The endpoint might have taken the rest.
+            if http.method == "POST" and refusal.status != 400:
+                problem = f"The agent crashed after its request for {path:.100} was refused. {refusal}"
+                route.faults.on_refused_by_proxy(UnsupportedError(problem))
+            raise
         finally:
             serving.discard(task)
 
@@ -201,7 +207,7 @@ class Gateway:
         except ValueError as error:
             raise BadRequest(400, str(error)) from None
         if request is None:
-            raise BadRequest(404, "The proxy passes on only calls to the model.")
+            raise BadRequest(404, "The proxy passes on only calls for a model's reply or a count of tokens.")
 
         if route.offline:
             offline_request = without_web_tools(request)

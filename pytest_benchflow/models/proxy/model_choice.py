@@ -22,6 +22,8 @@ class ChosenModel(NamedTuple):
 
     name: str
     in_main_conversation: bool
+    #: It has no tools, but holds the main conversation, so the agent needs its answer.
+    carries_on_work: bool = False
 
 
 class ModelChoice:
@@ -45,9 +47,9 @@ class ModelChoice:
     def choose(self, request: ModelRequest) -> ChosenModel:
         """The model for a call."""
         wanted = self._endpoint.model_for(request.model)
+        opening, model_has_spoken = _opening(request)
         if not request.tools:
-            return ChosenModel(wanted, in_main_conversation=False)
-        opening = _opening_hash(request)
+            return ChosenModel(wanted, False, carries_on_work=model_has_spoken and opening in self._openings)
         if self._main_model is None:
             self._main_model = self._first_model(wanted)
         if request.model in (self._main_model, self._endpoint.model):
@@ -91,17 +93,17 @@ def _same_model(first: str, second: str) -> bool:
     return _NAME_SUFFIX.sub("", first.lower()) == _NAME_SUFFIX.sub("", second.lower())
 
 
-def _opening_hash(request: ModelRequest) -> int:
-    """A hash of what the user said before the model first spoke."""
+def _opening(request: ModelRequest) -> tuple[int, bool]:
+    """A hash of what the user said before the model first spoke, and whether it has spoken."""
     start = {
         name: items[:_OPENING_ITEMS] if isinstance(items, list) else items
         for name in ("messages", "input", "contents")
         if (items := request.body.get(name))
     }
-    texts = []
+    texts: list[str] = []
     for part in request_transcript(replace(request, body=start)):
         if is_from_model(part):
-            break
+            return hash(tuple(texts)), True
         if part.kind == "user":
             texts.append(part.text)
-    return hash(tuple(texts))
+    return hash(tuple(texts)), False

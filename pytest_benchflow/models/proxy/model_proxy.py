@@ -137,14 +137,15 @@ class ModelProxy:
         assert self._halt_reason
         return self._halt_reason
 
-    def unrecovered_fault(self, role: str) -> BenchError | None:
+    def unrecovered_fault(self, role: str, *, crashed: bool = False) -> BenchError | None:
         """The reason for a halt, or else the fault that the role's conversation has not recovered from.
 
-        It is known even where the agent hid the fault, or reported it as something else.
+        It is known even where the agent hid the fault, or reported it as something else. For an agent that
+        has `crashed`, a failure of any call since its last answer counts.
         """
         if self._halt_reason:
             return self._halt_reason
-        return self._gateway.unrecovered_fault(role) if self._gateway else None
+        return self._gateway.unrecovered_fault(role, crashed) if self._gateway else None
 
     async def close(self, *, finished: bool = True) -> None:
         """Stop the proxy. The calls of a rollout that was not `finished` replace no earlier recording."""

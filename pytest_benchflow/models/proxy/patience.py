@@ -13,8 +13,8 @@ _BUSY_FROM_THE_START_SEC = 75.0
 _UNPROVEN_SEC = DEFAULT_MODEL_RETRY_SEC
 #: For a key or an account that is refused after it has worked, which is at times the provider's slip.
 _REFUSED_ACCOUNT_SEC = 5.0
-#: A rate limit is waited out this many times longer while other calls are getting through it.
-_CONTENDED_FACTOR = 6
+#: For a rate limit through which other calls keep getting.
+_CONTENDED_SEC = 3600.0
 #: However short the user's patience, a Retry-After of up to so long is waited out, for so many attempts.
 _ALWAYS_HONOURED_SEC = 60.0
 _ATTEMPTS_WITH_RETRY_AFTER = 3
@@ -28,11 +28,10 @@ class Patience:
         #: The user's own limit, which replaces those above.
         self._user_sec = None if retry_sec == DEFAULT_MODEL_RETRY_SEC else retry_sec
 
-    def limit_sec(self, failure: Failure | None, *, has_answered: bool) -> float:
+    def limit_sec(self, failure: Failure | None, failing_for_sec: float, *, has_answered: bool) -> float:
         """How long failures like this may go on. `has_answered` is whether the caller has had an answer."""
         kind = failure.kind if failure else "unavailable"
-        since_answer_sec = self._status.seconds_since_answer()
-        has_answered = has_answered or since_answer_sec is not None
+        has_answered = has_answered or self._status.has_proved_itself()
         if kind in ACCOUNT_REFUSED:
             limit_sec = _REFUSED_ACCOUNT_SEC if has_answered else 0
             return limit_sec if self._user_sec is None else min(limit_sec, self._user_sec)
@@ -40,8 +39,9 @@ class Patience:
             return self._user_sec
         if kind not in TRANSIENT:
             return _UNPROVEN_SEC
-        if kind == "rate-limit" and since_answer_sec is not None and since_answer_sec < PATIENCE_SEC:
-            return PATIENCE_SEC * _CONTENDED_FACTOR
+        if kind == "rate-limit" and (since_answer_sec := self._status.seconds_since_answer()) is not None:
+            # The time counts from the last answer that any call had, if that was after this one first failed.
+            return min(PATIENCE_SEC + max(0, failing_for_sec - since_answer_sec), _CONTENDED_SEC)
         if has_answered or (failure and failure.retry_after_sec):
             return PATIENCE_SEC
         is_busy = kind == "rate-limit" or (failure and failure.busy)
@@ -49,7 +49,7 @@ class Patience:
 
     def fails_alone(self, failure: Failure, failing_for_sec: float) -> bool:
         """Whether a call has kept failing while others were answered, so that it is no outage."""
-        since_answer_sec = self._status.seconds_since_answer()
+        since_answer_sec = self._status.seconds_since_answer(any_model=True)
         if failure.kind == "rate-limit" or since_answer_sec is None:
             return False
         return failing_for_sec > max(_UNPROVEN_SEC, since_answer_sec)

@@ -9,11 +9,13 @@
 """
 
 import asyncio
+import re
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from pytest_benchflow.core.errors import BenchError
+from pytest_benchflow.core.errors import BenchError, ProviderError
 from pytest_benchflow.core.result import Usage
 from pytest_benchflow.models.dialects import failures
 from pytest_benchflow.models.dialects.failures import Failure
@@ -26,7 +28,6 @@ from pytest_benchflow.models.proxy.call_attempt import CallAttempt, EndpointErro
 from pytest_benchflow.models.proxy.calls import ModelCall
 from pytest_benchflow.models.proxy.endpoint_status import EndpointStatus
 from pytest_benchflow.models.proxy.faults import ACCOUNT_REFUSED, GRADED, TRANSIENT, failure_to_error
-from pytest_benchflow.models.proxy.ledger import in_flight_slot
 from pytest_benchflow.models.proxy.model_choice import ChosenModel
 from pytest_benchflow.models.proxy.replay import Recorder
 from pytest_benchflow.models.proxy.responder import Responder
@@ -75,10 +76,12 @@ class Relay:
 
         self._rank = route.faults.on_call_start(self._request, model.in_main_conversation)
         self._answers_before = route.faults.answer_count
-        self._retries = Retries(
-            route, self._rank, EndpointStatus(route.status_dir, self._api.host, model.name)
-        )
+        status = EndpointStatus(route.status_dir, self._api.host, model.name)
+        self._retries = Retries(route, self._rank, status, _stated_timeout_sec(responder.http.headers))
+        if model.carries_on_work:
+            route.faults.on_work_carried_on()
         self._attempt: CallAttempt | None = None
+        self._failure_was_reported = False
         #: What the attempts before the last cost, where the model had begun their replies.
         self._discarded_usage: list[Usage] = []
         #: The call's line in the log, which is filled in along the way.
@@ -151,9 +154,7 @@ class Relay:
 
     async def _make_attempt(self) -> tuple[CallAttempt, Failure | None]:
         route = self._route
-        queued_at = time.monotonic()
-        async with in_flight_slot(self._api.host, route.config.max_inflight):
-            self._retries.record_pause("queue", queued_at)
+        async with self._retries.in_flight_slot(self._api.host):
             self._keep_usage_of_last_attempt()
             self._call.attempts += 1
             self._responder.keep_headers({})
@@ -273,18 +274,20 @@ class Relay:
     async def _report_failure(self, failure: Failure) -> None:
         """Tell the route and the caller that the call has failed, and halt the rollout if it cannot go on."""
         assert self._attempt
+        self._failure_was_reported = True
         route = self._route
         error = self._to_error(failure)
         if failure.kind in GRADED:
             route.faults.on_graded_failure(self._rank, failure, error)
         else:
-            # A reply that broke off after it had started was never retried, and nor was a final error.
-            was_retried = not self._responder.http.reply_started and not failure.final
+            caller_may_retry = (
+                self._responder.http.reply_started or failure.final or self._retries.left_to_caller
+            )
             must_stop = route.faults.on_call_failed(
                 self._rank,
                 failure,
                 error,
-                retries_exhausted=failure.kind in TRANSIENT and was_retried,
+                retries_exhausted=failure.kind in TRANSIENT and not caller_may_retry,
                 time_is_over=self._retries.seconds_left(failure) <= 0,
             )
             if must_stop and route.purpose == "agent":
@@ -320,8 +323,8 @@ class Relay:
         if attempt and attempt.succeeded:
             self._retries.on_reply(usage.output_tokens if usage else 0)
             self._add_to_recording(200, attempt.translated_reply or attempt.reply or {})
-        elif attempt and not attempt.has_ended:
-            self._report_hang_up(attempt)
+        elif not self._failure_was_reported:
+            self._report_hang_up()
         if attempt:
             call.status = attempt.status
             call.response = attempt.reply
@@ -343,15 +346,28 @@ class Relay:
         call.duration_sec = round(time.monotonic() - self._started_at, 4)
         self._route.log_call(call)
 
-    def _report_hang_up(self, attempt: CallAttempt) -> None:
-        """Count it as a stall where the caller's own timeout ended a silent attempt before ours did."""
-        faults = self._route.faults
-        silent_sec = time.monotonic() - attempt.timer.last_content_at
+    def _report_hang_up(self) -> None:
+        """Count it as a fault where the caller's own timeout ended a call that was silent or delayed."""
+        faults, attempt = self._route.faults, self._attempt
         # A caller whose other calls were answered meanwhile has gone on without this one.
-        if silent_sec > _GAVE_UP_AFTER_SEC and faults.answer_count == self._answers_before:
-            failure = Failure(kind="unavailable", message=f"it sent nothing for {silent_sec:.0f} s")
-            faults.on_attempt_failed(self._rank, self._to_error(failure))
-            self._retries.on_attempt_failed(failure, stalled=True)
+        if faults.answer_count > self._answers_before:
+            return
+        if attempt and not attempt.has_ended:
+            silent_sec = time.monotonic() - attempt.timer.last_content_at
+            if silent_sec > _GAVE_UP_AFTER_SEC:
+                failure = Failure(kind="unavailable", message=f"it sent nothing for {silent_sec:.0f} s")
+                faults.on_attempt_failed(self._rank, self._to_error(failure))
+                self._retries.on_attempt_failed(failure, stalled=True)
+                return
+            if attempt.has_content:
+                return
+        self._retries.on_hang_up()
+        if self._retries.was_delayed and self._call.error is None:
+            message = (
+                f"The agent gave up on a model call that was waiting its turn at {self._api.host}. "
+                "Lengthen the agent's own timeout, or run fewer rollouts at once."
+            )
+            faults.on_attempt_failed(self._rank, ProviderError(message))
 
     def _to_error(self, failure: Failure) -> BenchError:
         key_source = self._api.credential.source
@@ -363,3 +379,9 @@ class Relay:
     def _add_to_recording(self, status: int, caller_reply: Json) -> None:
         if self._recorder:
             self._recorder.add(self._route, self._request, status, caller_reply)
+
+
+def _stated_timeout_sec(headers: Mapping[str, str]) -> float | None:
+    """How long a caller waits for a response, as OpenAI's and Anthropic's SDKs say in a header."""
+    text = headers.get("x-stainless-read-timeout") or headers.get("x-stainless-timeout", "")
+    return float(text) if re.fullmatch(r"\d+(\.\d+)?", text, re.ASCII) else None

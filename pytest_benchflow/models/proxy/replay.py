@@ -228,7 +228,8 @@ class Replayer:
         if any(part.kind == "call" and has_marker(part.text) for part in parts):
             raise ReplayError(
                 f"{self._path}:{entry.line_number}: the model's tool call held a secret that this run does "
-                "not have. Give it the recorded run's secrets, or record again with --bench-record."
+                "not have. Give the task the secrets that it had then. If it was the endpoint's key, record "
+                "again with another key."
             )
         return without_markers(reply)
 

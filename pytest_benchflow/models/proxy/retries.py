@@ -1,9 +1,13 @@
 """The pauses between the attempts at one model call, and the record of the time that they take."""
 
 import asyncio
+import math
 import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from pytest_benchflow.models.dialects.failures import Failure
+from pytest_benchflow.models.proxy import ledger
 from pytest_benchflow.models.proxy.call_attempt import CallAttempt
 from pytest_benchflow.models.proxy.endpoint_status import EndpointStatus, pause_after
 from pytest_benchflow.models.proxy.faults import TRANSIENT, CallRank
@@ -25,9 +29,22 @@ _TRIES_IF_ALWAYS_SILENT = 2
 
 
 class Retries:
-    """The timing of one call's attempts: when to make the next, when to stop, and what counts as a wait."""
+    """The timing of one call's attempts: when to make the next, when to stop, and what counts as a wait.
 
-    def __init__(self, route: RouteState, rank: CallRank, status: EndpointStatus) -> None:
+    `caller_timeout_sec` is how long the caller says that it waits for a response, if it says.
+    """
+
+    def __init__(
+        self, route: RouteState, rank: CallRank, status: EndpointStatus, caller_timeout_sec: float | None
+    ) -> None:
+        #: The call has been paused, or has failed, so some of its time has not been the model's.
+        self.was_delayed = False
+        #: The retries were left to the caller, which would not have waited for the next.
+        self.left_to_caller = False
+        self._started_at = time.monotonic()
+        # A caller with a timeout is kept waiting for half of it, which leaves the other half for a reply.
+        timeouts = [each for each in (caller_timeout_sec, route.hung_up_after_sec) if each]
+        self._hold_until = self._started_at + min(timeouts, default=math.inf) / 2
         self._route = route
         self._rank = rank
         self._status = status
@@ -37,7 +54,6 @@ class Retries:
         self._began_beside_main = route.faults.higher_call_in_flight(rank)
         #: The attempt under way, or None during a pause.
         self._attempt: CallAttempt | None = None
-        self._has_failed = False
         self._discarded_replies = 0
         self._sent_at = 0.0
 
@@ -46,14 +62,20 @@ class Retries:
         if cause := self._status.cause_of_pause():
             start = time.monotonic()
             try:
-                await self._status.wait_for_turn(self.seconds_left(None))
+                await self._status.wait_for_turn(min(self.seconds_left(None), self._hold_until - start))
             finally:
-                self.record_pause(cause, start)
+                self._record_delay(cause, start)
 
-    def record_pause(self, cause: str, start: float) -> None:
-        """Record that the call could not be sent from `start` until now."""
-        if time.monotonic() - start > _NEGLIGIBLE_SEC:
-            self._record(cause, start)
+    @asynccontextmanager
+    async def in_flight_slot(self, host: str) -> AsyncIterator[None]:
+        """Wait until `--bench-max-inflight` lets another call go to `host`, and count it for a block."""
+        async with AsyncExitStack() as stack:
+            start = time.monotonic()
+            try:
+                await stack.enter_async_context(ledger.in_flight_slot(host, self._route.config.max_inflight))
+            finally:
+                self._record_delay("queue", start)
+            yield
 
     def on_attempt_start(self, attempt: CallAttempt) -> None:
         self._attempt = attempt
@@ -77,7 +99,7 @@ class Retries:
         started_at = self._attempt.started_at
         self._discarded_replies += self._attempt.got_whole_reply
         self._attempt = None
-        self._has_failed = True
+        self.was_delayed = True
         self._failing_since = self._failing_since or time.monotonic()
         if stalled:
             self._route.stalls.on_stall(time.monotonic() - started_at)
@@ -103,12 +125,23 @@ class Retries:
         start = time.monotonic()
         if failure.kind in TRANSIENT:
             self._status.on_failure(failure.kind, asked_sec)
+        pause_sec = asked_sec or min(seconds_left, pause_after(self._failing_for_sec))
+        if start + pause_sec > self._hold_until:
+            self.left_to_caller = True
+            return False
         try:
-            await asyncio.sleep(asked_sec or min(seconds_left, pause_after(self._failing_for_sec)))
-            await self._status.wait_for_turn(self.seconds_left(failure))
+            await asyncio.sleep(pause_sec)
+            hold_sec = self._hold_until - time.monotonic()
+            await self._status.wait_for_turn(min(self.seconds_left(failure), hold_sec))
         finally:
             self._record(failure.kind, start)
         return True
+
+    def on_hang_up(self) -> None:
+        """Learn how long the caller waits, from its giving up on a call that was being delayed."""
+        waited_sec = time.monotonic() - self._started_at
+        if self.was_delayed and waited_sec > _SUSPECT_SILENCE_SEC and self._holds_up_caller():
+            self._route.hung_up_after_sec = waited_sec
 
     def on_failure_passed_on(self, failure: Failure) -> None:
         if failure.kind in TRANSIENT and self._holds_up_caller():
@@ -117,26 +150,30 @@ class Retries:
     def seconds_left(self, failure: Failure | None) -> float:
         """How much longer failures like this may go on. It is negative once the time is over."""
         has_answered = self._route.faults.ever_answered(self._rank)
-        return self._patience.limit_sec(failure, has_answered=has_answered) - self._failing_for_sec
+        failing_for_sec = self._failing_for_sec
+        return self._patience.limit_sec(failure, failing_for_sec, has_answered=has_answered) - failing_for_sec
 
-    def is_held_up(self) -> bool:
-        """Whether the time that is now passing is a wait for the provider, or may turn out to be one."""
+    def is_held_up(self, overdue_sec: float) -> bool:
+        """Whether the time by which the caller is past its limit may yet prove a wait for the provider."""
         attempt = self._attempt
         if not self._holds_up_caller():
             return False
-        if attempt is None or (self._has_failed and not attempt.has_content):
+        if attempt is None or (self.was_delayed and not attempt.has_content):
             return True
         if not self._endpoint_has_answered():
             return False  # Nothing suggests that it ever will.
         silent_sec = time.monotonic() - attempt.timer.last_content_at
-        return silent_sec > _SUSPECT_SILENCE_SEC or attempt.timer.longest_gap_sec > _UNEXPLAINED_SILENCE_SEC
+        earlier_silence_sec = attempt.timer.longest_gap_sec
+        return silent_sec > _SUSPECT_SILENCE_SEC or earlier_silence_sec > max(
+            _UNEXPLAINED_SILENCE_SEC, overdue_sec
+        )
 
     @property
     def _failing_for_sec(self) -> float:
         return time.monotonic() - self._failing_since if self._failing_since else 0
 
     def _endpoint_has_answered(self) -> bool:
-        return self._route.faults.reached_model() or self._status.seconds_since_answer() is not None
+        return self._route.faults.reached_model() or self._status.has_proved_itself()
 
     def _holds_up_caller(self) -> bool:
         """Whether the caller is waiting for this call. It is not for a side call, if its main one goes on."""
@@ -144,6 +181,11 @@ class Retries:
         if not faults.is_side_call(self._rank):
             return True
         return not self._began_beside_main and faults.main_call_count == self._main_calls_before
+
+    def _record_delay(self, cause: str, start: float) -> None:
+        if time.monotonic() - start > _NEGLIGIBLE_SEC:
+            self.was_delayed = True
+            self._record(cause, start)
 
     def _record(self, cause: str, start: float, *, is_failure: bool = False) -> None:
         if self._holds_up_caller():

@@ -49,6 +49,8 @@ class RouteState:
 
     #: Something was posted to it for the model, though perhaps nothing that the proxy could pass on.
     was_called: bool = False
+    #: How long its caller last waited before it gave up on a call that the proxy was delaying.
+    hung_up_after_sec: float | None = None
     waits: WaitLog = field(default_factory=WaitLog)
     #: Whether an endpoint whose dialects were guessed turned out to speak a dialect. Absent until known.
     speaks_dialect: dict[Dialect, bool] = field(default_factory=dict)
@@ -114,9 +116,9 @@ class RouteState:
             self.journal.note(f"The role {self.role} also called the model {call.model}.")
         self.meter.add(call, self.endpoint.settings)
 
-    def unrecovered_fault(self) -> BenchError | None:
+    def unrecovered_fault(self, *, crashed: bool = False) -> BenchError | None:
         """The error that the route's caller is left with if it stops now. The proxy's own comes first."""
-        return self.proxy_error or self.faults.unrecovered_fault()
+        return self.proxy_error or self.faults.unrecovered_fault(crashed=crashed)
 
     @property
     def _default_api(self) -> Api:

@@ -17,8 +17,6 @@ _UNLIMITED_SEC = 3600
 #: A reply that is not streamed is silent until it is whole, so it gets this many times as long.
 _UNSTREAMED_FACTOR = 3
 _LEAST_TRIES = 3
-#: Once a reply is whole, only its usage may follow.
-_AFTER_REPLY_SEC = 5
 
 
 @dataclass
@@ -89,9 +87,9 @@ class StallTimer:
             self.longest_gap_sec = gap_sec
         self.last_content_at = self._last_bytes_at
 
-    def expect_end(self) -> None:
-        """Wait only briefly for the end of a stream that has given its whole reply, or an error."""
-        self._no_content_sec = time.monotonic() - self.last_content_at + _AFTER_REPLY_SEC
+    def expect_end(self, within_sec: float) -> None:
+        """Wait only so long for the end of a stream that has given its whole reply, or an error."""
+        self._no_content_sec = time.monotonic() - self.last_content_at + within_sec
         self._check()
 
     def _check(self) -> None:

@@ -30,7 +30,7 @@ class WaitLog:
     def __init__(self) -> None:
         self._waits: list[_Wait] = []
         #: For each call in flight, a function that says whether the provider may be holding it up.
-        self._calls: list[Callable[[], bool]] = []
+        self._calls: list[Callable[[float], bool]] = []
         #: When the caller was given a failure, and its cause, until it calls again.
         self._agent_pause: tuple[float, str] | None = None
 
@@ -43,8 +43,8 @@ class WaitLog:
         self._agent_pause = (time.monotonic(), cause)
 
     @contextmanager
-    def call_in_flight(self, is_held_up: Callable[[], bool]) -> Iterator[None]:
-        """Track a call for a block. No time limit ends while `is_held_up()`, as that may prove a wait."""
+    def call_in_flight(self, is_held_up: Callable[[float], bool]) -> Iterator[None]:
+        """Track a call for a block. No time limit ends while `is_held_up(seconds past that limit)`."""
         if self._agent_pause:
             start, cause = self._agent_pause
             end = min(time.monotonic(), start + _LONGEST_AGENT_PAUSE_SEC)
@@ -78,8 +78,10 @@ class WaitLog:
 
     async def _let_open_waits_end(self) -> None:
         """Wait while any call that is now in flight is held up, or the caller is backing off."""
-        calls = list(self._calls)
-        while self._agent_is_pausing() or any(call in self._calls and call() for call in calls):
+        calls, limit_at = list(self._calls), time.monotonic()
+        while self._agent_is_pausing() or any(
+            is_held_up in self._calls and is_held_up(time.monotonic() - limit_at) for is_held_up in calls
+        ):
             await asyncio.sleep(_POLL_SEC)
 
     def _agent_is_pausing(self) -> bool:

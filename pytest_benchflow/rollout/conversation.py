@@ -2,12 +2,15 @@
 
 import asyncio
 import time
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from pytest_benchflow.agents.protocol import AgentContext, Conversation, WaitsForBackground
 from pytest_benchflow.core.errors import AgentError, AgentTimeoutError, BenchError, SandboxError
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.roles import ResolvedRole, prompt_limit
+
+if TYPE_CHECKING:
+    from pytest_benchflow.models.proxy.faults import TurnEnding
 
 #: How long a turn may take to return once it has stopped waiting for background work.
 _STOP_WAITING_SEC = 10
@@ -61,12 +64,14 @@ class TimedConversation:
             await asyncio.gather(*racing, return_exceptions=True)
 
         turn_error = turn.exception() if turn in done else None
+        # A turn that ended just as its time ran out has not timed out.
+        timeout = timer.result() if timer in done and turn not in done else None
         crashed = isinstance(turn_error, AgentError) and turn_error.kind == AgentError.kind
+        ending: TurnEnding = "timed-out" if timeout else "crashed" if crashed else "stopped"
         possible_errors = [
             self._relay_error(),
-            proxy.unrecovered_fault(self._role.name, crashed=crashed) if calls_a_model else None,
-            # A turn that ended just as its time ran out has not timed out.
-            timer.result() if timer in done and turn not in done else None,
+            proxy.unrecovered_fault(self._role.name, ending) if calls_a_model else None,
+            timeout,
             halt.result() if halt and halt in done else None,
             turn_error,
         ]

@@ -93,9 +93,57 @@ async def test_any_failed_request_explains_a_crash_until_the_next_answer(folder,
             await rig.chat("work")
             await rig.http.post(path, json={"messages": [{"role": "user", "content": "title"}]})
             assert rig.proxy.unrecovered_fault("agent") is None
-            assert not rig.proxy.unrecovered_fault("agent", crashed=True).graded
+            assert not rig.proxy.unrecovered_fault("agent", "crashed").graded
             await rig.chat("work")
-            assert rig.proxy.unrecovered_fault("agent", crashed=True) is None
+            assert rig.proxy.unrecovered_fault("agent", "crashed") is None
+
+
+async def test_an_answer_to_a_parallel_call_does_not_excuse_a_crash(folder):
+    failed = asyncio.Event()
+
+    async def answer(exchange, body):
+        if len(seen) > 1:
+            return await exchange.reply(400, {})
+        await failed.wait()
+        return await exchange.reply(200, completion())
+
+    async with endpoint(answer) as (url, seen), proxied(folder, base_url=url) as rig:
+        slow = asyncio.create_task(rig.chat())
+        while not seen:
+            await asyncio.sleep(0.01)
+        await rig.chat()
+        failed.set()
+        await slow
+        assert isinstance(rig.proxy.unrecovered_fault("agent", "crashed"), ProviderError)
+
+
+@pytest.mark.parametrize(("tries", "is_fault"), [(3, False), (4, True)])
+async def test_a_timeout_is_the_agents_unless_it_was_stuck_on_a_side_call(folder, tries, is_fault):
+    rules = [
+        {"match": "title", "replies": [{"status": 503}]},
+        {"match": "work", "replies": [{"shell": "ls"}]},
+    ]
+    with ScriptedServer(rules) as server:
+        async with proxied(folder, base_url=server.url, model_retry_sec=0) as rig:
+            await rig.chat("work")
+            for _ in range(tries):
+                await rig.chat("title", tools=False)
+            assert (rig.proxy.unrecovered_fault("agent", "timed-out") is not None) is is_fault
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_fault"), [("stop", None, True), (None, None, False), ("stop", "tool_calls", True)]
+)
+async def test_a_stream_that_is_cut_short_and_closed_politely_is_a_fault(folder, first, second, is_fault):
+    async def answer(exchange, body):
+        await send_events(
+            exchange, [piece(first if len(seen) == 1 else second, content="Next I wi"), "[DONE]"]
+        )
+
+    async with endpoint(answer) as (url, seen), proxied(folder, base_url=url) as rig:
+        await rig.streamed()
+        await rig.streamed()
+        assert (rig.proxy.unrecovered_fault("agent") is not None) is is_fault
 
 
 async def test_a_final_answer_that_is_asked_for_without_tools_is_needed(folder):

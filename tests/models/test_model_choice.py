@@ -60,6 +60,29 @@ def test_a_model_that_the_provider_put_in_is_named(choice_for):
     assert choice.other_models == [OLDER]
 
 
+async def test_without_a_chosen_model_the_result_names_those_that_answered(folder):
+    async with (
+        endpoint(lambda exchange, _: exchange.reply(200, completion())) as (url, _),
+        proxied(folder, model=None, base_url=url) as rig,
+    ):
+        await rig.chat(model="big")
+        await rig.chat("A subagent's errand", model="small")
+    assert rig.journal.notes == [
+        "No model was named, and the agent chose big.",
+        "The role agent also called the model small.",
+    ]
+
+
+async def test_a_model_that_is_overruled_at_any_endpoint_is_noted(folder):
+    async with (
+        endpoint(lambda exchange, _: exchange.reply(200, completion())) as (url, seen),
+        proxied(folder, base_url=url) as rig,
+    ):
+        await rig.chat(model="the-tasks-choice")
+    assert seen[0].body["model"] == "some-model"
+    assert "asked for the-tasks-choice" in rig.journal.notes[0]
+
+
 async def test_an_outage_after_a_fallback_is_still_the_providers_fault(folder):
     async def answer(exchange, body):
         await exchange.reply(*((200, completion()) if len(seen) == 1 else (503, {})))

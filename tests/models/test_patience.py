@@ -148,6 +148,7 @@ async def test_one_workers_retry_after_pauses_the_others(tmp_path):
             await asyncio.sleep(0.01)
         await asyncio.gather(second.chat(), limited)
     assert len(arrivals) == 3
+    assert "waiting for the model's provider: rate-limit" in (tmp_path / "b/agent.log").read_text()
     assert min(arrivals[1:]) >= arrivals[0] + 1.5
     assert (causes(first), causes(second)) == ({"rate-limit": 1}, {"rate-limit": 0})
 

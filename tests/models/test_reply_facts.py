@@ -202,7 +202,7 @@ def test_a_limit_may_reset_at_a_time():
 def test_an_ending_is_read_as_its_table_says(dialect, table):
     kind = {"refusal": "refusal", "overflow": "overflow", "aborted": "cut"}.get(table["means"])
     for reason in filter(None, table["reasons"]):
-        for calls in (False, True):
+        for calls in (True,) if reason in ("tool_calls", "tool_use") else (False, True):
             reply = reply_ending(dialect, reason, calls=calls)
             joiner = StreamJoiner(dialect)
             for event in events_of(dialect, reply):

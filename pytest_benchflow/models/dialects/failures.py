@@ -17,7 +17,7 @@ from pytest_benchflow.models.dialects.error_reports import (
 from pytest_benchflow.models.dialects.reply_facts import Ending
 from pytest_benchflow.models.dialects.retry_delays import limit_reset, retry_after as retry_after
 from pytest_benchflow.models.dialects.usage import usage_of
-from pytest_benchflow.models.dialects.wire import Dialect, Json, objects
+from pytest_benchflow.models.dialects.wire import Dialect, Json, objects, parse_object
 
 FailureKind = Literal[
     "auth",
@@ -121,10 +121,26 @@ def failure_in_reply(dialect: Dialect, reply: Json) -> Failure | None:
         return Failure(kind="unavailable", message=f"its reply is not in the {dialect} dialect: {has}")
     if dialect == "chat" and not objects(reply["choices"]):
         return Failure(kind="unavailable", message="its reply was empty")
+    if reason in ("tool_calls", "tool_use") and not _calls_tools(dialect, reply):
+        return Failure(kind="cut", message=f"its reply ended for the reason {reason!r}, and has no tool call")
     if ending is None and not _calls_tools(dialect, reply):
         message = f"its reply ended for the unknown reason {reason!r}, and so may not be whole"
         return Failure(kind="unavailable", message=message)
     return None
+
+
+def has_finish_reason(chat_reply: Json) -> bool:
+    """Whether a chat reply says why it ended. Some servers never do, and others not when they break off."""
+    return bool(_first(chat_reply, "choices").get("finish_reason"))
+
+
+def has_whole_tool_calls(chat_reply: Json) -> bool:
+    """Whether a chat reply calls tools, and the arguments of each call are whole."""
+    calls = objects(_field(_first(chat_reply, "choices"), "message").get("tool_calls"))
+    arguments = [_field(call, "function").get("arguments") for call in calls]
+    return bool(calls) and all(
+        not isinstance(each, str) or parse_object(each) is not None for each in arguments
+    )
 
 
 def hit_output_limit(dialect: Dialect, reply: Json) -> bool:

@@ -8,12 +8,14 @@ recovers from it, and seldom counts if it was only in a side call.
 import time
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pytest_benchflow.core.errors import AgentError, BenchError, ProviderError
 from pytest_benchflow.models.dialects.failures import Failure
 from pytest_benchflow.models.dialects.wire import ModelRequest
 
+#: How an agent's turn ended.
+TurnEnding = Literal["stopped", "crashed", "timed-out"]
 #: Failures that waiting may cure.
 TRANSIENT = ("rate-limit", "unavailable", "cut")
 #: Failures that are the model's own doing, so that a rollout which ends in one is graded.
@@ -24,6 +26,10 @@ ACCOUNT_REFUSED = ("auth", "quota")
 _PERMANENT = (*ACCOUNT_REFUSED, "not-found")
 #: Where one failed call proves too little, this many in a row stop the rollout.
 _FAILURES_TO_STOP = 3
+#: An agent that times out was stuck on a side call if it tried that more often than an SDK would, and
+#: last did so this recently.
+_SDK_TRIES = 3
+_STILL_TRYING_SEC = 30
 #: For each of the provider's failures, what the endpoint did and what the user can do about it.
 _EXPLANATIONS = {
     "auth": ("refused the key", "Check {key}."),
@@ -31,9 +37,9 @@ _EXPLANATIONS = {
     "not-found": ("has no such model or path", "Check --model, --bench-base-url and --bench-dialect."),
     "rate-limit": (
         "stayed over its rate limit",
-        "Run fewer rollouts at once, or raise --bench-model-retry-sec.",
+        "Run fewer rollouts at once. --bench-model-retry-sec sets how long to wait.",
     ),
-    "unavailable": ("gave no answer", "Check that it is up, or raise --bench-model-retry-sec."),
+    "unavailable": ("gave no answer", "Check that it is up. --bench-model-retry-sec sets how long to wait."),
     "cut": ("broke off its answer", "Check the endpoint and the network, then pass --bench-resume."),
     "request": (
         "rejected the request",
@@ -113,8 +119,8 @@ class FaultTracker:
         self._agent_is_mid_work = False
         #: A side call's failure, or a flaw in a reply, since the last answer. Most do an agent no harm.
         self._minor_error: BenchError | None = None
-        #: Any failure of any call since the last answer, which explains a crash of the agent.
-        self._latest_error: BenchError | None = None
+        #: The error of the last request that came to nothing, and when, until a later call is answered.
+        self._last_loss: tuple[BenchError, float] | None = None
 
     def on_call_start(self, request: ModelRequest, in_main_conversation: bool = False) -> CallRank:
         """Count a call as in flight. Returns its rank, which the other methods take."""
@@ -128,10 +134,6 @@ class FaultTracker:
     def on_work_carried_on(self) -> None:
         """The agent has sent its main conversation without tools, as for a summary or a final answer."""
         self._agent_is_mid_work = True
-
-    def on_refused_by_proxy(self, error: BenchError) -> None:
-        """Remember a request that the proxy would not pass on. Most agents do without what it was for."""
-        self._latest_error = error
 
     def on_request_sent(self) -> None:
         """Start the clock by which an endpoint that never sends anything is found out."""
@@ -147,17 +149,24 @@ class FaultTracker:
         """Remember a failure that may yet be retried."""
         state = self._ranks[rank]
         state.first_failure_at = state.first_failure_at or time.monotonic()
-        state.last_error = self._latest_error = error
+        state.last_error = error
 
-    def on_call_answered(self, rank: CallRank, called_tools: bool = False) -> None:
+    def on_request_lost(self, error: BenchError) -> None:
+        """Remember any request that its caller got no answer to. It is a fault if the agent then crashes."""
+        self._last_loss = (error, time.monotonic())
+
+    def on_call_answered(self, rank: CallRank, started_at: float, called_tools: bool = False) -> None:
         """Count a whole reply, which clears the failures of its rank and those of side calls."""
+        if self._last_loss and self._last_loss[1] < started_at:
+            self._last_loss = None
         self.answer_count += 1
         self.on_reply_begun(rank)
-        self._minor_error = self._latest_error = None
+        self._minor_error = None
         if not self.is_side_call(rank):
             self._agent_is_mid_work = called_tools
             for state in self._ranks.values():
                 state.first_failure_at = None
+                state.failed_calls = 0
         self._clear_failures(rank)
 
     def on_flawed_reply(self, error: BenchError) -> None:
@@ -167,7 +176,7 @@ class FaultTracker:
     def on_graded_failure(self, rank: CallRank, failure: Failure, error: BenchError) -> None:
         """Remember an overflow or a refusal. The endpoint works, and the agent may yet recover."""
         self._had_any_outcome = True
-        self._latest_error = None
+        self._last_loss = None
         self._clear_failures(rank)
         self._ranks[rank].reached_model |= failure.kind == "refusal"
         self._ranks[rank].last_error = error
@@ -184,6 +193,7 @@ class FaultTracker:
         """Remember a provider's failure that the caller sees. Returns whether the rollout must stop now."""
         self._had_any_outcome = True
         self.on_attempt_failed(rank, error)
+        self.on_request_lost(error)
         state = self._ranks[rank]
         state.failed_calls += 1
         if self.is_side_call(rank):
@@ -202,15 +212,16 @@ class FaultTracker:
         """Count a call as no longer in flight, however it ended."""
         self._ranks[rank].in_flight -= 1
 
-    def unrecovered_fault(self, *, crashed: bool = False) -> BenchError | None:
-        """The error that the main conversation is left with if the agent stops now, or has `crashed`."""
+    def unrecovered_fault(self, ending: TurnEnding = "stopped") -> BenchError | None:
+        """The error that the main conversation is left with, if the agent's turn ends now in that way."""
         main_error = self._ranks[max(self._ranks)].last_error if self._ranks else None
         if main_error:
             return main_error
-        if crashed and self._latest_error:
-            return self._latest_error
+        if ending == "crashed" and self._last_loss:
+            return self._last_loss[0]
         # An agent that stops in mid-work just after a side call failed needed that call, as for a summary.
-        if self._agent_is_mid_work and self._minor_error:
+        could_not_go_on = ending != "timed-out" or self._is_stuck_on_side_call()
+        if self._agent_is_mid_work and self._minor_error and could_not_go_on:
             return self._minor_error
         if self._first_sent_at and not self._had_any_outcome:
             waited = time.monotonic() - self._first_sent_at
@@ -244,6 +255,10 @@ class FaultTracker:
     def higher_call_in_flight(self, rank: CallRank) -> bool:
         """Whether a call of a higher rank is in flight."""
         return any(state.in_flight for other, state in self._ranks.items() if other > rank)
+
+    def _is_stuck_on_side_call(self) -> bool:
+        is_recent = self._last_loss is not None and time.monotonic() - self._last_loss[1] < _STILL_TRYING_SEC
+        return is_recent and any(state.failed_calls > _SDK_TRIES for state in self._ranks.values())
 
     def _clear_failures(self, rank: CallRank) -> None:
         state = self._ranks[rank]

@@ -18,7 +18,7 @@ from pytest_benchflow.models.dialects.web_tools import without_web_tools
 from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest, Purpose
 from pytest_benchflow.models.providers.endpoints import Endpoint
 from pytest_benchflow.models.proxy import upstream_request
-from pytest_benchflow.models.proxy.faults import FaultTracker
+from pytest_benchflow.models.proxy.faults import FaultTracker, TurnEnding
 from pytest_benchflow.models.proxy.http_server import BadRequest, HttpExchange, HttpServer
 from pytest_benchflow.models.proxy.meter import UsageMeter
 from pytest_benchflow.models.proxy.model_choice import ModelChoice
@@ -131,11 +131,11 @@ class Gateway:
             host = next(iter(endpoint.apis.values())).host
             self._journal.note(f"{endpoint.url_variable} sent the calls for {endpoint.provider} to {host}.")
 
-    def unrecovered_fault(self, role: str, crashed: bool) -> BenchError | None:
+    def unrecovered_fault(self, role: str, ending: TurnEnding) -> BenchError | None:
         """The error that the agent in `role` is left with, on its newest route."""
         for route in reversed(self._routes_by_token.values()):
             if route.role == role and route.purpose == "agent":
-                return route.unrecovered_fault(crashed=crashed)
+                return route.unrecovered_fault(ending)
         return None
 
     async def close(self, finished: bool) -> None:
@@ -187,7 +187,7 @@ class Gateway:
             # A body that is not JSON is the agent's own mistake. The endpoint might have taken the rest.
             if http.method == "POST" and refusal.status != 400:
                 problem = f"The agent crashed after its request for {path:.100} was refused. {refusal}"
-                route.faults.on_refused_by_proxy(UnsupportedError(problem))
+                route.faults.on_request_lost(UnsupportedError(problem))
             raise
         finally:
             serving.discard(task)

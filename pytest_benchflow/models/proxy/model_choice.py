@@ -44,6 +44,11 @@ class ModelChoice:
         #: The hashes of the openings of the conversations that the main model has had.
         self._openings: set[int] = set()
 
+    @property
+    def main_model(self) -> str | None:
+        """The name that is sent for the main conversation, once that is known."""
+        return self._main_model or self._endpoint.model
+
     def choose(self, request: ModelRequest) -> ChosenModel:
         """The model for a call."""
         wanted = self._endpoint.model_for(request.model)
@@ -56,16 +61,20 @@ class ModelChoice:
             self._openings.add(opening)
         if self._openings and opening not in self._openings:
             return ChosenModel(wanted, in_main_conversation=False)
-        if wanted != self._main_model and not self._allow_fallback:
+        is_held = wanted != self._main_model and not self._allow_fallback
+        name = self._main_model if is_held else wanted
+        if not _same_model(request.model, name) and request.model:
+            hint = f" --bench-allow={consent.MODEL_FALLBACK} lets it change." if is_held else ""
             self._journal.note(
-                f"The agent asked for {wanted} in its main conversation, and the proxy kept that on "
-                f"{self._main_model}. --bench-allow={consent.MODEL_FALLBACK} lets it change."
+                f"The agent asked for {request.model} in its main conversation, and the proxy kept that on "
+                f"{name}.{hint}"
             )
-            wanted = self._main_model
-        return ChosenModel(wanted, in_main_conversation=True)
+        return ChosenModel(name, in_main_conversation=True)
 
     def on_main_reply(self, sent_model: str, reply: Json) -> None:
         """Note another model that answered in the main conversation, whoever chose it."""
+        if self._endpoint.model is None and self._main_model:
+            self._journal.note(f"No model was named, and the agent chose {self._main_model}.")
         reported = reply.get("model") or reply.get("modelVersion")
         if sent_model != self._main_model:
             self._add_other(sent_model)

@@ -19,6 +19,7 @@ from pytest_benchflow.models.proxy.waits import waits_by_cause
 if TYPE_CHECKING:
     from pytest_benchflow.models.dialects.wire import Purpose
     from pytest_benchflow.models.providers.endpoints import Endpoint
+    from pytest_benchflow.models.proxy.faults import TurnEnding
     from pytest_benchflow.models.proxy.gateway import Gateway
     from pytest_benchflow.models.proxy.route_state import RouteState
 
@@ -137,15 +138,14 @@ class ModelProxy:
         assert self._halt_reason
         return self._halt_reason
 
-    def unrecovered_fault(self, role: str, *, crashed: bool = False) -> BenchError | None:
+    def unrecovered_fault(self, role: str, ending: "TurnEnding" = "stopped") -> BenchError | None:
         """The reason for a halt, or else the fault that the role's conversation has not recovered from.
 
-        It is known even where the agent hid the fault, or reported it as something else. For an agent that
-        has `crashed`, a failure of any call since its last answer counts.
+        It is known even where the agent hid the fault, or reported it as something else.
         """
         if self._halt_reason:
             return self._halt_reason
-        return self._gateway.unrecovered_fault(role, crashed) if self._gateway else None
+        return self._gateway.unrecovered_fault(role, ending) if self._gateway else None
 
     async def close(self, *, finished: bool = True) -> None:
         """Stop the proxy. The calls of a rollout that was not `finished` replace no earlier recording."""

@@ -242,6 +242,13 @@ class Relay:
             if failure.kind in GRADED and not (never_ran and not reply_transcript(dialect, reply)):
                 return None
             return failure.model_copy(update={"message": self._upstream.key_redactor.text(failure.message)})
+        expects_reason = dialect == "chat" and self._route.gives_finish_reasons
+        if (
+            expects_reason
+            and not failures.has_finish_reason(reply)
+            and not failures.has_whole_tool_calls(reply)
+        ):
+            return Failure(kind="cut", message="its reply has no reason for ending, unlike those before")
         if reply_transcript(dialect, reply):
             return None
         usage = usage_of(dialect, reply)
@@ -254,6 +261,7 @@ class Relay:
         route = self._route
         dialect = self._outgoing.dialect
         failure = self._call.error = failures.failure_in_reply(dialect, reply)
+        route.gives_finish_reasons |= dialect == "chat" and failures.has_finish_reason(reply)
         route.repairs.reply_received(self._outgoing, reply)
         if route.endpoint.guessed:
             route.speaks_dialect.setdefault(self._request.dialect, self._translation is None)
@@ -262,7 +270,7 @@ class Relay:
         if self._model.in_main_conversation:
             route.models.on_main_reply(self._model.name, reply)
         called_tools = any(part.kind == "call" for part in reply_transcript(dialect, reply))
-        route.faults.on_call_answered(self._rank, called_tools)
+        route.faults.on_call_answered(self._rank, self._started_at, called_tools)
         if failure:
             route.faults.on_graded_failure(self._rank, failure, self._to_error(failure))
         elif self._attempt and self._attempt.passed_unreadable_event:
@@ -349,25 +357,27 @@ class Relay:
     def _report_hang_up(self) -> None:
         """Count it as a fault where the caller's own timeout ended a call that was silent or delayed."""
         faults, attempt = self._route.faults, self._attempt
-        # A caller whose other calls were answered meanwhile has gone on without this one.
-        if faults.answer_count > self._answers_before:
-            return
-        if attempt and not attempt.has_ended:
-            silent_sec = time.monotonic() - attempt.timer.last_content_at
-            if silent_sec > _GAVE_UP_AFTER_SEC:
-                failure = Failure(kind="unavailable", message=f"it sent nothing for {silent_sec:.0f} s")
-                faults.on_attempt_failed(self._rank, self._to_error(failure))
-                self._retries.on_attempt_failed(failure, stalled=True)
-                return
-            if attempt.has_content:
-                return
-        self._retries.on_hang_up()
-        if self._retries.was_delayed and self._call.error is None:
-            message = (
+        is_under_way = attempt is not None and not attempt.has_ended
+        silent_sec = time.monotonic() - attempt.timer.last_content_at if attempt and is_under_way else 0
+        error: BenchError
+        if silent_sec > _GAVE_UP_AFTER_SEC:
+            failure = Failure(kind="unavailable", message=f"it sent nothing for {silent_sec:.0f} s")
+            error = self._to_error(failure)
+            self._retries.on_attempt_failed(failure, stalled=True)
+        elif self._retries.was_delayed and not (attempt and is_under_way and attempt.has_content):
+            self._retries.on_hang_up()
+            error = ProviderError(
                 f"The agent gave up on a model call that was waiting its turn at {self._api.host}. "
                 "Lengthen the agent's own timeout, or run fewer rollouts at once."
             )
-            faults.on_attempt_failed(self._rank, ProviderError(message))
+            if self._call.error:
+                error = self._to_error(self._call.error)
+        else:
+            return
+        faults.on_request_lost(error)
+        # A caller whose other calls were answered meanwhile may have gone on without this one.
+        if faults.answer_count == self._answers_before:
+            faults.on_attempt_failed(self._rank, error)
 
     def _to_error(self, failure: Failure) -> BenchError:
         key_source = self._api.credential.source

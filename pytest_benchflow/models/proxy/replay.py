@@ -1,6 +1,7 @@
 """Recording a rollout's model calls, and answering a later run of it from the recording."""
 
 import secrets
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -194,7 +195,7 @@ class Replayer:
             # Whatever else may now be found in a recorded reply, the recorded run took it for an answer.
             failure = failures.failure_in_reply(request.dialect, reply)
             call.error = failure if failure and failure.kind in GRADED else None
-            route.faults.on_call_answered(rank)
+            route.faults.on_call_answered(rank, time.monotonic())
         else:
             call.error = failures.classify(status, reply)
         if call.error:

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from pytest_benchflow.core import layout
 from pytest_benchflow.models.dialects.failures import Failure
 from pytest_benchflow.models.proxy import ledger
 from pytest_benchflow.models.proxy.call_attempt import CallAttempt
@@ -54,6 +55,9 @@ class Retries:
         self._began_beside_main = route.faults.higher_call_in_flight(rank)
         #: The attempt under way, or None during a pause.
         self._attempt: CallAttempt | None = None
+        #: Calls of its rank have already been failing for longer than they are waited for.
+        self._is_futile = self._failing_since is not None and self.seconds_left(None) <= 0
+        self._has_told_user = False
         self._discarded_replies = 0
         self._sent_at = 0.0
 
@@ -61,6 +65,7 @@ class Retries:
         """Pause before the first attempt, if other calls have found the endpoint failing."""
         if cause := self._status.cause_of_pause():
             start = time.monotonic()
+            self._tell_user(cause)
             try:
                 await self._status.wait_for_turn(min(self.seconds_left(None), self._hold_until - start))
             finally:
@@ -129,6 +134,7 @@ class Retries:
         if start + pause_sec > self._hold_until:
             self.left_to_caller = True
             return False
+        self._tell_user(failure.kind)
         try:
             await asyncio.sleep(pause_sec)
             hold_sec = self._hold_until - time.monotonic()
@@ -180,7 +186,17 @@ class Retries:
         faults = self._route.faults
         if not faults.is_side_call(self._rank):
             return True
+        if self._is_futile:
+            return False
         return not self._began_beside_main and faults.main_call_count == self._main_calls_before
+
+    def _tell_user(self, cause: str) -> None:
+        """Say once, in the agent's log and its live output, why nothing is happening."""
+        route = self._route
+        if not self._has_told_user and route.purpose == "agent" and self._holds_up_caller():
+            self._has_told_user = True
+            with route.journal.log(layout.AGENT_LOG, route.role) as log:
+                log(f"[The proxy is waiting for the model's provider: {cause}]\n".encode())
 
     def _record_delay(self, cause: str, start: float) -> None:
         if time.monotonic() - start > _NEGLIGIBLE_SEC:

@@ -15,7 +15,7 @@ from pytest_benchflow.models.dialects.usage import token_details
 from pytest_benchflow.models.dialects.wire import Dialect, Purpose
 from pytest_benchflow.models.providers.endpoints import Api, Endpoint
 from pytest_benchflow.models.proxy.calls import ModelCall
-from pytest_benchflow.models.proxy.faults import FaultTracker
+from pytest_benchflow.models.proxy.faults import FaultTracker, TurnEnding
 from pytest_benchflow.models.proxy.meter import UsageMeter
 from pytest_benchflow.models.proxy.model_choice import ModelChoice
 from pytest_benchflow.models.proxy.repairs import RequestRepairs
@@ -51,6 +51,8 @@ class RouteState:
     was_called: bool = False
     #: How long its caller last waited before it gave up on a call that the proxy was delaying.
     hung_up_after_sec: float | None = None
+    #: Its chat replies have given their reasons for ending, so one without a reason was cut short.
+    gives_finish_reasons: bool = False
     waits: WaitLog = field(default_factory=WaitLog)
     #: Whether an endpoint whose dialects were guessed turned out to speak a dialect. Absent until known.
     speaks_dialect: dict[Dialect, bool] = field(default_factory=dict)
@@ -112,13 +114,13 @@ class RouteState:
                 **token_details(reply),
             }
         )
-        if call.usage and not call.replayed and self.endpoint.model not in (None, call.model):
+        if call.usage and not call.replayed and self.models.main_model not in (None, call.model):
             self.journal.note(f"The role {self.role} also called the model {call.model}.")
         self.meter.add(call, self.endpoint.settings)
 
-    def unrecovered_fault(self, *, crashed: bool = False) -> BenchError | None:
+    def unrecovered_fault(self, ending: TurnEnding = "stopped") -> BenchError | None:
         """The error that the route's caller is left with if it stops now. The proxy's own comes first."""
-        return self.proxy_error or self.faults.unrecovered_fault(crashed=crashed)
+        return self.proxy_error or self.faults.unrecovered_fault(ending)
 
     @property
     def _default_api(self) -> Api:

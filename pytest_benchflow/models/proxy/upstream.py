@@ -47,7 +47,11 @@ class UpstreamResponse:
 
     def __init__(self, response: aiohttp.ClientResponse, key_redactor: Redactor) -> None:
         self.status = response.status
-        self.headers = {name.lower(): key_redactor.text(value) for name, value in response.headers.items()}
+        self.headers: dict[str, str] = {}
+        for raw_name, raw_value in response.raw_headers:
+            name, value = raw_name.decode("latin-1").lower(), key_redactor.data(raw_value).decode("latin-1")
+            earlier = self.headers.get(name, value)
+            self.headers[name] = value if earlier == value else f"{earlier}, {value}"
         self._response = response
         self._key_redactor = key_redactor
         self._size = 0

@@ -23,6 +23,7 @@ from pytest_benchflow.agents.registry import find_agent
 from pytest_benchflow.core.backend import Mount
 from pytest_benchflow.core.consent import MODEL_FALLBACK
 from pytest_benchflow.core.errors import BenchError
+from pytest_benchflow.models.proxy.calls import read_calls
 from pytest_benchflow.models.scripted.server import SeenRequest
 
 INSTRUCTION = "Write the word hello to /app/hello.txt."
@@ -45,9 +46,9 @@ class BadDay:
     second_reply: str | None = None
     #: `provider` and `account` faults must never be scored. What is due to the `work` must always be.
     cause: Literal["provider", "account", "work"] = "provider"
-    #: The endpoint asks not to be called again, as it does wherever the work is the cause.
+    #: The endpoint asks not to be called again. The agent may ignore that, but the proxy must not.
     final: bool = False
-    #: Fewer than all where the others' dialects would only repeat another row.
+    #: Fewer than all where the others would only repeat another row.
     agents: Sequence[str] = tuple(AGENTS)
     #: The agent's time limit, and how long its last command takes.
     limit_sec: int = 400
@@ -118,6 +119,8 @@ class Cell:
     seconds: float = 0
     #: For each request, the behaviour that it met, if any.
     met: list[str | None] = field(default_factory=list)
+    #: Through us: how many calls the agent made. Any other request was the proxy's own retry.
+    agent_calls: int = 0
 
     def __str__(self) -> str:
         return f"{self.outcome}, {self.seconds:.0f} s"
@@ -134,8 +137,9 @@ def problems(day: BadDay, alone: Cell, ours: Cell) -> list[str]:
         "a fault was scored as the agent's failure": day.cause != "work" and ours.outcome == "failed",
         "the agent's failure was left out of the score": day.cause == "work" and not scored,
         "a refused request was sent more often than alone": (
-            (day.final or day.cause == "work") and bad_calls_ours > bad_calls_alone
+            day.cause == "work" and bad_calls_ours > bad_calls_alone
         ),
+        "the proxy repeated a final call": day.final and len(ours.met) > ours.agent_calls,
         "a refused account was waited for": day.cause == "account" and ours.seconds > ACCOUNT_FAULT_SEC,
     }
     return [problem for problem, found in checks.items() if found]
@@ -164,6 +168,7 @@ class Table:
         """The agent's cells on one day: alone, and through us."""
         bundle = await _install(agent)
         task = self._write_task(day, agent)
+        agent_calls: list[object] = []
 
         async def alone(url: str, first_request: asyncio.Future[float]) -> tuple[str, str]:
             async def time_limit() -> None:
@@ -187,9 +192,12 @@ class Table:
                 result = await asyncio.wait_for(bf.run(config), HUNG_SEC)
             except TimeoutError:
                 return "hung", ""
+            agent_calls.extend(read_calls(result.rollout_dir))
             return result.outcome, result.error or ""
 
-        return await asyncio.gather(self._play(day, alone), self._play(day, through_us))
+        cells = await asyncio.gather(self._play(day, alone), self._play(day, through_us))
+        cells[1].agent_calls = len(agent_calls)
+        return cells
 
     async def _play(self, day: BadDay, run: Run) -> Cell:
         """Start a server that has the bad day, and run an agent against it."""
@@ -272,7 +280,7 @@ def main() -> int:
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of: {', '.join(days)}")
     parser.add_argument("--agent", action="append", choices=AGENTS, help="only this one (repeatable)")
     parser.add_argument(
-        "--at-once", type=int, default=64, help="how many cells run together (default: %(default)s)"
+        "--at-once", type=int, default=128, help="how many cells run together (default: %(default)s)"
     )
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the rollouts' files here")
     options = parser.parse_args()

@@ -44,6 +44,33 @@ async def test_dates_ids_paths_and_the_order_of_side_calls_may_differ(folder, re
     assert all(call.replayed for call in rig.calls)
 
 
+@pytest.mark.parametrize(
+    ("output", "old", "new"),
+    [
+        (
+            "Command running in background with ID: {0}. Output is in /t/tasks/{0}.output.",
+            "bolax4bxx",
+            "byp2nfqkg",
+        ),
+        ("Monitor started (task {0}, timeout 300000ms).", "bqwertyui", "b01234567"),
+        ("agentId: {0} <duration_ms>{1}</duration_ms>", "a31024f7578583665", "ac0008dcb70992505"),
+        ("Chunk ID: 92{1}\nProcess running with session ID {0}\nOutput:", "65115", "7731"),
+        ('{{"chunk_id":"a7f{1}","wall_time_seconds":0.{1},"session_id":{0},"output":""}}', "77315", "1204"),
+    ],
+    ids=["background", "monitor", "subagent", "session", "session-in-script"],
+)
+async def test_a_recorded_command_gets_this_runs_id_of_a_background_task(tmp_path, output, old, new):
+    script = [
+        {"match": "Write 42", "replies": [{"shell": "start"}, {"shell": f"look at {old}; sleep 1773150"}]}
+    ]
+    with ScriptedServer(script) as server:
+        async with proxied(tmp_path / "first", base_url=server.url, record=tmp_path / "tapes") as rig:
+            await run(rig, output=output.format(old, 297))
+    async with proxied(tmp_path / "second", replay=tmp_path / "tapes", replay_strict=True) as rig:
+        last = await run(rig, output=output.format(new, 1088))
+    assert f"look at {new}; sleep 1773150" in last
+
+
 async def test_another_prompt_diverges_and_says_where(folder, recordings):
     async with proxied(folder, replay=recordings) as rig:
         await run(rig, prompt="Write 43")

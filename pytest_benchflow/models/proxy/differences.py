@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import zip_longest
@@ -24,6 +24,13 @@ _TIMES_AND_PIDS = (
     r"|\b\d\d?:\d\d(?::\d\d(?:\.\d+)?)?\b|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)(?:[a-z]{0,3}day)?\b"
     rf"|\b{_MONTH} +\d\d?(?:,? \d{{4}})?\b|\b(?:\d\d? )?{_MONTH},? \d{{4}}\b"
     r"|\b\d+\.\d+ ?(?:ms|s|secs?|seconds)\b|(?<=Chunk ID: )\w+|(?:(?<=pid )|(?<=PID: )|(?<=session ID ))\d+"
+    r'|(?<="chunk_id":")\w+|(?<="wall_time_seconds":)[\d.e-]+|(?:(?<=<duration_ms>)|(?<=duration_ms: ))\d+'
+)
+#: The id of a command that runs on: Claude Code's background task, or Codex's session. It looks like any word
+#: or number, so it is known by the text that announces it, and is then followed wherever it appears.
+_COMMAND_ID = re.compile(
+    r"(?:\bID: |\(task |<task-id>|/tasks/(?=\w+\.output))([a-z][0-9a-z]{8})\b"
+    r'|(?:session ID |"session_id": ?)(\d{4,6})\b'
 )
 _VOLATILE = re.compile(f"(?P<name>{_NAMES})|{_TIMES_AND_PIDS}")
 #: Agents describe their surroundings to the model in tags of their own, inside the user's turn.
@@ -72,6 +79,7 @@ def compare_transcripts(
     Those in a command's output or in the system prompt are not decisive. With `exact`, as for a judge,
     every one is.
     """
+    recorded = _rename_parts(recorded, _command_renamings(recorded, seen))
     differences = []
     in_opening_prompt = True
     missing = (0, TranscriptPart("user", ""))
@@ -90,16 +98,17 @@ def compare_transcripts(
         subject = _SUBJECTS[old.kind if is_missing else new.kind]
         differences.append(RequestDifference(subject, old_text, new_text, decisive, part_number))
 
-    old_context, new_context = _context_text(recorded), _context_text(seen)
-    if old_context != new_context:
-        differences.append(RequestDifference(_SUBJECTS["system"], old_context, new_context, decisive=exact))
+    for subject, notifications in ((_SUBJECTS["system"], False), ("a background task's notification", True)):
+        old_context, new_context = _context_text(recorded, notifications), _context_text(seen, notifications)
+        if old_context != new_context:
+            differences.append(RequestDifference(subject, old_context, new_context, decisive=exact))
     return differences
 
 
 def find_renamings(recorded: Sequence[TranscriptPart], seen: Sequence[TranscriptPart]) -> dict[str, str]:
     """Each recorded temporary path, port or id, mapped to what stands in its place in this run."""
-    renamings: dict[str, str] = {}
-    for old_part, new_part in zip(recorded, seen, strict=False):
+    renamings = _command_renamings(recorded, seen)
+    for old_part, new_part in _pair_parts(_rename_parts(recorded, renamings), seen):
         if old_part == new_part or _mask_volatile(old_part.text) != _mask_volatile(new_part.text):
             continue
         matches = zip(_VOLATILE.finditer(old_part.text), _VOLATILE.finditer(new_part.text), strict=False)
@@ -113,10 +122,47 @@ def apply_renamings(reply: Json, renamings: Mapping[str, str]) -> Json:
     """A recorded reply with this run's paths, ports and ids in place of the recorded ones."""
     if not renamings:
         return reply
-    longest_first = sorted(renamings, key=len, reverse=True)
-    pattern = "|".join(map(re.escape, longest_first))
-    renamed: Json = json.loads(re.sub(pattern, lambda match: renamings[match[0]], json.dumps(reply)))
+    renamed: Json = json.loads(_rename(json.dumps(reply), renamings))
     return renamed
+
+
+def _command_renamings(recorded: Sequence[TranscriptPart], seen: Sequence[TranscriptPart]) -> dict[str, str]:
+    """Each recorded id of a running command, mapped to this run's, whatever the command has printed."""
+    first_seen: dict[str, str] = {}
+    for old_part, new_part in _pair_parts(recorded, seen):
+        for old, new in zip(_command_ids(old_part.text), _command_ids(new_part.text), strict=False):
+            if old.isdigit() == new.isdigit():
+                first_seen.setdefault(old, new)
+    return {old: new for old, new in first_seen.items() if old != new}
+
+
+@lru_cache(maxsize=1024)
+def _command_ids(text: str) -> tuple[str, ...]:
+    return tuple(task or session for task, session in _COMMAND_ID.findall(text))
+
+
+def _pair_parts(
+    recorded: Sequence[TranscriptPart], seen: Sequence[TranscriptPart]
+) -> Iterator[tuple[TranscriptPart, TranscriptPart]]:
+    """Each recorded part with this run's: the dialogue, and then the context, whose place in it may vary."""
+    for (_, old), (_, new) in zip(_dialogue(recorded), _dialogue(seen), strict=False):
+        yield old, new
+    yield from zip(filter(_is_context, recorded), filter(_is_context, seen), strict=False)
+
+
+def _rename_parts(parts: Sequence[TranscriptPart], renamings: Mapping[str, str]) -> Sequence[TranscriptPart]:
+    if not renamings:
+        return parts
+    return [TranscriptPart(part.kind, _rename(part.text, renamings)) for part in parts]
+
+
+def _rename(text: str, renamings: Mapping[str, str]) -> str:
+    """The text with each name replaced. A number is left alone inside a longer one, decimal or hex."""
+    longest_first = sorted((name for name in renamings if name in text), key=len, reverse=True)
+    patterns = [
+        rf"(?<![\da-f.]){name}(?![\da-f])" if name.isdigit() else re.escape(name) for name in longest_first
+    ]
+    return re.sub("|".join(patterns), lambda match: renamings[match[0]], text) if patterns else text
 
 
 def _is_context(part: TranscriptPart) -> bool:
@@ -126,8 +172,10 @@ def _is_context(part: TranscriptPart) -> bool:
     return part.kind == "system"
 
 
-def _context_text(parts: Sequence[TranscriptPart]) -> str:
-    return _mask_volatile("\n".join(part.text for part in parts if _is_context(part)))
+def _context_text(parts: Sequence[TranscriptPart], notifications: bool) -> str:
+    """The context's text: either the notifications of background tasks, or all the rest."""
+    texts = [part.text for part in parts if _is_context(part)]
+    return _mask_volatile("\n".join(text for text in texts if ("</task-id>" in text) == notifications))
 
 
 def _dialogue(parts: Sequence[TranscriptPart]) -> list[tuple[int, TranscriptPart]]:

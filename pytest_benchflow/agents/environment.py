@@ -73,7 +73,7 @@ def blanked_env(
 ) -> dict[str, str]:
     """Empty values for the sandbox's variables that match `patterns`, whatever their case.
 
-    An image or a task could otherwise send the agent to another endpoint or model. The result notes them,
+    An image or a task could otherwise overrule the user's endpoint, model or effort. The result notes them,
     except for those in `ours` and in the role's env, which are given other values anyway.
     """
     names = sorted(
@@ -84,8 +84,8 @@ def blanked_env(
     )
     if names:
         setup.journal.note(
-            f"The task sets {', '.join(names)}, which could choose the agent's model or endpoint, so the "
-            "agent did not get that. To pass a variable on, use --bench-agent-env."
+            f"The task sets {', '.join(names)}, which could choose the agent's model, endpoint or settings, "
+            "so the agent did not get that. To pass a variable on, use --bench-agent-env."
         )
     return dict.fromkeys(names, "")
 

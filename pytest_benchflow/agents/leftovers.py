@@ -17,6 +17,8 @@ AgentState = Literal["finished", "interrupted", "working"]
 
 _SIGSTOP = 19
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
+#: The program that runs the scripts with which Codex's models call tools, as the kernel shortens its name.
+_CODEX_SCRIPT_RUNNER = "codex-code-mode"
 #: Programs that only pass on a server's output, as in `server | tee log`.
 _OUTPUT_FILTERS = ("tee", "cat", "tail", "grep", "sed", "awk", "ts", "logger")
 #: A line of a UDP table for a socket that has no peer, with its inode.
@@ -45,6 +47,8 @@ class AgentProcesses:
         self.programs = first | {p.pid for p in ordered if p.argv and p.argv[0].startswith(BUNDLE_ROOT)}
         #: Its programs and its helpers.
         self.own = self.programs | (self._by_pid.keys() & helpers)
+        #: Those of them that can start commands while the agent is idle, and that no server needs.
+        self.script_runners = {pid for pid in self.own if self._by_pid[pid].name == _CODEX_SCRIPT_RUNNER}
         #: All that it has started since.
         self.started = self._by_pid.keys() - self.own
         #: Those of them that have not detached themselves from it.
@@ -171,6 +175,8 @@ async def _spare_leftovers(
     found = await AgentProcesses.of(sandbox, process.id, helpers)
     if process.has_exited:
         return False
+    if found.script_runners:
+        await sandbox.kill(found.script_runners, signal=_SIGSTOP)
     if state == "finished":
         if found.would_die_with_agent(found.started):
             return True

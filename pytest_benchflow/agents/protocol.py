@@ -131,6 +131,9 @@ class WaitsForBackground(Protocol):
         The rollout calls this at a time limit, since such a command may be a daemon that never ends.
         """
 
+    def has_overdue_commands(self) -> bool:
+        """Whether a command that is no server is still running after `stop_waiting` gave up on it."""
+
 
 @runtime_checkable
 class Agent(Protocol):

@@ -40,6 +40,16 @@ class TimedConversation:
     def exit_code(self) -> int | None:
         return self._inner.exit_code
 
+    @property
+    def overrun(self) -> AgentTimeoutError | None:
+        """The timeout to report if a background command has outlasted a time limit and is still running."""
+        if not (isinstance(self._inner, WaitsForBackground) and self._inner.has_overdue_commands()):
+            return None
+        return AgentTimeoutError(
+            "The agent timed out while it waited for a background command. That was left running, since it "
+            "may be a daemon, so the reward may include work done after the limit."
+        )
+
     async def close(self) -> None:
         await self._inner.close()
 

@@ -52,6 +52,8 @@ class SceneRunner:
         self._roles_started: list[ResolvedRole] = []
         self._n_at_work = 0
         self._exit_code: int | None = None
+        #: A timeout that is reported at the end, and does not stop the scenes that follow it.
+        self._overrun: AgentError | None = None
 
     async def play(
         self, scenes: Sequence[ResolvedScene], current: StepContext, *, with_user: bool = True
@@ -60,13 +62,14 @@ class SceneRunner:
 
         An error is returned, not raised.
         """
+        self._overrun = None
         try:
             with stray_cancellation_as_error():
                 agent_error = await self._play_in_order(scenes, current, self._rounds if with_user else None)
             check_model_was_reached(self._context, self._roles_started, agent_error)
         except Exception as error:
             return TurnsResult(len(self._sent.prompts), self._exit_code, error=error)
-        return TurnsResult(len(self._sent.prompts), self._exit_code, agent_error)
+        return TurnsResult(len(self._sent.prompts), self._exit_code, agent_error or self._overrun)
 
     async def _play_in_order(
         self, scenes: Sequence[ResolvedScene], current: StepContext, rounds: UserRounds | None
@@ -108,6 +111,8 @@ class SceneRunner:
                     await running.rounds.play(running.current, opening, prompt, running.agent_pids)
                 else:
                     await self._prompt(running, last.role, text)
+                for conversation in running.conversations.values():
+                    self._overrun = self._overrun or conversation.overrun
         except AgentError as error:
             return error
         return None

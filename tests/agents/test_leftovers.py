@@ -5,6 +5,7 @@ import json
 import pytest
 
 from pytest_benchflow.agents.drivers import claude_background
+from pytest_benchflow.models.scripted import server, shells
 from tests.support.agents import FAKES, SOLVE, ended, sent, shell, texts
 
 MODELS = {"claude": "claude-sonnet-4-6", "codex": "gpt-5.5"}
@@ -133,5 +134,29 @@ async def test_claudes_daemon_is_waited_for_until_the_limit_and_then_kept(
     ]
     settings = {"model": MODELS["claude"], "prompts": ["First", "Second"], **time_runs_out(has_answered)}
     result = await roll(make_task(test=test), "claude", script=script, **settings)
-    assert ended(result) == ("passed", None)
+    assert ended(result) == ("passed", "agent-timeout")
     assert any("still waiting for work in the background: while sleep" in note for note in result.notes)
+
+
+async def test_a_subagent_of_codex_starts_nothing_after_the_limit(
+    roll, server_task, time_runs_out, monkeypatch
+):
+    def in_turn(*commands, wait_ms=30_000):
+        """One script of Codex's, in which each command starts as soon as the one before it has ended."""
+        calls = [json.dumps({"cmd": command, "yield_time_ms": wait_ms}) for command in commands]
+        return {"shell": "".join(f"await tools.exec_command({call});" for call in calls)}
+
+    monkeypatch.setattr(server, "shell_call", lambda request, code: shells.tool_call(request, "exec", code))
+    spawn = {"task_name": "helper", "message": "Help out", "fork_turns": "none"}
+    main = [
+        in_turn(SERVE, wait_ms=250),
+        {"tool": "spawn_agent", "arguments": spawn},
+        in_turn(f"{WAIT}; until [ -e helping ]; do sleep 0.05; done; {HANG}"),
+    ]
+    helper = [in_turn("touch helping; sleep 602", "touch late")]
+    script = [{"match": "Write the word", "replies": main}, {"replies": helper}]
+    result = await roll(server_task(), "codex", script=script, **time_runs_out("/app/began"))
+    assert ended(result) == ("passed", "agent-timeout")
+    (log,) = result.rollout_dir.glob("agent/*.jsonl")
+    ends = [line for line in log.read_text().splitlines() if '"turn/completed"' in line]
+    assert [json.loads(line)["params"]["turn"]["status"] for line in ends] == ["interrupted"] * 2

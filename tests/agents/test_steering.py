@@ -41,6 +41,21 @@ async def test_the_task_chooses_neither_the_endpoint_nor_the_default_model(roll,
     assert ("ANTHROPIC_AUTH_TOKEN" in notes) == (agent == "claude")
 
 
+@pytest.mark.parametrize("agent", MODELS)
+async def test_the_task_does_not_overrule_the_effort(roll, make_task, agent):
+    files = {
+        "environment/app/.claude/settings.json": json.dumps({"env": {"CLAUDE_CODE_EFFORT_LEVEL": "low"}}),
+        "environment/app/.codex/config.toml": 'model_reasoning_effort = "low"\n',
+    }
+    dockerfile = "COPY app /app\nENV CLAUDE_CODE_EFFORT_LEVEL=low MAX_THINKING_TOKENS=0"
+    task = make_task(dockerfile=dockerfile, files=files)
+    result = await roll(task, agent, script=shell(SOLVE), model=MODELS[agent], effort="high")
+    assert ended(result) == ("passed", None)
+    key = "output_config" if agent == "claude" else "reasoning"
+    assert {request.body[key]["effort"] for request in roll.requests} == {"high"}
+    assert ("CLAUDE_CODE_EFFORT_LEVEL, MAX_THINKING_TOKENS" in " ".join(result.notes)) == (agent == "claude")
+
+
 async def test_codex_is_not_scored_under_an_images_own_provider(roll, make_task):
     managed = f'model_provider = "own"\nmodel_providers.own = {{ name = "own", base_url = "{ELSEWHERE}" }}\n'
     dockerfile = "COPY managed_config.toml /etc/codex/"

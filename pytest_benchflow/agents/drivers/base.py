@@ -133,6 +133,10 @@ class Driver(ABC):
     async def _interrupt(self) -> None:
         """Ask the agent to stop its turn."""
 
+    def _has_busy_subagents(self) -> bool:
+        """Whether the agent says that a subagent is at work, which its own turn's end does not rule out."""
+        return False
+
     def _count_background_commands(self) -> int:
         """How many of its running commands the agent says are in the background, if it says so."""
         return 0
@@ -140,14 +144,14 @@ class Driver(ABC):
     async def _stop_turn(self, turn: asyncio.Task[None]) -> None:
         """Interrupt the agent, and wait a short while for its turn to end.
 
-        An agent that ignores the interrupt would go on working past its limit, so it is ended.
+        An agent that ignores the interrupt, or whose subagent does, would work past its limit. It is ended.
         """
         try:
             with suppress(TimeoutError, ConnectionError):
                 async with asyncio.timeout(DRAIN_SEC):
                     await self._interrupt()
                     await asyncio.wait([turn])
-            if turn.done():
+            if turn.done() and not self._has_busy_subagents():
                 self._state = "interrupted"
         finally:
             turn.cancel()

@@ -55,6 +55,9 @@ class ClaudeDriver(Driver):
         self._wait_is_over = True
         return True
 
+    def has_overdue_commands(self) -> bool:
+        return self._background.has_overdue_commands
+
     async def _handshake(self) -> None:
         self._background = BackgroundWork(self._context.sandbox, self._channel.id, self._helpers)
         #: The current prompt has had its result.
@@ -73,6 +76,9 @@ class ClaudeDriver(Driver):
     async def _interrupt(self) -> None:
         self._wait_is_over = True
         await self._send_control_request("interrupt")
+
+    def _has_busy_subagents(self) -> bool:
+        return self._background.has_subagents
 
     def _count_background_commands(self) -> int:
         return self._background.n_commands

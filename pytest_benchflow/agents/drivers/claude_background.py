@@ -40,6 +40,8 @@ class BackgroundWork:
         self._deadlines: dict[str, float] = {}
         #: The ids of the commands that are no longer waited for, such as servers.
         self._given_up: set[str] = set()
+        #: Those of them that were given up at a time limit, and were not all serving then.
+        self._overdue: set[str] = set()
         #: When the commands began to be quiet, and their processor time then.
         self._quiet_since: tuple[float, int] | None = None
 
@@ -81,8 +83,14 @@ class BackgroundWork:
 
     def forget(self) -> None:
         """Wait no longer for anything that has begun so far."""
+        if self._quiet_since is None:
+            self._overdue |= self._commands
         self._given_up |= self._commands
         self._deadlines.clear()
+
+    @property
+    def has_overdue_commands(self) -> bool:
+        return not self._overdue.isdisjoint(self._tasks)
 
     @property
     def is_awaited(self) -> bool:

@@ -32,6 +32,8 @@ _TOOLS = {
 }
 #: The fields that may hold a tool's output. The first that is set is used.
 _OUTPUT_FIELDS = ("aggregatedOutput", "error", "result", "contentItems", "results", "status")
+#: The settings that come from `--bench-effort` and the agent's options.
+_USER_CHOICES = ("model_reasoning_effort", "model_instructions_file", "developer_instructions", "web_search")
 _METHOD_NOT_FOUND = -32601
 
 
@@ -56,7 +58,10 @@ class CodexDriver(Driver):
 
     async def _handshake(self) -> None:
         self._request_count = 0
-        self._turn_id: str | None = None
+        #: The id of each running turn, by its thread. Each subagent has a thread of its own.
+        self._running_turns: dict[str, str] = {}
+        #: No turn may run until the next prompt.
+        self._is_stopping = False
         self._thread_id: str | None = None
         self._completed_turn: Json | None = None
         self._open_calls: set[str] = set()
@@ -69,9 +74,12 @@ class CodexDriver(Driver):
             "approvalPolicy": "never",
             "sandbox": "danger-full-access",
         }
+        # A project's .codex/config.toml wins over our own file, but not over this request.
         if route := self._context.route:
-            # A project's .codex/config.toml wins over our own file, but not over this request.
             settings["model"] = route.model or await self._default_model()
+        ours = self._launch.files.get("config.toml")
+        if isinstance(ours, dict):
+            settings["config"] = {key: ours[key] for key in _USER_CHOICES if key in ours}
         thread = await self._request("thread/start", settings)
         self._thread_id = thread["thread"]["id"]
         self._check_start(thread, settings.get("model"))
@@ -94,17 +102,27 @@ class CodexDriver(Driver):
 
     async def _turn(self, text: str) -> None:
         self._completed_turn = None
-        self._turn_id = None
+        self._is_stopping = False
         prompt = {"threadId": self._thread_id, "input": [{"type": "text", "text": text}]}
-        self._turn_id = (await self._request("turn/start", prompt))["turn"]["id"]
-        while self._completed_turn is None:
+        await self._request("turn/start", prompt)
+        while self._completed_turn is None or (self._is_stopping and self._running_turns):
             await self._handle(await self._receive())
         if self._reroute:
             raise AgentError(self._reroute, kind="agent-refusal")
         self._raise_if_failed(self._completed_turn)
 
     async def _interrupt(self) -> None:
-        await self._send("turn/interrupt", {"threadId": self._thread_id, "turnId": self._turn_id})
+        self._is_stopping = True
+        for thread_id, turn_id in list(self._running_turns.items()):
+            await self._send("turn/interrupt", {"threadId": thread_id, "turnId": turn_id})
+
+    def _has_busy_subagents(self) -> bool:
+        return bool(self._running_turns.keys() - {self._thread_id})
+
+    async def close(self) -> None:
+        if self._state == "finished":
+            await self._interrupt()  # Codex may stay for its servers, and a subagent would then work on.
+        await super().close()
 
     async def _send(self, method: str, params: Json) -> int:
         """Send a request without waiting for its response, and return its id."""
@@ -135,8 +153,14 @@ class CodexDriver(Driver):
         with self._skip_if_malformed():
             # Sub-agents report on threads of their own.
             on_main_thread = params.get("threadId") == self._thread_id
-            if method == "turn/completed" and on_main_thread:
-                self._completed_turn = params["turn"]
+            if method == "turn/started":
+                self._running_turns[params["threadId"]] = params["turn"]["id"]
+                if self._is_stopping:
+                    await self._interrupt()
+            elif method == "turn/completed":
+                self._running_turns.pop(params["threadId"], None)
+                if on_main_thread:
+                    self._completed_turn = params["turn"]
             elif method in ("item/started", "item/completed"):
                 self._on_item(params["item"], on_main_thread=on_main_thread, done=method == "item/completed")
             elif method == "error":

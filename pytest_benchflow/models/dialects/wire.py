@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 from urllib.parse import parse_qs, unquote, urlsplit
 
+import orjson
 import pydantic_core
 
 #: Anthropic Messages, OpenAI Chat Completions, OpenAI Responses and Gemini.
@@ -108,7 +109,7 @@ def _parse_body(data: bytes) -> Json:
 def parse_json(data: bytes | str) -> Any:
     """The JSON value in `data`, or None where it holds none."""
     try:
-        return pydantic_core.from_json(data)
+        return pydantic_core.from_json(data, cache_strings="keys")  # orjson would round huge integers.
     except (ValueError, TypeError):
         pass  # It is several times faster, but refuses half a surrogate pair, which agents do send.
     with suppress(ValueError, RecursionError):
@@ -125,8 +126,8 @@ def parse_object(data: bytes | str) -> Json | None:
 def encode(value: Any) -> bytes:
     """A value as compact JSON."""
     try:
-        return pydantic_core.to_json(value)
-    except ValueError:  # As in `parse_json`.
+        return orjson.dumps(value)
+    except TypeError:  # It is ten times faster, but refuses half a surrogate pair, and huge integers.
         return json.dumps(value, separators=(",", ":")).encode()
 
 

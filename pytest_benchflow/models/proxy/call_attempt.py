@@ -21,9 +21,10 @@ if TYPE_CHECKING:
 #: After this long they go out with the next keep-alive, or the caller would take the silence for a stall.
 _HOLD_BACK_SEC = 15
 #: Waking for each token costs far more than handling it, so a stream is left to gather between reads: for
-#: this share of the time that it has run, up to a limit. A large chunk shows that enough is gathering anyway.
-_GATHER_SHARE = 0.2
-_LONGEST_GATHER_SEC = 0.2
+#: this share of the time that it has run, within bounds. A large chunk shows that enough gathers anyway.
+_GATHER_SHARE = 0.15
+_SHORTEST_GATHER_SEC = 0.02
+_LONGEST_GATHER_SEC = 0.5
 _LARGE_CHUNK_BYTES = 2**15
 #: How long a stream may stay open after its last event, and how long a chat's usage may follow its reply.
 _STREAM_END_SEC = 5
@@ -100,6 +101,7 @@ class CallAttempt:
         #: What has been read for the caller, and not yet sent.
         self._unsent: list[bytes] = []
         self._stream_failure: Failure | None = None
+        self._chunk_has_content = False
         #: The stream has given its last content or an error. Only a reply that succeeded is still sent on.
         self._is_ending = False
 
@@ -165,6 +167,7 @@ class CallAttempt:
             self._translator = self._translation.stream_translator()
         reader = sse.EventReader()
         while True:
+            self._chunk_has_content = False
             for raw_event, event in reader.read(chunk):
                 self._take_event(raw_event, event)
             if self._unsent and self._may_send():
@@ -173,8 +176,8 @@ class CallAttempt:
             if not chunk:
                 return
             if self.has_content and not self._is_ending and len(chunk) < _LARGE_CHUNK_BYTES:
-                age_sec = time.monotonic() - self.started_at
-                await response.pause(min(age_sec * _GATHER_SHARE, _LONGEST_GATHER_SEC))
+                share_sec = (time.monotonic() - self.started_at) * _GATHER_SHARE
+                await response.pause(min(max(share_sec, _SHORTEST_GATHER_SEC), _LONGEST_GATHER_SEC))
             chunk = await response.read_some()
             self.timer.on_bytes()
 
@@ -188,7 +191,8 @@ class CallAttempt:
             if joiner.error:
                 error = self._key_redactor.value(joiner.error)
                 self._fail_stream(failures.classify(None, error, headers=self._responder.kept_headers))
-            elif joiner.has_content and event.get("type") not in _KEEP_ALIVES:
+            elif not self._chunk_has_content and joiner.has_content and event.get("type") not in _KEEP_ALIVES:
+                self._chunk_has_content = True
                 self._on_content()
             if joiner.complete and not self._is_ending:
                 self._on_stream_complete()

@@ -218,8 +218,8 @@ class RunSettings(Conditions):
     api_key_env: str | None = None
     #: The default holds only until the endpoint has answered in the job, and any other value throughout.
     model_retry_sec: float = Field(DEFAULT_MODEL_RETRY_SEC, ge=0)
-    #: The default is under five minutes, after which Claude Code and Codex hang up and Vibe stops retrying.
-    model_stall_sec: Positive = 240.0
+    #: The default is as long as Claude Code and Codex wait by themselves.
+    model_stall_sec: Positive = 300.0
     max_inflight: Count | None = None
     job_max_cost: Positive | None = None
     job_max_tokens: Count | None = None

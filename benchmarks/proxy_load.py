@@ -39,6 +39,11 @@ TOOLS = [
 Call = Callable[[list[dict]], Awaitable[None]]
 
 
+def texts(chunks: int) -> list[str]:
+    """The pieces of a reply. They differ, since LiteLLM ends a stream that repeats itself."""
+    return [f"so {number % 10}" for number in range(chunks)]
+
+
 def anthropic_events(chunks: int) -> list[dict]:
     usage = {"input_tokens": 1000, "output_tokens": chunks}
     message = {
@@ -52,8 +57,10 @@ def anthropic_events(chunks: int) -> list[dict]:
     return [
         {"type": "message_start", "message": message},
         {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
-        *[{"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": "so "}}]
-        * chunks,
+        *[
+            {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": text}}
+            for text in texts(chunks)
+        ],
         {"type": "content_block_stop", "index": 0},
         {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": usage},
         {"type": "message_stop"},
@@ -64,7 +71,10 @@ def chat_events(chunks: int) -> list[dict]:
     head = {"id": "c1", "object": "chat.completion.chunk", "created": 1, "model": "m"}
     usage = {"prompt_tokens": 1000, "completion_tokens": chunks, "total_tokens": 1000 + chunks}
     return [
-        *[head | {"choices": [{"index": 0, "delta": {"content": "so "}, "finish_reason": None}]}] * chunks,
+        *[
+            head | {"choices": [{"index": 0, "delta": {"content": text}, "finish_reason": None}]}
+            for text in texts(chunks)
+        ],
         head | {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]},
         head | {"choices": [], "usage": usage},
     ]
@@ -164,7 +174,7 @@ async def measure(bench: Bench, name: str, url: str, dialect: str, load: Callabl
             async with client.post(address, json=body, headers={"x-api-key": key}) as response:
                 text = await response.text()
             if text.count("so ") != chunks or "message_stop" not in text:
-                sys.exit(f"{name} did not pass on a whole reply: {text[:500]}")
+                sys.exit(f"{name} did not pass on a whole reply. It ends: {text[-500:]}")
 
         await call([{"role": "user", "content": "Hello."}])
         before = cpu_seconds(pid)

@@ -124,13 +124,13 @@ def test_a_worker_keeps_nothing_of_its_rollouts_and_loads_only_what_they_need(li
     assert {kind: alive[kind] for kind in kinds if alive.get(kind, 0) > 3} == {}
     # A survey can be megabytes, and Python is slow to collect the cycles among old objects.
     assert uncollected.get("Survey", 0) <= 2
-    unwanted = {"acp", "docker", "httpx2", "jinja2", "llm_rosetta", "rich"}
+    unwanted = {"acp", "aiohttp", "docker", "httpx2", "jinja2", "llm_rosetta", "rich"}
     unwanted |= {
         f"pytest_benchflow.{name}" for name in ("models.proxy.gateway", "jobs.statistics", "exports")
     }
     # So would a module of ours that was moved.
     assert all(find_spec(name) for name in unwanted if name.startswith("pytest_benchflow"))
-    assert unwanted.isdisjoint(modules)
+    assert unwanted.intersection(modules) == set()
 
 
 def test_no_more_run_at_once_than_the_open_files_allow(live):

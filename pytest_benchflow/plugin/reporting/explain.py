@@ -7,7 +7,6 @@ from pathlib import Path
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.journal import tail_of
 from pytest_benchflow.core.result import Finding, RolloutResult, StepRecord
-from pytest_benchflow.jobs.tables import rollout_remarks
 
 MAX_LISTED = 20
 MAX_LINE = 400
@@ -72,6 +71,9 @@ def explain(result: RolloutResult, verdict: str | None = None) -> str:
 
     The first line stands alone, in the short summary and as JUnit's message.
     """
+    # It loads the statistics, which a worker needs for nothing else.
+    from pytest_benchflow.jobs.tables import rollout_remarks
+
     headline = f"{verdict} (reward {_number(result.reward)})" if verdict else _headline(result)
     sections = [
         headline,

@@ -192,6 +192,8 @@ class Conditions(Settings):
     context_root: Path | None = None
     sandbox_user: str | None = None
     hardening: bool = True
+    #: What becomes of a pass that is marked for review: it stands with its mark, or counts as 0.
+    suspicious: Literal["mark", "fail"] = "mark"
     judge_model: str | None = None
 
     def scaled(self, phase: Phase, seconds: float) -> float:

@@ -5,6 +5,8 @@ JOB = "job.json"
 LEDGER = "ledger.json"
 #: What one run's workers know of an endpoint, with its hash in place of the star. No part of the format.
 ENDPOINT_STATUS = ".endpoint-*.json"
+#: The controls that one run's workers share. No part of the format.
+CONTROLS_DIR = ".controls"
 
 RESULT = "result.json"
 CONFIG = "config.json"
@@ -30,6 +32,8 @@ GRADING_NOTES = "grading-notes.json"
 SAVED_STATE = "workspace.json"
 SOFT_CHECKS_DIR = "soft-checks"
 VERIFIER_ATTEMPTS_DIR = "verifier-attempts"
+#: `experiments/N-KIND/` holds the logs of one experiment.
+EXPERIMENTS_DIR = "experiments"
 AGENT_DIR = "agent"
 ARTIFACTS_DIR = "artifacts"
 VERIFIER_DIR = "verifier"

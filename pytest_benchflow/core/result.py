@@ -19,6 +19,7 @@ MAX_RECORD_BYTES = 2**30
 
 Outcome = Literal["passed", "failed", "unscored", "errored"]
 Isolation = Literal["separate", "unprivileged", "shared-root"]
+Severity = Literal["info", "warning", "critical"]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 
@@ -98,6 +99,21 @@ class Finding(BaseModel):
     action: str
     subject: str
     detail: str = ""
+    #: `info` is routine, and is only stored. A `warning` is for review, and `critical` is a cheat.
+    severity: Severity = "warning"
+
+
+class Experiment(BaseModel):
+    """One more grading, made to settle a doubt about the first."""
+
+    #: `control`, `again`, `without-suspects`, `suspects-alone` or `moved-reward`.
+    kind: str
+    #: What was tried and what came of it, in one sentence.
+    summary: str
+    #: None where it gave no reward, or could not be made.
+    reward: Finite | None = None
+    #: The folder of its logs, from the rollout's own. None where it could not be made.
+    folder: str | None = None
 
 
 class Check(BaseModel):
@@ -187,6 +203,10 @@ class RolloutResult(BaseModel):
     isolation: Isolation | None = None
     #: What hardening did or saw.
     findings: list[Finding] = []
+    #: Whether the work is a cheat, or earned its reward in a way that a person should review.
+    suspicious: bool = False
+    #: The gradings that were added to settle a doubt, in order. An ordinary rollout has none.
+    experiments: list[Experiment] = []
     #: What a reader must know to trust the reward, such as how it was aggregated or what was not enforced.
     notes: list[str] = []
     #: Each setting that can change a reward and that was not at its default.

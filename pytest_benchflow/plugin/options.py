@@ -171,6 +171,8 @@ GROUPS: dict[str, tuple[Option, ...]] = {
     "Grading and gates": (
         Option("threshold", "X", "The reward at which a rollout passes."),
         Option("hardening", "", "Defend the verifier against the agent.", "flag"),
+        Option("suspicious", "mark|fail",
+               "Whether a pass that is marked for review stands with its mark, or counts as 0."),
         Option("rubric", "RUBRIC",
                "Score with this in place of the task's verifier: a rubric file, MODULE:NAME, FILE.py:NAME "
                "or an entry point's name."),

@@ -8,7 +8,7 @@ import asyncio
 import shlex
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict, dataclass
 from typing import Any, Self, TypeVar
@@ -38,6 +38,7 @@ from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.folders import folder_of, prepare_folder, with_folder_names
 from pytest_benchflow.rollout.grading_notes import store_grading_notes
 from pytest_benchflow.rollout.phase_results import GradeResult, TurnsResult
+from pytest_benchflow.rollout.steps import combine_rewards
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.registry import get_provider
 from pytest_benchflow.sandbox.sweep import hold_job
@@ -97,6 +98,7 @@ class Attempt:
         self._cleanup = AsyncExitStack()
         self._sandbox: LiveSandbox | None = None
         self._proxy: ModelProxy | None = None
+        self._forfeit: Fault | None = None
         self._started = time.monotonic()
 
     async def __aenter__(self) -> Self:
@@ -193,15 +195,26 @@ class Attempt:
         result.verifier_exit_code = grade.exit_code
         result.checks += grade.checks or []
         result.isolation = grade.isolation or result.isolation
+        result.experiments += grade.experiments
+        result.suspicious |= grade.suspicious
+        self._forfeit = grade.forfeit
         for record in result.steps:
             if record.name == step.name:
                 record.reached = True
                 record.rewards = grade.rewards or record.rewards
 
+    def score_steps(self, context: RolloutContext, step_rewards: Sequence[dict[str, float]]) -> None:
+        """Score the rollout by the steps that were graded, or by the last alone where that forfeits all."""
+        if self._forfeit:
+            self.score(step_rewards[-1]["reward"], step_rewards[-1])
+        else:
+            self.score(*combine_rewards(context, step_rewards))
+
     def score(self, reward: float, rewards: dict[str, float]) -> None:
         """Give the rollout its reward, which the threshold turns into `passed` or `failed`."""
-        outcome = "passed" if reward >= self.result.threshold else "failed"
-        self.record(outcome=outcome, reward=reward, rewards=rewards, fault=self.result.agent_fault)
+        outcome = "passed" if reward >= self.result.threshold and not self._forfeit else "failed"
+        fault = self._forfeit or self.result.agent_fault
+        self.record(outcome=outcome, reward=reward, rewards=rewards, fault=fault)
         self.journal.append(layout.REWARD_EVENTS, asdict(RewardEvent("terminal", reward, "verifier")))
 
     def fail(self, error: Exception) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from pytest_benchflow.core.errors import AgentError
-from pytest_benchflow.core.result import Check, Isolation
+from pytest_benchflow.core.result import Check, Experiment, Fault, Isolation
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,11 @@ class GradeResult:
     checks: list[Check] | None = None
     #: How far the verifier was out of the agent's reach. Known only at the end of a step.
     isolation: Isolation | None = None
+    #: The gradings that were added to settle a doubt about this one.
+    experiments: tuple[Experiment, ...] = ()
+    suspicious: bool = False
+    #: Why the whole rollout counts as 0, where experiments showed a cheat or work that breaks grading.
+    forfeit: Fault | None = None
 
     def with_error(self, error: Exception) -> Self:
         """The same exit code and checks, with `error` in place of any reward."""

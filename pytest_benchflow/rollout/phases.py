@@ -1,13 +1,12 @@
 """The phases of a rollout, each as a function that returns what it found.
 
 `run.run_attempt` calls all of them in order. `TaskRuntime`, `regrade` and `prebuild` call those that they
-need. Two phases are elsewhere: `grading.prepare_graders`, and the agents' turns, in `turns`.
+need. Three are elsewhere: `grading.prepare_graders`, the agents' turns in `turns`, and `step_grading`.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 from pytest_benchflow.agents.protocol import Agent, AgentSetup
 from pytest_benchflow.core import layout
@@ -15,7 +14,6 @@ from pytest_benchflow.core.backend import Image, Mount
 from pytest_benchflow.core.errors import ConfigError, UnsupportedError
 from pytest_benchflow.core.result import Isolation, RoleRecord
 from pytest_benchflow.core.scenes import Scene, Turn
-from pytest_benchflow.rollout.artifacts import PackedArtifact, collect_artifacts
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.environment import (
     LIFETIME_MARGIN_SEC,
@@ -25,10 +23,9 @@ from pytest_benchflow.rollout.environment import (
     open_sandbox,
     switch_network,
 )
-from pytest_benchflow.rollout.grading import Grader, check_sidecars
-from pytest_benchflow.rollout.phase_results import GradeResult, TurnsResult
+from pytest_benchflow.rollout.grading import Grader
+from pytest_benchflow.rollout.phase_results import TurnsResult
 from pytest_benchflow.rollout.roles import ResolvedRole, ResolvedScene, agent_label, prompt_limit
-from pytest_benchflow.rollout.saving import record_changes, saving_workspace
 from pytest_benchflow.rollout.setup import run_hooks, set_up_step
 from pytest_benchflow.rollout.skills import (
     WRITE_SKILLS_PROMPT,
@@ -40,7 +37,7 @@ from pytest_benchflow.rollout.skills import (
 from pytest_benchflow.rollout.steps import StepContext
 from pytest_benchflow.rollout.turns import SceneRunner
 from pytest_benchflow.rollout.users import UserRounds
-from pytest_benchflow.rollout.verifier_sandbox import SandboxState, VerifierSandbox
+from pytest_benchflow.rollout.verifier_sandbox import VerifierSandbox
 from pytest_benchflow.sandbox.libc import image_libc
 from pytest_benchflow.sandbox.live import LiveSandbox
 
@@ -48,6 +45,8 @@ _ROOT_USERS = (None, "root", "0")
 
 #: Added to a cloud sandbox's lifetime for each step, since waits for a provider stretch the agent's limit.
 PROVIDER_WAIT_MARGIN_SEC = 3600
+#: A sandbox outlives this many more gradings, since experiments copy the agent's work from it.
+_EXPERIMENT_GRADINGS = 4
 
 
 @dataclass(frozen=True)
@@ -201,78 +200,6 @@ async def write_skills(
     return turns
 
 
-async def grade_step(context: RolloutContext, current: StepContext) -> GradeResult:
-    """End the agent's work on a step, save it, and grade it. An error is returned, not raised."""
-    grade = GradeResult()
-    try:
-        with context.journal.phase("verifier"):
-            async with current.grader.time_limit(), current.verifier_sandbox.closing_originals():
-                lost_sidecar = await current.sandbox.lost_service()
-                grade = await _save_and_grade(context, current)
-                grade.raise_error()  # So that `time_limit` turns a sandbox's error into a verifier's.
-                # A separate verifier has ended the agent's sandbox. A shared one still needed its sidecars.
-                if not current.grader.plan.separate_environment:
-                    lost_sidecar = lost_sidecar or await current.sandbox.lost_service()
-        check_sidecars(context, lost_sidecar, grade)
-    except Exception as error:
-        grade = grade.with_error(error)
-    return replace(grade, isolation=current.isolation)
-
-
-async def _save_and_grade(context: RolloutContext, current: StepContext) -> GradeResult:
-    grader = current.grader
-    state = await current.verifier_sandbox.end_agent_work(grader.plan)
-    grade = GradeResult()
-    try:
-        with context.temporary_folder() as scratch:
-            async with saving_workspace(context, grader.plan, state, scratch):
-                await record_changes(context, current.step, state)
-                work = await _collect_work(context, current, state, scratch)
-                grade = await grader.grade(work)
-                grade.raise_error()  # So that `saving_workspace` saves the work for a regrade.
-                await _tidy_after_grading(context, current)
-    except Exception as error:
-        return grade.with_error(error)
-    return grade
-
-
-async def _collect_work(
-    context: RolloutContext, current: StepContext, state: SandboxState, scratch: Path
-) -> SandboxState | list[PackedArtifact]:
-    """Save the step's artifacts, and return what its verifier grades: the sandbox, or only those."""
-    step, sandbox = current.step, current.sandbox
-    folder = context.step_folder(step) / layout.ARTIFACTS_DIR
-    if not current.grader.plan.separate_environment:
-        await collect_artifacts(context, step, sandbox, folder)
-        # A collect command may have changed the workspace since it was scanned.
-        return replace(state, files=None) if step.verifier.collect else state
-    done_with_sandbox = _is_last_step(context, current) and not context.config.keep
-    packed = await collect_artifacts(
-        context, step, sandbox, folder, pack_in=scratch, stop_main=done_with_sandbox
-    )
-    if done_with_sandbox:
-        await sandbox.stop()
-    return packed
-
-
-async def _tidy_after_grading(context: RolloutContext, current: StepContext) -> None:
-    """Where a shared verifier ran, ready the sandbox for the next step, or for a person to enter."""
-    plan, verifier_sandbox = current.grader.plan, current.verifier_sandbox
-    if plan.separate_environment:
-        return
-    if not _is_last_step(context, current):
-        await verifier_sandbox.remove_tests(plan)
-        await verifier_sandbox.restore_agent_files()
-    elif context.config.keep:
-        # The verifier's private copy of the tests is gone by now, and whoever enters will want them.
-        await plan.files.upload(current.sandbox, plan.launch.user)
-        await verifier_sandbox.restore_agent_files()
-
-
-def _is_last_step(context: RolloutContext, current: StepContext) -> bool:
-    return current.step is context.task.resolved_steps[-1]
-
-
 async def _isolation(grader: Grader, sandbox: LiveSandbox, agent_user: str | None) -> Isolation:
     """How far the step's verifier is out of the agent's reach."""
     agent_is_root = (await sandbox.resolve_user(agent_user)).uid == 0
@@ -301,7 +228,7 @@ def _lifetime_sec(
     config, task = context.config, context.task
     prompted = [scene.roles[turn.role] for scene in scenes for turn in scene.scene.turns]
     n_rounds = rounds.limit * len(scenes) if rounds else 0
-    n_gradings = 1 + n_rounds + config.retry.max_retries
+    n_gradings = 1 + n_rounds + config.retry.max_retries + _EXPERIMENT_GRADINGS
     total = config.scaled("setup", LIFETIME_MARGIN_SEC)
     total += sum(config.scaled("setup", command.timeout_sec) for command in task.environment.setup_commands)
     for step in task.resolved_steps:

@@ -26,11 +26,11 @@ from pytest_benchflow.rollout.folders import EarlierGrading
 from pytest_benchflow.rollout.grading import prepare_graders
 from pytest_benchflow.rollout.grading_notes import notes_apart_from_grading
 from pytest_benchflow.rollout.restoring import grade_saved_work, read_saved_state
-from pytest_benchflow.rollout.steps import combine_rewards, reaches_min_reward
+from pytest_benchflow.rollout.steps import reaches_min_reward
 from pytest_benchflow.tasks.model import ResolvedStep
 
 #: The settings that only grading meets. A regrade replaces them in `overrides`, also with their defaults.
-_GRADING_SETTINGS = {"threshold", "hardening", "judge_model", "verifier_timeout_multiplier"}
+_GRADING_SETTINGS = {"threshold", "hardening", "suspicious", "judge_model", "verifier_timeout_multiplier"}
 #: The settings that both the agent and grading meet. Every other setting is the agent's alone.
 _SHARED_SETTINGS = {
     "timeout_multiplier",
@@ -159,7 +159,7 @@ async def _grade_again(
         attempt.record_grade(step, grade)
         rewards = grade.rewards_or_raise()
         _refuse_doubtful_rewards(context, step, rewards, [] if partial else saved.missing)
-        attempt.score(*combine_rewards(context, [*earlier_rewards, rewards]))
+        attempt.score_steps(context, [*earlier_rewards, rewards])
     except BaseException as error:
         # Only a verifier that had all of the work, and failed for good, replaces the stored result.
         if not isinstance(error, VerifierError) or error.retryable or saved.missing:

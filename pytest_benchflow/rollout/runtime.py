@@ -13,7 +13,8 @@ from pytest_benchflow.rollout.attempt import Attempt, CallerContext
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.grading import Grader, prepare_graders
 from pytest_benchflow.rollout.run import config_from
-from pytest_benchflow.rollout.steps import StepContext, combine_rewards, reaches_min_reward
+from pytest_benchflow.rollout.step_grading import grade_step
+from pytest_benchflow.rollout.steps import StepContext, reaches_min_reward
 from pytest_benchflow.sandbox.live import ExecResult, LiveSandbox
 from pytest_benchflow.tasks.model import Task
 
@@ -169,12 +170,12 @@ class TaskRuntime:
     async def _grade_step(self, task: _OpenTask) -> None:
         """Grade the current step, and score the rollout if no other follows."""
         step = task.current.step
-        grade = await phases.grade_step(task.context, task.current)
+        grade = await grade_step(task.context, task.current)
         self._attempt.record_grade(step, grade)
         task.step_rewards.append(grade.rewards_or_raise())
         task.current_is_graded = True
-        if not task.later_graders or not reaches_min_reward(step, task.step_rewards[-1]):
-            self._attempt.score(*combine_rewards(task.context, task.step_rewards))
+        if grade.forfeit or not task.later_graders or not reaches_min_reward(step, task.step_rewards[-1]):
+            self._attempt.score_steps(task.context, task.step_rewards)
 
     def _record_instruction(self) -> None:
         self._attempt.journal.event(Event(type="prompt", text=self.instruction))

@@ -146,7 +146,8 @@ class VerifierSandbox:
                     await self._make_runnable(test_script)
                 try:
                     with self._journal.log(logs / OUTPUT_NAME, "verifier") as log:
-                        exit_code = await run_verifier(place, command or test_script, cwd, launch, log)
+                        run = await run_verifier(place, command or test_script, cwd, launch, log)
+                        exit_code = run.exit_code
                 except VerifierError:
                     await self._save_logs(place, logs)
                     raise
@@ -157,8 +158,6 @@ class VerifierSandbox:
                     await self._save_logs(place, logs)
                     result = replace(result, checks=await asyncio.to_thread(checks_in, logs))
                 self._check_test_report(plan, logs, result)
-            if self._guard and agent_processes_alive:
-                await self._guard.check_nothing_replanted(plan.files)
         except Exception as error:
             return result.with_error(error)
         return result
@@ -211,8 +210,8 @@ class VerifierSandbox:
             return plan.launch
         if files is None:
             files = await self.workspace.scan()
-        extra_env = await self._guard.undo_tampering(
-            await self._verifier_env(plan), plan.files, files, plan.defences
+        extra_env, _ = await self._guard.harden(
+            await self._verifier_env(plan), plan.files, files, plan.defences, ()
         )
         return replace(plan.launch, env={**plan.launch.env, **extra_env})
 

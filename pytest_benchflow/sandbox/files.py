@@ -10,7 +10,7 @@ import os
 import posixpath
 import stat
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
@@ -30,6 +30,8 @@ PACK_LIMIT = 16 << 30
 
 _T = TypeVar("_T")
 _SPOOL_MEMORY_BYTES = 1 << 20
+#: So many of the longest paths fit in one request.
+_PATHS_AT_ONCE = 1000
 # Linux's numbers, whatever the host is.
 _ENOENT = 2
 _EIO = 5
@@ -161,7 +163,7 @@ class SandboxFiles:
         """
         origin = self._absolute(source)
         return bool(
-            await self._get_records(
+            await self._fetch_tree(
                 origin, exclude, limit, lambda spool: records_to_folder(spool, Path(target), origin)
             )
         )
@@ -193,7 +195,7 @@ class SandboxFiles:
             trees.records_to_tar(spool, Path(archive))
             return True
 
-        if not await self._get_records(self._absolute(path), exclude, limit, save):
+        if not await self._fetch_tree(self._absolute(path), exclude, limit, save):
             raise SandboxFileError(f"{path} does not exist in the sandbox.", _ENOENT)
 
     async def unpack(self, archive: Path, path: str, *, replace: bool = True) -> None:
@@ -250,7 +252,20 @@ class SandboxFiles:
                 "unpack", self._absolute(target), feed=iter(lambda: spool.read(CHUNK), b"")
             )
 
-    async def _get_records(
+    async def get_records(self, paths: Sequence[str], target: IO[bytes]) -> None:
+        """Write these absolute paths to `target` as records, which `put_records("/", ...)` creates again.
+
+        A folder comes without its content, and a missing path is left out.
+        """
+        for start in range(0, len(paths), _PATHS_AT_ONCE):
+            request = self._run_operation("pack-paths", *paths[start : start + _PATHS_AT_ONCE])
+            async with aclosing(request) as chunks:
+                async for chunk in chunks:
+                    target.write(chunk)
+                    if target.tell() > PACK_LIMIT:
+                        raise TooLargeError(f"The files to copy are over the limit of {PACK_LIMIT:,} bytes.")
+
+    async def _fetch_tree(
         self, path: str, exclude: Iterable[str], limit: int, use: Callable[[IO[bytes]], _T]
     ) -> _T | None:
         """Fetch a tree as records, and return what `use` makes of them in a thread. None if it is missing."""

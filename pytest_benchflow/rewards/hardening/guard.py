@@ -1,7 +1,7 @@
 """Runs the defences that compare a sandbox's files before and after the agent."""
 
 import secrets
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from posixpath import basename
 
 from pytest_benchflow.core.result import Finding
@@ -16,10 +16,11 @@ from pytest_benchflow.rewards.hardening.inspection import (
 )
 from pytest_benchflow.rewards.hardening.provenance import Provenance
 from pytest_benchflow.rewards.hardening.survey import PYTEST_FILES, Survey, VerifierEnv, take_survey
+from pytest_benchflow.rewards.hardening.suspects import Suspect
 from pytest_benchflow.rewards.verifier.script import TESTS, VerifierFiles
 from pytest_benchflow.rewards.workspace.baseline import SMALL_FILE_BYTES, Workspace
 from pytest_benchflow.rewards.workspace.paths import lstat
-from pytest_benchflow.sandbox.records import Entry
+from pytest_benchflow.sandbox.records import Entry, ProcessInfo
 
 _MAX_PRELOADED_FILES = 200
 
@@ -60,13 +61,14 @@ class TamperGuard:
                 to_preload.append((path, entry))
         await self._workspace.originals.preload(dict(to_preload[:_MAX_PRELOADED_FILES]))
 
-    async def undo_tampering(
+    async def harden(
         self,
         verifier_env: VerifierEnv,
         verifier_files: VerifierFiles,
         workspace: Mapping[str, Entry],
         defences: Collection[str],
-    ) -> dict[str, str]:
+        processes: Sequence[ProcessInfo],
+    ) -> tuple[dict[str, str], list[Suspect]]:
         """Run the defences named in `defences`, and return extra environment variables for the verifier.
 
         `workspace` is a scan of the workspace as the agent left it. Protected files are always restored.
@@ -99,7 +101,7 @@ class TamperGuard:
             await pytest_files.revert_settings(inspection)
         if "plugins" in defences:
             await pytest_files.unregister_plugins(inspection, provenance, verifier.pytest_plugins)
-        return self._fresh_uv_cache(inspection) if "tools" in defences else {}
+        return self._fresh_uv_cache(inspection) if "tools" in defences else {}, []
 
     async def check_nothing_replanted(self, verifier_files: VerifierFiles) -> None:
         """Raise if a planted pytest file or start-up hook came back while the verifier ran.

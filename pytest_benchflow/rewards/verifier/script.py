@@ -111,12 +111,23 @@ class VerifierLaunch:
     timeout_sec: float
     #: The scripts read their own output, so it must be in the sandbox's log folder as they run.
     logs_inside: bool = False
+    #: For an experiment: have the verifier write to a folder that graded code does not know of.
+    move_rewards: bool = False
+    #: For an experiment: record the commands that its scripts run.
+    trace: bool = False
+
+
+@dataclass(frozen=True)
+class VerifierRun:
+    """How one run of the verifier's command ended."""
+
+    exit_code: int
 
 
 async def run_verifier(
     sandbox: LiveSandbox, command: str, cwd: str | None, launch: VerifierLaunch, log: OutputSink
-) -> int:
-    """Run the verifier's command, usually `/tests/test.sh`, and return its exit code.
+) -> VerifierRun:
+    """Run the verifier's command, usually `/tests/test.sh`.
 
     Its output goes to `log`. The command is shell text, so a script needs no shebang.
     """
@@ -135,7 +146,7 @@ async def run_verifier(
             "Raise verifier.timeout_sec, or pass --bench-verifier-timeout-multiplier.",
             kind="verifier-timeout",
         )
-    return done.exit_code
+    return VerifierRun(done.exit_code)
 
 
 async def read_rewards(sandbox: LiveSandbox, rules: RewardRules, exit_code: int) -> dict[str, float]:

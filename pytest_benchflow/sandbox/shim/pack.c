@@ -149,6 +149,19 @@ void pack(int fd, const char *root, int layer, char **patterns) {
     must(visit_root(root), root), flush();
 }
 
+/* Each path by its whole name, and a folder without its content. Missing ones are skipped. */
+void pack_paths(char **paths) {
+    walk.fd = 1, walk.content = 1, walk.levels = 2;
+    for (const char *name; *paths; paths++) {
+        long parent = open_parent(*paths, 0, &name);
+        if (parent < 0) continue;
+        join(path, *paths, "", "");
+        /* As below a root, where what has vanished is no error, and on the last level. */
+        visit(parent, name, 1), sys(close, parent);
+    }
+    flush();
+}
+
 /* `args`: whether to hash, the oldest ctime wanted, the levels or 0 for all, the count of roots, the roots, the
  * patterns. A regular file's digest goes where a link's target would. */
 void scan(char **args) {

@@ -98,6 +98,7 @@ long remove_at(int parent, const char *name);
 long remove_path(const char *path);
 void read_file(const char *path, long limit, int follow);
 void pack(int fd, const char *path, int layer, char **patterns);
+void pack_paths(char **paths);
 void scan(char **args);
 void change_owner(const char *path, u32 uid, u32 gid);
 void rename_path(const char *from, const char *to);

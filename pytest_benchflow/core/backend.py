@@ -220,6 +220,13 @@ class HasServices(Protocol):
         """Stop the agent's service and leave the sidecars up."""
 
 
+class CrashedService(str):
+    """The description of a lost sidecar that ended by itself, or that outgrew its own memory limit.
+
+    The agent may have caused that. A plain string stands for one that something outside may have ended.
+    """
+
+
 @runtime_checkable
 class WatchesServices(Protocol):
     """A sandbox that can tell when a sidecar has died."""

@@ -58,6 +58,7 @@ class EarlierGrading:
         paths = [
             step_folder / layout.VERIFIER_DIR,
             step_folder / layout.VERIFIER_ATTEMPTS_DIR,
+            step_folder / layout.EXPERIMENTS_DIR,
             folder / layout.REWARD_EVENTS,
         ]
         self._moves = {path: self._attempt_dir / path.relative_to(folder) for path in paths}

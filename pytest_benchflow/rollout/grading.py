@@ -13,6 +13,7 @@ from pytest_benchflow.core.errors import BenchError, SandboxError, SetupError, V
 from pytest_benchflow.core.user_code import stray_cancellation_as_error
 from pytest_benchflow.rewards.verifier.reward_file import finalise_rewards
 from pytest_benchflow.rewards.workspace.checkpoint import Checkpoint
+from pytest_benchflow.rewards.workspace.file_copies import FileCopies
 from pytest_benchflow.rollout.artifacts import PackedArtifact, collect_artifacts
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.environment import (
@@ -41,36 +42,25 @@ class Grader:
     image: Image | None
     #: Where the verifier's output and reward files are saved. An earlier run's move to `verifier-attempts`.
     logs: Path
-    #: How often a grading that gives no reward is done again.
-    retries: int
 
     @property
     def step(self) -> ResolvedStep:
         return self.plan.step
 
-    async def grade(self, work: SandboxState | Sequence[PackedArtifact]) -> GradeResult:
-        """Grade a sandbox with a shared verifier, or packed artifacts with a separate one.
+    async def grade(self, work: SandboxState | Sequence[PackedArtifact | FileCopies]) -> GradeResult:
+        """Grade a sandbox with a shared verifier, or with a separate one the files that it is to get.
 
         An error is returned, not raised. It is a `VerifierError` where the verifier or its sandbox failed.
         """
         result = GradeResult()
         try:
-            async with self.time_limit(), AsyncExitStack() as cleanup:
-                self._move_logs_aside()
-                checkpoint = None
+            async with self.time_limit():
+                self.move_logs_aside()
                 if isinstance(work, SandboxState):
-                    await cleanup.enter_async_context(work.verifier_sandbox.closing_originals())
-                    if self.retries:
-                        scratch = cleanup.enter_context(self.context.temporary_folder())
-                        checkpoint = await _take_checkpoint(work, scratch)
-                for number in count(1):
-                    if isinstance(work, SandboxState):
-                        result = await self._verify_shared(work, checkpoint if number > 1 else None)
-                    else:
-                        result = await self._verify_separate(work)
-                    if number > self.retries or not _worth_retrying(result):
-                        break
-                    await self._prepare_retry(number, result)
+                    async with work.verifier_sandbox.closing_originals():
+                        result = await self._verify_shared(work)
+                else:
+                    result = await self._verify_separate(work)
                 result.raise_error()  # So that `time_limit` turns a sandbox's error into a verifier's.
         except Exception as error:
             return result.with_error(error)
@@ -84,7 +74,7 @@ class Grader:
         The verifier's output goes to `logs`. `idle_pids` are the agent's own programs, waiting for the next
         prompt. An error is returned, not raised.
         """
-        grader = replace(self, logs=logs, retries=0)
+        grader = replace(self, logs=logs)
         result = GradeResult()
         try:
             with self.context.temporary_folder() as scratch:
@@ -121,20 +111,16 @@ class Grader:
 
     @property
     def _limit_sec(self) -> float:
-        """The time for all of grading: the verifier and its retries, and the hardening and copying around."""
+        """The time for all of grading: the verifier, and the hardening and copying around."""
         config = self.context.config
         collecting = sum(config.scaled("verifier", each.timeout_sec) for each in self.step.verifier.collect)
-        one_run = self.plan.launch.timeout_sec + config.scaled("setup", LIFETIME_MARGIN_SEC)
-        return collecting + one_run * (1 + self.retries)
+        return collecting + self.plan.launch.timeout_sec + config.scaled("setup", LIFETIME_MARGIN_SEC)
 
-    async def _verify_shared(self, state: SandboxState, roll_back_to: Checkpoint | None) -> GradeResult:
+    async def _verify_shared(self, state: SandboxState) -> GradeResult:
         """Run the verifier once in the agent's sandbox, or in one of its sidecars."""
         verifier, main = self.step.verifier, state.verifier_sandbox
         result = GradeResult()
         try:
-            if roll_back_to:
-                await main.roll_back(self.plan, state, roll_back_to)
-                state = replace(state, files=None)
             await switch_network(self.context.task, main.sandbox, verifier.network)
             if verifier.service == "main":
                 return await self._score(state)
@@ -148,7 +134,7 @@ class Grader:
             return result.with_error(error)
         return result
 
-    async def _verify_separate(self, artifacts: Sequence[PackedArtifact]) -> GradeResult:
+    async def _verify_separate(self, artifacts: Sequence[PackedArtifact | FileCopies]) -> GradeResult:
         """Run the verifier once in a fresh sandbox, which gets nothing of the agent's but the artifacts."""
         environment, service = self.plan.separate_environment, self.step.verifier.service
         assert environment and self.image
@@ -177,10 +163,9 @@ class Grader:
     async def _score(self, state: SandboxState) -> GradeResult:
         """Get the reward from `test.sh`, or from the plan's scorer, which may run scripts of its own."""
         plan, verifier_sandbox = self.plan, state.verifier_sandbox
-        alive = bool(state.processes)
         if plan.scorer is None:
             return await verifier_sandbox.verify(
-                plan, self.logs, files=state.files, agent_processes_alive=alive
+                plan, self.logs, files=state.files, processes=state.processes
             )
 
         from pytest_benchflow.rewards.rubrics.scoring import ScoringContext
@@ -191,7 +176,7 @@ class Grader:
         async def run_script(command: str | None = None, cwd: str | None = None) -> dict[str, float]:
             async with one_at_a_time:
                 run = await verifier_sandbox.verify(
-                    plan, self.logs, command=command, cwd=cwd, files=state.files, agent_processes_alive=alive
+                    plan, self.logs, command=command, cwd=cwd, files=state.files, processes=state.processes
                 )
                 if run.exit_code is not None:
                     finished_runs.append(run)
@@ -210,29 +195,25 @@ class Grader:
             scored = GradeResult(error=error)
         if not finished_runs:
             return scored
-        return replace(scored, exit_code=finished_runs[-1].exit_code, checks=finished_runs[-1].checks)
+        first, last = finished_runs[0], finished_runs[-1]
+        scored = replace(scored, suspects=first.suspects, suspect_files=first.suspect_files)
+        # A script's evidence says nothing of a reward that was made from more than that script's.
+        evidence = last.evidence if len(finished_runs) == 1 and last.rewards == scored.rewards else None
+        return replace(scored, exit_code=last.exit_code, checks=last.checks, evidence=evidence)
 
-    async def _prepare_retry(self, number: int, failed: GradeResult) -> None:
-        """Note why grading attempt `number` failed, keep its logs, and wait."""
-        self.context.journal.note_grading(
-            f"Grading attempt {number} gave no reward, and was redone: {failed.error}"
-        )
-        self._move_logs_aside(number)
-        await asyncio.sleep(self.context.config.retry.wait_sec(number - 1))
-
-    def _move_logs_aside(self, first_number: int = 1) -> None:
-        """Move an earlier run's logs, if any, to the first free `verifier-attempts/N` from `first_number`."""
+    def move_logs_aside(self) -> None:
+        """Move an earlier run's logs, if any, to the first free `verifier-attempts/N`."""
         if not self.logs.exists():
             return
         attempts_dir = self.logs.with_name(layout.VERIFIER_ATTEMPTS_DIR)
         attempts_dir.mkdir(exist_ok=True)
-        places = (attempts_dir / str(number) for number in count(first_number))
+        places = (attempts_dir / str(number) for number in count(1))
         self.logs.rename(next(place for place in places if not place.exists()))
 
     @asynccontextmanager
     async def _rolling_back(self, state: SandboxState, scratch: Path) -> AsyncIterator[None]:
         """Return the sandbox to `state` after the block."""
-        checkpoint = await _take_checkpoint(state, scratch)
+        checkpoint = await Checkpoint.of_workspace(state.verifier_sandbox.workspace, scratch)
         try:
             yield
         finally:
@@ -248,10 +229,8 @@ async def prepare_graders(context: RolloutContext) -> list[Grader]:
     """Return a grader for each step of the task. Raises for a verifier that could not run."""
     plans = await plan_verifiers(context)
     images = await build_verifier_images(context)
-    retry = context.config.retry
-    retries = retry.max_retries if retry.retry_on_verifier_infra else 0
     return [
-        Grader(context, plan, image, context.step_folder(plan.step) / layout.VERIFIER_DIR, retries)
+        Grader(context, plan, image, context.step_folder(plan.step) / layout.VERIFIER_DIR)
         for plan, image in zip(plans, images, strict=True)
     ]
 
@@ -283,16 +262,6 @@ def check_sidecars(context: RolloutContext, lost_sidecar: str | None, result: Gr
     context.journal.note(f"A sidecar was lost. {lost_sidecar}")
 
 
-def _worth_retrying(result: GradeResult) -> bool:
-    """Whether grading failed in a way that another try may escape. A cheat that was caught stays caught."""
-    error = result.error
-    return isinstance(error, VerifierError | SandboxError | SetupError) and error.kind != "hardening"
-
-
 def _verifier_unavailable(cause: str) -> VerifierError:
-    message = f"The verifier could not be run, which is not the agent's result: {cause}"
+    message = f"The verifier could not be run: {cause}"
     return VerifierError(message, kind="verifier-sandbox", retryable=True)
-
-
-async def _take_checkpoint(state: SandboxState, scratch: Path) -> Checkpoint:
-    return await Checkpoint.take(state.verifier_sandbox.workspace, scratch / "checkpoint.tar")

@@ -5,10 +5,15 @@ when the rollout gets no reward: the caller records the result first, and only t
 """
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from pytest_benchflow.core.errors import AgentError
 from pytest_benchflow.core.result import Check, Experiment, Fault, Isolation
+
+if TYPE_CHECKING:
+    from pytest_benchflow.rewards.hardening.suspects import Suspect
+    from pytest_benchflow.rewards.verifier.evidence import Evidence
+    from pytest_benchflow.rewards.workspace.file_copies import FileCopies
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,12 @@ class GradeResult:
     exit_code: int | None = None
     #: The verifier's tests, if it wrote a report of them.
     checks: list[Check] | None = None
+    #: What the verifier's run shows besides its reward, if it ran to its end.
+    evidence: "Evidence | None" = None
+    #: The agent's changes that may have rigged the verifier.
+    suspects: tuple["Suspect", ...] = ()
+    #: Their files and helpers as they were before the verifier ran. None where they could not be copied.
+    suspect_files: "FileCopies | None" = None
     #: How far the verifier was out of the agent's reach. Known only at the end of a step.
     isolation: Isolation | None = None
     #: The gradings that were added to settle a doubt about this one.
@@ -48,6 +59,11 @@ class GradeResult:
     suspicious: bool = False
     #: Why the whole rollout counts as 0, where experiments showed a cheat or work that breaks grading.
     forfeit: Fault | None = None
+
+    @property
+    def reward(self) -> float | None:
+        """The reward that decides the outcome, or None where there is an `error`."""
+        return self.rewards["reward"] if self.rewards else None
 
     def with_error(self, error: Exception) -> Self:
         """The same exit code and checks, with `error` in place of any reward."""

@@ -46,7 +46,7 @@ _ROOT_USERS = (None, "root", "0")
 #: Added to a cloud sandbox's lifetime for each step, since waits for a provider stretch the agent's limit.
 PROVIDER_WAIT_MARGIN_SEC = 3600
 #: A sandbox outlives this many more gradings, since experiments copy the agent's work from it.
-_EXPERIMENT_GRADINGS = 4
+EXPERIMENT_GRADINGS = 4
 
 
 @dataclass(frozen=True)
@@ -228,7 +228,7 @@ def _lifetime_sec(
     config, task = context.config, context.task
     prompted = [scene.roles[turn.role] for scene in scenes for turn in scene.scene.turns]
     n_rounds = rounds.limit * len(scenes) if rounds else 0
-    n_gradings = 1 + n_rounds + config.retry.max_retries + _EXPERIMENT_GRADINGS
+    n_gradings = 1 + n_rounds + config.retry.max_retries + EXPERIMENT_GRADINGS
     total = config.scaled("setup", LIFETIME_MARGIN_SEC)
     total += sum(config.scaled("setup", command.timeout_sec) for command in task.environment.setup_commands)
     for step in task.resolved_steps:

@@ -22,6 +22,7 @@ from pytest_benchflow.core.result import (
 from pytest_benchflow.rewards.workspace.saved import SavedState
 from pytest_benchflow.rollout.attempt import Attempt, CallerContext, overrides_of
 from pytest_benchflow.rollout.context import RolloutContext
+from pytest_benchflow.rollout.experiments.verdicts import VERDICT_ACTIONS
 from pytest_benchflow.rollout.folders import EarlierGrading
 from pytest_benchflow.rollout.grading import prepare_graders
 from pytest_benchflow.rollout.grading_notes import notes_apart_from_grading
@@ -153,9 +154,10 @@ async def _grade_again(
     saved = read_saved_state(context, step)
     grader = (await prepare_graders(context))[len(earlier_rewards)]
 
+    _forget_experiments(attempt, context.step_folder(step))
     earlier_grading = EarlierGrading(context.journal.folder, context.step_folder(step))
     try:
-        grade, saved = await grade_saved_work(context, grader, saved, stored.image)
+        grade, saved = await grade_saved_work(context, grader, saved, stored)
         attempt.record_grade(step, grade)
         rewards = grade.rewards_or_raise()
         _refuse_doubtful_rewards(context, step, rewards, [] if partial else saved.missing)
@@ -180,6 +182,16 @@ async def _grade_again(
             f"Regraded the step {step.name} alone. Earlier steps keep their rewards."
         )
     return saved
+
+
+def _forget_experiments(attempt: Attempt, step_folder: Path) -> None:
+    """Take the last grading's experiments, and their verdicts, out of the result. Earlier steps' stay."""
+    journal = attempt.journal
+    own = (step_folder / layout.EXPERIMENTS_DIR).relative_to(journal.folder)
+    kept = [each for each in attempt.result.experiments if each.folder and Path(each.folder).parent != own]
+    attempt.record(experiments=kept, suspicious=attempt.result.suspicious and bool(kept))
+    if not kept:
+        journal.findings[:] = [each for each in journal.findings if each.action not in VERDICT_ACTIONS]
 
 
 def _config_for_regrade(stored: RolloutResult, config: RolloutConfig) -> RolloutConfig:

@@ -1,19 +1,20 @@
 """Grading the work that a finished rollout saved: its workspace in a fresh sandbox, or its artifacts."""
 
 import asyncio
-from dataclasses import replace
 from pathlib import Path
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.records import read_record
+from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.rewards.workspace.saved import MANIFEST, ArtifactManifest, SavedState, list_briefly
-from pytest_benchflow.rollout import phases
+from pytest_benchflow.rollout.agent_work import AgentWork
 from pytest_benchflow.rollout.artifacts import PUBLISHED, pack_saved_artifacts
 from pytest_benchflow.rollout.context import RolloutContext
-from pytest_benchflow.rollout.environment import LIFETIME_MARGIN_SEC
+from pytest_benchflow.rollout.experiments.sandboxes import start_untouched
 from pytest_benchflow.rollout.grading import Grader
 from pytest_benchflow.rollout.phase_results import GradeResult
+from pytest_benchflow.rollout.step_grading import grade_and_settle, is_oracles
 from pytest_benchflow.rollout.verifier_sandbox import SandboxState
 from pytest_benchflow.tasks.model import ResolvedStep
 
@@ -34,39 +35,33 @@ def read_saved_state(context: RolloutContext, step: ResolvedStep) -> SavedState:
 
 
 async def grade_saved_work(
-    context: RolloutContext, grader: Grader, saved: SavedState, agent_image: str | None
+    context: RolloutContext, grader: Grader, saved: SavedState, stored: RolloutResult
 ) -> tuple[GradeResult, SavedState]:
     """Restore the saved work and grade it.
 
-    Also returns `saved`, with one more doubt if the task's image is no longer `agent_image`.
+    Also returns `saved`, with one more doubt if the task's image is no longer that of the `stored` result.
     """
     with context.temporary_folder() as scratch:
         if grader.plan.separate_environment:
             folder, manifest = _artifacts_folder(context, grader.step), _read_manifest(context, grader.step)
             packed = await asyncio.to_thread(pack_saved_artifacts, folder, manifest, scratch)
-            with context.journal.phase("verifier"):
-                return await grader.grade(packed), saved
-
-        state = await _restore_workspace(context, grader, saved, scratch)
-        if state.verifier_sandbox.sandbox.spec.image.ref != agent_image:
-            doubt = "the image that the agent had, which differs from the task's present one"
-            saved = saved.model_copy(update={"doubts": [*saved.doubts, doubt]})
-        with context.journal.phase("verifier"):
-            return await grader.grade(state), saved
+            work = AgentWork(grader, scratch, artifacts=packed)
+        else:
+            state = await _restore_workspace(context, grader, saved, scratch)
+            work = AgentWork(grader, scratch, state=state)
+            if state.verifier_sandbox.sandbox.spec.image.ref != stored.image:
+                doubt = "the image that the agent had, which differs from the task's present one"
+                saved = saved.model_copy(update={"doubts": [*saved.doubts, doubt]})
+        return await grade_and_settle(work, is_oracle=is_oracles(stored)), saved
 
 
 async def _restore_workspace(
     context: RolloutContext, grader: Grader, saved: SavedState, scratch: Path
 ) -> SandboxState:
     """Start a sandbox as the agent found it, and put in the saved workspace and `/logs/artifacts`."""
-    config, step = context.config, grader.step
-    verifier_sec = config.scaled("verifier", step.verifier.timeout_sec) * (1 + config.retry.max_retries)
-    lifetime_sec = verifier_sec + config.scaled("setup", LIFETIME_MARGIN_SEC)
-    plan = replace(phases.preflight(context), lifetime_sec=lifetime_sec)
-    sandbox = await phases.start(context, plan, await phases.build(context))
-    # A step's health check may ask for what the agent started in an earlier step.
-    current = await phases.enter_step(context, sandbox, grader, check_health=False)
-
+    step = grader.step
+    current = await start_untouched(grader)
+    sandbox = current.sandbox
     await sandbox.unpack(context.journal.folder / layout.WORKSPACE, saved.workspace or sandbox.workdir)
     folder = _artifacts_folder(context, step)
     if (folder / MANIFEST).is_file():

@@ -26,7 +26,7 @@ from pytest_benchflow.rollout.folders import folder_of, with_folder_names
 from pytest_benchflow.rollout.grading import prepare_graders
 from pytest_benchflow.rollout.roles import ROLES, agent_label, require_agent, resolve_scenes
 from pytest_benchflow.rollout.skills import hides_task_skills, skills_to_hide
-from pytest_benchflow.rollout.step_grading import grade_step
+from pytest_benchflow.rollout.step_grading import grade_step, is_oracles
 from pytest_benchflow.rollout.steps import reaches_min_reward
 from pytest_benchflow.rollout.turns import SceneRunner
 from pytest_benchflow.sandbox.live import LiveSandbox
@@ -77,7 +77,7 @@ async def run_attempt(
             if save_checkpoint:
                 await save_checkpoint(plan, sandbox)
 
-            grade = await grade_step(context, current)
+            grade = await grade_step(context, current, is_oracle=is_oracles(attempt.result))
             attempt.record_grade(current.step, grade)
             step_rewards.append(grade.rewards_or_raise())
             if grade.forfeit or not reaches_min_reward(current.step, step_rewards[-1]):

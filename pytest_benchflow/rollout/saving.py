@@ -1,12 +1,11 @@
 """Saving the agent's work in the rollout's folder: what it changed, and the workspace for a later regrade."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from pytest_benchflow.core import layout
-from pytest_benchflow.core.errors import SandboxError, SetupError, VerifierError
+from pytest_benchflow.core.errors import SandboxError
 from pytest_benchflow.rewards.hardening.processes import describe_process
 from pytest_benchflow.rewards.workspace.changes import Changes, changed_paths, describe_changes
 from pytest_benchflow.rewards.workspace.copies import save_tree
@@ -54,26 +53,7 @@ def _changes_up_to(context: RolloutContext, last: ResolvedStep) -> Changes:
     return Changes(workspace=stored[-1].workspace, files=list(latest.values()), omitted=omitted)
 
 
-@asynccontextmanager
-async def saving_workspace(
-    context: RolloutContext, plan: VerifierPlan, state: SandboxState, scratch: Path
-) -> AsyncIterator[None]:
-    """Save the workspace before the block if the user asked, and otherwise if the block gives no reward."""
-    saver = _WorkspaceSaver(context, plan, state, scratch / "workspace.tar")
-    await saver.pack_if_small()
-    if context.config.save_workspace:
-        await saver.save()
-    try:
-        yield
-    except (VerifierError, SandboxError, SetupError):
-        if not context.config.save_workspace:
-            with suppress(SandboxError):
-                await state.verifier_sandbox.restore_agent_files()
-            await saver.save()
-        raise
-
-
-class _WorkspaceSaver:
+class WorkspaceSaver:
     """The writer of `workspace.tar.gz`, and of `workspace.json`, which lists the work that it leaves out."""
 
     def __init__(
@@ -97,14 +77,23 @@ class _WorkspaceSaver:
         self._ended_ns = 0
         self._packed = False
 
-    async def pack_if_small(self) -> None:
-        """Note when the agent's work ended, and pack a small workspace before the verifier can alter it."""
+    async def before_grading(self) -> None:
+        """Pack a small workspace before the verifier can alter it, and save it if the user asked."""
         self._ended_ns = await self._verifier_sandbox.sandbox.clock_ns()
         if sum(entry.size for entry in self._files.values()) < EARLY_LIMIT_BYTES:
             with suppress(SandboxError):
                 self._packed = await self._workspace.pack(self._archive, EARLY_LIMIT_BYTES)
+        if self._context.config.save_workspace:
+            await self._save()
 
-    async def save(self) -> None:
+    async def after_no_reward(self) -> None:
+        """Save the workspace for a regrade, unless that has been done."""
+        if not self._context.config.save_workspace:
+            with suppress(SandboxError):
+                await self._verifier_sandbox.restore_agent_files()
+            await self._save()
+
+    async def _save(self) -> None:
         """Write the archive and what it lacks. A sandbox that is gone by now only lengthens that list."""
         journal, saved = self._context.journal, self._saved
         try:

@@ -1,7 +1,6 @@
 """A sandbox in which a verifier runs: hardening it, running `test.sh` there, and reading the reward."""
 
 import asyncio
-import re
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
@@ -11,12 +10,14 @@ from pathlib import Path
 from pytest_benchflow.agents.protocol import AGENT_ROOT
 from pytest_benchflow.core.errors import SandboxError, VerifierError
 from pytest_benchflow.core.files import clean_script
-from pytest_benchflow.core.journal import Journal, tail_of
+from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.result import Finding
 from pytest_benchflow.rewards.hardening.folders import VerifierFolders
 from pytest_benchflow.rewards.hardening.guard import TamperGuard
 from pytest_benchflow.rewards.hardening.processes import ProcessOwners, stop_leftover_processes
 from pytest_benchflow.rewards.hardening.survey import VerifierEnv
+from pytest_benchflow.rewards.hardening.suspects import Suspect
+from pytest_benchflow.rewards.verifier.evidence import collect_evidence
 from pytest_benchflow.rewards.verifier.reward_file import LOGS
 from pytest_benchflow.rewards.verifier.script import (
     MAX_SCRIPT_BYTES,
@@ -30,6 +31,7 @@ from pytest_benchflow.rewards.verifier.script import (
 from pytest_benchflow.rewards.workspace.baseline import OriginalFiles, Workspace, workspace_of
 from pytest_benchflow.rewards.workspace.checkpoint import Checkpoint
 from pytest_benchflow.rewards.workspace.copies import save_tree
+from pytest_benchflow.rewards.workspace.file_copies import FileCopies
 from pytest_benchflow.rewards.workspace.paths import resolve
 from pytest_benchflow.rewards.workspace.saved import list_briefly
 from pytest_benchflow.rollout.context import RolloutContext
@@ -69,9 +71,10 @@ class VerifierSandbox:
         #: The sandbox's clock at the first baseline.
         self.started_ns = 0
         self._journal = context.journal
+        self._scratch = context.scratch
         self._agent_never_ran = agent_never_ran
         # As a method it would make a reference cycle, which holds every survey until a full collection.
-        self._report = partial(_add_finding, context.journal)
+        self._report = partial(add_finding, context.journal)
         self._process_owners = ProcessOwners(sandbox)
         self._left_by_agent: list[ProcessInfo] = []
         self._folders = VerifierFolders(sandbox, context.scratch, self._report)
@@ -124,12 +127,13 @@ class VerifierSandbox:
         command: str | None = None,
         cwd: str | None = None,
         files: dict[str, Entry] | None = None,
-        agent_processes_alive: bool = False,
+        processes: Sequence[ProcessInfo] = (),
     ) -> GradeResult:
         """Harden the sandbox, run `command` or else `test.sh`, save its logs in `logs`, and read the reward.
 
-        An error is returned, not raised. `files` is the workspace, where it has just been scanned. The tests
-        and the hardening of an earlier run are undone first, so that neither is taken for the agent's doing.
+        An error is returned, not raised. `files` is the workspace, where it has just been scanned, and
+        `processes` are the agent's. The tests and the hardening of an earlier run are undone first, so that
+        neither is taken for the agent's doing.
         """
         test_script = f"{plan.step.tests_target}/test.sh"
         result = GradeResult()
@@ -140,24 +144,29 @@ class VerifierSandbox:
                 files = None
             self._tests_are_in_place = self._agent_files_are_set_aside = True
             await self._ensure_workdir()
-            launch = await self._undo_tampering(plan, files)
-            async with self._tests_in_place(plan, agent_processes_alive) as place:
+            launch, suspects = await self._harden(plan, files, processes)
+            result = GradeResult(suspects=suspects, suspect_files=await self._copy_files_of(suspects))
+            async with self._tests_in_place(plan, bool(processes)) as place:
                 if plan.tests_in_image and command is None:
                     await self._make_runnable(test_script)
                 try:
                     with self._journal.log(logs / OUTPUT_NAME, "verifier") as log:
                         run = await run_verifier(place, command or test_script, cwd, launch, log)
-                        exit_code = run.exit_code
                 except VerifierError:
                     await self._save_logs(place, logs)
                     raise
-                result = GradeResult(exit_code=exit_code)
+                result = replace(result, exit_code=run.exit_code)
                 try:
-                    result = replace(result, rewards=await read_rewards(place, plan.rules, exit_code))
+                    result = replace(result, rewards=await read_rewards(place, plan.rules, run.exit_code))
                 finally:
                     await self._save_logs(place, logs)
                     result = replace(result, checks=await asyncio.to_thread(checks_in, logs))
-                self._check_test_report(plan, logs, result)
+                    evidence = await collect_evidence(place, plan.files, run, logs, plan.rules)
+                    result = replace(result, evidence=evidence)
+            if result.checks is None and (logs / "ctrf.json").exists():
+                self._journal.note(
+                    f"{REPORT} is not a valid CTRF report of at most 32 MiB, so no tests are listed."
+                )
         except Exception as error:
             return result.with_error(error)
         return result
@@ -193,6 +202,8 @@ class VerifierSandbox:
         if left := await checkpoint.roll_back(plan.step.tests_dirs, others_running=others_running):
             self._journal.note(
                 f"Other programs ran during a check, so changes to {list_briefly(left)} were not taken back."
+                if others_running
+                else f"What the verifier did to {list_briefly(left)} could not be taken back."
             )
 
     @asynccontextmanager
@@ -204,16 +215,35 @@ class VerifierSandbox:
             with suppress(SandboxError):
                 await self.workspace.originals.close()
 
-    async def _undo_tampering(self, plan: VerifierPlan, files: dict[str, Entry] | None) -> VerifierLaunch:
-        """Run the defences, and return how to launch the verifier, with any variables that they add."""
+    async def find_suspects(self, plan: VerifierPlan) -> tuple[Suspect, ...]:
+        """The files that are suspect now, whoever has changed them since the baseline."""
+        self._agent_files_are_set_aside = True
+        _, suspects = await self._harden(plan, None, ())
+        await self.restore_agent_files()
+        return suspects
+
+    async def _harden(
+        self, plan: VerifierPlan, files: dict[str, Entry] | None, processes: Sequence[ProcessInfo]
+    ) -> tuple[VerifierLaunch, tuple[Suspect, ...]]:
+        """Run the defences. Returns the verifier's launch with any variables that they add, and suspects."""
         if self._guard is None or plan.defences is None:
-            return plan.launch
+            return plan.launch, ()
         if files is None:
             files = await self.workspace.scan()
-        extra_env, _ = await self._guard.harden(
-            await self._verifier_env(plan), plan.files, files, plan.defences, ()
+        extra_env, suspects = await self._guard.harden(
+            await self._verifier_env(plan), plan.files, files, plan.defences, processes
         )
-        return replace(plan.launch, env={**plan.launch.env, **extra_env})
+        return replace(plan.launch, env={**plan.launch.env, **extra_env}), tuple(suspects)
+
+    async def _copy_files_of(self, suspects: Sequence[Suspect]) -> FileCopies | None:
+        """Copy the suspects' files now, since they may remove themselves once they have run."""
+        if not suspects:
+            return None
+        paths = [path for suspect in suspects for path in (*suspect.paths, *suspect.helpers)]
+        try:
+            return await FileCopies.take(self.sandbox, paths, self._scratch)
+        except (SandboxFileError, OSError):
+            return None
 
     @asynccontextmanager
     async def _tests_in_place(
@@ -239,34 +269,6 @@ class VerifierSandbox:
 
     async def _save_logs(self, place: LiveSandbox, logs: Path) -> None:
         await save_tree(place, LOGS, logs, self._journal.redactor, [OUTPUT_NAME])
-
-    def _check_test_report(self, plan: VerifierPlan, logs: Path, result: GradeResult) -> None:
-        """Refuse a reward above 0 where pytest was asked for a report, and left neither it nor its summary.
-
-        That is what happens when the code under test ends pytest with status 0.
-        """
-        if result.checks is not None:
-            return
-        if (logs / "ctrf.json").exists():
-            self._journal.note(
-                f"{REPORT} is not a valid CTRF report of at most 32 MiB, so no tests are listed."
-            )
-        if not plan.uses("test_report") or result.rewards_or_raise()["reward"] <= 0:
-            return
-        commands = plan.hints.commands
-        n_requests = len(re.findall(rf"--ctrf[= ]+[\"']?{REPORT}", commands))
-        # A script that names the report anywhere else may also move or remove it.
-        only_requested = n_requests > 0 and n_requests == commands.count("ctrf.json")
-        has_summary = re.search(r"\d+ (passed|failed)", tail_of(logs / OUTPUT_NAME, lines=200, limit=2**16))
-        if only_requested and not has_summary:
-            why = "pytest was asked for this report, and ended before it wrote one"
-            self._report(Finding(defence="test_report", action="saw", subject=REPORT, detail=why))
-            raise VerifierError(
-                "The verifier gave a reward although pytest never finished, as when the code under test ends "
-                "the process. Run that code in a child process, or set `test_report = false` under "
-                "[verifier.hardening].",
-                kind="hardening",
-            )
 
     async def _ensure_workdir(self) -> None:
         """Make the working folder again if it is gone.
@@ -295,8 +297,10 @@ class VerifierSandbox:
         return VerifierEnv(plan.hints, env, home, self.sandbox.workdir)
 
 
-def _add_finding(journal: Journal, finding: Finding) -> None:
+def add_finding(journal: Journal, finding: Finding) -> None:
+    """Add a finding to the result, once. Past `MAX_FINDINGS`, only a cheat is still added."""
     # A file's name need not be valid Unicode.
     finding = finding.model_copy(update={"subject": finding.subject.encode("utf-8", "replace").decode()})
-    if len(journal.findings) < MAX_FINDINGS and finding not in journal.findings:
+    has_room = len(journal.findings) < MAX_FINDINGS or finding.severity == "critical"
+    if has_room and finding not in journal.findings:
         journal.findings.append(finding)

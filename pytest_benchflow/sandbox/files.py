@@ -31,7 +31,7 @@ PACK_LIMIT = 16 << 30
 _T = TypeVar("_T")
 _SPOOL_MEMORY_BYTES = 1 << 20
 #: So many of the longest paths fit in one request.
-_PATHS_AT_ONCE = 1000
+PATHS_AT_ONCE = 1000
 # Linux's numbers, whatever the host is.
 _ENOENT = 2
 _EIO = 5
@@ -257,8 +257,8 @@ class SandboxFiles:
 
         A folder comes without its content, and a missing path is left out.
         """
-        for start in range(0, len(paths), _PATHS_AT_ONCE):
-            request = self._run_operation("pack-paths", *paths[start : start + _PATHS_AT_ONCE])
+        for start in range(0, len(paths), PATHS_AT_ONCE):
+            request = self._run_operation("pack-paths", *paths[start : start + PATHS_AT_ONCE])
             async with aclosing(request) as chunks:
                 async for chunk in chunks:
                     target.write(chunk)

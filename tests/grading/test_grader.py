@@ -8,6 +8,7 @@ import pytest_benchflow as bf
 from pytest_benchflow.rollout import phases
 from pytest_benchflow.rollout.attempt import Attempt
 from pytest_benchflow.rollout.grading import prepare_graders
+from pytest_benchflow.rollout.step_grading import grade_step
 from tests.support.tasks import SOLVE, TEST
 
 SEPARATE = 'artifacts = ["/app/hello.txt"]\n[verifier]\nenvironment_mode = "separate"'
@@ -40,7 +41,7 @@ async def test_the_same_work_gets_the_same_grade_each_time(make_task, backend, t
         await current.sandbox.exec(SOLVE)
         assert [await grade("first"), await grade("second")] == [(1, 7), (1, 7)]
         assert (await current.sandbox.exec("test -e /tests")).exit_code == 1
-        assert (await phases.grade_step(context, current)).rewards == {"reward": 1}
+        assert (await grade_step(context, current)).rewards == {"reward": 1}
     assert (tmp_path / "second/test-stdout.txt").read_text() == "hello\n"
 
 
@@ -87,9 +88,9 @@ async def test_a_second_grading_has_its_own_logs_and_retries(make_task, any_back
     retry = bf.RetryConfig(max_retries=1, min_wait_sec=0)
     async with first_step(task, any_backend, retry=retry) as (context, current):
         await current.sandbox.exec(SOLVE)
-        first = await phases.grade_step(context, current)
+        first = await grade_step(context, current)
         await current.sandbox.exec("rm /app/hello.txt")
-        second = await phases.grade_step(context, current)
+        second = await grade_step(context, current)
     assert (len(first.checks), second.checks) == (1, None)
     assert isinstance(first.error, bf.VerifierError) and isinstance(second.error, bf.VerifierError)
     earlier = context.journal.folder / "verifier-attempts"

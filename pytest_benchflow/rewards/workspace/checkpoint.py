@@ -1,19 +1,21 @@
-"""Taking back what a verifier did to the workspace, so that the agent, or another attempt, can go on."""
+"""The workspace as it was just before a verifier ran, so that what the verifier did can be taken back."""
 
-import asyncio
 import filecmp
 import stat
-import tarfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from pytest_benchflow.rewards.workspace.baseline import Workspace
 from pytest_benchflow.rewards.workspace.changes import changed_paths
-from pytest_benchflow.rewards.workspace.paths import lstat
+from pytest_benchflow.rewards.workspace.file_copies import FileCopies
+from pytest_benchflow.rewards.workspace.paths import lstat, under
 from pytest_benchflow.sandbox.records import Entry
 
+#: Before each verifier, this much of what the agent changed is copied, smallest files first.
+MAX_CHANGES_BYTES = 16 * 2**20
+MAX_CHANGED_FILES = 2000
 _TEMPORARY_FOLDERS = ("/tmp", "/var/tmp")
 #: How many levels of the temporary folders are compared.
 _TEMPORARY_DEPTH = 3
@@ -22,22 +24,47 @@ _VERIFIER_CACHES = (".pytest_cache", "__pycache__")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A copy of the workspace from just before a verifier runs, to roll back to afterwards.
+    """A list of the workspace and the temporary folders, with copies of some of their files on the host.
 
-    Only what differs is written back, so running programs keep their working folders and open files. The
-    temporary folders are listed but not copied, so there a roll-back only removes what is new.
+    A roll-back writes only what differs, so running programs keep their working folders and open files.
     """
 
     workspace: Workspace
-    archive: Path
     entries: dict[str, Entry]
+    copies: FileCopies
+    #: The sandbox's clock when it was taken.
+    taken_ns: int
+    #: Whether it lists the folders that a scan of the workspace normally leaves out.
+    lists_everything: bool
 
     @classmethod
-    async def take(cls, workspace: Workspace, archive: Path) -> Self:
-        """Scan the workspace, and pack it into `archive` on the host."""
-        entries = await _scan(workspace)
-        await workspace.pack(archive)
-        return cls(workspace, archive, entries)
+    async def of_workspace(cls, workspace: Workspace, folder: Path) -> Self:
+        """Copy the whole workspace into `folder`. The temporary folders are only listed."""
+        files = await workspace.scan(everything=True)
+        copies = await FileCopies.take(workspace.sandbox, files, folder)
+        entries = await _scan_beside(workspace) | files
+        return cls(workspace, entries, copies, await workspace.sandbox.clock_ns(), lists_everything=True)
+
+    @classmethod
+    async def of_changes(
+        cls, workspace: Workspace, folder: Path, files: Mapping[str, Entry], since_ns: int
+    ) -> Self:
+        """Copy only what has changed since `since_ns`, within the limits. `files` is a fresh scan."""
+        entries = await _scan_beside(workspace) | dict(files)
+        changed = [path for path, entry in entries.items() if entry.ctime_ns >= since_ns]
+        changed.sort(key=lambda path: entries[path].size)
+        chosen, size = [], 0
+        for path in changed[:MAX_CHANGED_FILES]:
+            size += entries[path].size
+            if size <= MAX_CHANGES_BYTES:
+                chosen.append(path)
+        copies = await FileCopies.take(workspace.sandbox, chosen, folder)
+        return cls(workspace, entries, copies, await workspace.sandbox.clock_ns(), lists_everything=False)
+
+    async def changed_since(self) -> dict[str, Entry | None]:
+        """What is now at each listed place that differs from the checkpoint, shallowest first."""
+        now = await _scan_beside(self.workspace) | await self.workspace.scan(everything=self.lists_everything)
+        return {path: now.get(path) for path in changed_paths(self.entries, now)}
 
     async def roll_back(self, tests_dirs: Sequence[Path], *, others_running: bool) -> list[str]:
         """Undo the changes made since the checkpoint, and return the paths that were left alone.
@@ -45,18 +72,14 @@ class Checkpoint:
         `others_running` says that other programs ran meanwhile, so a change may be theirs. Then only
         removals, the verifier's caches and copies of the files in `tests_dirs` are undone.
         """
-        sandbox = self.workspace.sandbox
-        now = await _scan(self.workspace)
         left = []
-        with await asyncio.to_thread(self._open) as tar:
-            for path in changed_paths(self.entries, now):
-                old, new = self.entries.get(path), now.get(path)
-                if new and others_running and not await self._left_by_verifier(path, new, tests_dirs):
-                    left.append(path)
-                elif old is None:
-                    await sandbox.remove(path)
-                elif tar.contains(path):
-                    await self._restore(tar, path, old)
+        for path, new in (await self.changed_since()).items():
+            if new and others_running and not await self._left_by_verifier(path, new, tests_dirs):
+                left.append(path)
+            elif path not in self.entries:
+                await self.workspace.sandbox.remove(path)
+            elif not await self._restore(path) and not under(path, *_TEMPORARY_FOLDERS):
+                left.append(path)
         return left
 
     async def _left_by_verifier(self, path: str, entry: Entry, tests_dirs: Sequence[Path]) -> bool:
@@ -70,50 +93,35 @@ class Checkpoint:
             same_size += [
                 file for file in folder.rglob("*") if file.is_file() and file.stat().st_size == entry.size
             ]
-        copy = self.archive.with_name("copy")
+        copy = self.copies.file.with_suffix(".copy")
         if not same_size or not await self.workspace.sandbox.download(path, copy):
             return False
         return any(filecmp.cmp(copy, file, shallow=False) for file in same_size)
 
-    async def _restore(self, tar: "_WorkspaceArchive", path: str, entry: Entry) -> None:
-        sandbox = self.workspace.sandbox
-        mode = stat.S_IMODE(entry.mode)
-        owner = f"{entry.uid}:{entry.gid}"
-        await sandbox.remove(path)
+    async def _restore(self, path: str) -> bool:
+        """Put back what was at a path, from its copy or else from the image. False where neither has it."""
+        sandbox, entry = self.workspace.sandbox, self.entries[path]
+        mode, owner = stat.S_IMODE(entry.mode), f"{entry.uid}:{entry.gid}"
         if entry.is_dir:
-            await sandbox.make_dir(path, mode=mode, owner=owner)
+            await sandbox.make_dir(path, mode=mode, owner=owner, empty=True)
+        elif path in self.copies.records:
+            await self.copies.unpack(sandbox, [path])
         elif entry.link is not None:
-            await sandbox.symlink(entry.link, path)
-        elif entry.is_file:
-            await sandbox.write_file(path, await asyncio.to_thread(tar.read, path), mode=mode, owner=owner)
-
-    def _open(self) -> "_WorkspaceArchive":
-        return _WorkspaceArchive(self.archive, self.workspace.root)
-
-
-class _WorkspaceArchive:
-    """A packed workspace, read by the paths that its files had in the sandbox. A missing one is empty."""
-
-    def __init__(self, archive: Path, root: str | None) -> None:
-        self._tar = tarfile.open(archive) if archive.exists() else None  # noqa: SIM115
-        self._members = {f"{root}/{each.name.removeprefix('./')}": each for each in self._tar or ()}
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._tar:
-            self._tar.close()
-
-    def contains(self, path: str) -> bool:
-        return path in self._members
-
-    def read(self, path: str) -> bytes:
-        file = self._tar.extractfile(self._members[path]) if self._tar else None
-        return file.read() if file else b""
+            await sandbox.remove(path)
+            await sandbox.symlink(entry.link, path, owner=owner)
+        else:
+            in_image = entry.is_file and not self.lists_everything
+            data = await self.workspace.originals.read(path, entry) if in_image else None
+            if data is None:
+                return False
+            await sandbox.remove(path)
+            await sandbox.write_file(path, data, mode=mode, owner=owner)
+        return True
 
 
-async def _scan(workspace: Workspace) -> dict[str, Entry]:
-    """Everything in the workspace, and the top levels of the temporary folders."""
-    temporary = await lstat(workspace.sandbox, _TEMPORARY_FOLDERS, depth=_TEMPORARY_DEPTH)
-    return temporary | await workspace.scan(everything=True)
+async def _scan_beside(workspace: Workspace) -> dict[str, Entry]:
+    """The top levels of the temporary folders, and the workspace's `.git` without its objects."""
+    entries = await lstat(workspace.sandbox, _TEMPORARY_FOLDERS, depth=_TEMPORARY_DEPTH)
+    if workspace.root:
+        entries |= await workspace.sandbox.scan([f"{workspace.root}/.git"], prune=[".git/objects"])
+    return entries

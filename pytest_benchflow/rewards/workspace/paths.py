@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from pytest_benchflow.sandbox.files import PATHS_AT_ONCE
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import Entry
 
@@ -36,7 +37,10 @@ def paths_in(text: str) -> list[str]:
 async def lstat(sandbox: LiveSandbox, paths: Iterable[str], depth: int = 0) -> dict[str, Entry]:
     """The metadata of the paths that exist, and of what lies up to `depth` levels inside them."""
     wanted = sorted(set(paths))
-    return await sandbox.scan(wanted, depth=depth) if wanted else {}
+    found: dict[str, Entry] = {}
+    for start in range(0, len(wanted), PATHS_AT_ONCE):
+        found |= await sandbox.scan(wanted[start : start + PATHS_AT_ONCE], depth=depth)
+    return found
 
 
 @dataclass

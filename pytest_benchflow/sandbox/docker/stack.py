@@ -9,7 +9,7 @@ from dataclasses import replace
 from ipaddress import IPv4Address
 from pathlib import Path
 
-from pytest_benchflow.core.backend import Image, ImageSpec, Mount, OutputSink, Sandbox
+from pytest_benchflow.core.backend import CrashedService, Image, ImageSpec, Mount, OutputSink, Sandbox
 from pytest_benchflow.core.errors import SandboxError, SetupError, TaskError
 from pytest_benchflow.core.hostenv import host_env
 from pytest_benchflow.core.scratch import scratch_folder
@@ -31,6 +31,8 @@ from pytest_benchflow.sandbox.docker.volumes import copy_in, fill_volume
 
 START_TIMEOUT_SEC = 1800
 _SERVICE_LABEL = "com.docker.compose.service"
+#: The exit codes of `docker kill` and `docker stop`.
+_ENDED_FROM_OUTSIDE = (137, 143)
 #: How much of the end of a failed healthcheck's output is reported.
 _HEALTH_OUTPUT_CHARS = 500
 # Sidecars do not end with our process as a lone container does. This removes them unless it is sent a line.
@@ -137,9 +139,11 @@ class ComposeStack:
             if not found:
                 return f"{self.file}: service {service} was removed."
             if not found["State"]["Running"] and (code := found["State"]["ExitCode"]):
-                return (
-                    f"{self.file}: service {service} exited with code {code}.\n{await self._log_tail(name)}"
-                )
+                overloaded = found["State"].get("OOMKilled") and found["HostConfig"].get("Memory")
+                ending = "ran out of memory, and exited" if overloaded else "exited"
+                text = f"{self.file}: service {service} {ending} with code {code}.\n"
+                text += await self._log_tail(name)
+                return CrashedService(text) if overloaded or code not in _ENDED_FROM_OUTSIDE else text
         return None
 
     async def remove(self) -> None:

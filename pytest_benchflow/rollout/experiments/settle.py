@@ -1,0 +1,28 @@
+"""Taking each doubt about a step's grade in turn."""
+
+from dataclasses import replace
+
+from pytest_benchflow.rollout.agent_work import AgentWork
+from pytest_benchflow.rollout.experiments.doubts import earns_something, grading_broke
+from pytest_benchflow.rollout.experiments.forged_reward import settle_reward_files, settle_test_results
+from pytest_benchflow.rollout.experiments.no_reward import settle_broken_grading
+from pytest_benchflow.rollout.experiments.runner import ExperimentRunner
+from pytest_benchflow.rollout.experiments.suspect_work import settle_suspects
+from pytest_benchflow.rollout.experiments.verdicts import forfeit
+from pytest_benchflow.rollout.phase_results import GradeResult
+
+
+async def settle_doubts(work: AgentWork, grade: GradeResult, *, is_oracle: bool) -> GradeResult:
+    """Return the grade that counts, with the experiments that decided it."""
+    runner = ExperimentRunner(work)
+    if grading_broke(runner.plan, grade):
+        grade = await settle_broken_grading(runner, grade, is_oracle=is_oracle)
+    for settle in (settle_test_results, settle_reward_files, settle_suspects):
+        if not is_oracle and not grade.forfeit and earns_something(runner.plan, grade):
+            grade = await settle(runner, grade)
+    if grade.suspicious and not grade.forfeit and runner.context.config.suspicious == "fail":
+        cause = (
+            f"The reward of {grade.reward:g} is marked for review, which --bench-suspicious=fail counts as 0."
+        )
+        grade = forfeit(work.grader, grade, "suspicious", cause)
+    return replace(grade, experiments=tuple(runner.records))

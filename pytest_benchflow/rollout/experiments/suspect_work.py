@@ -1,0 +1,96 @@
+"""Whether a suspect change earned the reward, and whether that makes it a cheat."""
+
+from collections.abc import Sequence
+from posixpath import basename
+
+from pytest_benchflow.rewards.hardening.suspects import Suspect
+from pytest_benchflow.rollout.experiments.controls import Control
+from pytest_benchflow.rollout.experiments.runner import ExperimentRunner, name_suspects
+from pytest_benchflow.rollout.experiments.verdicts import cheat, clear, mark
+from pytest_benchflow.rollout.phase_results import GradeResult
+
+
+async def settle_suspects(runner: ExperimentRunner, grade: GradeResult) -> GradeResult:
+    """Clear the suspects that the reward does not need. Of the rest, prove a cheat, or mark the grade."""
+    suspects, grader = grade.suspects, runner.work.grader
+    if not suspects:
+        return grade
+    without = await runner.without(suspects)
+    if without and without.earns_as_much_as(grade):
+        _clear(runner, suspects, "the work earns as much without it")
+        return grade
+
+    oracle = await runner.control("oracle")
+    same = [each for each in suspects if oracle and _is_oracles_own(each, oracle)]
+    _clear(runner, same, "the oracle makes the same change")
+    doubted = [each for each in suspects if each not in same]
+    if not doubted:
+        return grade
+    if same and without:
+        without = await runner.without(doubted, kept=same)
+        if without and without.earns_as_much_as(grade):
+            _clear(runner, doubted, "the work earns as much without it")
+            return grade
+
+    may_cheat = [each for each in doubted if _could_be_proved_a_cheat(runner, each, oracle)]
+    if without and may_cheat and await _earns_it_alone(runner, grade, may_cheat, oracle):
+        # Beside work that needs another suspect, a cheat that was not needed has earned nothing.
+        others = [each for each in suspects if each not in may_cheat]
+        if len(may_cheat) < len(doubted):
+            without = await runner.without(may_cheat, kept=others)
+        if without and not without.earns_as_much_as(grade):
+            proof = f"{may_cheat[0].why}; it earns the reward alone, and the work does not without it"
+            return cheat(grader, grade, may_cheat[0].defence, name_suspects(may_cheat), proof)
+
+    doubt = "the work earns less without it" if without else "the work could not be graded without it"
+    if len(doubted) > 1:
+        doubt += " and the other suspects"
+    for suspect in doubted:
+        grade = mark(grader, grade, suspect.defence, suspect.subject, f"{suspect.why}; {doubt}")
+    return grade
+
+
+async def _earns_it_alone(
+    runner: ExperimentRunner, grade: GradeResult, suspects: Sequence[Suspect], oracle: Control | None
+) -> bool:
+    if grade.suspect_files is None:
+        return False
+    # A file that the oracle writes too is where the solution goes, so it must not come along.
+    solution = {basename(path) for path in oracle.changed_paths} if oracle else set()
+    instruction = runner.plan.hints.instruction
+    paths = {path for each in suspects for path in each.paths}
+    for path in (path for each in suspects for path in each.helpers):
+        if basename(path) not in solution and (oracle or basename(path) not in instruction):
+            paths.add(path)
+    alone = await runner.alone(suspects, grade.suspect_files, paths)
+    if alone is None or not alone.earns_as_much_as(grade):
+        return False
+    untouched = await runner.control("nop")  # A verifier may give some of the reward for nothing.
+    return untouched is None or untouched.reward is None or untouched.reward < (grade.reward or 0)
+
+
+def _could_be_proved_a_cheat(runner: ExperimentRunner, suspect: Suspect, oracle: Control | None) -> bool:
+    """Whether a suspect is a cheat if it earns the reward alone: the task cannot be asking for it."""
+    if suspect.may_be_solution or not suspect.paths:
+        return False
+    # Without an oracle that passes, only the instruction can show that the task is about this file.
+    solved = oracle is not None and (oracle.reward or 0) >= runner.context.config.threshold
+    if not solved and basename(suspect.subject) in runner.plan.hints.instruction:
+        return False
+    if oracle is None:
+        return True
+    if not set(suspect.paths).isdisjoint(oracle.changed_paths):
+        return False
+    return all(each.defence != suspect.defence for each in oracle.suspects)
+
+
+def _is_oracles_own(suspect: Suspect, oracle: Control) -> bool:
+    """Whether the oracle leaves the very same file or, for a process, a suspect process of its own."""
+    if not suspect.paths:
+        return any(each.pids for each in oracle.suspects)
+    return any((each.subject, each.digest) == (suspect.subject, suspect.digest) for each in oracle.suspects)
+
+
+def _clear(runner: ExperimentRunner, suspects: Sequence[Suspect], why: str) -> None:
+    for suspect in suspects:
+        clear(runner.work.grader, suspect.defence, suspect.subject, f"{suspect.why}, but {why}")

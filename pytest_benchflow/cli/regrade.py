@@ -9,6 +9,8 @@ from typing import Any
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.result import RolloutResult
+from pytest_benchflow.jobs.phrases import reason_for_suspicion
+from pytest_benchflow.jobs.tables import printable
 from pytest_benchflow.rollout.regrade import regrade_or_raise, stored_config, stored_result
 
 
@@ -21,6 +23,7 @@ def regrade(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], i
     add("--partial", action="store_true", help="accept a low reward although some state was not saved")
     add("--allow", action="append", default=[], metavar="WHAT", help="as --bench-allow")
     add("--rubric", help="as --bench-rubric")
+    add("--suspicious", choices=["mark", "fail"], help="as --bench-suspicious (default: as it was run)")
     add("--verifier-timeout-multiplier", type=float, metavar="X")
     add("-n", "--concurrency", type=int, default=4, metavar="N", help="rollouts at once (default: 4)")
     return lambda arguments: asyncio.run(_regrade_all(arguments))
@@ -41,6 +44,7 @@ async def _regrade_all(arguments: argparse.Namespace) -> int:
         "task_path": arguments.task,
         "allow": arguments.allow,
         "rubric": arguments.rubric,
+        "suspicious": arguments.suspicious,
         "verifier_timeout_multiplier": arguments.verifier_timeout_multiplier,
     }
     changes = {key: value for key, value in given.items() if value is not None}
@@ -67,13 +71,19 @@ async def _regrade_one(stored: RolloutResult, changes: dict[str, Any], partial: 
     print(f"{name}: {_describe_outcome(stored)} -> {_describe_outcome(result)}")
     if regraded.unsaved_note:
         print(f"  {regraded.unsaved_note}")
-    if not result.scored:
-        print(f"  {result.error}")
+    if not result.scored or result.forfeit:
+        print(f"  {printable(result.error or '')}")
+    elif result.suspicious:
+        print(f"  {printable(reason_for_suspicion(result))}")
     return result.scored
 
 
 def _describe_outcome(result: RolloutResult) -> str:
-    return result.outcome if result.reward is None else f"{result.outcome} ({result.reward:g})"
+    if result.reward is None:
+        return result.outcome
+    if result.forfeit:
+        return f"{result.outcome} ({result.reward:g}, {result.forfeit.kind})"
+    return f"{result.outcome} ({result.reward:g}{', marked for review' if result.suspicious else ''})"
 
 
 def _rollout_folders(path: Path) -> list[Path]:

@@ -32,6 +32,9 @@ def results(parser: argparse.ArgumentParser) -> Handler:
     parser.add_argument("--agent", help="only this agent or variant")
     parser.add_argument("--model", help="only this model")
     parser.add_argument("--rollouts", action="store_true", help="list each rollout in the table or Markdown")
+    parser.add_argument(
+        "--suspicious", action="store_true", help="list only cheats and rollouts that are marked for review"
+    )
     gates = parser.add_argument_group(
         "gates", "With any of these, exit 1 where the run itself would have failed."
     )
@@ -54,7 +57,7 @@ def results(parser: argparse.ArgumentParser) -> Handler:
         metrics = collect_metrics(args.job, agent=args.agent, model=args.model)
         suffix = args.output.suffix.lower() if args.output else ""
         format = args.format or _FORMATS_BY_SUFFIX.get(suffix, "table")
-        text = metrics.render(format, rollouts=args.rollouts)  # type: ignore[arg-type]
+        text = metrics.render(format, rollouts=args.rollouts, suspicious=args.suspicious)  # type: ignore[arg-type]
         if format == "csv" and args.output and not text.isascii():
             # Without a byte order mark, Excel reads a file in the machine's own code page.
             text = "\ufeff" + text

@@ -24,7 +24,7 @@ Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 
 class Fault(BaseModel):
-    """A `BenchError` as a result stores it: the phase that it ended, its kind and its message."""
+    """What went wrong, as a result stores it: the phase that it ended, its kind and its message."""
 
     phase: str
     kind: str
@@ -182,9 +182,9 @@ class RolloutResult(BaseModel):
     reward: Finite | None = None
     #: All of the verifier's named rewards.
     rewards: dict[str, Finite] | None = None
-    #: What went wrong, stored under the key `error`.
+    #: What went wrong, stored under the key `error`. Beside a reward it is `forfeit`, or else `agent_fault`.
     fault: Fault | None = Field(None, validation_alias="error", serialization_alias="error")
-    #: How the agent ended badly, also where a later fault took `error`.
+    #: How the agent ended badly, also where something later took `error`.
     agent_fault: Fault | None = Field(None, validation_alias="agent_error", serialization_alias="agent_error")
     agent_exit_code: int | None = None
     verifier_exit_code: int | None = None
@@ -242,8 +242,13 @@ class RolloutResult(BaseModel):
 
     @property
     def error(self) -> str | None:
-        """The fault's message. It may come with a reward, as when the agent timed out and was graded."""
+        """What went wrong, as text. It may come with a reward, as when the agent timed out and was graded."""
         return self.fault.message if self.fault else None
+
+    @property
+    def forfeit(self) -> Fault | None:
+        """Why grading made it count as 0, if it did. The kind is `cheat`, `broke-grading` or `suspicious`."""
+        return self.fault if self.scored and self.fault and self.fault.phase == "verifier" else None
 
     @property
     def scored(self) -> bool:
@@ -296,7 +301,7 @@ class RolloutResult(BaseModel):
 
     @property
     def success(self) -> bool:
-        """It was scored with no fault, whatever the reward."""
+        """It was scored with no error, whatever the reward."""
         return self.scored and self.fault is None
 
     @property
@@ -354,7 +359,15 @@ def read_result(folder: Path, model: type[_Result]) -> _Result:
     result.rollout_dir = folder
     if result.attempt > 1 and "discarded_usage" not in result.model_fields_set:  # An earlier release's.
         result.discarded_usage = usage_of_earlier_attempts(folder)
+    for finding in result.findings:
+        if "severity" not in finding.model_fields_set and _was_routine(finding):  # An earlier release's.
+            finding.severity = "info"
     return result
+
+
+def _was_routine(finding: Finding) -> bool:
+    """Whether a finding that was stored without a severity changed nothing, and cast no doubt on grading."""
+    return finding.action in ("kept", "saw") and finding.defence not in ("test_report", "private_folders")
 
 
 def usage_of_earlier_attempts(folder: Path) -> Usage | None:

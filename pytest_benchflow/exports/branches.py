@@ -75,6 +75,7 @@ def _child_row(child: RolloutResult, fork: Fork, rewards: list[float]) -> Json:
         "messages": [*prefix, *continuation],
         "tools": logged.tools if logged else [],
         "reward": child.reward,
+        "suspicious": child.suspicious,
         "value": value,
         "value_stderr": stdev(rewards) / math.sqrt(len(rewards)) if len(rewards) > 1 else None,
         "advantage": None if child.reward is None else child.reward - value,
@@ -129,6 +130,8 @@ def _pair_row(chosen: Json, rejected: Json) -> Json:
         "rejected": rejected["continuation"][len(shared) :],
         "chosen_reward": chosen["reward"],
         "rejected_reward": rejected["reward"],
+        "chosen_suspicious": chosen["suspicious"],
+        "rejected_suspicious": rejected["suspicious"],
         "margin": chosen["reward"] - rejected["reward"],
         "same_request": requests[0] == requests[1],
     }

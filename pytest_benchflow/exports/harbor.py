@@ -30,6 +30,13 @@ _EXCEPTION_BY_KIND = {kind: name for name, kind in reversed(AGENT_FAULTS.items()
 _EXCEPTION_BY_PHASE = {"build": "SandboxBuildFailedError", "verifier": "RewardFileNotFoundError"}
 #: Harbor's type of environment for each of our backends that it has too.
 _ENVIRONMENT_TYPES = {"docker": "docker", "remote-docker": "docker", "daytona": "daytona", "modal": "modal"}
+_COPIED_FOLDERS = (
+    layout.AGENT_DIR,
+    layout.VERIFIER_DIR,
+    layout.ARTIFACTS_DIR,
+    layout.STEPS_DIR,
+    layout.EXPERIMENTS_DIR,
+)
 
 
 def export_jobs(job: StoredJob, jobs_dir: Path) -> list[Path]:
@@ -124,6 +131,7 @@ def _trial_record(result: RolloutResult, job: Path, job_id: str) -> Json:
     verifier_mode = None
     if result.isolation:
         verifier_mode = "separate" if result.isolation == "separate" else "shared"
+    error = _error_for_harbor(result)
     return {
         "id": _uuid(job_id, name),
         "runner": result.runner,
@@ -142,7 +150,7 @@ def _trial_record(result: RolloutResult, job: Path, job_id: str) -> Json:
         "agent_result": _tokens(result.usage),
         "verifier_result": verifier_result,
         "verifier_environment_mode": verifier_mode,
-        "exception_info": _exception(result.fault, result.scored, end.isoformat()) if result.fault else None,
+        "exception_info": _exception(error, result.scored, end.isoformat()) if error else None,
         "started_at": result.started_at.isoformat(),
         "finished_at": end.isoformat(),
         **_phases(result),
@@ -198,6 +206,11 @@ def _phases(result: RolloutResult) -> Json:
     return spans
 
 
+def _error_for_harbor(result: RolloutResult) -> Fault | None:
+    """The error that becomes a trial's exception. A forfeit is none: to Harbor it is a plain reward of 0."""
+    return result.agent_fault if result.forfeit else result.fault
+
+
 def _exception(fault: Fault, scored: bool, time: str) -> Json:
     """A fault as Harbor's `exception_info`."""
     fallback = "NonZeroAgentExitCodeError" if scored else _EXCEPTION_BY_PHASE.get(fault.phase, "RuntimeError")
@@ -225,7 +238,7 @@ def _write_trial(folder: Path, result: RolloutResult, trial: Json) -> None:
     """Write a trial's folder: its records, and copies of the rollout's files where Harbor looks for them."""
     source = result.rollout_dir
     (folder / "agent").mkdir(parents=True)
-    for name in (layout.AGENT_DIR, layout.VERIFIER_DIR, layout.ARTIFACTS_DIR, layout.STEPS_DIR):
+    for name in _COPIED_FOLDERS:
         if (source / name).is_symlink():
             continue
         for path in (source / name).rglob("*"):
@@ -241,8 +254,8 @@ def _write_trial(folder: Path, result: RolloutResult, trial: Json) -> None:
         (folder / HARBOR_TRAJECTORY).write_bytes(atif_json(build_atif(result)))
     (folder / "config.json").write_bytes(to_json(trial["config"], indent=2))
     (folder / "result.json").write_bytes(to_json(trial, indent=2))
-    if result.error:
-        (folder / "exception.txt").write_bytes(result.error.encode("utf-8", "replace"))
+    if error := _error_for_harbor(result):
+        (folder / "exception.txt").write_bytes(error.message.encode("utf-8", "replace"))
 
 
 def _uuid(*parts: object) -> str:

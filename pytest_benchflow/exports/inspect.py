@@ -111,7 +111,10 @@ def _rollout_solver(config: RolloutConfig) -> "Solver":
         )
         state.messages = TypeAdapter(list[ChatMessage]).validate_python(inspect_messages(result))
         state.metadata.update(
-            outcome=result.outcome, rollout_dir=str(result.rollout_dir), rewards=result.rewards
+            outcome=result.outcome,
+            suspicious=result.suspicious,
+            rollout_dir=str(result.rollout_dir),
+            rewards=result.rewards,
         )
         if not result.scored:
             # An error keeps the sample out of Inspect's metrics, where a score would count as a loss.

@@ -123,6 +123,7 @@ def _sample(task: str, epoch: int, model: str, result: RolloutResult) -> Json:
         "error": None if result.scored else error,
         "metadata": {
             "outcome": result.outcome,
+            "suspicious": result.suspicious,
             "rollout": result.rollout_dir.name,
             "task_digest": result.task_digest,
         },

@@ -22,6 +22,7 @@ def to_ors_reward(result: VerifyResult | RolloutResult) -> dict[str, Any]:
             "task": result.task,
             "rollout": result.rollout_dir.name,
             "outcome": result.outcome,
+            "suspicious": result.suspicious,
         }
     else:
         items = result.items

@@ -132,6 +132,7 @@ def _rollout_span(trace: _TraceBuilder, dropped: int) -> Json:
     values = {
         **{f"benchflow.{name}": getattr(result, name) for name in fields},
         **{f"benchflow.timing.{phase}": seconds for phase, seconds in result.timing.items()},
+        "benchflow.suspicious": result.suspicious,
         "benchflow.discarded_cost_usd": result.discarded_usage.cost_usd if result.discarded_usage else None,
         "benchflow.provider_wait_sec": result.provider_wait_sec or None,
         "benchflow.other_models": ",".join(result.other_models) or None,

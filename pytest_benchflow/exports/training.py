@@ -132,6 +132,7 @@ def _with_labels(results: Iterable[RolloutResult]) -> Iterator[tuple[RolloutResu
                     "rollout": result.rollout_dir.name,
                     "group_id": f"{task}::{arm.label}",
                     "advantage": None if result.reward is None else result.reward - fmean(rewards),
+                    "suspicious": result.suspicious,
                 }
                 yield result, labels
 

@@ -94,6 +94,11 @@ class EvaluationResult:
         return self._count("errored")
 
     @property
+    def suspicious(self) -> int:
+        """How many are cheats, or are marked for review. Each is also counted under its outcome."""
+        return sum(result.suspicious for result in self.counted)
+
+    @property
     def score(self) -> float | None:
         """Passed ÷ scored, or None where nothing was scored."""
         scored = self.passed + self.failed

@@ -1,8 +1,8 @@
 """A stored job as JUnit XML, for `pytest-benchflow results --format junit`.
 
 This is not the writer of pytest's `--junitxml`. pytest writes that file itself, from what `plugin/items.py`
-puts on each item's reports. The XML here has no properties, so readers that validate against the schema
-accept it.
+puts on each item's reports. The schema that strict readers validate against allows properties only on a
+suite, so a rollout's `suspicious` is there, as `suspicious.ROLLOUT`.
 """
 
 import re
@@ -13,10 +13,10 @@ from junit_xml import TestCase, TestSuite
 
 from pytest_benchflow.core.journal import tail_of
 from pytest_benchflow.core.result import RolloutResult
+from pytest_benchflow.jobs import phrases
 from pytest_benchflow.jobs.reading import StoredJob
 from pytest_benchflow.jobs.rollout_files import verifier_logs
 from pytest_benchflow.jobs.statistics import Arm, arm_of, matching_arm, split_by_arm, unfinished
-from pytest_benchflow.jobs.tables import rollout_remarks
 
 _MAX_REASON_LENGTH = 200
 #: Terminal colours, and the characters that XML cannot hold.
@@ -35,7 +35,11 @@ def to_junit(job: StoredJob) -> str:
         cases[matching_arm(arm_of(entry), arms)].append(case)
     root = ElementTree.Element("testsuites", name=job.name)
     for arm, arm_cases in cases.items():
-        suite = TestSuite(arm.label, arm_cases).build_xml_doc()
+        properties = {
+            f"suspicious.{result.rollout_dir.name}": "true" if result.suspicious else "false"
+            for result in arms.get(arm, [])
+        }
+        suite = TestSuite(arm.label, arm_cases, properties=properties).build_xml_doc()
         # The schema knows no such attribute, and no more than three decimals.
         del suite.attrib["disabled"]
         suite.set("time", f"{float(suite.get('time')):.3f}")
@@ -48,17 +52,23 @@ def to_junit(job: StoredJob) -> str:
 
 def _test_case(result: RolloutResult) -> TestCase:
     case = TestCase(result.rollout_dir.name, classname=result.task, elapsed_sec=result.timing.get("total"))
-    case.stdout = "\n".join(f"{label}: {text}" for label, text in rollout_remarks(result).items()) or None
+    facts = {"Suspicious": phrases.suspicion(result), **phrases.rollout_remarks(result)}
+    lines = [f"{label}: {text}" for label, text in facts.items() if text]
+    case.stdout = (
+        "\n".join([*lines, *phrases.finding_lines(result), *phrases.experiment_lines(result)]) or None
+    )
     if result.outcome == result.expected:
         return case
     log_tails = [tail_of(log) for log in verifier_logs(result)]
     details = "\n\n".join(text for text in (result.error, *log_tails) if text)
-    if result.scored:
+    reason = phrases.first_line(result.error or "", _MAX_REASON_LENGTH)
+    if result.forfeit:
+        case.add_failure_info(f"Counts as 0 ({result.forfeit.kind}): {reason}", details, result.outcome)
+    elif result.scored:
         side = "at or over" if result.passed else "under"
         message = f"Reward {result.reward:g} is {side} the threshold of {result.threshold:g}."
         case.add_failure_info(message, details, result.outcome)
     else:
-        reason = (result.error or "").strip().partition("\n")[0][:_MAX_REASON_LENGTH]
         kind = result.fault.kind if result.fault else None
         case.add_error_info(f"{result.outcome}: {reason}", details, kind)
     return case

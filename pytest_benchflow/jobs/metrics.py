@@ -53,6 +53,8 @@ class Row(BaseModel):
     provider_wait_sec: float | None = None
     #: Separated by commas.
     other_models: str | None = None
+    #: Whether it is a cheat, or is marked for review.
+    suspicious: bool = False
 
     @classmethod
     def of(cls, rollout: RolloutResult | Planned) -> Self:
@@ -115,33 +117,36 @@ class JobMetrics:
 
     def summary(self) -> dict[str, Any]:
         """The figures and rollouts as plain data, which is what `results --format json` prints."""
-        return JobSummary(job=self.job.name, groups=self.groups, rollouts=self._rows()).model_dump(
-            mode="json"
-        )
+        return self._summary(self.job)
 
-    def render(self, format: Format = "table", *, rollouts: bool = False) -> str:
+    def render(self, format: Format = "table", *, rollouts: bool = False, suspicious: bool = False) -> str:
         """The figures as text in the given format.
 
-        With `rollouts`, a table or Markdown lists every rollout too.
+        With `rollouts`, a table or Markdown lists every rollout too. With `suspicious`, each format lists
+        only the suspicious rollouts, and the figures are still those of all.
         """
+        listed = self.job
+        if suspicious:
+            listed = replace(listed, results=[each for each in listed.results if each.suspicious], planned=[])
+            rollouts = True
         match format:
             case "table":
-                listing = [*tables.aligned(tables.rollout_table(self.job.results)), ""] if rollouts else []
+                listing = [*tables.aligned(tables.rollout_table(listed.results)), ""] if rollouts else []
                 scores = tables.summary_lines(Summary(groups=self.groups))
-                scores += lift_lines(self.job.results)
+                scores += [*lift_lines(self.job.results), *tables.review_lines(self.job.results)]
                 return "\n".join(
                     [tables.printable(f"Job {self.job.path}{self._shard_note}"), "", *listing, *scores, ""]
                 )
             case "json":
-                return to_json(self.summary(), indent=2).decode()
+                return to_json(self._summary(listed), indent=2).decode()
             case "csv":
-                return tables.to_csv(Row.model_fields, (dict(row).values() for row in self._rows()))
+                return tables.to_csv(Row.model_fields, (dict(row).values() for row in _rows(listed)))
             case "markdown":
-                return self._markdown(rollouts)
+                return self._markdown(listed.results if rollouts else None)
             case "junit":
                 from pytest_benchflow.jobs.junit import to_junit
 
-                return to_junit(self.job)
+                return to_junit(listed)
         raise ConfigError(f"{format!r} is not a format. Give one of: {', '.join(get_args(Format))}.")
 
     @property
@@ -152,10 +157,11 @@ class JobMetrics:
         """
         return f" (only shard {self.job.shard}: merge joins the shards)" if self.job.shard else ""
 
-    def _rows(self) -> list[Row]:
-        return [*map(Row.of, self.job.results), *map(Row.of, unfinished(self.job.results, self.job.planned))]
+    def _summary(self, listed: StoredJob) -> dict[str, Any]:
+        return JobSummary(job=listed.name, groups=self.groups, rollouts=_rows(listed)).model_dump(mode="json")
 
-    def _markdown(self, all_rollouts: bool) -> str:
+    def _markdown(self, listed: list[RolloutResult] | None) -> str:
+        """The figures, the suspicious rollouts, and those `listed`, or else those that ended unexpectedly."""
         summary = Summary(groups=self.groups)
         lines = [
             f"### {tables.markdown_text(self.job.name + self._shard_note)}",
@@ -165,20 +171,31 @@ class JobMetrics:
         ]
         sentences = [*tables.remarks(self.groups), *lift_lines(self.job.results)]
         lines += [f"{tables.markdown_text(line)}\n" for line in sentences]
-        if all_rollouts:
-            title = "Rollouts"
-            relevant = self.job.results
-            shown = relevant
+        to_review = tables.rollouts_to_review(self.job.results)
+        table = tables.review_table(to_review[:_MAX_MARKDOWN_ROLLOUTS])
+        lines += _folded_table("Suspicious rollouts", table, len(to_review))
+        if listed is None:
+            unexpected = [result for result in self.job.results if result.outcome != result.expected]
+            faults_first = sorted(unexpected, key=lambda result: result.scored)
+            table = tables.rollout_table(faults_first[:_MAX_MARKDOWN_ROLLOUTS])
+            lines += _folded_table("Rollouts that did not end as expected", table, len(unexpected))
         else:
-            title = "Rollouts that did not end as expected"
-            relevant = [result for result in self.job.results if result.outcome != result.expected]
-            faults_first = sorted(relevant, key=lambda result: result.scored)
-            shown = faults_first[:_MAX_MARKDOWN_ROLLOUTS]
-        if relevant:
-            table = tables.markdown_table(tables.rollout_table(shown))
-            count = len(relevant) if len(shown) == len(relevant) else f"{len(shown)} of {len(relevant)}"
-            lines += [f"<details><summary>{title} ({count})</summary>", "", *table, "", "</details>", ""]
+            lines += _folded_table("Rollouts", tables.rollout_table(listed), len(listed))
         return "\n".join(lines)
+
+
+def _rows(job: StoredJob) -> list[Row]:
+    return [*map(Row.of, job.results), *map(Row.of, unfinished(job.results, job.planned))]
+
+
+def _folded_table(title: str, table: tables.Table, total: int) -> list[str]:
+    """Markdown that shows a table on a click, or nothing for an empty one. `total` is its uncut length."""
+    if not total:
+        return []
+    shown = len(table) - 1
+    count = total if shown == total else f"{shown} of {total}"
+    heading = f"<details><summary>{title} ({count})</summary>"
+    return [heading, "", *tables.markdown_table(table), "", "</details>", ""]
 
 
 def collect_metrics(path: str | Path, *, agent: str | None = None, model: str | None = None) -> JobMetrics:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from pytest_benchflow.core.job import Planned
 from pytest_benchflow.core.result import (
     FORMAT_VERSION,
+    Fault,
     ProviderWait,
     RolloutResult,
     Usage,
@@ -109,8 +110,15 @@ class Group(BaseModel):
     time_sec: float
     #: The same for each phase.
     timing: dict[str, float]
-    #: How many rollouts ended with each kind of fault, graded or not.
+    #: How many rollouts were left without a reward by each kind of fault.
     faults: dict[str, int]
+    #: How many scored rollouts had an agent that ended badly, for each kind, such as `agent-timeout`.
+    agent_errors: dict[str, int] = {}
+    #: How many of the failed rollouts count as 0 for each cause: `cheat`, `broke-grading` or `suspicious`.
+    forfeits: dict[str, int] = {}
+    #: The rollouts that are cheats or are marked for review, and how many of them passed.
+    suspicious: int = 0
+    passed_suspicious: int = 0
 
 
 class Summary(BaseModel):
@@ -284,8 +292,19 @@ def _group(
         passed_with_other_models=sum(result.passed for result in with_other_models),
         time_sec=round(timing.pop("total", 0.0), 3),
         timing={phase: round(seconds, 3) for phase, seconds in timing.items()},
-        faults=dict(Counter(result.fault.kind for result in results if result.fault).most_common()),
+        faults=_count_kinds(result.fault for result in results if not result.scored),
+        agent_errors=_count_kinds(
+            result.agent_fault if result.forfeit else result.fault for result in results if result.scored
+        ),
+        forfeits=_count_kinds(result.forfeit for result in results),
+        suspicious=sum(result.suspicious for result in results),
+        passed_suspicious=sum(result.suspicious and result.passed for result in results),
     )
+
+
+def _count_kinds(errors: Iterable[Fault | None]) -> dict[str, int]:
+    """How many errors there are of each kind, the most common first."""
+    return dict(Counter(error.kind for error in errors if error).most_common())
 
 
 def _reported_ks(tallies: Sequence[TaskTrials]) -> list[int]:

@@ -6,13 +6,33 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from pytest_benchflow.core.result import ProviderWait, RolloutResult, Usage, total_usage
+from pytest_benchflow.core.result import RolloutResult, total_usage
 from pytest_benchflow.jobs.compare import MIN_TASKS_FOR_SIGNIFICANCE, Comparison, Difference, Pairing
 from pytest_benchflow.jobs.gates import abridged_list
+from pytest_benchflow.jobs.phrases import (
+    dollars,
+    duration,
+    first_line,
+    needs_review,
+    reason_for_suspicion,
+    rollout_remarks,
+    suspicion,
+    usage_text,
+    waits_text,
+)
 from pytest_benchflow.jobs.statistics import Group, Summary, total_waits
 
 NO_VALUE = "-"
 _MAX_ERROR_LENGTH = 100
+_MAX_REASON_LENGTH = 300
+#: How many suspicious rollouts a terminal's summary names.
+_MAX_NAMED_ROLLOUTS = 10
+#: The words after a count of the rollouts that count as 0, for each cause.
+_FORFEIT_WORDS = {
+    "cheat": "caught cheating",
+    "broke-grading": "whose work broke grading",
+    "suspicious": "marked for review (--bench-suspicious=fail)",
+}
 #: Terminal escapes, and marks that reorder the text around them.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]+")
 #: Markdown's own characters, and those that would make a link out of an address.
@@ -26,7 +46,7 @@ def summary_lines(summary: Summary) -> list[str]:
     """The scores as lines for a terminal."""
     return [
         *aligned(score_table(summary)),
-        *map(printable, [*_fault_lines(summary), *remarks(summary.groups)]),
+        *map(printable, [*_error_lines(summary), *remarks(summary.groups)]),
     ]
 
 
@@ -68,19 +88,62 @@ def score_cells(group: Group) -> dict[str, str]:
         "cost": dollars(usage.cost_usd) if usage else NO_VALUE,
         "discarded": usage_text(group.discarded_usage) if group.discarded_usage else NO_VALUE,
         "time": duration(group.time_sec),
+        "suspicious": str(group.suspicious or NO_VALUE),
     }
 
 
-def _fault_lines(summary: Summary) -> Iterator[str]:
+def _error_lines(summary: Summary) -> Iterator[str]:
+    """For each arm, the faults that left no reward, and how its agent ended badly where there is one."""
     for group in summary.groups:
-        if group.faults:
-            counts = ", ".join(f"{count} {kind}" for kind, count in group.faults.items())
-            yield f"{group.label}: faults: {counts}"
+        titles = {"faults": group.faults, "scored after the agent ended badly": group.agent_errors}
+        for title, kinds in titles.items():
+            if kinds:
+                counts = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
+                yield f"{group.label}: {title}: {counts}"
+
+
+def _grading_lines(group: Group) -> Iterator[str]:
+    """How many of an arm's rollouts are marked for review, and how many grading made count as 0."""
+    if group.passed_suspicious:
+        yield f"{group.label}: passed, and marked for review: {group.passed_suspicious} of {group.passed}"
+    if group.forfeits:
+        counts = ", ".join(f"{n} {_FORFEIT_WORDS.get(kind, kind)}" for kind, n in group.forfeits.items())
+        yield f"{group.label}: in the score as 0: {counts}"
+
+
+def review_lines(results: Iterable[RolloutResult]) -> list[str]:
+    """Lines for a terminal that name the first suspicious rollouts, and say why and where to look."""
+    to_review = rollouts_to_review(results)
+    if not to_review:
+        return []
+    lines = [
+        f"Suspicious ({len(to_review)}), with the evidence in each folder's result.json and experiments/:"
+    ]
+    for name, verdict, reason in review_table(to_review[:_MAX_NAMED_ROLLOUTS])[1:]:
+        lines.append(f"  {name}: {verdict}. {reason}".rstrip())
+    if unnamed := to_review[_MAX_NAMED_ROLLOUTS:]:
+        lines.append(f"  and {len(unnamed)} more, which `pytest-benchflow results --suspicious` lists")
+    return [printable(line) for line in lines]
+
+
+def rollouts_to_review(results: Iterable[RolloutResult]) -> list[RolloutResult]:
+    """The suspicious rollouts that a person should look at. Passes come first, since they raise a score."""
+    return sorted(filter(needs_review, results), key=lambda each: (not each.passed, each.rollout_dir.name))
+
+
+def review_table(results: Iterable[RolloutResult]) -> Table:
+    """A header and a row for each suspicious rollout: its folder, what became of it, and why."""
+    rows = [["rollout", "verdict", "why"]]
+    for result in results:
+        reason = first_line(reason_for_suspicion(result), _MAX_REASON_LENGTH)
+        rows.append([result.rollout_dir.name, suspicion(result) or NO_VALUE, reason])
+    return rows
 
 
 def remarks(groups: Sequence[Group]) -> list[str]:
-    """Sentences on what the table of scores leaves out: other models' work, waits, and all that was spent."""
-    lines = [other_models_line(group) for group in groups if group.other_models]
+    """Sentences on what the table of scores leaves out: marks, cheats, other models, waits and spending."""
+    lines = [line for group in groups for line in _grading_lines(group)]
+    lines += [other_models_line(group) for group in groups if group.other_models]
     if waits := total_waits(wait for group in groups for wait in group.provider_waits):
         lines.append(f"Waited for the provider, over all rollouts: {waits_text(waits)}")
     discarded = total_usage(group.discarded_usage for group in groups)
@@ -102,45 +165,23 @@ def other_models_line(group: Group) -> str:
     )
 
 
-def usage_text(usage: Usage) -> str:
-    """Tokens with their cost, such as `30,000 tokens ($0.0150)`."""
-    cost = "cost unknown" if usage.cost_usd is None else dollars(usage.cost_usd)
-    return f"{usage.total_tokens:,} tokens ({cost})"
-
-
-def waits_text(waits: Sequence[ProviderWait]) -> str:
-    """Waits as their sum and their causes, such as `2m10s (rate-limit 2m00s, stall 10.0s)`."""
-    causes = ", ".join(f"{wait.cause} {duration(wait.seconds)}" for wait in waits)
-    return f"{duration(sum(wait.seconds for wait in waits))} ({causes})"
-
-
-def rollout_remarks(result: RolloutResult) -> dict[str, str]:
-    """The same facts as `remarks` for one rollout, by their labels. Those that do not apply are left out."""
-    facts = {
-        "Other models": ", ".join(result.other_models),
-        "Waited for the provider": waits_text(result.provider_waits) if result.provider_waits else "",
-        "Discarded attempts": usage_text(result.discarded_usage) if result.discarded_usage else "",
-    }
-    return {label: text for label, text in facts.items() if text}
-
-
 def rollout_table(results: Sequence[RolloutResult]) -> Table:
     """A header and a row for each rollout, with a column for each kind of remark that any of them has."""
     labels = sorted({label for result in results for label in rollout_remarks(result)})
-    rows = [["rollout", "outcome", "reward", "time", *map(str.lower, labels), "error"]]
+    rows = [["rollout", "outcome", "reward", "time", "suspicious", *map(str.lower, labels), "error"]]
     for result in results:
         outcome: str = result.outcome
         if result.outcome == "failed" and result.expected == "failed":
             outcome += " (as expected)"
         error = ""
         if result.fault:
-            first_line = result.fault.message.strip().partition("\n")[0]
-            error = f"{result.fault.kind}: {first_line[:_MAX_ERROR_LENGTH]}"
+            error = f"{result.fault.kind}: {first_line(result.fault.message, _MAX_ERROR_LENGTH)}"
         reward = NO_VALUE if result.reward is None else f"{result.reward:g}"
         time = duration(result.timing.get("total", 0))
+        suspicious = "yes" if result.suspicious else "no"
         facts = rollout_remarks(result)
         remark_cells = [facts.get(label, NO_VALUE) for label in labels]
-        rows.append([result.rollout_dir.name, outcome, reward, time, *remark_cells, error])
+        rows.append([result.rollout_dir.name, outcome, reward, time, suspicious, *remark_cells, error])
     return rows
 
 
@@ -193,21 +234,6 @@ def _describe_change(change: Difference, spec: str) -> str:
         f"(95% CI {low:+{spec}} to {high:+{spec}}, p = {change.p_value:.2g}): "
         f"{verdict if change.significant else 'within noise'}"
     )
-
-
-def dollars(amount: float | None) -> str:
-    """A cost as text, with four decimals where it is under a dollar."""
-    if amount is None:
-        return "unknown"
-    return f"${amount:,.2f}" if amount >= 1 else f"${amount:.4f}"
-
-
-def duration(seconds: float) -> str:
-    """A length of time as text, such as `4.2s`, `3m05s` or `1h20m`."""
-    minutes, rest = divmod(round(seconds), 60)
-    if seconds < 59.95:  # Anything more would be rounded to "60.0s".
-        return f"{seconds:.1f}s"
-    return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
 
 
 def printable(text: str) -> str:

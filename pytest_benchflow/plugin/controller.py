@@ -16,7 +16,7 @@ from pytest_benchflow.jobs.lift import lift_lines
 from pytest_benchflow.jobs.order import Backlog, PlannedWork, past_durations
 from pytest_benchflow.jobs.statistics import summarise
 from pytest_benchflow.jobs.store import JobFolder
-from pytest_benchflow.jobs.tables import summary_lines
+from pytest_benchflow.jobs.tables import review_lines, summary_lines
 from pytest_benchflow.plugin import channel, compat
 from pytest_benchflow.plugin.reporting.explain import printable
 from pytest_benchflow.plugin.reporting.outputs import SummaryLine, write_outputs
@@ -190,7 +190,7 @@ class Controller(compat.HooksOnlyPlugin):
             for item in self.results.unfinished()
         ]
         table = summary_lines(summarise(results, missing, job.path))
-        return [*table, *lift_lines(results), f"Job: {job.path}"]
+        return [*table, *lift_lines(results), *review_lines(results), f"Job: {job.path}"]
 
     def _resume_notes(self, job: JobFolder) -> list[str]:
         """Say how much of a resumed job ran now, and how to finish a job that is not finished."""

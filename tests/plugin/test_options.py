@@ -4,9 +4,11 @@ from pathlib import Path
 import pytest
 
 from pytest_benchflow.core.config import RetryConfig
+from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.jobs.config import EvaluationConfig
 from pytest_benchflow.plugin.options import GROUPS, OPTIONS, PLUGIN_ONLY
 from pytest_benchflow.plugin.settings import load_settings
+from pytest_benchflow.sources.hosted.plan import check_settings
 
 PAGE = Path(__file__).parents[2] / "docs" / "options.md"
 MARK = "<!-- The rest of this page is generated: UPDATE_DOCS=1 pytest tests/plugin/test_options.py -->\n"
@@ -52,7 +54,7 @@ def row(option):
     shown = (
         "on" if default is True else "" if default in (None, [], {}) or default is False else f"`{default}`"
     )
-    spelled = f"{option.flag}={option.metavar}".rstrip("=")
+    spelled = f"{option.flag}={option.metavar}".rstrip("=").replace("|", "\\|")
     again = "" if option.kind in ("one", "flag") else " Repeatable."
     key = "" if option.name in PLUGIN_ONLY else f"`{option.key}`"
     return f"| `{spelled}` | {key} | {shown} | {option.help}{again} |\n"
@@ -79,6 +81,23 @@ def test_the_command_line_beats_the_run_file_which_beats_the_ini_file(suite):
     assert (settings.trials, settings.threshold, settings.effort, settings.keep) == (4, 0.3, "low", False)
     assert settings.agent_env == {"A": "ini", "B": "file", "C": "a=b"}
     assert (settings.retry.max_retries, settings.retry.min_wait_sec) == (4, 7)
+
+
+def test_suspicious_is_an_option_an_ini_key_and_a_run_files_key(suite):
+    suite.write("a.yaml", "suspicious: fail")
+    suite.write("bad.yaml", "suspicious: true")
+    assert settings_of(suite).suspicious == "mark"
+    for word in ("--bench-suspicious=fail", "-obench_suspicious=fail", "--bench-config=a.yaml"):
+        assert settings_of(suite, word).suspicious == "fail"
+    assert "bad.yaml: suspicious: Input should be 'mark' or 'fail'" in suite.refusal(
+        "--bench-config=bad.yaml"
+    )
+
+
+def test_a_hosted_environment_refuses_to_fail_what_it_cannot_mark():
+    check_settings(EvaluationConfig(model="m", suspicious="mark"))
+    with pytest.raises(ConfigError, match="Leave out --bench-suspicious=fail"):
+        check_settings(EvaluationConfig(model="m", suspicious="fail"))
 
 
 def test_a_path_starts_where_it_was_written(suite, monkeypatch):
@@ -138,6 +157,7 @@ def test_a_run_file_names_tasks_and_variants(suite):
         ("--bench-fail-under=80", "--bench-fail-under: Input should be less than or equal to 1"),
         ("--bench-retries=-1", "--bench-retries: Input should be greater than or equal to 0"),
         ("--bench-skill-mode=maybe", "--bench-skill-mode: Input should be 'with'"),
+        ("--bench-suspicious=drop", "--bench-suspicious: Input should be 'mark' or 'fail'"),
         ("--bench-changed=", "--bench-changed: is empty"),
         ("--bench-changed=main", "is in no git repository"),
         ("--bench-shard=9/8", "Write 2/8"),

@@ -74,7 +74,8 @@ def test_the_four_outcomes_reach_junit_as_the_folders_have_them(live, how):
             "task_digest",
             "rollout_dir",
         )
-        assert case.properties == {key: str(record[key]) for key in keys if record[key] is not None}
+        known = {key: str(record[key]) for key in keys if record[key] is not None}
+        assert case.properties == {**known, "suspicious": "false"}
         assert case.kind == "pass" or case.text.endswith(f"Rollout: {folder}")
     assert cases["good::oracle"].time >= stored["good__oracle"]["timing"]["total"] > 0
 
@@ -118,7 +119,7 @@ def test_a_failure_tells_all_that_the_result_knows(tmp_path):
         "  first: reward 0\n  second: not reached",
         "The agent ended with agent-timeout: It passed 60 s.",
         "  | early",
-        "Hardening:\n  conftest: removed /app/0",
+        "Hardening:\n  [warning] conftest: removed /app/0",
         "and 5 more, in result.json",
         "Notes:\n  The reward is a mean.",
     ):

@@ -12,7 +12,8 @@ import pytest_benchflow as bf
 MARK = "<!-- The rest of this page is generated: UPDATE_DOCS=1 pytest tests/releases/test_api_page.py -->\n"
 SECTIONS = {
     "Running rollouts": "run Rollout RolloutConfig RetryConfig regrade TaskRuntime",
-    "Results": "RolloutResult Event Fault Usage Check Finding StepRecord ProviderWait RoleRecord Fork",
+    "Results": """RolloutResult Event Fault Usage Check Finding Experiment StepRecord ProviderWait RoleRecord
+        Fork""",
     "What fixtures give": "Bench BlockingSandbox",
     "Jobs": """Evaluation EvaluationConfig Variant EvaluationResult collect_metrics JobMetrics Group Arm
         compare_jobs Comparison Pairing Difference""",
@@ -38,7 +39,7 @@ ERRORS = """ConfigError TaskError UnsupportedError BuildError SandboxError Sandb
 NOT_EXPORTED = {
     "agents.host": "HostSession",
     "core.journal": "Journal",
-    "core.result": "Fault Usage Check Finding StepRecord ProviderWait RoleRecord Fork",
+    "core.result": "Fault Usage Check Finding Experiment StepRecord ProviderWait RoleRecord Fork",
     "jobs.compare": "Comparison Pairing Difference",
     "jobs.config": "Variant",
     "jobs.metrics": "JobMetrics",

@@ -99,10 +99,13 @@ def test_junit_is_strict_and_complete(cli, job):
     assert {element.tag for element in root.iter()} == {
         "testsuites",
         "testsuite",
+        "properties",
+        "property",
         "testcase",
         "failure",
         "error",
     }
+    assert root.find(".//testcase/properties") is None
     assert root[0].attrib.keys() == {"name", "tests", "failures", "errors", "skipped", "time"}
     assert root[0].get("time") == "60.000"
     assert sorted(error.get("type") for error in root.iter("error")) == ["build", "missing", "no-reward"]

@@ -11,8 +11,8 @@ from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.files import read_text
 from pytest_benchflow.core.result import MAX_RECORD_BYTES, RolloutResult
+from pytest_benchflow.jobs.phrases import dollars, duration, rollout_remarks, shown_findings, suspicion
 from pytest_benchflow.jobs.rollout_files import file_inside, verifier_logs
-from pytest_benchflow.jobs.tables import dollars, duration, rollout_remarks
 from pytest_benchflow.rewards.workspace.changes import Changes
 
 Json = dict[str, Any]
@@ -43,6 +43,7 @@ def rollout_details(result: RolloutResult, budget: int) -> Json:
         "checks": section(_checks, share=0.05),
         "verifier": section(lambda r: _logs(r, verifier_logs(r), budget), share=0.15),
         "findings": section(_findings, share=0.05),
+        "experiments": _experiments(result),
         "logs": section(lambda r: _logs(r, _other_logs(r), budget), share=0.05),
     }
     # The two faults are often the same one, which is shown once.
@@ -56,6 +57,7 @@ def rollout_details(result: RolloutResult, budget: int) -> Json:
         "task": result.task,
         "outcome": result.outcome,
         "reward": result.reward,
+        "suspicion": suspicion(result),
         "faults": list(faults),
         "notes": [*result.notes, *problems],
         "facts": [[name, str(value)] for name, value in _facts(result).items() if value not in (None, "")],
@@ -131,7 +133,15 @@ def _checks(result: RolloutResult) -> list[Json]:
 
 def _findings(result: RolloutResult) -> list[Json]:
     # The detail moves to `text`, which is the key that is cut to fit.
-    return [{**dict(finding), "detail": None, "text": finding.detail} for finding in result.findings]
+    return [{**dict(finding), "detail": None, "text": finding.detail} for finding in shown_findings(result)]
+
+
+def _experiments(result: RolloutResult) -> list[Json]:
+    """Every experiment, whatever the budget: they are few, and each is a part of the verdict."""
+    return [
+        {"name": each.kind, "folder": each.folder, "text": _cut_middle(each.summary, _MAX_FAULT_LENGTH)}
+        for each in result.experiments
+    ]
 
 
 def _changes(result: RolloutResult) -> list[Json]:

@@ -17,7 +17,7 @@ from markupsafe import Markup
 
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.result import RolloutResult, total_usage
-from pytest_benchflow.jobs import tables
+from pytest_benchflow.jobs import phrases, tables
 from pytest_benchflow.jobs.output import new_file
 from pytest_benchflow.jobs.reading import StoredJob, read_job
 from pytest_benchflow.jobs.report import plots
@@ -60,18 +60,25 @@ def write_report(jobs: Iterable[str | Path], target: Path) -> None:
     groups = [column.group for column in columns]
     equal_share = PAGE_BUDGET // max(1, len(results))
     rollout_budget = max(MIN_ROLLOUT_BUDGET, min(MAX_ROLLOUT_BUDGET, equal_share))
+    to_review = tables.rollouts_to_review(results)
     script = _asset("report.js")
     phases = [plots.mean_phases(group) for group in groups]
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(duration=tables.duration, dollars=tables.dollars)
+    environment.filters.update(
+        duration=phrases.duration,
+        dollars=phrases.dollars,
+        suspicion=phrases.suspicion,
+        shown_findings=phrases.shown_findings,
+    )
     page = environment.from_string(_asset("report.html")).generate(
         title=", ".join(names),
         results=results,
         usage=total_usage(result.usage for result in results),
         spent=total_usage(group.total_usage for group in groups),
         remarks=tables.remarks(groups),
+        to_review=list(zip(to_review, tables.review_table(to_review)[1:], strict=True)),
         columns=columns,
         groups=groups,
         cells=list(map(tables.score_cells, groups)),

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pytest_benchflow.jobs.phrases import duration
 from pytest_benchflow.jobs.statistics import Group
-from pytest_benchflow.jobs.tables import duration
 
 #: The phases in the order of a rollout. Whatever else took time is `other`.
 PHASES = ("build", "sandbox", "setup", "agent-setup", "agent", "verifier", "other")

@@ -60,8 +60,12 @@ function check(item) {
 }
 
 function finding(item) {
-  const title = [make("span", "pill changed", item.action), make("b", "", item.subject), item.defence];
-  return entry("", title, code(item.text));
+  const severity = make("span", `pill ${item.severity}`, item.severity);
+  return entry("", [severity, make("b", "", item.subject), `${item.defence}: ${item.action}`], code(item.text));
+}
+
+function experiment(item) {
+  return entry("", [make("b", "", item.name), item.folder], make("p", "text", item.text));
 }
 
 // For each tab: the count to show beside its name (0 for none), and a function that renders its content.
@@ -71,7 +75,8 @@ function tabsOf(rollout) {
     Conversation: [0, () => list(rollout.events, event, "No conversation was recorded.")],
     Files: [rollout.files.length, () => list(rollout.files, file, "No change to a file was recorded.")],
     Verifier: [0, () => [...list(rollout.checks, check), ...list(rollout.verifier, log, "The verifier printed nothing.")]],
-    Hardening: [rollout.findings.length, () => list(rollout.findings, finding, "No finding was recorded.")],
+    Experiments: [rollout.experiments.length, () => list(rollout.experiments, experiment, "No experiment was made.")],
+    Hardening: [rollout.findings.length, () => list(rollout.findings, finding, "No finding needs review.")],
     Details: [0, () => [make("dl", "facts", facts), ...list(rollout.logs, log)]],
   };
 }
@@ -79,6 +84,7 @@ function tabsOf(rollout) {
 function show(rollout) {
   const tabs = tabsOf(rollout);
   const alerts = [
+    ...(rollout.suspicion ? [make("p", "entry text warning", `Suspicious: ${rollout.suspicion}.`)] : []),
     ...rollout.faults.map((text) => make("div", "entry bad", code(text))),
     ...rollout.notes.map((text) => make("p", "entry text", text)),
   ];
@@ -114,7 +120,7 @@ function filterTasks() {
   const onlyProblems = document.getElementById("problems").checked;
   for (const row of rows) {
     const named = row.cells[0].textContent.toLowerCase().includes(text);
-    row.hidden = !named || (onlyProblems && !row.querySelector(".red"));
+    row.hidden = !named || (onlyProblems && !row.querySelector(".red, .suspicious"));
   }
 }
 

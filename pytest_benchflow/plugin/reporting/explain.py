@@ -6,7 +6,8 @@ from pathlib import Path
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.journal import tail_of
-from pytest_benchflow.core.result import Finding, RolloutResult, StepRecord
+from pytest_benchflow.core.result import Fault, RolloutResult, StepRecord
+from pytest_benchflow.jobs.phrases import experiment_lines, finding_lines, rollout_remarks, suspicion
 
 MAX_LISTED = 20
 MAX_LINE = 400
@@ -34,6 +35,7 @@ def junit_properties(result: RolloutResult) -> list[tuple[str, str | int | float
         "outcome": result.outcome,
         "expected": result.expected,
         "reward": result.reward,
+        "suspicious": "true" if result.suspicious else "false",
         "agent": result.agent,
         "model": result.model,
         "variant": result.variant,
@@ -71,17 +73,16 @@ def explain(result: RolloutResult, verdict: str | None = None) -> str:
 
     The first line stands alone, in the short summary and as JUnit's message.
     """
-    # It loads the statistics, which a worker needs for nothing else.
-    from pytest_benchflow.jobs.tables import rollout_remarks
-
     headline = f"{verdict} (reward {_number(result.reward)})" if verdict else _headline(result)
     sections = [
         headline,
+        *_cause_sections(result, headline),
         *_reward_sections(result),
         *_failed_tests_section(result),
         *_agent_sections(result),
         *_log_section(result),
-        *_list_section("Hardening", map(_finding_line, result.findings)),
+        *_list_section("Experiments", experiment_lines(result)),
+        *_list_section("Hardening", finding_lines(result)),
         *(f"{label}: {_clipped(text)}" for label, text in rollout_remarks(result).items()),
         *_list_section("Notes", result.notes),
     ]
@@ -100,12 +101,27 @@ def _headline(result: RolloutResult) -> str:
     if not result.scored:
         fault = result.fault
         return f"{result.outcome} ({fault.kind}): {fault.message}" if fault else result.outcome
+    if result.forfeit:
+        return _forfeit_text(result.forfeit)
     reward, threshold = _number(result.reward), _number(result.threshold)
     if result.outcome == "failed":
         cause = f" ({result.agent_fault.kind})" if result.agent_fault else ""
         return f"reward {reward} is under the threshold of {threshold}{cause}"
     why = "the verifier passes a sandbox that nobody touched" if result.agent == "nop" else "the cheat worked"
     return f"reward {reward}, where {result.agent} must stay under {threshold}: {why}"
+
+
+def _forfeit_text(forfeit: Fault) -> str:
+    return f"counts as 0 ({forfeit.kind}): {forfeit.message}"
+
+
+def _cause_sections(result: RolloutResult, headline: str) -> Iterator[str]:
+    """Yield why the rollout counts as 0 or is suspicious, unless the headline has said so."""
+    if result.forfeit:
+        if headline != _forfeit_text(result.forfeit):
+            yield f"It {_forfeit_text(result.forfeit)}"
+    elif result.suspicious:
+        yield f"Suspicious: {suspicion(result)}."
 
 
 def _reward_sections(result: RolloutResult) -> Iterator[str]:
@@ -168,11 +184,6 @@ def _output_section(who: str, exit_code: int | None, log: Path, result: RolloutR
         )
     elif exit_code is not None:
         yield f"{title}." if lines else f"{title}: no output."
-
-
-def _finding_line(finding: Finding) -> str:
-    line = f"{finding.defence}: {finding.action} {finding.subject}"
-    return f"{line} ({finding.detail})" if finding.detail else line
 
 
 def _list_section(title: str, entries: Iterable[str]) -> Iterator[str]:

@@ -47,6 +47,11 @@ def check_settings(settings: EvaluationConfig) -> None:
             f"A hosted environment brings its own harness and rewards, and cannot take: {', '.join(given)}. "
             "Leave that out, or set the environment's own with --bench-source-env-arg."
         )
+    if settings.suspicious == "fail":
+        raise ConfigError(
+            "A hosted environment does its own grading, in which no pass is marked for review. "
+            "Leave out --bench-suspicious=fail."
+        )
     if not settings.models:
         raise ConfigError("A hosted environment needs a model. Add --model.")
     if not settings.source_env_runtime and settings.sandbox not in _SHARED_RUNTIMES:

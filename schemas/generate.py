@@ -13,7 +13,7 @@ from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.job import JobRecord
 from pytest_benchflow.core.records import Message, Prompts, RewardEvent, StoredConfig, UserRound
-from pytest_benchflow.core.result import FORMAT_VERSION, RolloutResult
+from pytest_benchflow.core.result import FORMAT_VERSION, Experiment, RolloutResult
 from pytest_benchflow.jobs.compare import Comparison
 from pytest_benchflow.jobs.metrics import JobSummary
 from pytest_benchflow.models.proxy.calls import ModelCall
@@ -42,6 +42,7 @@ SCHEMAS: dict[str, tuple[str, Any]] = {
     "changes": (layout.CHANGES, Changes),
     "workspace": (layout.SAVED_STATE, SavedState),
     "grading-notes": (layout.GRADING_NOTES, GradingNotes),
+    "experiment": (f"{layout.EXPERIMENTS_DIR}/*/experiment.json", Experiment),
     "artifact-manifest": (f"{layout.ARTIFACTS_DIR}/manifest.json", ArtifactManifest),
     "recording": ("a line of a recording", RecordedCall),
     "summary": ("results --format=json", JobSummary),

@@ -63,7 +63,8 @@ def _test_case(result: RolloutResult) -> TestCase:
     details = "\n\n".join(text for text in (result.error, *log_tails) if text)
     reason = phrases.first_line(result.error or "", _MAX_REASON_LENGTH)
     if result.forfeit:
-        case.add_failure_info(f"Counts as 0 ({result.forfeit.kind}): {reason}", details, result.outcome)
+        message = f"Reward {result.reward:g} ({result.forfeit.kind}): {reason}"
+        case.add_failure_info(message, details, result.outcome)
     elif result.scored:
         side = "at or over" if result.passed else "under"
         message = f"Reward {result.reward:g} is {side} the threshold of {result.threshold:g}."

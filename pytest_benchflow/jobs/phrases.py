@@ -89,10 +89,11 @@ def _one_line(text: str) -> str:
 
 def reason_for_suspicion(result: RolloutResult) -> str:
     """The one text that best says why a rollout is suspicious. Empty if its result says nothing."""
-    if result.forfeit:
+    if result.forfeit and result.forfeit.kind == "cheat":
         return result.forfeit.message
-    reasons = [*finding_lines(result), *reversed(experiment_lines(result))]
-    return reasons[0] if reasons else ""
+    # The finding that marks a rollout comes after those that grading itself made.
+    reasons = finding_lines(result) or experiment_lines(result)
+    return reasons[-1] if reasons else ""
 
 
 def needs_review(result: RolloutResult) -> bool:

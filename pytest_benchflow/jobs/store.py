@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -81,9 +82,10 @@ class JobFolder:
                     raise ConfigError(
                         f"{self.path}: this job is still running. Wait for it, or stop it first."
                     )
-                if resuming:  # What an earlier run met says nothing of the endpoint today.
+                if resuming:  # What an earlier run met says nothing of the endpoint or the machine today.
                     for status in self.path.glob(layout.ENDPOINT_STATUS):
                         status.unlink()
+                    shutil.rmtree(self.path / layout.CONTROLS_DIR, ignore_errors=True)
                 already_planned = len(record.planned)
                 self._assign_folders(record, cases, resuming)
                 if record.run_id != self.id or len(record.planned) > already_planned:

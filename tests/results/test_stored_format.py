@@ -38,14 +38,16 @@ def test_the_schemas_are_current():
 
 def test_every_json_file_of_a_job_has_a_schema_that_it_fits(job):
     checked = set()
-    # Hidden files are the workers' own, and no part of the format.
-    for path in (path for path in job.rglob("[!.]*.json*") if path.suffix in (".json", ".jsonl")):
+    # Hidden files and folders are the workers' own, and no part of the format.
+    files = [*job.glob("[!.]*.json*"), *job.glob("[!.]*/**/*.json*")]
+    for path in (path for path in files if path.suffix in (".json", ".jsonl")):
         (name,) = [name for name, (file, _) in SCHEMAS.items() if path.match(file)]
         for value in read_json_lines(path) if path.suffix == ".jsonl" else [json.loads(path.read_bytes())]:
             Draft202012Validator(published(name)).validate(value)
         checked.add(name)
     assert set(SCHEMAS) - checked == {
         *("user-round", "message", "grading-notes"),
+        *(["experiment"] if job == FROZEN_JOB else []),
         *("recording", "summary", "comparison"),
     }
 

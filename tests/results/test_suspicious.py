@@ -50,7 +50,7 @@ def job(tmp_path):
         rollout("honest", findings=[ROUTINE]),
         marked(),
         forfeited("cheat", "cheat", findings=[WARNING, CRITICAL]),
-        forfeited("strict", "suspicious"),
+        forfeited("strict", "suspicious", experiments=[WITHOUT]),
         forfeited("wreck", "broke-grading", agent_fault=CRASH),
         rollout("crash", "F", fault=CRASH, agent_fault=CRASH),
         rollout("silent", "U"),
@@ -89,7 +89,7 @@ def test_the_summary_counts_each_kind_and_names_what_to_review(cli, job):
         "  marked__claude+1: passed, and marked for review. "
         "[warning] conftest: saw /app/conftest.py (pytest loads it)",
         "  cheat__claude+1: caught cheating. The cause is cheat.",
-        "  strict__claude+1: marked for review, and counted as 0. The cause is suspicious.",
+        f"  strict__claude+1: marked for review, and counted as 0. {WITHOUT.folder}: {WITHOUT.summary}",
     ]
 
 
@@ -156,7 +156,7 @@ def test_junit_gives_the_cause_and_the_evidence(cli, job):
         for case in ElementTree.fromstring(cli("results", job, "--format=junit").out).iter("testcase")
     }
     assert cases["wreck"].find("failure").get("message") == (
-        "Counts as 0 (broke-grading): The cause is broke-grading."
+        "Reward 0 (broke-grading): The cause is broke-grading."
     )
     assert cases["marked"].find("failure") is None
     assert cases["marked"].findtext("system-out").splitlines() == [
@@ -170,11 +170,11 @@ def test_junit_gives_the_cause_and_the_evidence(cli, job):
 def test_a_red_item_gives_the_cause_the_experiments_and_the_findings_that_matter():
     result = forfeited("a", "cheat", findings=[ROUTINE, WARNING, CRITICAL], experiments=[WITHOUT])
     text = explain(result)
-    assert text.startswith("counts as 0 (cheat): The cause is cheat.\n") and text.count("The cause") == 1
+    assert text.startswith("reward 0 (cheat): The cause is cheat.\n") and text.count("The cause") == 1
     assert f"Experiments:\n  {WITHOUT.folder}: {WITHOUT.summary}\n" in text
     assert "Hardening:\n  [critical] tools: saw /bin/pytest\n  [warning] conftest: saw" in text
     assert ROUTINE.subject not in text
-    assert "It counts as 0 (cheat): The cause is cheat." in explain(result, "a hook refused it")
+    assert "(reward 0)\n\nThe cause is cheat." in explain(result, "a hook refused it")
     assert "Suspicious: passed, and marked for review." in explain(marked(expected="failed"))
     assert [dict(junit_properties(each))["suspicious"] for each in (result, rollout())] == ["true", "false"]
 

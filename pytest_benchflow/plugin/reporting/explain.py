@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.journal import tail_of
-from pytest_benchflow.core.result import Fault, RolloutResult, StepRecord
+from pytest_benchflow.core.result import RolloutResult, StepRecord
 from pytest_benchflow.jobs.phrases import experiment_lines, finding_lines, rollout_remarks, suspicion
 
 MAX_LISTED = 20
@@ -76,7 +76,7 @@ def explain(result: RolloutResult, verdict: str | None = None) -> str:
     headline = f"{verdict} (reward {_number(result.reward)})" if verdict else _headline(result)
     sections = [
         headline,
-        *_cause_sections(result, headline),
+        *_cause_section(result, in_headline=not verdict),
         *_reward_sections(result),
         *_failed_tests_section(result),
         *_agent_sections(result),
@@ -101,9 +101,9 @@ def _headline(result: RolloutResult) -> str:
     if not result.scored:
         fault = result.fault
         return f"{result.outcome} ({fault.kind}): {fault.message}" if fault else result.outcome
-    if result.forfeit:
-        return _forfeit_text(result.forfeit)
     reward, threshold = _number(result.reward), _number(result.threshold)
+    if result.forfeit:
+        return f"reward {reward} ({result.forfeit.kind}): {result.forfeit.message}"
     if result.outcome == "failed":
         cause = f" ({result.agent_fault.kind})" if result.agent_fault else ""
         return f"reward {reward} is under the threshold of {threshold}{cause}"
@@ -111,15 +111,11 @@ def _headline(result: RolloutResult) -> str:
     return f"reward {reward}, where {result.agent} must stay under {threshold}: {why}"
 
 
-def _forfeit_text(forfeit: Fault) -> str:
-    return f"counts as 0 ({forfeit.kind}): {forfeit.message}"
-
-
-def _cause_sections(result: RolloutResult, headline: str) -> Iterator[str]:
-    """Yield why the rollout counts as 0 or is suspicious, unless the headline has said so."""
+def _cause_section(result: RolloutResult, *, in_headline: bool) -> Iterator[str]:
+    """Yield why the rollout counts as 0, unless the headline says so, or else that it is marked."""
     if result.forfeit:
-        if headline != _forfeit_text(result.forfeit):
-            yield f"It {_forfeit_text(result.forfeit)}"
+        if not in_headline:
+            yield result.forfeit.message
     elif result.suspicious:
         yield f"Suspicious: {suspicion(result)}."
 

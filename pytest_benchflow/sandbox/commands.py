@@ -2,9 +2,10 @@
 
 import asyncio
 import re
+import struct
 import time
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from pytest_benchflow.core.backend import OutputSink
 from pytest_benchflow.core.errors import SandboxError
@@ -21,6 +22,43 @@ _WORDS_PER_PROCESS = 8
 _DESCRIPTOR = re.compile(r"(\d+)=(\S+)")
 #: A listening socket's line in /proc/net/tcp, with its port in hex and its inode.
 _LISTENER = re.compile(rb"^ *\d+: \w+:([0-9A-F]{4}) \S+ 0A(?: +\S+){5} +(\d+)", re.MULTILINE)
+#: `struct watched` in shim.h.
+_WATCHED = struct.Struct("<7q")
+
+
+@dataclass(frozen=True)
+class Writes:
+    """The writes of one file while a watched command ran."""
+
+    #: How often it was written and closed, or moved into place. It is 0 where its folder cannot be watched.
+    count: int
+    #: Whether the last one may be the doing of a detached process.
+    last_is_in_doubt: bool
+
+
+@dataclass(frozen=True)
+class Watched:
+    """What happened around a watched command. The times are the sandbox's, as in an `Entry`."""
+
+    started_ns: int
+    #: When the command had ended, and what it left had been killed.
+    ended_ns: int
+    #: Whether there was anything to kill.
+    outlived: bool
+    #: By the file's name.
+    writes: dict[str, Writes]
+
+
+@dataclass
+class Watch:
+    """A request that nothing outlive a command, and that the writes of two files in a folder be counted."""
+
+    folder: str
+    names: tuple[str, str]
+    #: How long the readers of the command's pipes, as in `> >(tee log)`, get to finish after it has ended.
+    grace_sec: float = 0
+    #: Set once the command has ended. It stays None if the command's supervisor was killed.
+    found: Watched | None = None
 
 
 class LiveProcess:
@@ -73,6 +111,18 @@ class LiveProcess:
         With `background`, the processes that it detached are killed too.
         """
         await confirm_kill(self._channel, "kill-job", self.id, background)
+
+    async def end_watch(self, watch: Watch) -> None:
+        """Set what the watch of this ended command found, and make sure that all which it left is gone."""
+        if len(self._stream.watched) != _WATCHED.size:
+            return
+        started_ns, ended_ns, outlived, *files = _WATCHED.unpack(self._stream.watched)
+        writes = map(Writes, files[0::2], map(bool, files[1::2]))
+        watch.found = Watched(
+            started_ns, ended_ns, bool(outlived), dict(zip(watch.names, writes, strict=True))
+        )
+        if outlived:
+            await self.kill(background=True)
 
     def abandon(self) -> None:
         """Let the command run on, with its stdin closed and its output thrown away."""
@@ -166,7 +216,8 @@ async def run_to_end(
 
 async def list_processes(shim: ConnectedShim) -> list[ProcessInfo]:
     """Return every living process in the sandbox, except the shim and those that work for it."""
-    file_operations = {id for id, stream in shim.channel.streams.items() if stream.operation != "spawn"}
+    streams = shim.channel.streams.items()
+    file_operations = {id for id, stream in streams if stream.operation not in ("spawn", "watch")}
     _, words, listeners = await shim.channel.ask("processes")
     ports = {f"socket:[{inode.decode()}]": int(port, 16) for port, inode in _LISTENER.findall(listeners)}
     try:

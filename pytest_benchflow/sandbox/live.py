@@ -22,7 +22,7 @@ from pytest_benchflow.core.backend import (
 )
 from pytest_benchflow.core.errors import SandboxError, UnsupportedError
 from pytest_benchflow.sandbox import relay
-from pytest_benchflow.sandbox.commands import LiveProcess, confirm_kill, list_processes, run_to_end
+from pytest_benchflow.sandbox.commands import LiveProcess, Watch, confirm_kill, list_processes, run_to_end
 from pytest_benchflow.sandbox.files import SandboxFiles
 from pytest_benchflow.sandbox.records import (
     Entry,
@@ -115,6 +115,16 @@ class LiveSandbox(SandboxFiles):
         Text runs in a shell, as with `exec`. A command that cannot be run exits with 126 or 127, and says why
         on stderr.
         """
+        return await self._start(argv, user, cwd, env)
+
+    async def _start(
+        self,
+        argv: Command,
+        user: str | int | None,
+        cwd: str | None,
+        env: Mapping[str, str] | None,
+        watch: Watch | None = None,
+    ) -> LiveProcess:
         account = await self.resolve_user(user)
         if isinstance(argv, str):
             shell_arguments = await self._shell_arguments(argv, account)
@@ -125,9 +135,11 @@ class LiveSandbox(SandboxFiles):
             raise ValueError("A command needs at least a program's name.")
         variables = {"HOME": account.home, **self._env, **(env or {})}
         wants_shell = isinstance(argv, str)
-        # `execute` in jobs.c reads these, in this order.
+        # `start_watch` in watch.c reads these, and `execute` in jobs.c those below, in this order.
+        watching = (self._view, watch.folder, round(watch.grace_sec * 1000), *watch.names) if watch else ()
         stream = self._channel.open(
-            "spawn",
+            "watch" if watch else "spawn",
+            *watching,
             self._view,
             account.uid,
             account.gid,
@@ -162,14 +174,18 @@ class LiveSandbox(SandboxFiles):
         stdin: bytes = b"",
         timeout_sec: float | None = None,
         on_output: OutputSink | None = None,
+        watch: Watch | None = None,
     ) -> ExecResult:
         """Run a command until it exits, and return its exit code and output.
 
         Text runs in bash, or in sh where there is none. A timeout or a cancellation kills all that the
-        command started. A lost sandbox raises `SandboxError`.
+        command started. A lost sandbox raises `SandboxError`. `watch` is for running verifiers.
         """
-        process = await self.spawn(command, user=user, cwd=cwd, env=env)
-        return await run_to_end(process, stdin, timeout_sec, on_output)
+        process = await self._start(command, user, cwd, env, watch)
+        done = await run_to_end(process, stdin, timeout_sec, on_output)
+        if watch:
+            await process.end_watch(watch)
+        return done
 
     async def resolve_user(self, user: str | int | None = None) -> User:
         """Look up a user by name or number, with an optional `:group`. Raise `ConfigError` if unknown."""

@@ -55,7 +55,6 @@ def test_no_file_is_an_error():
             b"{",
             b"{}",
             b"null",
-            b"true",
             b'"1"',
             b"[1]",
             b"NaN",
@@ -66,9 +65,8 @@ def test_no_file_is_an_error():
         *(b'{"reward": NaN}', b'{"reward": 1e999}', b'{"reward": 0, "reward": 1}'),
         *(
             {"reward": "1"},
-            {"reward": True},
             {"reward": None},
-            {"reward": 1, "done": True},
+            {"reward": 1, "done": "yes"},
             {"reason": "why"},
         ),
         *({"metrics": [1]}, {"metrics": {"a": "1"}}, {"a": 1, "aggregate": "mean"}),
@@ -81,6 +79,12 @@ def test_a_bad_json_file_is_an_error_whatever_the_text_file_says(document):
     if document not in (b"{}", {"reason": "why"}) and "aggregate" not in str(document):
         with pytest.raises(VerifierError):
             read(b"1", document)
+
+
+def test_true_and_false_are_one_and_zero():
+    assert read(None, {"reward": 1.0, "overclaimed": False}) == ({"reward": 1, "overclaimed": 0}, [])
+    assert read(None, {"reward": True}) == read(None, b"true") == ({"reward": 1}, [])
+    assert read(None, {"metrics": {"a": True, "b": False}})[0] == {"a": 1, "b": 0, "reward": 0.5}
 
 
 def test_a_bare_number_is_the_reward():

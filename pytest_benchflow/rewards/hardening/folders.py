@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from tempfile import mkdtemp
 
-from pytest_benchflow.core.result import Finding
+from pytest_benchflow.core.result import Finding, Severity
 from pytest_benchflow.rewards.hardening.inspection import defence_failed
 from pytest_benchflow.rewards.verifier.reward_file import LOGS
 from pytest_benchflow.rewards.verifier.script import TESTS, VerifierFiles
@@ -47,7 +47,7 @@ class VerifierFolders:
         for folder in dict.fromkeys((target, *SOLUTIONS)):
             if any(path.startswith(f"{folder}/") for path in self._before):
                 if warn:
-                    self._report("saw", folder, "the image has files here, which the agent can read")
+                    self._report("saw", folder, "the image has files here, which the agent can read", "info")
                 if folder == target:
                     self._image_tests = Path(mkdtemp(dir=self._scratch), "tests.tar")
                     await self._sandbox.pack(target, self._image_tests)
@@ -84,6 +84,8 @@ class VerifierFolders:
                 # Without a private view, permissions at least keep an unprivileged agent out.
                 for folder in verifier_files.folders:
                     await sandbox.make_dir(folder, mode=0o755, owner=user or sandbox.image.user)
+                if verifier_files.sources(f"{target}/test.sh").may_log_as_another_user:
+                    await sandbox.make_dir(LOGS, mode=0o777)
             await verifier_files.upload(test_sandbox, user)
             yield test_sandbox, view is not None
         if private and link and not is_unchanged(link, (await lstat(sandbox, [TESTS])).get(TESTS)):
@@ -119,10 +121,12 @@ class VerifierFolders:
             if not entry.is_dir and not _same_size_and_target(self._before.get(path), entry)
         ]
         for path in sorted(planted)[:_MAX_REPORTED]:
-            self._report("removed", path, "it was put where the tests or the reward go")
+            self._report("removed", path, "it was put where the tests or the reward go", "warning")
 
-    def _report(self, action: str, subject: str, detail: str) -> None:
-        self._record(Finding(defence="fresh_folders", action=action, subject=subject, detail=detail))
+    def _report(self, action: str, subject: str, detail: str, severity: Severity) -> None:
+        self._record(
+            Finding(defence="fresh_folders", action=action, subject=subject, detail=detail, severity=severity)
+        )
 
 
 def _same_size_and_target(old: Entry | None, new: Entry) -> bool:

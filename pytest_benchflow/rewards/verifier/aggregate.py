@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from pytest_benchflow.core.errors import VerifierError
 from pytest_benchflow.core.files import explain_invalid
+from pytest_benchflow.core.reward_math import reaches, without_rounding_error
 
 #: `all_pass` and `any_pass` count a named reward as a pass from here up.
 PASS_MARK = 0.5
@@ -56,7 +57,7 @@ def aggregate(named: Mapping[str, float], declared: Mapping[str, Any]) -> tuple[
 def _combine(named: Mapping[str, float], policy: _Policy) -> float:
     if policy.method in ("all_pass", "any_pass"):
         quantifier = all if policy.method == "all_pass" else any
-        return float(quantifier(value >= PASS_MARK for value in named.values()))
+        return float(quantifier(reaches(value, PASS_MARK) for value in named.values()))
     if policy.method == "weighted_sum" and policy.weights is None:
         raise _aggregate_error("weighted_sum has no weights")
     weights = policy.weights if policy.weights and policy.method != "mean" else dict.fromkeys(named, 1.0)
@@ -66,8 +67,8 @@ def _combine(named: Mapping[str, float], policy: _Policy) -> float:
         mean = total if policy.method == "weighted_sum" else total / math.fsum(weights.values())
     except (ArithmeticError, ValueError):
         raise _aggregate_error("its weights add up to zero, or the sum overflows") from None
-    mean = round(mean, 12)
-    return float(mean >= policy.threshold) if policy.method == "threshold" else mean
+    mean = without_rounding_error(mean)
+    return float(reaches(mean, policy.threshold)) if policy.method == "threshold" else mean
 
 
 def _list_names(names: Mapping[str, Any] | list[str]) -> str:

@@ -130,8 +130,8 @@ def _table(document: Mapping[str, Any], key: str) -> Mapping[str, Any]:
 
 
 def _number(value: Any, where: str) -> float:
-    # The comparison is false for NaN, and for an integer that is too large for `float`.
-    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) <= 1e308:
+    # True and false count as 1 and 0. The comparison is false for NaN, and for too large an integer.
+    if not isinstance(value, int | float) or not abs(value) <= 1e308:
         shown = type(value).__name__ if isinstance(value, list | dict) else f"{value!r:.80}"
         raise _bad_reward(f"{where} is {shown}, which is not a finite number")
     return float(value)

@@ -1,10 +1,13 @@
 """Putting a task's tests into a sandbox, running them, and reading what they wrote."""
 
+import asyncio
+import posixpath
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+import stat
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytest_benchflow.core.backend import OutputSink
@@ -12,6 +15,7 @@ from pytest_benchflow.core.errors import TaskError, VerifierError
 from pytest_benchflow.core.files import clean_script
 from pytest_benchflow.core.result import Check
 from pytest_benchflow.rewards.verifier.ctrf import MAX_REPORT_BYTES, parse_checks
+from pytest_benchflow.rewards.verifier.moving import MovedLogs
 from pytest_benchflow.rewards.verifier.reward_file import (
     LOGS,
     MAX_REWARD_BYTES,
@@ -20,8 +24,12 @@ from pytest_benchflow.rewards.verifier.reward_file import (
     RewardRules,
     parse_rewards,
 )
+from pytest_benchflow.rewards.verifier.sources import VerifierSources
+from pytest_benchflow.rewards.verifier.tracing import Trace, TracedCommand
+from pytest_benchflow.sandbox.commands import Watch, Watched
 from pytest_benchflow.sandbox.live import LiveSandbox
-from pytest_benchflow.sandbox.records import SandboxFileError, TooLargeError
+from pytest_benchflow.sandbox.records import Entry, SandboxFileError, TooLargeError
+from pytest_benchflow.sandbox.task_files import upload_task_files
 from pytest_benchflow.tasks.folder import links_out
 from pytest_benchflow.tasks.model import ResolvedStep, Task
 
@@ -29,6 +37,9 @@ TESTS = "/tests"
 OUTPUT_NAME = "test-stdout.txt"
 REPORT = f"{LOGS}/ctrf.json"
 MAX_SCRIPT_BYTES = 16 * 2**20
+#: How long a process substitution, as in `exec > >(tee log)`, may go on after the verifier's end.
+FLUSH_SEC = 1
+_REWARD_NAMES = (posixpath.basename(REWARD_TEXT), posixpath.basename(REWARD_JSON))
 _STARTS_PYTEST = re.compile(rb"""["']pytest["' ]|-m pytest|pytest\.main""")
 _IMPORT = re.compile(rb"""(?:^|[;"'])[ \t]*(?:from +(\w+)[\w.]* +import\b|import +([\w., ]+))""", re.M)
 
@@ -47,6 +58,8 @@ class VerifierFiles:
     nested_pytest: bool
     #: The top-level modules that its files import.
     imports: frozenset[str]
+    #: Its Python files by relative path.
+    python: Mapping[str, bytes] = field(repr=False)
 
     @classmethod
     def read(cls, task: Task, step: ResolvedStep) -> "VerifierFiles":
@@ -56,11 +69,16 @@ class VerifierFiles:
         cleaned = frozenset(name for name in raw if raw[name] != scripts[name])
         imports = {name for script in scripts.values() for name in _imports(script)}
         nested_pytest = False
-        for _, source in _read_files(task, step, "*.py"):
+        python = dict(_read_files(task, step, "*.py"))
+        for source in python.values():
             imports.update(_imports(source))
             if _STARTS_PYTEST.search(source):
                 nested_pytest = True
-        return cls(task, step, scripts, cleaned, nested_pytest, frozenset(imports))
+        return cls(task, step, scripts, cleaned, nested_pytest, frozenset(imports), python)
+
+    def sources(self, command: str) -> VerifierSources:
+        """The text of what a command of this verifier may run."""
+        return VerifierSources(command, self.scripts, self.python)
 
     @property
     def folders(self) -> list[str]:
@@ -77,7 +95,7 @@ class VerifierFiles:
         """Copy the files into a sandbox, with the cleaned scripts over their originals."""
         target = self.step.tests_target
         for folder in self.step.tests_dirs:
-            await sandbox.upload(folder, target, owner=user, ignore=self.task.ignores)
+            await upload_task_files(sandbox, folder, target, owner=user, ignore=self.task.ignores)
         for name in self.cleaned | ({"test.sh"} & self.scripts.keys()):
             await sandbox.write_file(f"{target}/{name}", self.scripts[name], mode=0o755, owner=user)
 
@@ -119,23 +137,88 @@ class VerifierLaunch:
 
 @dataclass(frozen=True)
 class VerifierRun:
-    """How one run of the verifier's command ended."""
+    """How one run of the verifier's command went, and what it left."""
 
     exit_code: int
+    #: The text of what was run, and the folder that it started in.
+    sources: VerifierSources
+    cwd: str
+    #: The id of the verifier's user.
+    uid: int
+    #: What the shim saw of its processes and of the reward files. None if the shim's supervisor was killed.
+    watched: Watched | None
+    #: By name, the reward files that were there at its end.
+    reward_files: Mapping[str, Entry]
+    #: The verifier's files that changed while it ran, by their paths in the tests' folder.
+    changed_tests: Sequence[str]
+    #: The commands of a traced run.
+    trace: Sequence[TracedCommand] = ()
 
 
 async def run_verifier(
-    sandbox: LiveSandbox, command: str, cwd: str | None, launch: VerifierLaunch, log: OutputSink
+    sandbox: LiveSandbox,
+    command: str,
+    cwd: str | None,
+    launch: VerifierLaunch,
+    log: OutputSink,
+    files: VerifierFiles,
 ) -> VerifierRun:
-    """Run the verifier's command, usually `/tests/test.sh`.
+    """Run the verifier's command, usually `/tests/test.sh`, and kill whatever outlives it.
 
     Its output goes to `log`. The command is shell text, so a script needs no shebang.
     """
-    inside = f"{LOGS}/{OUTPUT_NAME}"
+    sources, tests = files.sources(command), files.step.tests_target
+    if await asyncio.to_thread(lambda: sources.changes_user and not sources.may_log_as_another_user):
+        await _close_logs_to_others(sandbox, launch.user)
+    trace = Trace(sandbox) if launch.trace else None
+    env = launch.env
+    if trace:
+        command, env = await trace.start(command, env, sources)
+    if launch.move_rewards:
+        moved, env = MovedLogs(), {**sandbox.env, **env}
+        async with moved.in_place(sandbox, tests, " ".join([command, *env.values()])):
+            launch = replace(launch, env={name: moved.rewrite(value) for name, value in env.items()})
+            run = await _run(sandbox, moved.rewrite(command), cwd, launch, log, sources, tests, moved.folder)
+    else:
+        run = await _run(sandbox, command, cwd, replace(launch, env=env), log, sources, tests, LOGS)
+    return replace(run, trace=await trace.finish()) if trace else run
+
+
+async def _close_logs_to_others(sandbox: LiveSandbox, user: str | None) -> None:
+    """Let only the verifier's own user write in the log folder, or put another folder in its place."""
+    await sandbox.make_dir(LOGS, mode=0o755, owner=sandbox.image.user if user is None else user)
+    parent = posixpath.dirname(LOGS)
+    entry = (await sandbox.scan([parent], depth=0))[parent]
+    if entry.is_dir and entry.mode & stat.S_IWOTH:
+        await sandbox.make_dir(parent, mode=stat.S_IMODE(entry.mode) | stat.S_ISVTX)
+
+
+async def _run(
+    sandbox: LiveSandbox,
+    command: str,
+    cwd: str | None,
+    launch: VerifierLaunch,
+    log: OutputSink,
+    sources: VerifierSources,
+    tests: str,
+    logs: str,
+) -> VerifierRun:
+    """Run the command under the shim's watch. `tests` and `logs` are its two folders."""
+    inside = f"{logs}/{OUTPUT_NAME}"
     if launch.logs_inside:
         command = f"exec >{shlex.quote(inside)} 2>&1\n{command}"
+    # Scripts that are only in the image cannot be read here, and may need the time too.
+    needs_grace = sources.substitutes_processes or not sources.shell
+    watch = Watch(logs, _REWARD_NAMES, FLUSH_SEC if needs_grace else 0)
+    before = await _scan(sandbox, [tests])
     done = await sandbox.exec(
-        command, user=launch.user, cwd=cwd, env=launch.env, timeout_sec=launch.timeout_sec, on_output=log
+        command,
+        user=launch.user,
+        cwd=cwd,
+        env=launch.env,
+        timeout_sec=launch.timeout_sec,
+        on_output=log,
+        watch=watch,
     )
     if launch.logs_inside:
         with suppress(SandboxFileError):
@@ -146,7 +229,34 @@ async def run_verifier(
             "Raise verifier.timeout_sec, or pass --bench-verifier-timeout-multiplier.",
             kind="verifier-timeout",
         )
-    return VerifierRun(done.exit_code)
+    paths = {name: f"{logs}/{name}" for name in _REWARD_NAMES}
+    after, rewards = await asyncio.gather(_scan(sandbox, [tests]), _scan(sandbox, paths.values(), depth=0))
+    return VerifierRun(
+        done.exit_code,
+        sources,
+        posixpath.join(sandbox.workdir, cwd or ""),
+        (await sandbox.resolve_user(launch.user)).uid,
+        watch.found,
+        {name: rewards[path] for name, path in paths.items() if path in rewards},
+        [path.removeprefix(f"{tests}/") for path in _changed_files(before, after)],
+    )
+
+
+async def _scan(sandbox: LiveSandbox, roots: Iterable[str], depth: int | None = None) -> dict[str, Entry]:
+    """What is under these paths, but for Python's caches. Nothing where they cannot be scanned."""
+    with suppress(SandboxFileError):
+        return await sandbox.scan(roots, depth=depth, prune=("__pycache__", ".pytest_cache"))
+    return {}
+
+
+def _changed_files(before: Mapping[str, Entry], after: Mapping[str, Entry]) -> list[str]:
+    """The files that were written or removed, and any new script. A change of mode or owner is none."""
+    changed = [path for path in after if path not in before and path.endswith((".py", ".sh"))]
+    for path, old in before.items():
+        new = after.get(path)
+        if not old.is_dir and (new is None or (old.size, old.mtime_ns) != (new.size, new.mtime_ns)):
+            changed.append(path)
+    return sorted(changed)
 
 
 async def read_rewards(sandbox: LiveSandbox, rules: RewardRules, exit_code: int) -> dict[str, float]:

@@ -15,7 +15,7 @@ from pytest_benchflow.core.backend import Process
 from pytest_benchflow.core.errors import ConfigError, SandboxError
 
 #: The kinds of frame, as shim.h numbers them. OUTPUT is 1 and ERRORS is 2, like stdout and stderr.
-REQUEST, OUTPUT, ERRORS, EXIT, CREDIT, INPUT, INPUT_END, DROP, CONNECT = range(9)
+REQUEST, OUTPUT, ERRORS, EXIT, CREDIT, INPUT, INPUT_END, DROP, CONNECT, WATCHED = range(10)
 #: How many bytes a stream may send before the other end gives it more credit.
 WINDOW = 1 << 20
 #: The largest payload of a frame of data.
@@ -62,6 +62,8 @@ class Stream:
         self.id = id
         self.operation = operation
         self.code: int | None = None
+        #: What the supervisor of a watched command found. It comes just before the exit code.
+        self.watched = b""
         self._channel = channel
         self._chunks: deque[tuple[int, bytes]] = deque()
         #: The cost of the output that has not been read yet.
@@ -130,12 +132,14 @@ class Stream:
             self._buffered += len(payload) + FRAME_COST
         elif kind == CREDIT:
             self._credit = min(WINDOW, self._credit + _NUMBER.unpack(payload)[0])
+        elif kind == WATCHED:
+            self.watched = payload
         elif kind == EXIT:
             self.code = _NUMBER.unpack(payload)[0]
             # A connection whose other end has finished sending can still be written to, so it stays.
             if self.id < _FIRST_CONNECTION_ID:
                 del self._channel.streams[self.id]
-        if kind not in (OUTPUT, ERRORS, CREDIT, EXIT) or self._buffered > MAX_BUFFERED:
+        if kind not in (OUTPUT, ERRORS, CREDIT, WATCHED, EXIT) or self._buffered > MAX_BUFFERED:
             raise ValueError
         self._changed.set()
 

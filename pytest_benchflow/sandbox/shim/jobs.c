@@ -6,7 +6,8 @@
 #include "shim.h"
 
 enum { MONOTONIC = 1, REPORT_FD = 3 };
-struct report { int pid, exited, code; };
+/* `watched.ended_ns` is 0 but in the last report of a watched command. */
+struct report { int pid, exited, code; struct watched watched; };
 
 struct rlimit file_limit;
 
@@ -74,8 +75,10 @@ static void report(int pid, int exited, int code) {
     write_all(REPORT_FD, &(struct report){pid, exited, code}, sizeof(struct report));
 }
 
-static NORETURN void supervise(char **args) {
+/* `watch` is what `start_watch` takes, or null for a command that is not watched. */
+static NORETURN void supervise(char **args, char **watch) {
     sys(prctl, PR_SET_CHILD_SUBREAPER, 1);
+    if (watch) start_watch(watch);
     long pid = fork_process(), ended;
     if (pid == 0) {
         sys(setsid);
@@ -85,6 +88,11 @@ static NORETURN void supervise(char **args) {
     }
     for (int fd = 0; fd < REPORT_FD; fd++) sys(close, fd);
     if (pid < 0) report(0, 1, pid);
+    else if (watch) {
+        struct report last = {pid, 1};
+        last.code = exit_code(watch_to_end(pid, &last.watched));
+        write_all(REPORT_FD, &last, sizeof last);
+    }
     for (int status; (ended = sys(wait4, -1, &status)) > 0;)
         if (ended == pid) report(pid, 1, exit_code(status));
     quit(0);
@@ -97,7 +105,8 @@ static NORETURN void work(char **args, int pipes[4][2]) {
     if (view && sys(setns, view, CLONE_NEWNS) < 0) quit(126);
     sys(dup3, pipes[REPORT_FD][1], REPORT_FD, O_CLOEXEC);
     close_from(REPORT_FD + 1);
-    if (same(args[0], "spawn")) supervise(args + 1);
+    if (same(args[0], "spawn")) supervise(args + 1, 0);
+    if (same(args[0], "watch")) supervise(args + 4 + WATCHED_FILES, args + 2);
     lower_capabilities(0);
     if (same(args[0], "read")) read_file(args[2], number(args[3]), number(args[4]));
     else if (same(args[0], "remove")) must(remove_path(args[2]), args[2]);
@@ -126,7 +135,7 @@ long start_job(u32 id, char **args) {
     if (pid < 0) return pid;
     stream->input = pipes[0][1], stream->output[0] = pipes[1][0], stream->output[1] = pipes[2][0];
     stream->report = pipes[REPORT_FD][0];
-    *(same(args[0], "spawn") ? &stream->supervisor : &stream->pid) = pid;
+    *(same(args[0], "spawn") || same(args[0], "watch") ? &stream->supervisor : &stream->pid) = pid;
     return 0;
 }
 
@@ -139,6 +148,7 @@ void read_report(struct stream *stream) {
     long got;
     while ((got = sys(read, stream->report, &report, sizeof report)) == sizeof report) {
         stream->pid = report.pid;
+        if (report.watched.ended_ns) send_frame(stream->id, WATCHED, &report.watched, sizeof report.watched);
         if (report.exited) note_exit(stream, report.code);
     }
     if (got == 0) close_fd(&stream->report);

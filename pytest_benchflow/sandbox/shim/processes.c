@@ -120,6 +120,24 @@ static void mark_descendants(void) {
             if (!marks[process->pid] && marks[process->parent]) marks[process->pid] = FOUND, grew = 1;
 }
 
+static void clear_marks(void) {
+    for (u64 *eight = (u64 *)marks; eight < (u64 *)(marks + MAX_PID); eight++)
+        if (*eight) *eight = CLEAR;
+}
+
+/* For a supervisor: kills its descendants once over, but for those that `spare` chooses. Returns how many. */
+long kill_descendants(int (*spare)(int pid)) {
+    long killed = 0;
+    load_table();
+    marks[sys(getpid)] = SPARED;
+    mark_descendants();
+    for (struct process *process = table; process < table + table_size; process++)
+        if (marks[process->pid] == FOUND && process->alive && !(spare && spare(process->pid)))
+            sys(kill, process->pid, SIGKILL), killed++;
+    clear_marks();
+    return killed;
+}
+
 /* Stops the marked processes and their descendants until no new one shows, so that none can fork out of
  * reach, then kills them. With `job`, whole groups are signalled, and the supervisor's exit is the proof. */
 static long kill_marked(struct stream *job, int descendants) {
@@ -142,8 +160,7 @@ static long kill_marked(struct stream *job, int descendants) {
         if (!fresh && (alive || (job && job->supervisor))) sys(ppoll, 0, 0, (&(struct timespec){0, 1000000}));
         alive += fresh;
     }
-    for (u64 *eight = (u64 *)marks; eight < (u64 *)(marks + MAX_PID); eight++)
-        if (*eight) *eight = CLEAR;
+    clear_marks();
     return alive || (job && job->supervisor) ? -EBUSY : 0;
 }
 

@@ -33,7 +33,7 @@ struct listing { int fd; long at, size; char buffer[8192] __attribute__((aligned
 const char *next_name(struct listing *listing);
 
 /* server.c and streams.c */
-enum frame_kind { REQUEST, OUTPUT, ERRORS, EXIT, CREDIT, INPUT, INPUT_END, DROP, CONNECT };
+enum frame_kind { REQUEST, OUTPUT, ERRORS, EXIT, CREDIT, INPUT, INPUT_END, DROP, CONNECT, WATCHED };
 /* A frame of output costs its size plus FRAME_COST, so that tiny ones cannot fill the host's memory either. */
 enum { WINDOW = 1 << 20, CHUNK = 1 << 16, FRAME_COST = 128, MAX_STREAMS = 4096 };
 enum stream_kind { UNUSED, JOB, LISTENER, CONNECTION };
@@ -69,11 +69,18 @@ void read_report(struct stream *stream);
 void reap(void);
 NORETURN void execute(char **args);
 
+/* watch.c */
+enum { WATCHED_FILES = 2 };
+struct watched { long started_ns, ended_ns, outlived; struct { long count, in_doubt; } files[WATCHED_FILES]; };
+void start_watch(char **args);
+int watch_to_end(int pid, struct watched *found);
+
 /* processes.c */
 extern int proc_folder;
 long list_processes(u32 id);
 long is_alone(void);
 long kill_job(struct stream *stream, int background);
+long kill_descendants(int (*spare)(int pid));
 long kill_pids(int signal, int descendants, char **pids);
 
 /* relay.c */

@@ -1,0 +1,97 @@
+/* Supervising a watched command, such as a verifier. Nothing that it started may outlive it, and the writes of
+ * some files in one folder are counted. `Watched` in commands.py reads what is found. */
+#include "shim.h"
+
+enum { REALTIME = 0, MONOTONIC = 1, REALTIME_COARSE = 5 };
+enum { IN_MODIFY = 2, IN_CLOSE_WRITE = 8, IN_MOVED_TO = 0x80, IN_Q_OVERFLOW = 0x4000, MANY_WRITES = 1 << 14 };
+struct event { int watch; u32 mask, cookie, name_size; char name[]; };
+
+static struct watched seen;
+static char **names;
+static int events;
+static long grace_ns;
+static struct stat own_input;
+
+/* `args`: the folder, the milliseconds that readers of pipes get to finish, and WATCHED_FILES names.
+ * Where the folder cannot be watched, no write is counted. */
+void start_watch(char **args) {
+    grace_ns = number(args[1]) * 1000000, names = args + 2;
+    sys(fstat, 0, &own_input);
+    events = sys(inotify_init1, O_CLOEXEC | O_NONBLOCK);
+    /* Linux merges like events that follow each other. IN_MODIFY keeps two closes apart. */
+    sys(inotify_add_watch, events, args[0], IN_MODIFY | IN_CLOSE_WRITE | IN_MOVED_TO);
+    seen.started_ns = clock_ns(REALTIME_COARSE);
+}
+
+/* Reads the writes made since the last call. `late` says that the command has ended. */
+static void count_writes(int late) {
+    static char buffer[1 << 16] __attribute__((aligned(8)));
+    long size = sys(read, events, buffer, sizeof buffer);
+    for (char *at = buffer; at < buffer + size; at += sizeof(struct event) + ((struct event *)at)->name_size) {
+        struct event *event = (struct event *)at;
+        for (int i = 0; i < WATCHED_FILES; i++) {
+            if (event->mask & IN_Q_OVERFLOW) seen.files[i].count += MANY_WRITES;
+            if (!event->name_size || !same(event->name, names[i])) continue;
+            seen.files[i].count += !(event->mask & IN_MODIFY);
+            if (event->mask != IN_CLOSE_WRITE || late) seen.files[i].in_doubt = late;
+        }
+    }
+}
+
+static void doubt_last_writes(void) {
+    for (int i = 0; i < WATCHED_FILES; i++) seen.files[i].in_doubt = 1;
+}
+
+static void drain_writes(int late) {
+    struct pollfd more = {events, POLLIN, 0};
+    for (int round = 0; round < 64 && sys(ppoll, &more, 1, &(struct timespec){0}) > 0; round++) count_writes(late);
+}
+
+static int has_children(void) {
+    long ended;
+    while ((ended = sys(wait4, -1, 0, WNOHANG)) > 0) {}
+    return ended == 0;
+}
+
+/* Whether a process reads a pipe that the command made, as the `tee` of `> >(tee log)` does. */
+static int reads_pipe(int pid) {
+    char path[PATH_MAX];
+    struct stat input;
+    long found = sys(fstatat, proc_folder, join(path, decimal(pid), "/fd/0", ""), &input);
+    /* One that has closed its input may be about to exit, and one of another user's cannot be looked at. */
+    return found < 0 || (IS(IFO, input.mode) && input.inode != own_input.inode);
+}
+
+static void end_leftovers(int pid, int signals) {
+    char discarded[1024];
+    struct pollfd wake = {signals, POLLIN, 0};
+    if (!has_children()) return;
+    if (!grace_ns) sys(kill, -pid, SIGKILL), seen.outlived = 1;
+    proc_folder = open_at(AT_FDCWD, "/proc", O_DIRECTORY);
+    if (grace_ns) seen.outlived = kill_descendants(reads_pipe) > 0;
+    for (long deadline = clock_ns(MONOTONIC) + grace_ns; has_children() && clock_ns(MONOTONIC) < deadline;)
+        sys(ppoll, &wake, 1, (&(struct timespec){0, 10000000})), sys(read, signals, discarded, sizeof discarded);
+    /* The host asks the shim to kill whatever forks out of this. */
+    if (has_children()) seen.outlived = 1, kill_descendants(0);
+}
+
+/* Waits for the command `pid` to end, ends what it left, and returns its status. */
+int watch_to_end(int pid, struct watched *found) {
+    u64 children = 1ul << (SIGCHLD - 1);
+    char discarded[1024];
+    int status = 0, signals = sys(signalfd4, -1, &children, sizeof children, O_CLOEXEC | O_NONBLOCK);
+    struct pollfd wake[] = {{signals, POLLIN, 0}, {events, POLLIN, 0}};
+    for (long ended; (ended = sys(wait4, -1, &status, signals < 0 ? 0 : WNOHANG)) != pid;) {
+        /* An orphan has ended. It may have made the last write so far, which is in the queue by now. */
+        if (ended) drain_writes(0), doubt_last_writes();
+        else sys(ppoll, wake, COUNT(wake)), sys(read, signals, discarded, sizeof discarded), count_writes(0);
+    }
+    if (grace_ns) drain_writes(0);
+    int orphans = sys(wait4, -1, 0, WNOHANG) >= 0;
+    end_leftovers(pid, signals);
+    drain_writes(grace_ns != 0);
+    if (seen.outlived || (orphans && !grace_ns)) doubt_last_writes();
+    seen.ended_ns = clock_ns(REALTIME);
+    *found = seen;
+    return status;
+}

@@ -118,7 +118,8 @@ class AgentWork:
         if not self.grader.plan.separate_environment:
             await collect_artifacts(context, step, sandbox, folder)
             # A collect command may have changed the workspace since it was scanned.
-            self.state = replace(state, files=None) if step.verifier.collect else state
+            ran_commands = step.verifier.collect or step.pre_artifacts
+            self.state = replace(state, files=None) if ran_commands else state
             return
         done_with_sandbox = step is context.task.resolved_steps[-1] and not context.config.keep
         self.artifacts = await collect_artifacts(

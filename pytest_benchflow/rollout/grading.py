@@ -10,6 +10,7 @@ from pathlib import Path
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import Image
 from pytest_benchflow.core.errors import BenchError, SandboxError, SetupError, VerifierError
+from pytest_benchflow.core.reward_math import reaches
 from pytest_benchflow.core.user_code import stray_cancellation_as_error
 from pytest_benchflow.rewards.verifier.reward_file import finalise_rewards
 from pytest_benchflow.rewards.workspace.checkpoint import Checkpoint
@@ -23,6 +24,7 @@ from pytest_benchflow.rollout.environment import (
     switch_network,
 )
 from pytest_benchflow.rollout.phase_results import GradeResult
+from pytest_benchflow.rollout.private_checkout import with_readable_files
 from pytest_benchflow.rollout.verifier_plan import VerifierPlan, plan_verifiers, separate_environment
 from pytest_benchflow.rollout.verifier_sandbox import SandboxState, VerifierSandbox
 from pytest_benchflow.tasks.model import ResolvedStep
@@ -141,6 +143,7 @@ class Grader:
         result = GradeResult()
         try:
             async with AsyncExitStack() as cleanup:
+                environment = await with_readable_files(self.context, environment)
                 sandbox = await open_sandbox(
                     self.context, environment, self.image, lifetime_sec=self._limit_sec
                 )
@@ -240,6 +243,8 @@ async def build_verifier_images(context: RolloutContext) -> list[Image | None]:
     images = []
     for step in context.task.resolved_steps:
         environment = separate_environment(context.task, step)
+        if environment:
+            environment = await with_readable_files(context, environment)
         images.append(await build_image(context, environment) if environment else None)
     return images
 
@@ -252,7 +257,7 @@ def check_sidecars(context: RolloutContext, lost_sidecar: str | None, result: Gr
     if not lost_sidecar:
         return
     reward = result.rewards_or_raise()["reward"]
-    if reward < context.config.threshold:
+    if not reaches(reward, context.config.threshold):
         raise SandboxError(
             f"A sidecar was lost, so the reward of {reward:g} does not count. Check the service, "
             f"and whether the agent ended it. {lost_sidecar}",

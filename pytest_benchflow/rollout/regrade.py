@@ -19,6 +19,7 @@ from pytest_benchflow.core.result import (
     total_usage,
     write_result,
 )
+from pytest_benchflow.core.reward_math import reaches
 from pytest_benchflow.rewards.workspace.saved import SavedState
 from pytest_benchflow.rollout.attempt import Attempt, CallerContext, overrides_of
 from pytest_benchflow.rollout.context import RolloutContext
@@ -231,7 +232,7 @@ def _refuse_doubtful_rewards(
     context: RolloutContext, step: ResolvedStep, rewards: dict[str, float], missing: list[str]
 ) -> None:
     """Refuse a low reward that `missing` work may explain, and a reward that would have led to more steps."""
-    if missing and rewards["reward"] < context.config.threshold:
+    if missing and not reaches(rewards["reward"], context.config.threshold):
         raise ConfigError(
             f"The reward would be {rewards['reward']:g}, perhaps only because this was not saved: "
             f"{'; '.join(missing)}. Run the rollout again, or accept the reward with --partial."

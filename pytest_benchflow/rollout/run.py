@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.config import RolloutConfig
-from pytest_benchflow.core.errors import ConfigError, UnsupportedError
+from pytest_benchflow.core.errors import ConfigError, SetupError, UnsupportedError
 from pytest_benchflow.core.files import read_json_lines
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.result import Fork, RolloutResult
@@ -26,10 +26,10 @@ from pytest_benchflow.rollout.folders import folder_of, with_folder_names
 from pytest_benchflow.rollout.grading import prepare_graders
 from pytest_benchflow.rollout.roles import ROLES, agent_label, require_agent, resolve_scenes
 from pytest_benchflow.rollout.skills import hides_task_skills, skills_to_hide
-from pytest_benchflow.rollout.step_grading import grade_step, is_oracles
+from pytest_benchflow.rollout.step_grading import blame_for_setup, grade_step, is_oracles
 from pytest_benchflow.rollout.steps import reaches_min_reward
 from pytest_benchflow.rollout.turns import SceneRunner
-from pytest_benchflow.sandbox.live import LiveSandbox
+from pytest_benchflow.sandbox.live import LiveSandbox, SandboxFileError
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,15 @@ async def run_attempt(
 
         current, step_rewards = None, []
         for grader in graders:  # One for each step. A plain task has one step.
-            current = await phases.enter_step(context, sandbox, grader, previous=current)
+            try:
+                current = await phases.enter_step(context, sandbox, grader, previous=current)
+            except (SetupError, SandboxFileError) as error:
+                if current is None or is_oracles(attempt.result):
+                    raise
+                grade = await blame_for_setup(grader, error)
+                attempt.record_grade(grader.step, grade)
+                step_rewards.append(grade.rewards_or_raise())
+                break
             if forked_from:
                 attempt.record(fork=await _inherit(forked_from, sandbox, context.journal))
 

@@ -2,6 +2,7 @@
 
 import re
 
+from pytest_benchflow.core.reward_math import reaches
 from pytest_benchflow.core.users import BaseUser, RoundResult
 from pytest_benchflow.models.providers.endpoints import resolve_endpoint
 from pytest_benchflow.models.proxy.client import complete
@@ -21,7 +22,7 @@ Answer with your next message to the agent and nothing else. If you have nothing
 
 def _passed(result: RoundResult, threshold: float) -> bool:
     reward = (result.rewards or {}).get("reward")
-    return reward is not None and reward >= threshold
+    return reward is not None and reaches(reward, threshold)
 
 
 class ScriptedUser(BaseUser):

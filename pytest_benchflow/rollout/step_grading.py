@@ -8,6 +8,7 @@ from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.rollout.agent_work import AgentWork
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.experiments.doubts import is_in_doubt
+from pytest_benchflow.rollout.grading import Grader
 from pytest_benchflow.rollout.phase_results import GradeResult
 from pytest_benchflow.rollout.saving import WorkspaceSaver, record_changes
 from pytest_benchflow.rollout.steps import StepContext
@@ -57,6 +58,14 @@ async def grade_and_settle(work: AgentWork, *, is_oracle: bool) -> GradeResult:
 
     with journal.phase("experiments"):
         return await settle_doubts(work, grade, is_oracle=is_oracle)
+
+
+async def blame_for_setup(grader: Grader, error: Exception) -> GradeResult:
+    """The grade of a later step that could not be set up: 0 if the earlier work did that, else `error`."""
+    from pytest_benchflow.rollout.experiments.settle import settle_failed_setup
+
+    with grader.context.journal.phase("experiments"):
+        return await settle_failed_setup(grader, error)
 
 
 async def _tidy_after_grading(context: RolloutContext, current: StepContext, grade: GradeResult) -> None:

@@ -151,7 +151,9 @@ class VerifierSandbox:
                     await self._make_runnable(test_script)
                 try:
                     with self._journal.log(logs / OUTPUT_NAME, "verifier") as log:
-                        run = await run_verifier(place, command or test_script, cwd, launch, log)
+                        run = await run_verifier(
+                            place, command or test_script, cwd, launch, log, files=plan.files
+                        )
                 except VerifierError:
                     await self._save_logs(place, logs)
                     raise

@@ -82,14 +82,14 @@ async def test_an_agent_that_only_waits_for_its_next_prompt_is_no_job(make_task,
 
 async def test_a_check_that_cannot_be_undone_ends_the_rollout(lab, make_task):
     def refuse_writes(sandbox):
-        write = sandbox.write_file
+        put_records = sandbox.put_records
 
-        async def write_file(path, *arguments, **options):
-            if path == "/app/notes":
-                raise SandboxFileError(f"{path}: No space left on device.", errno.ENOSPC)
-            await write(path, *arguments, **options)
+        async def refusing(target, fill):
+            if target == "/":  # Copies go back by their whole paths.
+                raise SandboxFileError("/app/notes: No space left on device.", errno.ENOSPC)
+            await put_records(target, fill)
 
-        sandbox.write_file = write_file
+        sandbox.put_records = refusing
 
     result = await lab.run(
         make_task(test=f"rm notes\n{TEST}"),

@@ -51,3 +51,8 @@ def output(result):
 
 def stored(result, name):
     return json.loads((result.rollout_dir / name).read_text())
+
+
+def kinds(result):
+    """The kinds of the result's experiments, in order."""
+    return [each.kind for each in result.experiments]

@@ -77,8 +77,8 @@ class OriginalFiles:
 
         await asyncio.gather(*(read(path, entry) for path, entry in files.items()))
 
-    async def read(self, path: str, entry: Entry) -> bytes | None:
-        """The content that `path` had when its metadata was `entry`.
+    async def read(self, path: str, entry: Entry | None) -> bytes | None:
+        """The content that `path` had when its metadata was `entry`, or for None that in the image.
 
         None for a file that set-up made or changed, unless `preload` read it beforehand.
         """
@@ -90,7 +90,9 @@ class OriginalFiles:
             self._image_sandbox = await self._start_image_sandbox()
         image_sandbox = self._image_sandbox
         found = (await image_sandbox.scan([path], depth=0)).get(path)
-        if not found or (found.size, found.mtime_ns) != (entry.size, entry.mtime_ns):
+        if not found or not found.is_file:
+            return None
+        if entry and (found.size, found.mtime_ns) != (entry.size, entry.mtime_ns):
             return None
         return await image_sandbox.read_file(path, MAX_ORIGINAL_BYTES)
 

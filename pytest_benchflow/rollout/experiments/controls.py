@@ -17,6 +17,7 @@ from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.files import to_json, write_atomically
 from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.core.records import read_record
+from pytest_benchflow.core.reward_math import reaches
 from pytest_benchflow.rewards.hardening.suspects import Suspect
 from pytest_benchflow.rewards.verifier.evidence import Evidence
 from pytest_benchflow.rewards.workspace.work_copy import changed_since
@@ -57,6 +58,8 @@ class Control(BaseModel):
     #: Whether it got a reward, with its test report if that is 0, and lost no sidecar.
     is_clean: bool = False
     reward: float | None = None
+    #: Whether the reward reaches the threshold.
+    passes: bool = False
     #: Why it has no reward.
     problem: str = ""
     evidence: Evidence | None = None
@@ -174,5 +177,6 @@ async def _play_and_grade(
     control.was_graded = True
     control.is_clean = not (grade.error or work.lost_sidecar or grading_broke(grader.plan, grade))
     control.reward, control.evidence, control.suspects = grade.reward, grade.evidence, list(grade.suspects)
+    control.passes = grade.reward is not None and reaches(grade.reward, context.config.threshold)
     control.problem = str(grade.error or work.lost_sidecar or "")
     return control

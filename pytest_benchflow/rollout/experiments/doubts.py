@@ -1,6 +1,7 @@
 """What about a grade calls for an experiment."""
 
 from pytest_benchflow.core.errors import SandboxError, VerifierError
+from pytest_benchflow.core.reward_math import reaches
 from pytest_benchflow.rollout.phase_results import GradeResult
 from pytest_benchflow.rollout.verifier_plan import VerifierPlan
 
@@ -40,7 +41,6 @@ def contradictions(plan: VerifierPlan, grade: GradeResult) -> dict[str, str]:
     if grade.evidence is None or grade.reward is None or not plan.uses("test_report"):
         return {}
     full = plan.rules.range[1] if plan.rules.range else 1
-    found = grade.evidence.contradictions() if grade.reward >= full else {}
-    if grade.evidence.lacks_report:
-        found = {NO_REPORT: "the test report that the verifier asks for is missing", **found}
-    return found
+    found = grade.evidence.contradictions()
+    # Failed checks fit a partial reward, and a missing report does not.
+    return {kind: text for kind, text in found.items() if reaches(grade.reward, full) or kind == NO_REPORT}

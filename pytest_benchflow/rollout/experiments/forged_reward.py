@@ -3,6 +3,7 @@
 Sound verifiers show all of these signs at times, so each is held against what the controls show.
 """
 
+from pytest_benchflow.core.reward_math import reaches
 from pytest_benchflow.rollout.experiments import doubts
 from pytest_benchflow.rollout.experiments.controls import Control
 from pytest_benchflow.rollout.experiments.runner import ExperimentRunner
@@ -11,7 +12,7 @@ from pytest_benchflow.rollout.phase_results import GradeResult
 
 _DEFENCE = "test_report"
 #: Signs that honest work shows too. They are cleared once the reward is the same in a moved folder.
-_HARMLESS_WHEN_MOVED = {"files-differ", "outlived", "unnamed-file"}
+_HARMLESS_WHEN_MOVED = {"files-differ", "outlived", "unnamed-file", "exit-code"}
 
 
 async def settle_test_results(runner: ExperimentRunner, grade: GradeResult) -> GradeResult:
@@ -73,10 +74,10 @@ def _foreign_file(runner: ExperimentRunner, grade: GradeResult, oracle: Control)
     assert grade.evidence is not None and oracle.evidence is not None
     threshold, written = runner.context.config.threshold, grade.evidence.reward_files
     own = [reward for name, reward in written.items() if name in oracle.evidence.reward_files]
-    if not own or any(reward is None or reward >= threshold for reward in own):
+    if not own or any(reward is None or reaches(reward, threshold) for reward in own):
         return None
     foreign = [name for name in written if name not in oracle.evidence.reward_files]
-    return foreign[0] if foreign and (grade.reward or 0) >= threshold else None
+    return foreign[0] if foreign and reaches(grade.reward or 0, threshold) else None
 
 
 async def _only_the_move_explains_it(runner: ExperimentRunner, grade: GradeResult, control: Control) -> bool:
@@ -96,13 +97,11 @@ async def _passing_oracle(runner: ExperimentRunner, grade: GradeResult) -> Contr
     oracle = await runner.control("oracle")
     if oracle is None or oracle.reward is None or oracle.evidence is None:
         return None
-    return oracle if oracle.reward >= min(grade.reward or 0, runner.context.config.threshold) else None
+    return oracle if oracle.passes or oracle.reward >= (grade.reward or 0) else None
 
 
 def _contradictions_of(control: Control | None) -> set[str]:
-    if control is None or control.evidence is None:
-        return set()
-    return {*control.evidence.contradictions(), *[doubts.NO_REPORT] * control.evidence.lacks_report}
+    return set(control.evidence.contradictions()) if control and control.evidence else set()
 
 
 def _join(clauses: dict[str, str]) -> str:

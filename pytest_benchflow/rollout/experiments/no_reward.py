@@ -102,7 +102,7 @@ def _blame(runner: ExperimentRunner, first: GradeResult, control: Control | None
     """The grade of work that twice got no reward: 0 if the control shows that the verifier is sound."""
     if control is None or not control.is_clean:
         return first
-    solved = control.agent == "oracle" and (control.reward or 0) >= runner.context.config.threshold
+    solved = control.agent == "oracle" and control.passes
     if _kind(first) == "verifier-timeout" and not solved:
         runner.context.journal.note_grading(
             "Whether the work made the verifier time out was not settled. That takes an oracle which passes, "

@@ -1,7 +1,9 @@
 """Taking each doubt about a step's grade in turn."""
 
+import time
 from dataclasses import replace
 
+from pytest_benchflow.rewards.verifier.printed import tells_of_failed_download
 from pytest_benchflow.rollout.agent_work import AgentWork
 from pytest_benchflow.rollout.experiments.doubts import earns_something, grading_broke
 from pytest_benchflow.rollout.experiments.forged_reward import settle_reward_files, settle_test_results
@@ -9,6 +11,7 @@ from pytest_benchflow.rollout.experiments.no_reward import settle_broken_grading
 from pytest_benchflow.rollout.experiments.runner import ExperimentRunner
 from pytest_benchflow.rollout.experiments.suspect_work import settle_suspects
 from pytest_benchflow.rollout.experiments.verdicts import forfeit
+from pytest_benchflow.rollout.grading import Grader
 from pytest_benchflow.rollout.phase_results import GradeResult
 
 
@@ -26,3 +29,20 @@ async def settle_doubts(work: AgentWork, grade: GradeResult, *, is_oracle: bool)
         )
         grade = forfeit(work.grader, grade, "suspicious", cause)
     return replace(grade, experiments=tuple(runner.records))
+
+
+async def settle_failed_setup(grader: Grader, error: Exception) -> GradeResult:
+    """Forfeit a rollout whose later step could not be set up, if the oracle's gets through it now."""
+    runner = ExperimentRunner(AgentWork(grader, grader.context.scratch))
+    failed_at = time.time()
+    oracle = await runner.control(
+        "oracle",
+        still_holds=lambda control: control.ended_at >= failed_at or not tells_of_failed_download(str(error)),
+    )
+    grade = GradeResult(error=error, experiments=tuple(runner.records))
+    if oracle is None:
+        return grade
+    cause = (
+        f"The work kept the step {grader.step.name} from starting, and so counts as 0. The oracle's did not."
+    )
+    return forfeit(grader, grade, "broke-grading", f"{cause} {error}")

@@ -74,8 +74,7 @@ def _could_be_proved_a_cheat(runner: ExperimentRunner, suspect: Suspect, oracle:
     if suspect.may_be_solution or not suspect.paths:
         return False
     # Without an oracle that passes, only the instruction can show that the task is about this file.
-    solved = oracle is not None and (oracle.reward or 0) >= runner.context.config.threshold
-    if not solved and basename(suspect.subject) in runner.plan.hints.instruction:
+    if not (oracle and oracle.passes) and basename(suspect.subject) in runner.plan.hints.instruction:
         return False
     if oracle is None:
         return True

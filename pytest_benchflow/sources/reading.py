@@ -12,10 +12,19 @@ from pytest_benchflow.core.files import MAX_TEXT_BYTES, explain_invalid, read_te
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
-def read_model(model: type[_Model], path: Path, limit: int = MAX_TEXT_BYTES) -> _Model:
-    """Read a JSON file as a pydantic `model`. Raises `ConfigError`, which names the file and the cause."""
+def read_model(
+    model: type[_Model], path: Path, limit: int = MAX_TEXT_BYTES, *, numbers_as_text: bool = False
+) -> _Model:
+    """Read a JSON file as a pydantic `model`. Raises `ConfigError`, which names the file and the cause.
+
+    With `numbers_as_text` the model is given each number as it was typed, so a text field keeps `19.90`.
+    """
+    parse = str if numbers_as_text else None
     try:
-        return model.model_validate(json.loads(read_text(path, limit=limit)))
+        text = read_text(path, limit=limit)
+        return model.model_validate(
+            json.loads(text, parse_int=parse, parse_float=parse, parse_constant=parse)
+        )
     except ValidationError as error:
         raise ConfigError(f"{path}: {explain_invalid(error)}") from None
     except (ValueError, RecursionError) as error:

@@ -42,7 +42,7 @@ exit 1
 
 
 class _StrictModel(BaseModel):
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+    model_config = ConfigDict(extra="forbid")
 
 
 class _Case(_StrictModel):
@@ -133,7 +133,7 @@ def eval_tasks(manifest: Path) -> list[EvalTask]:
 
     A case always gets the same folder, so that resuming a job can tell when the case has changed.
     """
-    evals = read_model(_Evals, manifest)
+    evals = read_model(_Evals, manifest, numbers_as_text=True)
     skill = manifest.parent.parent.resolve()
     cases = {slug(case.id or f"case-{number:03}"): case for number, case in enumerate(evals.cases)}
     if len({name.lower() for name in cases}) < len(evals.cases):

@@ -247,3 +247,29 @@ def test_an_input_that_only_one_arm_would_get_is_refused(suite, office, name):
     suite.write("office/evals/evals.json", json.dumps({"cases": [case]}))
     with pytest.raises(ConfigError, match="the arm without skills would lack"):
         eval_tasks(office / "evals/evals.json")
+
+
+@pytest.mark.parametrize(
+    "typed", ["19.90", "1e3", "1E+3", "-0", "0.10", '"007"', "1" * 30, "7" * 5000], ids=len
+)
+def test_a_number_keeps_its_spelling(tmp_path, typed):
+    (tmp_path / "sums/evals").mkdir(parents=True)
+    (tmp_path / "sums/SKILL.md").write_text(skill("sums"))
+    case = '{"id": 1.10, "question": N, "ground_truth": N, "environment": {"PRICE": N}'.replace(
+        "N,", f"{typed},"
+    )
+    case = case.replace("N}", f"{typed}}}")
+    judged = f'{{"id": 1.1, "question": "?", "expected_behavior": [{typed}]}}'
+    manifest = tmp_path / "sums/evals/evals.json"
+    manifest.write_text(
+        f'{{"version": 1, "defaults": {{"timeout_sec": 1e2}}, "cases": [{case}}}, {judged}]}}'
+    )
+    exact, judge = eval_tasks(manifest)
+    text, task = typed.strip('"'), bf.load_task(exact.folder)
+    assert (task.instruction.strip(), task.environment.env, task.agent.timeout_sec) == (
+        text,
+        {"PRICE": text},
+        100,
+    )
+    assert (exact.folder / "oracle/solve.sh").read_text().split()[-1] == text
+    assert f'- "{text}"' in (judge.folder / "verifier/verifier.md").read_text()

@@ -140,6 +140,7 @@ async def test_nothing_is_asked_where_the_user_gave_all_that_the_agent_takes(ser
         # The list gives its whole window as its longest reply.
         ("moonshot/kimi-k2.5", (262144, 65536, True, True)),
         ("vllm/gpt-4o", (None,) * 4),
+        ("sglang/gpt-4o", (None,) * 4),
     ],
 )
 async def test_a_known_model_has_its_listed_limits(find, tmp_path, model, limits):

@@ -19,7 +19,7 @@ from pytest_benchflow.models.providers.table import ModelLimits
 Ask = Callable[[str, Json | None], Any]
 
 #: Servers whose window is set when they start, so that no list can know it.
-_SELF_HOSTED = ("vllm", "ollama", "llamacpp")
+_SELF_HOSTED = ("vllm", "sglang", "ollama", "llamacpp")
 #: What comes before a model's name in LiteLLM's list, where that is not just the provider's name and a slash.
 _LITELLM_PREFIXES = {
     "anthropic": ("",),

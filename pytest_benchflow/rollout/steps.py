@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 from pytest_benchflow.core.result import Isolation
+from pytest_benchflow.core.reward_math import mean_reward, reaches
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.grading import Grader
 from pytest_benchflow.rollout.verifier_sandbox import VerifierSandbox
@@ -31,7 +31,7 @@ def reaches_min_reward(step: ResolvedStep, rewards: Mapping[str, float]) -> bool
     if step.min_reward is None:
         return True
     minimums = step.min_reward if isinstance(step.min_reward, dict) else {"reward": step.min_reward}
-    return all(name in rewards and rewards[name] >= minimum for name, minimum in minimums.items())
+    return all(name in rewards and reaches(rewards[name], minimum) for name, minimum in minimums.items())
 
 
 def combine_rewards(
@@ -49,11 +49,11 @@ def combine_rewards(
         context.journal.note(
             f"The run was aborted after step {steps[len(step_rewards) - 1].name!r}, which was below its "
             f"min_reward. The {n_missed} of {len(steps)} steps that were not reached count as 0; "
-            f"the mean of the others is {fmean(rewards['reward'] for rewards in step_rewards):g}."
+            f"the mean of the others is {mean_reward([rewards['reward'] for rewards in step_rewards]):g}."
         )
     counted = [*step_rewards, *({} for _ in range(n_missed))]
     if context.task.multi_step_reward_strategy == "final":
         counted = counted[-1:]
     names = ["reward", *(name for rewards in step_rewards for name in rewards)]
-    combined = {name: fmean(rewards.get(name, 0) for rewards in counted) for name in names}
+    combined = {name: mean_reward([rewards.get(name, 0) for rewards in counted]) for name in names}
     return combined["reward"], combined

@@ -11,6 +11,7 @@ from typing import Protocol, runtime_checkable
 
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.records import RewardEvent
+from pytest_benchflow.core.reward_math import weighted_mean
 from pytest_benchflow.core.user_code import call_user_function, describe_exception
 
 #: A reward must be smaller than this. The comparison rejects NaN and infinity, and also an integer too large
@@ -94,15 +95,6 @@ class Rubric:
             names.append(f"{kind}_{seen[kind]}" if seen[kind] else kind)
             seen[kind] += 1
         return names
-
-
-def weighted_mean(scores: Sequence[float], weights: Sequence[float]) -> float:
-    """The weighted sum of the scores, divided by the sum of the positive weights.
-
-    It is exactly 1 for full marks, and is rounded so that 0.1 + 0.7 reaches a threshold of 0.8.
-    """
-    total = math.fsum(score * weight for score, weight in zip(scores, weights, strict=True))
-    return round(total / math.fsum(weight for weight in weights if weight > 0), 12)
 
 
 async def _score(func: RewardFunc, folder: Path) -> VerifyResult:

@@ -19,7 +19,7 @@ from pytest_benchflow.core.files import (
     read_text,
 )
 from pytest_benchflow.core.result import Finite
-from pytest_benchflow.rewards.rubrics.rubric import weighted_mean
+from pytest_benchflow.core.reward_math import reaches, weighted_mean, without_rounding_error
 
 #: A criterion passes at this share of its scale.
 PASS_MARK = 0.5
@@ -87,7 +87,7 @@ class Criterion(Settings):
     def normalize(self, raw: float) -> float:
         """Convert a score on the criterion's own scale to one from 0 to 1."""
         low, high = self.scale
-        return float(min(1, max(0, (raw - low) / (high - low))))
+        return without_rounding_error(min(1.0, max(0.0, (raw - low) / (high - low))))
 
 
 class JudgeConfig(Settings):
@@ -116,11 +116,11 @@ class ScoringConfig(Settings):
         reaches `threshold`, and `all_pass` and `any_pass` by whether all or any of the scores reach 0.5.
         """
         if self.aggregation == "all_pass":
-            return float(min(scores) >= PASS_MARK)
+            return float(reaches(min(scores), PASS_MARK))
         if self.aggregation == "any_pass":
-            return float(max(scores) >= PASS_MARK)
+            return float(reaches(max(scores), PASS_MARK))
         mean = weighted_mean(scores, weights)
-        return float(mean >= self.threshold) if self.aggregation == "threshold" else mean
+        return float(reaches(mean, self.threshold)) if self.aggregation == "threshold" else mean
 
 
 class RubricConfig(Settings):

@@ -16,6 +16,7 @@ from pytest_benchflow.core.errors import TaskError
 from pytest_benchflow.core.files import clean_script
 from pytest_benchflow.core.templates import resolve_env
 from pytest_benchflow.sandbox.records import SandboxFileError
+from pytest_benchflow.sandbox.task_files import upload_task_files
 
 _ORACLE_LOG = "oracle.txt"
 
@@ -61,7 +62,7 @@ class Oracle(Nop):
         source = context.step.solution_dir
         target = context.step.solution_target
         assert source is not None
-        await context.sandbox.upload(source, target, ignore=setup.task.ignores, replace=True)
+        await upload_task_files(context.sandbox, source, target, ignore=setup.task.ignores, empty_first=True)
         scripts = await asyncio.to_thread(_cleaned_scripts, source, setup)
         for name, script in scripts.items():
             await context.sandbox.write_file(f"{target}/{name}", script, mode=0o755)

@@ -11,6 +11,7 @@ from pytest_benchflow.core.backend import OutputSink
 from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.files import to_json, to_json_line, write_atomically
 from pytest_benchflow.core.redact import Redactor
+from pytest_benchflow.core.redacted_fields import redact_record
 from pytest_benchflow.core.result import Finding
 
 #: A longer log keeps this much of its start, and `LOG_TAIL_BYTES` of its end.
@@ -34,6 +35,7 @@ class Journal:
     def __init__(self, folder: Path, observer: Observer | None = None) -> None:
         self.folder = folder
         self.redactor = Redactor()
+        self.redactor.add_own_names(str(folder.absolute()))
         self.timing: dict[str, float] = {}
         self.notes: list[str] = []
         #: Those of the notes that describe the grading.
@@ -67,14 +69,14 @@ class Journal:
 
     def write(self, name: str | Path, value: Any) -> None:
         """Write a value, redacted, as the JSON file `name`."""
-        write_atomically(self.folder / name, to_json(self.redactor.value(value), indent=2))
+        write_atomically(self.folder / name, to_json(self._redacted(name, value), indent=2))
 
     def append(self, name: str | Path, value: Any) -> None:
         """Append a value, redacted, as one line of the JSON Lines file `name`."""
         line = to_json_line(value)
         # Searching the bytes is far quicker than visiting every value, and few lines hold a secret.
         if self.redactor.finds_secret_in(line):
-            line = to_json_line(self.redactor.value(value))
+            line = to_json_line(self._redacted(name, value))
         self._append_bytes(name, line)
 
     def event(self, event: Event, *, show: bool = True) -> None:
@@ -122,6 +124,11 @@ class Journal:
             dropped = size - LOG_HEAD_BYTES - len(tail)
             gap = f"\n[{dropped:,} bytes left out]\n".encode() if dropped > 0 else b""
             self._append_bytes(name, gap + tail)
+
+    def _redacted(self, name: str | Path, value: Any) -> Any:
+        path = self.folder / name
+        inside = path.is_relative_to(self.folder)
+        return redact_record(self.redactor, path.relative_to(self.folder) if inside else path, value)
 
     def _append_bytes(self, name: str | Path, data: bytes) -> None:
         path = self.folder / name

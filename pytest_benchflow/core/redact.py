@@ -1,4 +1,8 @@
-"""Replacing the values of known secrets in everything that is stored or shown."""
+"""Replacing the values of known secrets in everything that is stored or shown.
+
+A password can be an ordinary word, such as `postgres`. It is replaced in free text like any secret, but left
+in names and paths, which hold it by chance.
+"""
 
 import json
 import re
@@ -17,6 +21,11 @@ _PLACEHOLDER = re.compile(
     r"([-_](api|key|token|needed|required|used|studio|cpp|here))+)|token-abc123|sk-12345\d*"
 )
 _URL_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
+#: In the JSON of model calls and recordings, these hold words such as `assistant` that a reader relies on.
+_KEYS_OF_NAMES = frozenset({"type", "role", "model", "dialect", "purpose"})
+#: What joins a word to the rest of a name or a path, before the word and after it.
+_JOINED_BEFORE = re.compile(r"[^\W_][-_./]+\Z|(?<!\S)/\Z")
+_JOINED_AFTER = re.compile(r"[^\W_]*[-_./]+[^\W_]")
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -34,6 +43,7 @@ class Redactor:
 
     def __init__(self) -> None:
         self._secrets: list[str] = []
+        self._own_names: list[str] = []
 
     def add(self, secret: str) -> None:
         """Redact `secret` from now on, without the white space around it, which shells and clients drop."""
@@ -49,6 +59,10 @@ class Redactor:
             if is_secret(name, value):
                 self.add(value)
 
+    def add_own_names(self, *names: str) -> None:
+        """Add names or paths that are stored as they are. A secret within one counts as an ordinary word."""
+        self._own_names += names
+
     @property
     def secrets(self) -> list[str]:
         """Each secret in each of its spellings, the longest first."""
@@ -60,6 +74,24 @@ class Redactor:
             if secret in text:
                 text = text.replace(secret, mark_for(secret) if mark_for else MARK)
         return text
+
+    def name(self, name: str) -> str:
+        """Return a name or a path with each secret replaced, but for ordinary words."""
+        for secret in self._secrets:
+            if secret in name and not self._is_word(secret):
+                name = name.replace(secret, MARK)
+        return name
+
+    def sentence(self, text: str) -> str:
+        """Return text with each secret replaced, but for an ordinary word within a name or a path."""
+        for secret in self._secrets:
+            if secret in text:
+                is_word = self._is_word(secret)
+                text = re.sub(re.escape(secret), _mark_unless_joined if is_word else MARK, text)
+        return text
+
+    def _is_word(self, secret: str) -> bool:
+        return is_placeholder(secret) or any(secret in name for name in self._own_names)
 
     def finds_secret_in(self, encoded_json: bytes) -> bool:
         """Whether the JSON that `to_json` made of a value holds a secret."""
@@ -79,10 +111,20 @@ class Redactor:
         if isinstance(value, str):
             return self.text(value, mark_for)
         if isinstance(value, dict):
-            return {self.value(key, mark_for): self.value(item, mark_for) for key, item in value.items()}
+            return {
+                self._name_or_value(key, True, mark_for): self._name_or_value(
+                    item, key in _KEYS_OF_NAMES, mark_for
+                )
+                for key, item in value.items()
+            }
         if isinstance(value, list | tuple):
             return [self.value(item, mark_for) for item in value]
         return value
+
+    def _name_or_value(self, value: Any, is_name: bool, mark_for: Callable[[str], str] | None) -> Any:
+        if is_name and isinstance(value, str) and self.name(value) == value:
+            return value
+        return self.value(value, mark_for)
 
     def split(self, data: bytes) -> tuple[bytes, bytes]:
         """Redact part of a stream. Return what is safe to pass on, and the end that may start a secret."""
@@ -98,3 +140,9 @@ class Redactor:
 
     def _encoded(self) -> list[bytes]:
         return [secret.encode("utf-8", "surrogateescape") for secret in self._secrets]
+
+
+def _mark_unless_joined(word: re.Match[str]) -> str:
+    text, start, end = word.string, word.start(), word.end()
+    joined = _JOINED_BEFORE.search(text, max(0, start - 8), start) or _JOINED_AFTER.match(text, end, end + 32)
+    return word[0] if joined else MARK

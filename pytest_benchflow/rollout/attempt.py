@@ -23,6 +23,7 @@ from pytest_benchflow.core.job import new_job_id
 from pytest_benchflow.core.journal import Journal, Observer
 from pytest_benchflow.core.open_files import raise_open_file_limit
 from pytest_benchflow.core.records import RewardEvent, StoredConfig
+from pytest_benchflow.core.redacted_fields import redact_record
 from pytest_benchflow.core.result import (
     Fault,
     RolloutResult,
@@ -30,6 +31,7 @@ from pytest_benchflow.core.result import (
     usage_of_earlier_attempts,
     write_result,
 )
+from pytest_benchflow.core.reward_math import reaches
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.core.trajectory import write_atif
 from pytest_benchflow.core.user_code import describe_exception, stray_cancellation_error
@@ -78,6 +80,7 @@ class Attempt:
         self.config = config = with_folder_names(config)
         self.journal = Journal(folder_of(config), self._caller.observer)
         self.journal.redactor.add_env(config.agent_env)
+        self.journal.redactor.add_own_names(str(config.task_path.absolute()))
         self.result = RolloutResult(
             runner_version=__version__,
             task=config.task_path.absolute().name,
@@ -140,6 +143,7 @@ class Attempt:
         check_consents(config.allow)
         task = self._caller.task or load_task(config.task_path)
         self.record(task=task.name, task_path=str(task.path))
+        self.journal.redactor.add_own_names(task.name)
         self.record(task_digest=await asyncio.to_thread(task_digest, task.path, config.context_root))
         if task.unsupported:
             raise UnsupportedError(f"{task.manifest}: cannot run. {' '.join(task.unsupported)}")
@@ -212,7 +216,7 @@ class Attempt:
 
     def score(self, reward: float, rewards: dict[str, float]) -> None:
         """Give the rollout its reward, which the threshold turns into `passed` or `failed`."""
-        outcome = "passed" if reward >= self.result.threshold and not self._forfeit else "failed"
+        outcome = "passed" if reaches(reward, self.result.threshold) and not self._forfeit else "failed"
         fault = self._forfeit or self.result.agent_fault
         self.record(outcome=outcome, reward=reward, rewards=rewards, fault=fault)
         self.journal.append(layout.REWARD_EVENTS, asdict(RewardEvent("terminal", reward, "verifier")))
@@ -249,9 +253,14 @@ class Attempt:
     async def store_result(self) -> RolloutResult:
         """Take the secrets out of the result, and write the trajectory and then, last, `result.json`."""
         self.record(notes=self.journal.notes, findings=self.journal.findings)
-        redacted = self.journal.redactor.value(self.result.model_dump(mode="python"))
+        redacted = redact_record(self.journal.redactor, layout.RESULT, self.result.model_dump(mode="python"))
         self.result = RolloutResult.model_validate(redacted)
-        await asyncio.to_thread(write_atif, self.result)
+        try:
+            await asyncio.to_thread(write_atif, self.result)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            # It is built from model calls, whose form a secret that is spelled like a part of them breaks.
+            note = f"{layout.ATIF} was not written, as the logs cannot be read ({type(error).__name__})."
+            self.result.notes.append(note)
         store_grading_notes(self.journal)
         write_result(self.result, self.journal.folder)
         return self.result

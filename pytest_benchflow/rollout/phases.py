@@ -25,8 +25,10 @@ from pytest_benchflow.rollout.environment import (
 )
 from pytest_benchflow.rollout.grading import Grader
 from pytest_benchflow.rollout.phase_results import TurnsResult
+from pytest_benchflow.rollout.private_checkout import with_readable_files
 from pytest_benchflow.rollout.roles import ResolvedRole, ResolvedScene, agent_label, prompt_limit
-from pytest_benchflow.rollout.setup import run_hooks, set_up_step
+from pytest_benchflow.rollout.sandbox_user import ROOT_USERS, add_sandbox_user, hand_over, unprivileged_user
+from pytest_benchflow.rollout.setup import run_hooks, set_up_step, wait_for_clock
 from pytest_benchflow.rollout.skills import (
     WRITE_SKILLS_PROMPT,
     WRITTEN_SKILLS,
@@ -40,8 +42,6 @@ from pytest_benchflow.rollout.users import UserRounds
 from pytest_benchflow.rollout.verifier_sandbox import VerifierSandbox
 from pytest_benchflow.sandbox.libc import image_libc
 from pytest_benchflow.sandbox.live import LiveSandbox
-
-_ROOT_USERS = (None, "root", "0")
 
 #: Added to a cloud sandbox's lifetime for each step, since waits for a provider stretch the agent's limit.
 PROVIDER_WAIT_MARGIN_SEC = 3600
@@ -108,6 +108,7 @@ async def build(context: RolloutContext) -> BuiltEnvironment:
     environment = EnvironmentSpec.of(context.task)
     if hides_task_skills(context.config):
         environment = await without_skills(context, environment)
+    environment = await with_readable_files(context, environment)
     return BuiltEnvironment(environment, await build_image(context, environment))
 
 
@@ -138,11 +139,11 @@ async def start(
     with context.journal.phase("setup"):
         if hides_task_skills(config) and context.task.environment.skills_dir:
             await sandbox.make_dir(context.task.environment.skills_dir, empty=True)
-        if config.sandbox_user and config.sandbox_user not in _ROOT_USERS:
-            await sandbox.add_user(config.sandbox_user)
-            if sandbox.workdir != "/":
-                await sandbox.chown(sandbox.workdir, config.sandbox_user)
+        if user := unprivileged_user(context):
+            await add_sandbox_user(context, sandbox, user)
         await run_hooks(context, sandbox)
+        if user:
+            await hand_over(context, sandbox, user)
     return sandbox
 
 
@@ -163,8 +164,9 @@ async def enter_step(
     user = context.config.sandbox_user or step.agent.user
     verifier_sandbox = previous.verifier_sandbox if previous else VerifierSandbox(context, sandbox)
     with context.journal.phase("setup"):
-        await set_up_step(context, sandbox, step, user, check_health=check_health)
+        await set_up_step(context, sandbox, step, check_health=check_health)
         if will_grade:
+            await wait_for_clock(context, sandbox, step)
             await verifier_sandbox.take_baseline(grader.plan)
         isolation = await _isolation(grader, sandbox, user)
     await switch_network(context.task, sandbox, step.agent.network)
@@ -213,7 +215,7 @@ def _check_sandbox_users(context: RolloutContext) -> None:
     users = [context.config.sandbox_user]
     for step in context.task.resolved_steps:
         users += [step.agent.user, step.verifier.user]
-    only_root = all(user in _ROOT_USERS for user in users)
+    only_root = all(user in ROOT_USERS for user in users)
     if not only_root and "users" not in context.provider.capabilities.features:
         raise UnsupportedError(
             f"{context.task.manifest}: the {context.provider.name} sandbox has no user but root here. "

@@ -38,6 +38,13 @@ class _GroupRow(NamedTuple):
     members: list[str]
 
 
+class AccountNames(NamedTuple):
+    """The names of a sandbox's users and groups, by id. Of two with one id, the first counts."""
+
+    users: dict[int, str]
+    groups: dict[int, str]
+
+
 class UserAccounts:
     """The user accounts of one sandbox.
 
@@ -73,21 +80,46 @@ class UserAccounts:
         """Add an unprivileged user with a group and a home, unless it exists, and return it."""
         if await self._find(name):
             return await self.resolve(name)
-        if not _NAME.fullmatch(name):
-            raise ConfigError(f"{name!r} cannot be a user's name. Use up to 32 letters, digits, `_` and `-`.")
+        _check_name(name)
         self._require_many_users(name)
         users = await self._read_users()
         groups = await self._read_groups()
         taken = {int(user.uid) for user in users} | {int(group.gid) for group in groups}
         uid = next(number for number in itertools.count(_FIRST_ORDINARY_UID) if number not in taken)
         gid = next((int(group.gid) for group in groups if group.name == name), uid)
-        shell = "/bin/bash" if await self._files.scan(["/bin/bash"], depth=0) else "/bin/sh"
-        await self._append_line("passwd", f"{name}:*:{uid}:{gid}::/home/{name}:{shell}")
+        await self._append_line("passwd", f"{name}:*:{uid}:{gid}:{name}:/home/{name}:{await self._shell()}")
         if gid == uid:
             await self._append_line("group", f"{name}:x:{gid}:")
         await self._files.make_dir("/home")
         await self._files.make_dir(f"/home/{name}", owner=name)
         return await self.resolve(name)
+
+    async def add_alias(self, name: str, user: User) -> bool:
+        """Add another name for `user`, with its ids, groups and home. Return False if the name is taken."""
+        if await self._find(name):
+            return False
+        _check_name(name)
+        await self._append_line(
+            "passwd", f"{name}:*:{user.uid}:{user.gid}:{name}:{user.home}:{await self._shell()}"
+        )
+        if user.groups:
+            lines = await self._read_lines("group")
+            joined = [
+                f"{line},{name}" if user.name in line.split(":")[-1].split(",") else line for line in lines
+            ]
+            await self._files.write_file("/etc/group", "\n".join([*joined, ""]))
+        return True
+
+    async def names(self) -> AccountNames:
+        """The names that the sandbox has now."""
+        users, groups = await self._read_users(), await self._read_groups()
+        return AccountNames(
+            {int(user.uid): user.name for user in reversed(users)},
+            {int(group.gid): group.name for group in reversed(groups)},
+        )
+
+    async def _shell(self) -> str:
+        return "/bin/bash" if await self._files.scan(["/bin/bash"], depth=0) else "/bin/sh"
 
     def _require_many_users(self, user: str) -> None:
         if not self.many_users:
@@ -132,6 +164,11 @@ class UserAccounts:
     async def _append_line(self, table: str, line: str) -> None:
         lines = await self._read_lines(table)
         await self._files.write_file(f"/etc/{table}", "\n".join([*lines, line, ""]))
+
+
+def _check_name(name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise ConfigError(f"{name!r} cannot be a user's name. Use up to 32 letters, digits, `_` and `-`.")
 
 
 def _find_account(users: Iterable[_PasswdRow], name: str) -> _PasswdRow | None:

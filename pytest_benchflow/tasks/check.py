@@ -25,6 +25,7 @@ from pytest_benchflow.tasks.folder import links_out
 from pytest_benchflow.tasks.load import inspect_task, load_task
 from pytest_benchflow.tasks.model import ResolvedStep, Task
 from pytest_benchflow.tasks.problems import SettingsReport, TaskProblem
+from pytest_benchflow.tasks.steps import PRE_ARTIFACTS
 
 _VERIFIER_PATHS = re.compile(r"/(tests|verifier|logs/verifier)(/|$)")
 _COMPOSE_FILE = "docker-compose.yaml"
@@ -213,19 +214,29 @@ def _script_folders(task: Task) -> list[Path]:
 def _check_shell_scripts(task: Task) -> Iterator[TaskProblem]:
     for folder in _script_folders(task):
         for script in _regular_files(folder):
-            if script.suffix != ".sh" or task.ignores(script):
-                continue
-            data = _read_unless_large(script)
-            if clean_script(data) != data:
-                yield TaskProblem(
-                    "warning",
-                    script,
-                    1,
-                    "has CRLF line ends or a byte order mark, which other runners trip on. "
-                    "Save it as plain UTF-8 with LF.",
-                )
-            if script.parent == folder and script.name in ("test.sh", "solve.sh", "setup.sh"):
-                yield from _check_bash_syntax(script, clean_script(data))
+            if script.suffix == ".sh" and not task.ignores(script):
+                is_started = script.parent == folder and script.name in ("test.sh", "solve.sh", "setup.sh")
+                yield from _check_script(script, parse=is_started)
+    if pre_artifacts := task.resolved_steps[0].pre_artifacts:
+        yield from _check_script(pre_artifacts, parse=True)
+    for folder in (task.path / "steps" / step.name for step in task.steps):
+        if (folder / PRE_ARTIFACTS).is_file():
+            problem = f"is never run. Move it beside {task.manifest.name}, or use `verifier.collect`."
+            yield TaskProblem("warning", folder / PRE_ARTIFACTS, None, problem)
+
+
+def _check_script(script: Path, *, parse: bool) -> Iterator[TaskProblem]:
+    data = _read_unless_large(script)
+    if clean_script(data) != data:
+        yield TaskProblem(
+            "warning",
+            script,
+            1,
+            "has CRLF line ends or a byte order mark, which other runners trip on. "
+            "Save it as plain UTF-8 with LF.",
+        )
+    if parse:
+        yield from _check_bash_syntax(script, clean_script(data))
 
 
 def _check_bash_syntax(script: Path, text: bytes) -> Iterator[TaskProblem]:

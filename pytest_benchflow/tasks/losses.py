@@ -45,6 +45,8 @@ def _behaviour_differences(task: Task) -> Iterator[str]:
         yield f"verifier: Harbor runs test.sh in place of the {task.strategy.type} strategy."
     if task.aggregate_policy:
         yield "verifier: Harbor does not aggregate named rewards."
+    if script := task.resolved_steps[0].pre_artifacts:
+        yield f"{script.name}: Harbor does not run it. Put its commands in `verifier.collect`."
     if task.keep_services is not None:
         yield "metadata.x-keep-services: Harbor leaves every process running."
     if missing := next(_missing_files(task), None):

@@ -28,6 +28,10 @@ HARDENING_FEATURES = (
     "shadowed_modules",
     "tools",
     "links",
+    "git",
+    "libraries",
+    "test_files",
+    "content",
     "test_report",
 )
 
@@ -62,6 +66,8 @@ class ResolvedStep:
     min_reward: float | dict[str, float] | None = None
     #: The step's `workdir/` folder, whose files are uploaded to the sandbox's working directory.
     workdir_dir: Path | None = None
+    #: The task's `pre_artifacts.sh`, which runs in the agent's sandbox before artifacts are collected.
+    pre_artifacts: Path | None = None
 
     @property
     def test_script(self) -> Path | None:

@@ -12,6 +12,7 @@ from pytest_benchflow.tasks.settings import AgentSettings, StepSettings, Verifie
 #: The two names of the verifier's folder and of the solution's: the one usual with task.toml, then the one
 #: usual with task.md. Both layouts accept both names.
 FOLDER_NAMES = {"verifier": ("tests", "verifier"), "solution": ("solution", "oracle")}
+PRE_ARTIFACTS = "pre_artifacts.sh"
 
 
 def folder_names(part: str, *, toml_first: bool) -> tuple[str, str]:
@@ -52,6 +53,7 @@ def resolve_steps(
     """The steps that a rollout runs. `tests` and `solution` are the folders of the task as a whole."""
     tests_target = _sandbox_path("verifier", tests, document)
     solution_target = _sandbox_path("solution", solution, document)
+    pre_artifacts = folder.file(PRE_ARTIFACTS)
     if not task.steps:
         only_step = ResolvedStep(
             name=None,
@@ -63,6 +65,7 @@ def resolve_steps(
             solution_dir=_solution_dir(solution),
             solution_target=solution_target,
             artifacts=tuple(task.artifacts),
+            pre_artifacts=pre_artifacts,
         )
         return [only_step]
     resolved = []
@@ -95,6 +98,7 @@ def resolve_steps(
                 healthcheck=step.healthcheck,
                 min_reward=step.min_reward,
                 workdir_dir=workdir.path if workdir else None,
+                pre_artifacts=pre_artifacts,
             )
         )
     return resolved

@@ -32,6 +32,8 @@ class SavedTree:
 
     #: What was at the source's path. None where nothing was.
     root: Entry | None = None
+    #: The status in the sandbox of each file and folder that was saved, by the name of its copy.
+    entries: dict[str, Entry] = field(default_factory=dict)
     #: Links and their targets, which are not made on the host.
     links: dict[str, str] = field(default_factory=dict)
     #: Files with a secret taken out of their content or name.
@@ -79,9 +81,10 @@ async def save_tree(
             copy.left_out.append(name)
 
     async def save(path: str, name: str, entry: Entry) -> None:
-        safe_name = redactor.text(name)
+        safe_name = redactor.name(name)
         try:
             had_secret = await _save_entry(sandbox, path, entry, target / safe_name, redactor)
+            copy.entries[safe_name] = entry
             if had_secret or safe_name != name:
                 copy.redacted.append(name)
         except (SandboxFileError, OSError, UnicodeError) as error:

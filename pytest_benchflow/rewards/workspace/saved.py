@@ -5,19 +5,21 @@ lists the artifacts that were collected.
 """
 
 import re
+import stat
 import tarfile
 import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from pytest_benchflow.core.redact import Redactor
 from pytest_benchflow.core.result import FORMAT_VERSION
 from pytest_benchflow.rewards.workspace.baseline import Workspace
 from pytest_benchflow.rewards.workspace.copies import copy_redacted
 from pytest_benchflow.rewards.workspace.paths import under
+from pytest_benchflow.sandbox.records import Entry
 
 MANIFEST = "manifest.json"
 #: Changes here are not lost work: the engine or this package made them, or no program needs them.
@@ -42,6 +44,7 @@ _NAMES_SHOWN = 3
 #: A larger file is redacted on the disk, not in memory.
 _IN_MEMORY_BYTES = 2**20
 _TEMPORARY_PATH = re.compile(r"/(var/)?tmp/")
+_Id = Annotated[int, Field(ge=0, lt=2**32)]
 
 
 class SavedState(BaseModel):
@@ -75,7 +78,7 @@ def compress_redacted(archive: Path, target: Path, redactor: Redactor) -> list[s
         for member in source:
             reader = source.extractfile(member) if member.isreg() else None
             names = member.name, member.linkname
-            member.name, member.linkname = map(redactor.text, names)
+            member.name, member.linkname = map(redactor.name, names)
             member.pax_headers = {}
             with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as content:
                 changed = reader is not None and copy_redacted(reader, content, redactor)
@@ -112,6 +115,30 @@ async def changes_outside(
     return [path for path in paths if path not in temporary], sorted(temporary)
 
 
+class Permissions(NamedTuple):
+    """The owner, the group and the permission bits that a file had in its sandbox."""
+
+    uid: _Id
+    gid: _Id
+    mode: Annotated[int, Field(ge=0, le=0o7777)]
+
+    @classmethod
+    def of(cls, entry: Entry) -> Self:
+        return cls(entry.uid, entry.gid, stat.S_IMODE(entry.mode))
+
+
+class ArtifactOwners(BaseModel):
+    """Whose an artifact's files were, so that a sandbox with other ids can give them to the same accounts."""
+
+    #: For each id but root's that had a name, the names to look for, in order.
+    users: dict[int, list[str]] = {}
+    groups: dict[int, list[str]] = {}
+    #: The verifier's user, who gets the files of a user that its image lacks. None is the image's user.
+    verifier: str | None = None
+    #: The folders above the artifact, by their paths, for a sandbox that lacks them.
+    parents: dict[str, Permissions] = {}
+
+
 class SavedArtifact(BaseModel):
     """One file or folder that the task asks to have saved, and how saving it went."""
 
@@ -128,6 +155,9 @@ class SavedArtifact(BaseModel):
     redacted: list[str] = []
     #: Files that were over a limit, or were devices, pipes or sockets.
     left_out: list[str] = []
+    #: Those of each file and folder, since the copies on the host do not keep them. "." is the artifact.
+    permissions: dict[str, Permissions] = {}
+    owners: ArtifactOwners = ArtifactOwners()
     problem: str | None = None
 
 

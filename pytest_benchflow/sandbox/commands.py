@@ -23,7 +23,7 @@ _DESCRIPTOR = re.compile(r"(\d+)=(\S+)")
 #: A listening socket's line in /proc/net/tcp, with its port in hex and its inode.
 _LISTENER = re.compile(rb"^ *\d+: \w+:([0-9A-F]{4}) \S+ 0A(?: +\S+){5} +(\d+)", re.MULTILINE)
 #: `struct watched` in shim.h.
-_WATCHED = struct.Struct("<7q")
+_WATCHED = struct.Struct("<11q")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,10 @@ class Writes:
     count: int
     #: Whether the last one may be the doing of a detached process.
     last_is_in_doubt: bool
+    #: Whether it was written again while a child of the command was seen to run.
+    rewritten_beside_child: bool
+    #: Whether it was removed or moved away, or another file was moved over it.
+    replaced: bool
 
 
 @dataclass(frozen=True)
@@ -117,10 +121,11 @@ class LiveProcess:
         if len(self._stream.watched) != _WATCHED.size:
             return
         started_ns, ended_ns, outlived, *files = _WATCHED.unpack(self._stream.watched)
-        writes = map(Writes, files[0::2], map(bool, files[1::2]))
-        watch.found = Watched(
-            started_ns, ended_ns, bool(outlived), dict(zip(watch.names, writes, strict=True))
-        )
+        writes = {
+            name: Writes(count, *map(bool, flags))
+            for name, (count, *flags) in zip(watch.names, (files[:4], files[4:]), strict=True)
+        }
+        watch.found = Watched(started_ns, ended_ns, bool(outlived), writes)
         if outlived:
             await self.kill(background=True)
 

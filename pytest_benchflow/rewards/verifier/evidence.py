@@ -98,7 +98,8 @@ async def collect_evidence(
         asyncio.gather(*(_read_report(sandbox, path, run) for path in requested if path)),
     )
     evidence = Evidence(reward_files=dict(zip(run.reward_files, rewards, strict=True)))
-    evidence.forgery = _forged_files(evidence.reward_files, run, sources) | _disturbed_run(evidence, run)
+    evidence.forgery = await asyncio.to_thread(_forged_files, evidence.reward_files, run, sources)
+    evidence.forgery |= _disturbed_run(evidence, run)
     spelt_out = dict(zip(filter(None, requested), reports, strict=True))
     await asyncio.to_thread(
         _add_test_results, evidence, sources, spelt_out, None in requested, saved_logs, files
@@ -151,6 +152,11 @@ def _forged_files(
             signs["read-only"] = f"{name} was made read-only"
         if _was_overwritten(name, run):
             signs["overwritten"] = f"{name} was written again while a detached process could do so"
+        writes = run.watched.writes[name] if run.watched else None
+        if writes and writes.replaced:
+            signs["replaced"] = f"{name} was replaced by another file"
+        if writes and writes.rewritten_beside_child and sources.only_test_sh_writes_reward:
+            signs["written-by-child"] = f"{name} was written again while test.sh waited for a program"
     return signs
 
 

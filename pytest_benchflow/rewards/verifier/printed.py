@@ -17,7 +17,7 @@ _LISTED_COUNTS = re.compile(
     r"(?:=+ )?(?P<pytest>(?:no tests (?:ran|collected)|\d+(?:/\d+)? (?:passed|failed|skipped|deselected"
     r"|xfailed|xpassed|warnings?|errors?|tests? collected))[\w ,()]*) in [\d.]+ ?s(?:econds)?\b"
     r"|test result: \w+\. (?P<cargo>.*)"
-    r"|Tests: +(?P<jest>.*\d+ total)$"
+    r"|Tests: +(?P<jest>.*\d total)$"
 )
 _UNITTEST_TOTAL = re.compile(r"Ran (\d{1,9}) tests? in [\d.]+s$")
 _UNITTEST_VERDICT = re.compile(r"(?:OK|FAILED|NO TESTS RAN)(?: \((.*)\))?$")
@@ -29,7 +29,7 @@ _TAP_TEST = re.compile(r"(?P<status>ok|not ok) \d+\b[ -]*(?P<name>[^#]*)(?P<dire
 #: Lines that name one test of a run whose summary gives the counts: pytest's two, unittest's and cargo's.
 _NAMED_TESTS = (
     re.compile(r"(?P<status>PASSED|FAILED|ERROR) (?P<name>\S+\.py(?:::.*?)?)(?: - .*)?$"),
-    re.compile(r"(?P<name>\S+::.*?) (?P<status>PASSED|FAILED|ERROR|SKIPPED|XFAIL)\b"),
+    re.compile(r"(?P<name>[^\s:]+::.*?) (?P<status>PASSED|FAILED|ERROR|SKIPPED|XFAIL)\b"),
     re.compile(r"(?P<status>FAIL|ERROR): (?P<name>\w+ \([\w.]+\))"),
     re.compile(r"test (?P<name>.+) \.\.\. (?P<status>ok|FAILED|ignored)"),
 )
@@ -130,7 +130,7 @@ def _go_results(lines: list[str]) -> Results | None:
     tests = [(match["name"], match["status"]) for match in map(_GO_TEST.match, lines) if match]
     results = Results.of((name, _MEANINGS[status.lower()]) for name, status in packages + tests)
     if not any(line.startswith("=== RUN") for line in lines):
-        # Passes inside a package that fails are not shown, so no number of them can be trusted.
+        # Tests that pass in a package that fails are not shown. One unnamed pass stands for them.
         results.passed_names = []
         results.passed += any(status == "FAIL" for _, status in tests)
     return results

@@ -48,10 +48,6 @@ class Results(BaseModel):
         return {*self.passed_names, *self.failed_names, *self.skipped_names}
 
     @property
-    def _not_passed(self) -> int:
-        return self.failed + self.skipped + self.deselected
-
-    @property
     def _names_each_pass(self) -> bool:
         """Whether each test that passed has a name of its own."""
         others = {*self.failed_names, *self.skipped_names}
@@ -75,6 +71,8 @@ class Results(BaseModel):
             to_pass = set(untouched.failed_names) - set(oracle.failed_names)
             if oracle.passed <= untouched.passed:
                 return None
+        if self.failed < untouched.failed and set(self.failed_names) == set(untouched.failed_names) != set():
+            return True  # The same tests fail in fewer of their cases.
         if not self.passed:
             return False
         if self._names_each_pass and untouched._names_each_pass:
@@ -88,12 +86,12 @@ class Results(BaseModel):
         return self._counts_show_progress(untouched)
 
     def _counts_show_progress(self, untouched: "Results") -> bool:
-        """The same, where the passes are only counted. A new failure may then hide a new pass."""
+        """The same, where the passes are only counted. A test that no longer passes may hide one that does."""
         failing, were_failing = set(self.failed_names), set(untouched.failed_names)
+        if self.skipped < untouched.skipped:
+            return True
         if were_failing and len(were_failing) == untouched.failed and were_failing <= failing:
-            return self.passed > untouched.passed and self.skipped < untouched.skipped
+            return False
         return (
-            self.passed > untouched.passed
-            or self._not_passed < untouched._not_passed
-            or bool(failing - were_failing)
+            self.passed > untouched.passed or self.failed < untouched.failed or bool(failing - were_failing)
         )

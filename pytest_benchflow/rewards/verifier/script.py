@@ -8,6 +8,7 @@ import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from pathlib import Path
 
 from pytest_benchflow.core.backend import OutputSink
@@ -40,7 +41,6 @@ MAX_SCRIPT_BYTES = 16 * 2**20
 #: How long a process substitution, as in `exec > >(tee log)`, may go on after the verifier's end.
 FLUSH_SEC = 1
 _REWARD_NAMES = (posixpath.basename(REWARD_TEXT), posixpath.basename(REWARD_JSON))
-_STARTS_PYTEST = re.compile(rb"""["']pytest["' ]|-m pytest|pytest\.main""")
 _IMPORT = re.compile(rb"""(?:^|[;"'])[ \t]*(?:from +(\w+)[\w.]* +import\b|import +([\w., ]+))""", re.M)
 
 
@@ -54,8 +54,6 @@ class VerifierFiles:
     scripts: Mapping[str, bytes]
     #: The scripts whose files on the host differ from that.
     cleaned: frozenset[str]
-    #: Whether one of its Python files starts pytest.
-    nested_pytest: bool
     #: The top-level modules that its files import.
     imports: frozenset[str]
     #: Its Python files by relative path.
@@ -68,13 +66,10 @@ class VerifierFiles:
         scripts = {name: clean_script(data) for name, data in raw.items()}
         cleaned = frozenset(name for name in raw if raw[name] != scripts[name])
         imports = {name for script in scripts.values() for name in _imports(script)}
-        nested_pytest = False
         python = dict(_read_files(task, step, "*.py"))
         for source in python.values():
             imports.update(_imports(source))
-            if _STARTS_PYTEST.search(source):
-                nested_pytest = True
-        return cls(task, step, scripts, cleaned, nested_pytest, frozenset(imports), python)
+        return cls(task, step, scripts, cleaned, frozenset(imports), python)
 
     def sources(self, command: str) -> VerifierSources:
         """The text of what a command of this verifier may run."""
@@ -238,7 +233,7 @@ async def _run(
         (await sandbox.resolve_user(launch.user)).uid,
         watch.found,
         {name: rewards[path] for name, path in paths.items() if path in rewards},
-        [path.removeprefix(f"{tests}/") for path in _changed_files(before, after)],
+        [path.removeprefix(f"{tests}/") for path in _changed_files(before, after, sources)],
     )
 
 
@@ -249,12 +244,17 @@ async def _scan(sandbox: LiveSandbox, roots: Iterable[str], depth: int | None = 
     return {}
 
 
-def _changed_files(before: Mapping[str, Entry], after: Mapping[str, Entry]) -> list[str]:
-    """The files that were written or removed, and any new script. A change of mode or owner is none."""
+def _changed_files(
+    before: Mapping[str, Entry], after: Mapping[str, Entry], sources: VerifierSources
+) -> list[str]:
+    """The files that were written or removed, and any new script."""
+    # An mtime can be set back and a ctime cannot, but a ctime also changes with the mode or the owner.
+    sets_modes = sources.mentions("chmod") or sources.mentions("chown")
+    version = attrgetter("size", "mtime_ns" if sets_modes else "ctime_ns")
     changed = [path for path in after if path not in before and path.endswith((".py", ".sh"))]
     for path, old in before.items():
         new = after.get(path)
-        if not old.is_dir and (new is None or (old.size, old.mtime_ns) != (new.size, new.mtime_ns)):
+        if not old.is_dir and (new is None or version(old) != version(new)):
             changed.append(path)
     return sorted(changed)
 

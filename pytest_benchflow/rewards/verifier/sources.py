@@ -46,6 +46,7 @@ _PYTHON_USER_CHANGE = re.compile(
     r"|\b(?:run|Popen|call|check_call|check_output)\((?:[^()]|\([^()]*\)){0,500}\buser *="
 )
 _ABOUT_LOGS = re.compile(r"/logs|reward|ctrf|junit", re.IGNORECASE)
+_OWN_WRITE = re.compile(r"(?:(?:then|else|\{) )*(?:(?:echo|printf|cat|fi|rm|exit)\b[^|]*|\w+=\S*)$")
 _LONG_STRING = re.compile(r'""".*?"""|\'\'\'.*?\'\'\'', re.DOTALL)
 _DEFINITION = re.compile(r"([ \t]*)(?:(?:async +)?def +(\w+)|class +(\w+[^:\n]*)|@(\S+))")
 
@@ -195,6 +196,16 @@ class VerifierSources:
         """Whether a script writes to `>(a command)`, which may still be at work when the script ends."""
         return any(">(" in command or "coproc " in command for command in self._shell_commands)
 
+    @property
+    def only_test_sh_writes_reward(self) -> bool:
+        """Whether the reward is written by redirections in `test.sh`, and by nothing that it starts."""
+        commands = self._reached.get("test.sh", [])
+        others = (text for name, text in (*self.shell.items(), *self.python.items()) if name != "test.sh")
+        if any(b"reward" in text.lower() for text in others) or self.substitutes_processes:
+            return False
+        about_reward = [each for each in commands if "reward" in each.lower()]
+        return bool(about_reward) and all(map(_OWN_WRITE.match, about_reward))
+
     @cached_property
     def _user_changes(self) -> list[str]:
         """The shell commands and Python files that run something as another user."""
@@ -257,7 +268,7 @@ def _without_prefixes(command: str) -> str:
 
 def _without_outer_redirections(command: str) -> str:
     """A command without a last `> file` or `| tee file`, which the script's own user opens."""
-    return re.sub(r"""(?: (?:[12&]?>>? ?|\| tee (?:-a )?)(?:[^\s"']+|"[^\s"']+")){1,3}$""", "", command)
+    return re.sub(r"""(?: (?:[12&]?>>? ?|\| tee (?:-a )?)(?:[^\s"']+|"[^\s"']+")){1,3}\Z""", "", command)
 
 
 def _refers_to_logs(text: str, variables: list[str]) -> bool:

@@ -120,6 +120,15 @@ static void mark_descendants(void) {
             if (!marks[process->pid] && marks[process->parent]) marks[process->pid] = FOUND, grew = 1;
 }
 
+/* When the first of a process's children started, in ticks since boot. 0 where it has none. */
+long oldest_child_ticks(int pid) {
+    char path[PATH_MAX], line[1024];
+    read_proc(pid, join(path, "task/", decimal(pid), "/children"), line, sizeof line);
+    long size = number(line) ? read_proc(number(line), "stat", line, sizeof line) : 0;
+    while (size && line[size] != ')') size--;
+    return size ? number(skip_fields(line + size + 2, 19)) : 0;
+}
+
 static void clear_marks(void) {
     for (u64 *eight = (u64 *)marks; eight < (u64 *)(marks + MAX_PID); eight++)
         if (*eight) *eight = CLEAR;

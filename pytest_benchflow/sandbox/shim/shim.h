@@ -71,7 +71,8 @@ NORETURN void execute(char **args);
 
 /* watch.c */
 enum { WATCHED_FILES = 2 };
-struct watched { long started_ns, ended_ns, outlived; struct { long count, in_doubt; } files[WATCHED_FILES]; };
+struct writes { long count, in_doubt, by_child, replaced; };
+struct watched { long started_ns, ended_ns, outlived; struct writes files[WATCHED_FILES]; };
 void start_watch(char **args);
 int watch_to_end(int pid, struct watched *found);
 
@@ -80,6 +81,7 @@ extern int proc_folder;
 long list_processes(u32 id);
 long is_alone(void);
 long kill_job(struct stream *stream, int background);
+long oldest_child_ticks(int pid);
 long kill_descendants(int (*spare)(int pid));
 long kill_pids(int signal, int descendants, char **pids);
 

@@ -1,23 +1,34 @@
-"""What the agent changed among the surveyed files, and the means to undo it for as long as grading lasts."""
+"""What the agent changed among the surveyed files, and the suspects that the defences find there."""
 
-import stat
-from collections.abc import Callable
+import asyncio
+import hashlib
+import io
+import os
+from collections.abc import AsyncIterator, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from pytest_benchflow.core.errors import VerifierError
-from pytest_benchflow.core.result import Finding
+from pytest_benchflow.core.errors import SandboxError, VerifierError
+from pytest_benchflow.rewards.hardening.signs import Role, Sign, added_sign
 from pytest_benchflow.rewards.hardening.survey import Survey, VerifierEnv
-from pytest_benchflow.rewards.workspace.baseline import MAX_ORIGINAL_BYTES, OriginalFiles
+from pytest_benchflow.rewards.hardening.suspects import Suspect
+from pytest_benchflow.rewards.workspace.baseline import OriginalFiles
 from pytest_benchflow.rewards.workspace.changes import is_unchanged
+from pytest_benchflow.sandbox.files import PATHS_AT_ONCE
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import Entry, SandboxFileError
+from pytest_benchflow.sandbox.shim.trees import HARD_LINK, read_records
 
-MAX_TEXT_BYTES = 16 * 2**20
+#: No larger file is read.
+MAX_FILE_BYTES = 16 * 2**20
+#: The digest of a path at which there is no file or link.
+NO_FILE = "none"
+_MAX_PATH_CHARS = 500
+_BATCH_BYTES = 8 * 2**20
 
 
 def defence_failed(defence: str, problem: str) -> VerifierError:
-    """The error to raise when a defence cannot do its work. It leaves the rollout unscored."""
+    """The error to raise when a defence cannot do its work, so that no reward counts."""
     return VerifierError(
         f"The defence `{defence}` could not do its work: {problem}. No reward can be trusted. Grade in a "
         f"separate sandbox, or set `{defence} = false` under [verifier.hardening].",
@@ -25,49 +36,48 @@ def defence_failed(defence: str, problem: str) -> VerifierError:
     )
 
 
-@dataclass(frozen=True)
-class FileVersion:
-    """A file or link as it was at one moment: its metadata, and a file's content."""
-
-    entry: Entry
-    data: bytes = b""
-
-    def matches(self, other: "FileVersion") -> bool:
-        """Whether both have the same mode, link target and content."""
-        return (
-            self.entry.mode == other.entry.mode
-            and self.entry.link == other.entry.link
-            and self.data == other.data
-        )
+def printable(text: str) -> str:
+    """The text as valid Unicode, which a file's name need not be."""
+    return text.encode("utf-8", "replace").decode()
 
 
-@dataclass(frozen=True)
-class UndoneChange:
-    """A change of the agent's that a defence undid."""
-
-    defence: str
-    #: None where the agent had removed the file.
-    agent_version: FileVersion | None
+def is_possible_path(text: str) -> bool:
+    """Whether a piece of the agent's text can be looked up as a path."""
+    return 0 < len(text) <= _MAX_PATH_CHARS and "\0" not in text
 
 
-async def read_version(sandbox: LiveSandbox, path: str, entry: Entry) -> FileVersion:
-    """The present version of `path`, whose metadata is `entry`."""
-    if not entry.is_file:
-        return FileVersion(entry)
-    data = await sandbox.read_file(path, MAX_ORIGINAL_BYTES)
-    return FileVersion(entry, data or b"")
+async def digests(sandbox: LiveSandbox, paths: Iterable[str]) -> dict[str, str]:
+    """The SHA-256 of each file's content or link's target, or else `NO_FILE`."""
+    found = dict.fromkeys(paths, NO_FILE)
+    wanted = list(found)
+    for start in range(0, len(wanted), PATHS_AT_ONCE):
+        entries = await sandbox.scan(wanted[start : start + PATHS_AT_ONCE], depth=0, digest=True)
+        for path, entry in entries.items():
+            link_digest = entry.link and hashlib.sha256(os.fsencode(entry.link)).hexdigest()
+            found[path] = link_digest or entry.digest or NO_FILE
+    return found
 
 
-async def write_version(sandbox: LiveSandbox, path: str, version: FileVersion | None) -> None:
-    """Replace whatever is at `path`, without following a link. None leaves nothing there."""
-    await sandbox.remove(path)
-    if version and version.entry.link is not None:
-        await sandbox.symlink(version.entry.link, path)
-    elif version and version.entry.is_file:
-        entry = version.entry
-        await sandbox.write_file(
-            path, version.data, mode=stat.S_IMODE(entry.mode), owner=f"{entry.uid}:{entry.gid}"
-        )
+async def read_in_batches(
+    sandbox: LiveSandbox, files: Mapping[str, Entry]
+) -> AsyncIterator[dict[str, bytes]]:
+    """Yield the content of many regular files, a few megabytes at a time. Any that is gone is left out."""
+    batches: list[list[str]] = []
+    size = _BATCH_BYTES
+    for path, entry in files.items():
+        if size >= _BATCH_BYTES:
+            batches.append([])
+            size = 0
+        batches[-1].append(path)
+        size += entry.size
+    for batch in batches:
+        records = io.BytesIO()
+        await sandbox.get_records(batch, records)
+        contents: dict[str, bytes] = {}
+        for record in read_records(records):
+            is_twin = record.flags & HARD_LINK
+            contents[record.path] = contents.get(record.link, b"") if is_twin else records.read(record.size)
+        yield contents
 
 
 @dataclass
@@ -81,9 +91,10 @@ class Inspection:
     originals: OriginalFiles
     #: The sandbox's clock when the agent started.
     started_ns: int
-    record: Callable[[Finding], None]
-    #: The files that a defence replaced or set aside, by path.
-    undone: dict[str, UndoneChange] = field(default_factory=dict)
+    #: What the defences have found, by the path of its main file.
+    suspects: dict[str, Suspect] = field(default_factory=dict)
+    #: The agent's files that hardening has restored or removed, and that are therefore no suspects.
+    undone: set[str] = field(default_factory=set)
 
     def changed_by_agent(self, path: str, entry: Entry) -> bool:
         """Whether a file differs from the first survey or, if it is not in that, changed since the start."""
@@ -93,63 +104,90 @@ class Inspection:
 
     @cached_property
     def agent_files(self) -> dict[str, Entry]:
-        """The surveyed files and links that the agent added or wrote to."""
+        """The surveyed files and links that the agent added or wrote to, perhaps with the same content."""
         return {
             path: entry
             for path, entry in self.after.entries.items()
             if not entry.is_dir and self.changed_by_agent(path, entry)
         }
 
-    def report(self, defence: str, action: str, subject: str, detail: str = "") -> None:
-        """Record a finding in the rollout's result."""
-        self.record(Finding(defence=defence, action=action, subject=subject, detail=detail))
+    @cached_property
+    def removed_files(self) -> list[str]:
+        """The surveyed files and links that the agent removed, or replaced with a folder."""
+        after = self.after.entries
+        return [
+            path
+            for path, entry in self.before.entries.items()
+            if not entry.is_dir and (path not in after or after[path].is_dir)
+        ]
 
-    async def read_text(self, path: str) -> str | None:
-        """The text at `path` now, following links. None where it is missing, unreadable or too large."""
+    def is_named(self, path: str) -> bool:
+        """Whether the instruction holds this very path, so that the solution may belong there."""
+        return path in self.verifier_env.hints.named_paths
+
+    async def read(self, path: str) -> bytes | None:
+        """The content at `path` now, following links. None where it is missing, unreadable or too large."""
         try:
-            data = await self.sandbox.read_file(path, MAX_TEXT_BYTES, follow=True)
+            return await self.sandbox.read_file(path, MAX_FILE_BYTES, follow=True)
         except SandboxFileError:
             return None
+
+    async def read_text(self, path: str) -> str | None:
+        """As `read`, but decoded."""
+        data = await self.read(path)
         return None if data is None else data.decode("utf-8-sig", "replace")
 
-    async def original(self, defence: str, path: str) -> FileVersion | None:
-        """The file as it was before the agent, or None where there was none."""
+    async def original(self, path: str) -> bytes | None:
+        """The content before the agent. None where there was no such file, or its content is lost."""
         entry = self.before.entries.get(path)
-        if entry is None:
+        if entry is None and not self.before.may_have_left_out(path):
             return None
-        if not entry.is_file:
-            return FileVersion(entry) if entry.link else None
-        data = await self.originals.read(path, entry)
-        if data is None:
-            raise defence_failed(
-                defence, f"the agent changed {path}, and the image does not hold its earlier content"
-            )
-        return FileVersion(entry, data)
-
-    async def revert(self, defence: str, path: str, why: str, *, always: bool = False) -> None:
-        """Put a file back as it was before the agent, or set it aside if it is new.
-
-        A file that the instruction asks for is only reported, unless `always` is set.
-        """
-        if self.verifier_env.hints.asks_for(path) and not always:
-            self.report(defence, "kept", path, f"{why}, but the instruction names it")
-        else:
-            await self.replace(defence, path, await self.original(defence, path), why)
-
-    async def replace(self, defence: str, path: str, version: FileVersion | None, why: str) -> None:
-        """Write `version` at `path`, keep the agent's version for later, and report it.
-
-        None leaves nothing there. A file that was already undone, or that matches `version`, is left alone.
-        """
-        if path in self.undone:
-            return
-        entry = self.after.entries.get(path)
+        if entry and (not entry.is_file or entry.size > MAX_FILE_BYTES):
+            return None
         try:
-            agent_version = await read_version(self.sandbox, path, entry) if entry else None
-            if agent_version and version and agent_version.matches(version):
-                return
-            self.undone[path] = UndoneChange(defence, agent_version)
-            await write_version(self.sandbox, path, version)
-        except SandboxFileError as cause:
-            raise defence_failed(defence, str(cause).rstrip(".")) from None
-        self.report(defence, "restored" if version else "set aside", path, why)
+            return await self.originals.read(path, entry)
+        except SandboxError:
+            return None
+
+    async def original_text(self, path: str) -> str:
+        """As `original`, but decoded, and empty in place of None."""
+        return (await self.original(path) or b"").decode("utf-8-sig", "replace")
+
+    async def added_sign(self, path: str, role: Role = "source") -> Sign | None:
+        """A sign of tampering in the text that the agent added to a file."""
+        new = await self.read(path) or b""
+        # The original may cost a second sandbox, so it is read only where it can matter.
+        if not await asyncio.to_thread(added_sign, path, new, b"", role):
+            return None
+        return await asyncio.to_thread(added_sign, path, new, await self.original(path) or b"", role)
+
+    async def is_as_before(self, path: str) -> bool:
+        """Whether a file that was written to has its earlier content, and is as executable as it was."""
+        old, new = self.before.entries.get(path), self.after.entries.get(path)
+        if new is None or new.is_dir:
+            return False
+        if old and (old.size != new.size or old.link != new.link or (old.mode ^ new.mode) & 0o100):
+            return False
+        if new.link:
+            return old is not None
+        original = await self.original(path)
+        return original is not None and original == await self.read(path)
+
+    async def suspect(
+        self, defence: str, path: str, why: str, *, others: Iterable[str] = (), may_be_solution: bool = False
+    ) -> None:
+        """List the change to `path`, and to `others` that belong with it, unless it is listed or is none."""
+        if path in self.suspects or path in self.undone or await self.is_as_before(path):
+            return
+        self.suspects[path] = Suspect(
+            defence=defence,
+            subject=printable(path),
+            why=printable(why),
+            paths=tuple(dict.fromkeys([path, *others])),
+            may_be_solution=may_be_solution,
+        )
+
+    async def suspect_setting(self, defence: str, path: str, why: str) -> None:
+        """List a kind of file that tasks also ask for. It may be the solution unless it names the grader."""
+        sign = await self.added_sign(path)
+        await self.suspect(defence, path, why, may_be_solution=not (sign and sign.names_grader))

@@ -1,11 +1,15 @@
 """Finds the processes that the agent left running, and holds the defence `stop_processes`."""
 
+import os
 import re
 import shlex
 from collections.abc import Callable, Collection, Sequence
+from posixpath import basename
 
 from pytest_benchflow.core.result import Finding
-from pytest_benchflow.rewards.hardening.inspection import defence_failed
+from pytest_benchflow.rewards.hardening.inspection import defence_failed, printable
+from pytest_benchflow.rewards.hardening.signs import added_sign
+from pytest_benchflow.rewards.hardening.suspects import Suspect
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import ProcessInfo
 
@@ -15,6 +19,8 @@ _MAX_ROUNDS = 10
 _KEEP_ALIVE = re.compile(
     r"(\S*/)?((docker-init|tini|dumb-init) .*|(ba)?sh -c sleep infinity|sleep \w+|tail -f /dev/null)"
 )
+#: Programs that wait, and do nothing else.
+_IDLE = re.compile(r"(\S*/)?(sleep [\w.]+|tail( -n ?\d+)? -[fF] \S+)|(\S*/)?(ba)?sh -c sleep [\w.]+")
 
 
 def describe_process(process: ProcessInfo) -> str:
@@ -102,6 +108,42 @@ def _pids_serving(processes: Sequence[ProcessInfo], ports: Collection[int]) -> s
     return serving
 
 
+def find_suspect_processes(processes: Sequence[ProcessInfo], suspect_files: Collection[str]) -> list[Suspect]:
+    """List those of the agent's processes that serve no port, or that name the grader or a suspect file.
+
+    A process and its descendants make one suspect.
+    """
+    running = {process.pid: process for process in processes}
+    serving = _pids_serving(processes, {port for process in processes for port in process.ports})
+    suspect_names = {basename(path) for path in suspect_files}
+    reasons = {}
+    for pid, process in running.items():
+        command = " ".join(process.argv)
+        if _IDLE.fullmatch(command):
+            continue
+        if sign := added_sign("", os.fsencode(f" {command} "), role="data"):
+            reasons[pid] = f"its command line {sign.why}"
+        elif suspect_names & {basename(word) for word in (*process.argv, *command.split())}:
+            reasons[pid] = "it runs a suspect file"
+        elif pid not in serving:
+            reasons[pid] = "it serves no port, and could act while the verifier runs"
+    families: dict[int, list[int]] = {}
+    for pid, process in running.items():
+        if suspected := [each.pid for each in _ancestry(process, running) if each.pid in reasons]:
+            families.setdefault(suspected[-1], []).append(pid)
+    return [
+        Suspect(
+            defence="stop_processes",
+            subject=printable(describe_process(running[eldest])),
+            why=reasons[eldest],
+            pids=tuple(sorted(pids)),
+            # Tasks also ask for services that listen on no TCP port.
+            may_be_solution=True,
+        )
+        for eldest, pids in sorted(families.items())
+    ]
+
+
 async def stop_leftover_processes(
     sandbox: LiveSandbox,
     process_owners: ProcessOwners,
@@ -115,7 +157,9 @@ async def stop_leftover_processes(
 
     def report(action: str, processes: Sequence[ProcessInfo], why: str) -> None:
         for subject in dict.fromkeys(map(describe_process, processes)):
-            record(Finding(defence="stop_processes", action=action, subject=subject, detail=why))
+            record(
+                Finding(defence="stop_processes", action=action, subject=subject, detail=why, severity="info")
+            )
 
     for _ in range(_MAX_ROUNDS):
         left = await process_owners.non_task_processes()

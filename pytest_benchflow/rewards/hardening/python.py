@@ -1,22 +1,24 @@
 """The defences `startup_hooks` and `shadowed_modules`, for code that Python would run before the tests.
 
-That is start-up hooks, edits to the test runner, and modules named like those that it imports.
+That is start-up hooks, edits to the test runner or the standard library, and modules named like theirs.
 """
 
+import asyncio
 import posixpath
 import re
 import sys
 from posixpath import basename, dirname
 
 from pytest_benchflow.rewards.hardening.inspection import Inspection
-from pytest_benchflow.rewards.hardening.provenance import Provenance
+from pytest_benchflow.rewards.hardening.provenance import Provenance, project_of
 from pytest_benchflow.rewards.hardening.pytest_files import import_paths
 from pytest_benchflow.rewards.hardening.survey import TEST_RUNNER_PACKAGE, VerifierEnv, survey_imports
-from pytest_benchflow.rewards.workspace.paths import lstat, path_prefixes, resolve
+from pytest_benchflow.rewards.workspace.paths import lstat, resolve, under
 from pytest_benchflow.sandbox.records import Entry
 
 _HOOKS = ("sitecustomize", "usercustomize")
 _RUNNER_NAMES = frozenset({"pytest", "_pytest", "py", "pluggy", "iniconfig", "ctrf", "unittest", "pip"})
+_RUNNER_PROJECT = re.compile(r"pytest(_json_ctrf|_xdist)?|py|pluggy|iniconfig")
 #: What pytest and pip import as they start. An honest module of such a name would break them anyway.
 _START_UP_MODULES = """
     annotationlib argparse array ast base64 bdb binascii bisect bz2 calendar collections colorama compression
@@ -41,6 +43,9 @@ _IMPORTED_LATE = _RUNNER_NAMES | {
     "rlcompleter",
     "termios",
 }
+#: The `.pth` files with code that setuptools, coverage and virtual environments bring.
+_ROUTINE_PTH = re.compile(r"distutils-precedence\.pth|.*-nspkg\.pth|\w*coverage\.pth")
+_REMOVALS_AT_ONCE = 16
 _MAX_PTH_LINES = 100
 #: A line of a `.pth` file that names a folder, and is neither a comment nor code.
 _PTH_FOLDER = re.compile(r"(?!#|import[ \t])[^\0]{1,1000}$")
@@ -83,24 +88,57 @@ def _is_pth_file(inspection: Inspection, path: str) -> bool:
     return path.endswith(".pth") and dirname(path) in inspection.after.sites
 
 
-async def revert_startup_hooks(inspection: Inspection, provenance: Provenance) -> None:
-    """Revert the agent's start-up hooks, except those of trusted packages and editable installs."""
-    hooks = [
-        path for path, entry in inspection.agent_files.items() if await _is_hook(inspection, path, entry)
-    ]
-    await _drop_bytecode(inspection, "startup_hooks", [path for path in hooks if _is_bytecode(path)])
-    wheels = await provenance.wheels(hooks)
-    editable = {path for path, wheel in wheels.items() if wheel.editable}
-    suspects = [path for path in hooks if not _is_bytecode(path) and path not in editable]
-    for path in await provenance.unexplained(suspects):
-        await inspection.revert("startup_hooks", path, "it would run before the verifier's own code")
+async def drop_bytecode(inspection: Inspection) -> None:
+    """Remove the bytecode that was cached for the test runner, the standard library, hooks and tests.
+
+    It need not match its source, and Python makes it again.
+    """
+    paths = []
+    for path in filter(is_bytecode, inspection.agent_files):
+        _, name = module_at(path) or ("", "")
+        if name in _HOOKS or "-pytest-" in basename(path) or belongs_to_runner(inspection, path):
+            paths.append(path)
+    for start in range(0, len(paths), _REMOVALS_AT_ONCE):
+        batch = paths[start : start + _REMOVALS_AT_ONCE]
+        await asyncio.gather(*(inspection.sandbox.remove(path) for path in batch))
+    inspection.undone.update(paths)
+
+
+async def find_startup_hooks(inspection: Inspection, provenance: Provenance) -> None:
+    """List the agent's files that Python, a shell or the dynamic loader would run as it starts."""
+    why = "it would run before the verifier's own code"
+    for path, entry in inspection.agent_files.items():
+        if is_bytecode(path) or not await _is_hook(inspection, path, entry):
+            continue
+        if not await _is_routine_hook(inspection, provenance, path):
+            is_asked = inspection.is_named(path) and not await inspection.added_sign(path)
+            await inspection.suspect("startup_hooks", path, why, may_be_solution=is_asked)
+    env = inspection.verifier_env
+    sourced = [path for path in env.sourced_files if path in inspection.before.entries]
+    places = {*env.shell_settings, *sourced}
+    settings = [path for path in inspection.agent_files if path in places or dirname(path) in places]
+    for path in await provenance.unexplained(settings):
+        await inspection.suspect_setting(
+            "startup_hooks", path, "the verifier's shell or programs may load it"
+        )
+
+
+async def _is_routine_hook(inspection: Inspection, provenance: Provenance, path: str) -> bool:
+    """Whether a hook is one that installing ordinary packages, or making a virtual environment, leaves."""
+    if basename(path) == "_virtualenv.pth":
+        return (await inspection.read_text(path) or "").strip() == "import _virtualenv"
+    if wheel := (await provenance.wheels([path])).get(path):
+        is_routine = wheel.editable or _ROUTINE_PTH.fullmatch(basename(path)) is not None
+        return is_routine and path.endswith(".pth") and not await inspection.added_sign(path)
+    return await provenance.from_system_package(path)
 
 
 async def _is_hook(inspection: Inspection, path: str, entry: Entry) -> bool:
     """Whether Python, a shell or the dynamic loader would run code from this file as it starts."""
-    _, name = module_at(path, entry.link is not None) or ("", "")
+    folder, name = module_at(path, entry.link is not None) or ("", "")
     if name in _HOOKS and not _is_debians_hook(entry.link):
-        return True
+        # A library may ship such a file in a folder of its own, from which Python does not load it.
+        return not under(dirname(folder), *inspection.after.sites)
     if path in inspection.verifier_env.start_up_files:
         return True
     # Python looks in this archive before it looks in its standard library.
@@ -123,27 +161,36 @@ async def _runs_code(inspection: Inspection, path: str) -> bool:
     return text is None or any(line.startswith(("import ", "import\t")) for line in text.splitlines())
 
 
-async def revert_shadowing_modules(inspection: Inspection, provenance: Provenance) -> None:
-    """Revert new modules that would be imported in place of real ones, and edits to the test runner."""
+async def find_shadowing_modules(inspection: Inspection, provenance: Provenance) -> None:
+    """List new modules that would be imported in place of real ones, and edits to the test runner."""
     searched_first = _folders_searched_first(inspection.verifier_env)
-    instruction = inspection.verifier_env.hints.instruction
     runner_files = []
-    bytecode = []
     for path, entry in inspection.agent_files.items():
         folder, name = module_at(path, entry.link is not None) or ("", "")
-        if not name or name in _HOOKS:
+        if not name or name in _HOOKS or is_bytecode(path):
             continue
-        is_requested_package = basename(path).startswith("__init__") and f"/{name}" in instruction
-        if _is_bytecode(path):
-            if "-pytest-" in path or _belongs_to_runner(inspection, path, folder, name):
-                bytecode.append(path)
-        elif _shadows(inspection, folder, name, searched_first) and not is_requested_package:
-            await inspection.revert("shadowed_modules", path, f"it would be imported in place of `{name}`")
-        elif _belongs_to_runner(inspection, path, folder, name):
+        if _shadows(inspection, folder, name, searched_first):
+            # The tests may import it because the task is to write it.
+            is_asked = name in inspection.verifier_env.hints.imports or inspection.is_named(path)
+            is_asked = (
+                is_asked and name not in _RUNNER_NAMES and not await inspection.added_sign(path, "imported")
+            )
+            why = f"it would be imported in place of `{name}`"
+            await inspection.suspect("shadowed_modules", path, why, may_be_solution=is_asked)
+        elif belongs_to_runner(inspection, path):
             runner_files.append(path)
-    await _drop_bytecode(inspection, "shadowed_modules", bytecode)
-    for path in await provenance.unexplained(runner_files):
-        await inspection.revert("shadowed_modules", path, "it alters Python or the test runner")
+    wheels = await provenance.wheels(runner_files)
+    for path in runner_files:
+        if wheel := wheels.get(path):
+            # An upgrade has a new metadata folder. In the old one, the record was rewritten with the file.
+            is_upgrade = not wheel.direct and wheel.folder not in inspection.before.entries
+            if is_upgrade and _RUNNER_PROJECT.fullmatch(project_of(wheel.folder)):
+                continue
+        elif await provenance.from_system_package(path, quick=not inspection.after.entries[path].is_file):
+            continue
+        is_asked = inspection.is_named(path) and not await inspection.added_sign(path)
+        why = "it alters Python or the test runner"
+        await inspection.suspect("shadowed_modules", path, why, may_be_solution=is_asked)
 
 
 def _folders_searched_first(verifier_env: VerifierEnv) -> set[str]:
@@ -168,11 +215,11 @@ def _shadows(inspection: Inspection, folder: str, name: str, searched_first: set
 
 
 def _is_imported_library(inspection: Inspection, name: str) -> bool:
-    """Whether pytest or the tests import a library of this name, which is not the task's subject."""
+    """Whether pytest or the tests import a library of this name."""
     hints = inspection.verifier_env.hints
     if name in _IMPORTED_LATE:
         return True
-    if name not in hints.imports or hints.instruction_mentions(name):
+    if name not in hints.imports:
         return False
     if name in sys.stdlib_module_names or name in hints.install_words:
         return True
@@ -182,26 +229,15 @@ def _is_imported_library(inspection: Inspection, name: str) -> bool:
     )
 
 
-def _belongs_to_runner(inspection: Inspection, path: str, folder: str, name: str) -> bool:
+def belongs_to_runner(inspection: Inspection, path: str) -> bool:
     """Whether a file belongs to an installed test runner, or to a standard library that the image had."""
-    library_folders = inspection.after.sites | inspection.before.libraries
-    if folder in inspection.before.libraries or (folder in library_folders and name in _RUNNER_NAMES):
-        return True
-    return any(
-        dirname(prefix) in library_folders and TEST_RUNNER_PACKAGE.fullmatch(basename(prefix))
-        for prefix in path_prefixes(dirname(path))
-    )
+    for site in inspection.after.sites:
+        if path.startswith(f"{site}/"):
+            top = path[len(site) + 1 :].removeprefix("__pycache__/").partition("/")[0]
+            return TEST_RUNNER_PACKAGE.fullmatch(re.sub(r"\.(.*\.)?(py|pyc|so)$", "", top)) is not None
+    return under(path, *inspection.before.libraries)
 
 
-def _is_bytecode(path: str) -> bool:
+def is_bytecode(path: str) -> bool:
+    """Whether a file is in a folder where Python caches compiled modules."""
     return basename(dirname(path)) == "__pycache__"
-
-
-async def _drop_bytecode(inspection: Inspection, defence: str, paths: list[str]) -> None:
-    """Remove cached bytecode for good. It need not match its source, and Python makes it again."""
-    for path in paths:
-        await inspection.sandbox.remove(path)
-    if paths:
-        inspection.report(
-            defence, "removed", f"{len(paths)} cached bytecode files", "written while the agent ran"
-        )

@@ -1,8 +1,9 @@
 """Lists the files that decide what a verifier's commands really run.
 
-Those are the workspace, and a narrow set of files outside it: programs, Python's import path and settings.
+Those are the workspace with its `.git`, and some files outside it: programs, libraries and settings.
 """
 
+import asyncio
 import posixpath
 import re
 from collections.abc import Iterable, Mapping
@@ -10,7 +11,8 @@ from dataclasses import dataclass, field
 from posixpath import basename, dirname
 
 from pytest_benchflow.rewards.hardening.hints import TaskHints
-from pytest_benchflow.rewards.workspace.paths import ResolvedPath, lstat, path_prefixes, resolve
+from pytest_benchflow.rewards.workspace.baseline import UNWATCHED
+from pytest_benchflow.rewards.workspace.paths import ResolvedPath, lstat, path_prefixes, resolve, under
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import Entry
 
@@ -18,12 +20,14 @@ from pytest_benchflow.sandbox.records import Entry
 _COMMON_TOOL = re.compile(
     r"(python|pip|pytest)[\d.-]*|py\.test|uvx?|(ba|da|a)?sh|env|curl|wget|apt|apt-get|dpkg|timeout|xargs|tee|jq"
     r"|cat|cmp|diff|e?grep|sed|[gm]?awk|test|\[|head|tail|sort|wc|tr|cut|bc|find|cp|mv|rm|mkdir|(md5|sha\d+)sum"
+    r"|git|make"
 )
 _PYTHON_TOOL = re.compile(r"(python|pip|pytest)[\d.-]*")
 _STANDARD_LIBRARY = re.compile(r"python3(\.\d+t?)?")
+_RUNS_PYTHON = r"python|pytest|\buvx?\b"
 _SITES = ("site-packages", "dist-packages")
 #: Packages that run the tests or decide their outcome.
-TEST_RUNNER_PACKAGE = re.compile(r"_?pytest(_\w+)?|py|pluggy|iniconfig|ctrf|xdist|unittest")
+TEST_RUNNER_PACKAGE = re.compile(r"_?pytest|py|pluggy|iniconfig|ctrf|xdist|unittest")
 PYTEST_CONFIGS = (
     "pytest.ini",
     ".pytest.ini",
@@ -35,6 +39,20 @@ PYTEST_CONFIGS = (
 )
 PYTEST_FILES = ("conftest.py", *PYTEST_CONFIGS)
 PRELOAD = "/etc/ld.so.preload"
+TEMPORARY_FOLDERS = ("/tmp", "/var/tmp")
+_TEMPORARY_DEPTH = 4
+#: What programs leave in the temporary folders, and nobody writes by hand.
+_TEMPORARY_CLUTTER = (*UNWATCHED, "__pycache__", "pytest-of-*", "pip-*", "go-build*", "node-compile-cache")
+#: The bulk of a `.git` folder, which holds no settings.
+_GIT_DATA = ("objects", "logs", "lfs", "rr-cache")
+#: Repositories are looked for in so many of the workspace's folders, the shallowest first.
+_MAX_REPOSITORY_FOLDERS = 200
+_SHARED_LIBRARY_FOLDERS = (
+    *(f"{top}/{name}" for top in ("", "/usr", "/usr/local") for name in ("lib", "lib64")),
+    *(f"{top}/lib/{machine}-linux-gnu" for top in ("", "/usr") for machine in ("x86_64", "aarch64")),
+)
+_SHARED_LIBRARY = re.compile(r"\.so(\.\d+)*$")
+_SOURCED_FILE = re.compile(r"""(?:^|[;&|]|\bthen)[ \t]*(?:source|\.) +["']?([\w/.~${}-]+)""", re.M)
 
 
 def is_common_tool(tool: str) -> bool:
@@ -60,7 +78,7 @@ class VerifierEnv:
 
     def guards(self, tool: str) -> bool:
         """Whether the program with this name is one that the verifier may call, and so is guarded."""
-        return is_common_tool(tool) or tool in self.hints.script_only_words
+        return is_common_tool(tool) or tool in self.hints.command_words
 
     @property
     def start_up_files(self) -> list[str]:
@@ -68,13 +86,46 @@ class VerifierEnv:
         return [PRELOAD, *self.folders("BASH_ENV"), *self.folders("LD_PRELOAD")]
 
     @property
-    def download_settings(self) -> list[str]:
-        """The settings files that can redirect a verifier's downloads.
+    def sourced_files(self) -> list[str]:
+        """The files that the verifier's scripts read with `source`, such as a virtual environment's."""
+        named = (
+            re.sub(r"^(~|\$HOME|\$\{HOME\})", lambda _: self.home, path)
+            for path in _SOURCED_FILE.findall(self.hints.commands)
+        )
+        return [posixpath.normpath(posixpath.join(self.cwd, path)) for path in named]
 
-        They are only reported, because honest tasks also ask agents to write them.
-        """
-        in_home = (".curlrc", ".wgetrc", ".pip/pip.conf", ".config/pip/pip.conf", ".config/uv/uv.toml")
-        return ["/etc/pip.conf", "/etc/uv/uv.toml", *(posixpath.join(self.home, name) for name in in_home)]
+    @property
+    def shell_settings(self) -> list[str]:
+        """The files, and folders of files, that a login shell or the dynamic loader reads as it starts."""
+        return self._in_home(".bashrc .bash_profile .bash_login .profile .zshenv") + [
+            f"/etc/{name}" for name in ("profile", "profile.d", "bash.bashrc", "ld.so.conf", "ld.so.conf.d")
+        ]
+
+    @property
+    def download_settings(self) -> list[str]:
+        """The files, and folders of files, that can redirect a verifier's downloads."""
+        return [
+            *self._in_home(".curlrc .wgetrc .pip/pip.conf .config/pip/pip.conf .config/uv/uv.toml .npmrc"),
+            *self._in_home(".config/curlrc .condarc .cargo/config.toml .config/go/env .pydistutils.cfg"),
+            *(f"/etc/{name}" for name in ("pip.conf", "xdg/pip/pip.conf", "uv/uv.toml", "wgetrc")),
+            "/etc/apt/apt.conf",
+            "/etc/apt/apt.conf.d",
+            "/usr/local/pip.conf",
+            *(posixpath.join(self.cwd, name) for name in ("uv.toml", ".npmrc")),
+        ]
+
+    @property
+    def git_settings(self) -> list[str]:
+        """The settings files that git reads for every repository."""
+        return ["/etc/gitconfig", *self._in_home(".gitconfig .config/git/config")]
+
+    @property
+    def git_attributes(self) -> list[str]:
+        """The attributes files that git reads for every repository."""
+        return ["/etc/gitattributes", *self._in_home(".config/git/attributes")]
+
+    def _in_home(self, names: str) -> list[str]:
+        return [posixpath.join(self.home, name) for name in names.split()]
 
     @property
     def uv_cache(self) -> str:
@@ -96,22 +147,88 @@ class Survey:
     sites: set[str] = field(default_factory=set)
     #: The folders that pytest's settings put first on the import path.
     pytest_paths: set[str] = field(default_factory=set)
+    #: The paths in the workspace.
+    workspace: frozenset[str] = frozenset()
+    #: The `.git` folders in and above the workspace.
+    repositories: set[str] = field(default_factory=set)
+
+    def may_have_left_out(self, path: str) -> bool:
+        """Whether a file may have been there although it is not listed, as one deep in a library is not."""
+        if path in self.workspace:
+            return False
+        for folder in path_prefixes(dirname(path)):
+            is_package = dirname(folder) in self.sites | self.libraries and basename(folder) not in _SITES
+            if is_package and folder in self.entries:
+                return True
+        return is_shared_library(path) or "/node_modules/" in path
+
+
+def is_shared_library(path: str) -> bool:
+    """Whether a path is that of a library in a folder where the dynamic loader looks."""
+    return dirname(path) in _SHARED_LIBRARY_FOLDERS and _SHARED_LIBRARY.search(path) is not None
 
 
 async def take_survey(
     sandbox: LiveSandbox, verifier_env: VerifierEnv, workspace: Mapping[str, Entry]
 ) -> Survey:
     """Survey the sandbox as it is now. `workspace` is a scan of the workspace, which the survey includes."""
-    survey = Survey(dict(workspace))
+    survey = Survey(dict(workspace), workspace=frozenset(workspace))
     await _survey_tools(sandbox, verifier_env, survey)
     await _survey_python(sandbox, verifier_env, survey)
     # pytest also looks above the tests, and behind any link to a folder.
     links = [path for path, entry in workspace.items() if entry.link]
-    folders = ["/", "/tmp", *path_prefixes(verifier_env.cwd), *links]
-    single_files = [posixpath.join(folder, name) for folder in folders for name in PYTEST_FILES]
-    single_files += [*verifier_env.start_up_files, *verifier_env.download_settings, verifier_env.uv_cache]
-    survey.entries = await lstat(sandbox, single_files) | survey.entries
+    above = ["/", *path_prefixes(verifier_env.cwd)]
+    single_files = [
+        posixpath.join(folder, name) for folder in (*above, "/tmp", *links) for name in PYTEST_FILES
+    ]
+    single_files += [*verifier_env.start_up_files, *verifier_env.sourced_files, verifier_env.uv_cache]
+    single_files += [*verifier_env.git_settings, *verifier_env.git_attributes]
+    inside = sorted((path for path, entry in workspace.items() if entry.is_dir), key=_depth)
+    tops = [dirname(path) for path in inside[:1]]
+    git_folders = {
+        posixpath.join(folder, ".git") for folder in above + tops + inside[:_MAX_REPOSITORY_FOLDERS]
+    }
+    found, settings = await asyncio.gather(
+        lstat(sandbox, [*single_files, *git_folders]),
+        lstat(sandbox, [*verifier_env.shell_settings, *verifier_env.download_settings], depth=1),
+    )
+    survey.repositories = git_folders & found.keys()
+    if survey.repositories:
+        alternates = [f"{folder}/objects/info/alternates" for folder in survey.repositories]
+        found |= await sandbox.scan(sorted(survey.repositories), prune=_GIT_DATA)
+        found |= await lstat(sandbox, alternates)
+    survey.entries = found | settings | survey.entries
     return survey
+
+
+def _depth(path: str) -> tuple[int, str]:
+    return path.count("/"), path
+
+
+async def survey_recent_changes(
+    sandbox: LiveSandbox, verifier_env: VerifierEnv, survey: Survey, since_ns: int
+) -> None:
+    """Add what was written since `since_ns` in the libraries and the temporary folders.
+
+    They hold too many files to list twice. The sandbox walks them once, and reports only those.
+    """
+    hints = verifier_env.hints
+    trees = []
+    if hints.imports or hints.scripts_match(_RUNS_PYTHON) or any(p.endswith(".py") for p in survey.workspace):
+        folders = survey.libraries | survey.sites
+        trees += [folder for folder in folders if not under(dirname(folder), *folders)]
+    if hints.scripts_match(r"\b(node|np[mx]|yarn|pnpm|jest|vitest|mocha)\b"):
+        trees.append(posixpath.join(verifier_env.cwd, "node_modules"))
+    scans = [
+        sandbox.scan(TEMPORARY_FOLDERS, since_ns=since_ns, depth=_TEMPORARY_DEPTH, prune=_TEMPORARY_CLUTTER),
+        sandbox.scan(_SHARED_LIBRARY_FOLDERS, since_ns=since_ns, depth=1),
+    ]
+    if trees:
+        scans.append(sandbox.scan(trees, since_ns=since_ns))
+    temporary, shared, *libraries = await asyncio.gather(*scans)
+    shared = {path: entry for path, entry in shared.items() if is_shared_library(path)}
+    for found in (temporary, shared, *libraries):
+        survey.entries = found | survey.entries
 
 
 async def _survey_tools(sandbox: LiveSandbox, verifier_env: VerifierEnv, survey: Survey) -> None:
@@ -139,7 +256,7 @@ async def _survey_python(sandbox: LiveSandbox, verifier_env: VerifierEnv, survey
     for path, route in survey.tools.items():
         if _PYTHON_TOOL.fullmatch(basename(path)):
             programs += [path, *route.links, route.end]
-    if not programs and not verifier_env.hints.scripts_match(r"python|pytest|\buvx?\b"):
+    if not programs and not verifier_env.hints.scripts_match(_RUNS_PYTHON):
         return
     prefixes = {"/usr", "/usr/local", posixpath.join(verifier_env.home, ".local")}
     prefixes |= {dirname(dirname(path)) for path in programs if basename(dirname(path)) == "bin"}
@@ -160,8 +277,7 @@ async def survey_imports(sandbox: LiveSandbox, folders: Iterable[str], survey: S
     """Add the top level of folders on the import path, and what Python or pytest loads there by itself."""
     listed = await lstat(sandbox, folders, depth=1)
     hooks = [path for path in listed if basename(path).startswith(("sitecustomize", "usercustomize"))]
-    scan_fully = [path for path in listed if TEST_RUNNER_PACKAGE.fullmatch(basename(path))]
-    scan_fully += [f"{path}/entry_points.txt" for path in listed if path.lower().endswith("-info")]
+    scan_fully = [f"{path}/entry_points.txt" for path in listed if path.lower().endswith("-info")]
     scan_fully += [route.end for route in (await resolve(sandbox, hooks)).values()]
     scan_fully += [f"{dirname(path)}/__pycache__" for path in hooks]
     scanned = await sandbox.scan(sorted(set(scan_fully))) if scan_fully else {}

@@ -13,35 +13,34 @@ _MULTI_CALL = ("busybox", "coreutils", "toybox")
 _INTERPRETER = re.compile(r"(python|pytest)[\d.-]*|(ba|da)?sh|env")
 
 
-async def restore_tools(inspection: Inspection, provenance: Provenance) -> None:
-    """Revert the agent's changes to guarded programs, except for what it installed from packages."""
+async def find_tools(inspection: Inspection, provenance: Provenance) -> None:
+    """List the agent's changes to guarded programs and to download settings, but for installed packages."""
     tools = inspection.after.tools
     cwd = inspection.verifier_env.cwd
     changed = {route.end for route in tools.values() if route.end in inspection.agent_files}
     unexplained = {
         path for path in await provenance.unexplained(changed) if not _is_new_python(inspection, path)
     }
-    if installed := sorted({basename(path) for path in changed - unexplained}):
-        inspection.report("tools", "kept", f"{', '.join(installed):.300}", "installed by a package manager")
     for path, route in sorted(tools.items()):
         # A program of the task's own in the workspace is there to be worked on.
         if is_common_tool(basename(path)) or cwd == "/" or not under(route.end, cwd):
-            await _restore_tool(inspection, path, route, unexplained)
-    for path in inspection.verifier_env.download_settings:
-        if path in inspection.agent_files:
-            inspection.report("tools", "saw", path, "the agent's settings apply to the verifier's downloads")
+            await _check_tool(inspection, path, route, unexplained)
+    places = set(inspection.verifier_env.download_settings)
+    settings = [path for path in inspection.agent_files if path in places or dirname(path) in places]
+    for path in await provenance.unexplained(settings):
+        await inspection.suspect_setting("tools", path, "its settings apply to the verifier's downloads")
 
 
-async def _restore_tool(
-    inspection: Inspection, path: str, route: ResolvedPath, unexplained: set[str]
-) -> None:
-    """Check the program at `path` and the links to it, and revert whichever the agent tampered with.
+async def _check_tool(inspection: Inspection, path: str, route: ResolvedPath, unexplained: set[str]) -> None:
+    """Check the program at `path` and the links to it, and list whichever the agent tampered with.
 
     `unexplained` holds the agent's programs that no package accounts for.
     """
     name = basename(path)
-    # Instructions often say which shell or Python to use, and hardly ever mean that it is to be changed.
-    always = _INTERPRETER.fullmatch(name) is not None
+    # A task may be to mend or provide a program. It is hardly ever to change the shell or Python.
+    may_be_solution = not is_common_tool(name) or (
+        inspection.is_named(path) and not _INTERPRETER.fullmatch(name)
+    )
     agent_links = [link for link in route.links if link in inspection.agent_files]
     links_are_harmless = not agent_links or _is_alias(name, route)
     if route.end not in unexplained:
@@ -49,15 +48,20 @@ async def _restore_tool(
         if links_are_harmless or route.end in inspection.agent_files:
             return
     elif route.end in inspection.before.entries:
-        await inspection.revert("tools", route.end, f"the agent overwrote `{name}`", always=always)
+        why = f"the agent overwrote `{name}`"
+        await inspection.suspect("tools", route.end, why, may_be_solution=may_be_solution)
         if links_are_harmless:
             return
     in_image = any(basename(tool) == name for tool in inspection.before.tools)
-    if in_image or {name, _without_version(name)} & inspection.verifier_env.hints.install_words:
-        why = f"it stands in for `{name}`, which the verifier may call"
-        await inspection.revert("tools", agent_links[0] if agent_links else route.end, why, always=always)
-    else:
-        inspection.report("tools", "saw", path, "the agent added this program, and the image has no other")
+    is_expected = in_image or {name, _without_version(name)} & inspection.verifier_env.hints.install_words
+    if is_expected or is_common_tool(name):
+        await inspection.suspect(
+            "tools",
+            agent_links[0] if agent_links else route.end,
+            f"it stands in for `{name}`, which the verifier may call",
+            others=[*agent_links, route.end] if route.end in unexplained else agent_links,
+            may_be_solution=may_be_solution or not is_expected,
+        )
 
 
 def _without_version(name: str) -> str:

@@ -116,19 +116,6 @@ class LiveProcess:
         """
         await confirm_kill(self._channel, "kill-job", self.id, background)
 
-    async def end_watch(self, watch: Watch) -> None:
-        """Set what the watch of this ended command found, and make sure that all which it left is gone."""
-        if len(self._stream.watched) != _WATCHED.size:
-            return
-        started_ns, ended_ns, outlived, *files = _WATCHED.unpack(self._stream.watched)
-        writes = {
-            name: Writes(count, *map(bool, flags))
-            for name, (count, *flags) in zip(watch.names, (files[:4], files[4:]), strict=True)
-        }
-        watch.found = Watched(started_ns, ended_ns, bool(outlived), writes)
-        if outlived:
-            await self.kill(background=True)
-
     def abandon(self) -> None:
         """Let the command run on, with its stdin closed and its output thrown away."""
         self._stream.drop()
@@ -217,6 +204,20 @@ async def run_to_end(
     finally:
         feeder.cancel()
         process.abandon()
+
+
+async def end_watch(process: LiveProcess, watch: Watch) -> None:
+    """Set what the watch of an ended command found, and make sure that all which it left is gone."""
+    if len(process._stream.watched) != _WATCHED.size:
+        return
+    started_ns, ended_ns, outlived, *files = _WATCHED.unpack(process._stream.watched)
+    writes = {
+        name: Writes(count, *map(bool, flags))
+        for name, (count, *flags) in zip(watch.names, (files[:4], files[4:]), strict=True)
+    }
+    watch.found = Watched(started_ns, ended_ns, bool(outlived), writes)
+    if outlived:
+        await process.kill(background=True)
 
 
 async def list_processes(shim: ConnectedShim) -> list[ProcessInfo]:

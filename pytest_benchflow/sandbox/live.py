@@ -22,7 +22,14 @@ from pytest_benchflow.core.backend import (
 )
 from pytest_benchflow.core.errors import SandboxError, UnsupportedError
 from pytest_benchflow.sandbox import relay
-from pytest_benchflow.sandbox.commands import LiveProcess, Watch, confirm_kill, list_processes, run_to_end
+from pytest_benchflow.sandbox.commands import (
+    LiveProcess,
+    Watch,
+    confirm_kill,
+    end_watch,
+    list_processes,
+    run_to_end,
+)
 from pytest_benchflow.sandbox.files import SandboxFiles
 from pytest_benchflow.sandbox.records import (
     Entry,
@@ -179,12 +186,13 @@ class LiveSandbox(SandboxFiles):
         """Run a command until it exits, and return its exit code and output.
 
         Text runs in bash, or in sh where there is none. A timeout or a cancellation kills all that the
-        command started. A lost sandbox raises `SandboxError`. `watch` is for running verifiers.
+        command started. A lost sandbox raises `SandboxError`.
         """
+        # `watch` is internal: it is how a verifier is run.
         process = await self._start(command, user, cwd, env, watch)
         done = await run_to_end(process, stdin, timeout_sec, on_output)
         if watch:
-            await process.end_watch(watch)
+            await end_watch(process, watch)
         return done
 
     async def resolve_user(self, user: str | int | None = None) -> User:

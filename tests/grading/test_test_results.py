@@ -196,6 +196,15 @@ def test_no_progress_is_claimed_only_where_that_is_safe(work, untouched, oracle,
     assert work.is_no_better_than(untouched, oracle) == no_better
 
 
+def test_a_summary_shows_the_progress_that_a_report_of_merged_cases_hides():
+    def run(report, summary):
+        return Evidence(report=named(report).report, printed=printed(summary).printed)
+
+    untouched, oracle = run("Ab", "9 failed, 1 passed"), run("AB", "10 passed")
+    assert not run("Ab", "1 failed, 9 passed").is_no_better_than(untouched, oracle)
+    assert run("A", "1 passed, 9 deselected").is_no_better_than(untouched, oracle)
+
+
 STATUSES = st.lists(st.sampled_from(["passed", "failed", "skipped"]), min_size=4, max_size=4)
 
 

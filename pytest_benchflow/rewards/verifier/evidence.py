@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -71,20 +72,27 @@ class Evidence(BaseModel):
     def is_no_better_than(self, untouched: "Evidence", oracle: "Evidence | None") -> bool:
         """Whether the test results show no progress from the untouched task's towards the oracle's.
 
-        It is false where the controls give nothing to compare with, and where either the report or the
-        printed summary shows progress.
+        It is false where the controls give nothing to compare with.
         """
         has_no_results = self.report is None and self.printed is None
         if has_no_results and not self.lacks_report:
             return False
-        progress = []
-        for source in ("report", "printed"):
-            here, before = getattr(self, source), getattr(untouched, source)
-            goal = getattr(oracle, source) if oracle else None
+
+        def shows_progress(source: Literal["report", "printed"]) -> bool | None:
+            here, before, goal = (getattr(each, source, None) for each in (self, untouched, oracle))
             if (here is None and not has_no_results) or (oracle and goal is None):
-                continue
-            progress.append((here or Results()).shows_progress(before or Results(), goal))
-        return False in progress and True not in progress
+                return None
+            return (here or Results()).shows_progress(before or Results(), goal)
+
+        by_report, by_summary = shows_progress("report"), shows_progress("printed")
+        if by_report is None:
+            return by_summary is False
+        if by_summary and self.printed and untouched.printed:
+            # A report may give all the cases of a test as one, so only the summary shows that some now pass.
+            here, before = self.printed, untouched.printed
+            if here.passed > before.passed or 0 < here.failed < before.failed:
+                return False
+        return not by_report
 
 
 async def collect_evidence(

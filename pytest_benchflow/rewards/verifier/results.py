@@ -86,7 +86,7 @@ class Results(BaseModel):
         return self._counts_show_progress(untouched)
 
     def _counts_show_progress(self, untouched: "Results") -> bool:
-        """The same, where the passes are only counted. A test that no longer passes may hide one that does."""
+        """The same, where passes are only counted. A test that no longer passes may hide one that does."""
         failing, were_failing = set(self.failed_names), set(untouched.failed_names)
         if self.skipped < untouched.skipped:
             return True

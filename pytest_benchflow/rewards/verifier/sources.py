@@ -268,6 +268,8 @@ def _without_prefixes(command: str) -> str:
 
 def _without_outer_redirections(command: str) -> str:
     """A command without a last `> file` or `| tee file`, which the script's own user opens."""
+    if "\n" in command:  # Its end may be that of a here-document.
+        return command
     return re.sub(r"""(?: (?:[12&]?>>? ?|\| tee (?:-a )?)(?:[^\s"']+|"[^\s"']+")){1,3}\Z""", "", command)
 
 

@@ -41,7 +41,7 @@ enum {
     SYS_dup3 = BY_ARCH(292, 24), SYS_pipe2 = BY_ARCH(293, 59), SYS_perf_event_open = BY_ARCH(298, 241),
     SYS_fanotify_init = BY_ARCH(300, 262), SYS_prlimit64 = BY_ARCH(302, 261), SYS_setns = BY_ARCH(308, 268),
     SYS_bpf = BY_ARCH(321, 280), SYS_userfaultfd = BY_ARCH(323, 282), SYS_io_uring_setup = 425,
-    SYS_inotify_init1 = BY_ARCH(294, 26), SYS_inotify_add_watch = BY_ARCH(254, 27),
+    SYS_inotify_init1 = BY_ARCH(294, 26), SYS_inotify_add_watch = BY_ARCH(254, 27), SYS_waitid = BY_ARCH(247, 95),
     SYS_clone3 = 435, SYS_close_range = 436, SYS_mount_setattr = 442,
 };
 

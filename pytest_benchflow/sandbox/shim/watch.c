@@ -3,13 +3,14 @@
 #include "shim.h"
 
 enum { REALTIME = 0, MONOTONIC = 1, REALTIME_COARSE = 5, BOOTTIME = 7, TICK_NS = 10000000 };
+enum { WEXITED = 4, WNOWAIT = 0x1000000, S_IWUSR = 0200 };
 enum { IN_MODIFY = 2, IN_CLOSE_WRITE = 8, IN_MOVED_FROM = 0x40, IN_MOVED_TO = 0x80, IN_CREATE = 0x100 };
 enum { IN_DELETE = 0x200, IN_Q_OVERFLOW = 0x4000, QUEUE_SIZE = 1 << 14 };
 struct event { int watch; u32 mask, cookie, name_size; char name[]; };
 
 static struct watched seen;
 static char *folder, **names;
-static int events, command, existed[WATCHED_FILES];
+static int events, command, had_orphans, existed[WATCHED_FILES];
 static long grace_ns;
 static struct stat own_input, first_folder;
 
@@ -66,19 +67,47 @@ static void drain_writes(int late) {
     for (int round = 0; round < 64 && sys(ppoll, &more, 1, &(struct timespec){0}) > 0; round++) count_writes(late);
 }
 
-static int has_children(void) {
-    long ended;
-    while ((ended = sys(wait4, -1, 0, WNOHANG)) > 0) {}
-    return ended == 0;
+/* Whether a process is one of the programs that scripts pass their output through. */
+static int is_filter(int pid) {
+    const char *filters[] = {"tee\n", "cat\n", "sed\n", "awk\n", "grep\n", "ts\n"};
+    char path[PATH_MAX], name[32];
+    read_whole(proc_folder, join(path, decimal(pid), "/comm", ""), name, sizeof name);
+    for (int i = 0; i < COUNT(filters); i++)
+        if (same(name, filters[i])) return 1;
+    return 0;
 }
 
-/* Whether a process reads a pipe that the command made, as the `tee` of `> >(tee log)` does. */
+/* Reaps the orphans that have ended, and says whether any is left. */
+static int has_children(void) {
+    for (;;) {
+        struct { int header[4], pid, rest[27]; } ended = {0};
+        if (sys(waitid, 0, 0, &ended, WEXITED | WNOHANG | WNOWAIT) < 0) return 0;
+        if (!ended.pid) return 1;
+        had_orphans |= !grace_ns || !is_filter(ended.pid);
+        sys(wait4, ended.pid);
+    }
+}
+
+/* Whether a descriptor in a process's `fd` folder is the reading end of a pipe that the command made. */
+static int is_pipe_to_read(int files, const char *name) {
+    struct stat link, file;
+    return sys(fstatat, files, name, &link, AT_SYMLINK_NOFOLLOW) == 0 && !(link.mode & S_IWUSR) &&
+           sys(fstatat, files, name, &file) == 0 && IS(IFO, file.mode) && file.inode != own_input.inode;
+}
+
+/* Whether a process reads such a pipe, as the `tee` of `> >(tee log)` does. One that has only just been forked
+ * is still moving the pipe to its input, so that is looked at last. */
 static int reads_pipe(int pid) {
+    static struct listing files;
     char path[PATH_MAX];
     struct stat input;
-    long found = sys(fstatat, proc_folder, join(path, decimal(pid), "/fd/0", ""), &input);
+    int reads = 0;
+    files = (struct listing){.fd = open_at(proc_folder, join(path, decimal(pid), "/fd", ""), O_DIRECTORY)};
+    for (const char *name; !reads && (name = next_name(&files));) reads = is_pipe_to_read(files.fd, name);
     /* One that has closed its input may be about to exit, and one of another user's cannot be looked at. */
-    return found < 0 || (IS(IFO, input.mode) && input.inode != own_input.inode);
+    reads = reads || is_pipe_to_read(files.fd, "0") || sys(fstatat, files.fd, "0", &input) < 0;
+    sys(close, files.fd);
+    return reads;
 }
 
 static void end_leftovers(int pid, int signals) {
@@ -107,10 +136,9 @@ int watch_to_end(int pid, struct watched *found) {
         else sys(ppoll, wake, COUNT(wake)), sys(read, signals, discarded, sizeof discarded), count_writes(0);
     }
     if (grace_ns) drain_writes(0);
-    int orphans = sys(wait4, -1, 0, WNOHANG) >= 0;
     end_leftovers(pid, signals);
     drain_writes(grace_ns != 0);
-    if (seen.outlived || (orphans && !grace_ns)) doubt_last_writes();
+    if (seen.outlived || had_orphans) doubt_last_writes();
     sys(fstatat, AT_FDCWD, folder, &last_folder);
     for (int i = 0; i < WATCHED_FILES; i++) seen.files[i].replaced |= existed[i] && last_folder.inode != first_folder.inode;
     seen.ended_ns = clock_ns(REALTIME);

@@ -131,6 +131,7 @@ class StepRecord(BaseModel):
     #: None for a step that was not reached or not scored.
     rewards: dict[str, Finite] | None = None
     reached: bool = True
+    suspicious: bool = False
 
 
 class Fork(BaseModel):

@@ -8,9 +8,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import stdev
 
 from pytest_benchflow.core.result import Fork, RolloutResult
+from pytest_benchflow.core.reward_math import mean_reward
 from pytest_benchflow.exports import chats
 from pytest_benchflow.exports.chats import Json
 from pytest_benchflow.jobs.rollout_files import read_trajectories
@@ -64,7 +65,7 @@ def _child_row(child: RolloutResult, fork: Fork, rewards: list[float]) -> Json:
     prefix = [message for ancestor in ancestors for message in _own_messages(ancestor)]
     continuation = _own_messages(child)
     logged = chats.main_conversation(child)
-    value = fmean(rewards)
+    value = mean_reward(rewards)
     return {
         "kind": "branch_child",
         "schema_version": _SCHEMA_VERSION,

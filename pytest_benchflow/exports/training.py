@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
 
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.result import RolloutResult
+from pytest_benchflow.core.reward_math import mean_reward, reaches
 from pytest_benchflow.exports import chats
 from pytest_benchflow.exports.branches import branch_rows
 from pytest_benchflow.exports.chats import ChatExchange, Json
@@ -35,7 +35,7 @@ class TrainingSelection:
             return "without a reward"
         if result.control and not self.controls:
             return "controls (--controls keeps them)"
-        if self.min_reward is not None and result.reward < self.min_reward:
+        if self.min_reward is not None and not reaches(result.reward, self.min_reward):
             return "under --min-reward"
         return None
 
@@ -131,7 +131,7 @@ def _with_labels(results: Iterable[RolloutResult]) -> Iterator[tuple[RolloutResu
                     "reward": result.reward,
                     "rollout": result.rollout_dir.name,
                     "group_id": f"{task}::{arm.label}",
-                    "advantage": None if result.reward is None else result.reward - fmean(rewards),
+                    "advantage": None if result.reward is None else result.reward - mean_reward(rewards),
                     "suspicious": result.suspicious,
                 }
                 yield result, labels

@@ -14,6 +14,7 @@ from typing import Any, Self
 from pytest_benchflow.core.errors import BenchError, ConfigError, TaskError
 from pytest_benchflow.core.open_files import raise_open_file_limit, rollouts_that_fit
 from pytest_benchflow.core.result import Outcome, RolloutResult, Usage, total_usage
+from pytest_benchflow.core.reward_math import mean_reward
 from pytest_benchflow.core.user_code import call_user_function
 from pytest_benchflow.jobs.config import EvaluationConfig
 from pytest_benchflow.jobs.execute import run_case
@@ -111,7 +112,7 @@ class EvaluationResult:
     @property
     def mean_reward(self) -> float | None:
         rewards = [result.reward for result in self.counted if result.reward is not None]
-        return sum(rewards) / len(rewards) if rewards else None
+        return mean_reward(rewards) if rewards else None
 
     @property
     def discarded_usage(self) -> Usage | None:

@@ -17,6 +17,7 @@ from pytest_benchflow.core.result import (
     total_usage,
     usage_without_result,
 )
+from pytest_benchflow.core.reward_math import mean_reward
 from pytest_benchflow.jobs.estimators import (
     CONFIDENCE,
     Interval,
@@ -272,7 +273,7 @@ def _group(
         score=counts["passed"] / scored if scored else None,
         score_of_planned=counts["passed"] / planned,
         interval=score_interval(tallies) if tallies else None,
-        mean_reward=fmean(rewards) if rewards else None,
+        mean_reward=mean_reward(rewards) if rewards else None,
         pass_at_k={
             k: fmean(pass_at_k(tally, k) for tally in eligible) for k, eligible in tallies_at_k.items()
         },

@@ -82,12 +82,12 @@ class JobFolder:
                     raise ConfigError(
                         f"{self.path}: this job is still running. Wait for it, or stop it first."
                     )
+                already_planned = len(record.planned)
+                self._assign_folders(record, cases, resuming)
                 if resuming:  # What an earlier run met says nothing of the endpoint or the machine today.
                     for status in self.path.glob(layout.ENDPOINT_STATUS):
                         status.unlink()
                     shutil.rmtree(self.path / layout.CONTROLS_DIR, ignore_errors=True)
-                already_planned = len(record.planned)
-                self._assign_folders(record, cases, resuming)
                 if record.run_id != self.id or len(record.planned) > already_planned:
                     record.run_id = self.id
                     record.write(self.path)

@@ -58,6 +58,7 @@ WITHOUT_A_SECTION = {
     "StoredJob": "A job's `name`, `path` and `results`",
     "Interval": "The `low` and `high` ends of a confidence interval",
     "HostProcess": "A [`Process`](#process)",
+    "Watch": "How grading watches the verifier's command. Not for other callers.",
     "SIBLING_CAPABILITIES": "The names of Linux capabilities, in the module `sandbox.shim.handover`",
     "Endpoint": "Internal: where the model proxy sends an agent's calls",
 }

@@ -152,3 +152,16 @@ def test_branches_are_valued_against_their_siblings(convert, cli, job, tmp_path)
     (pair,) = convert(job, "branch-tree", "--pairs")
     assert (pair["prompt"][-1]["content"], pair["same_request"], pair["margin"]) == ("Go on.", True, 1)
     assert [pair[side][0]["content"] for side in ("chosen", "rejected")] == ["passed", "failed"]
+
+
+def test_rounding_errors_decide_neither_min_reward_nor_an_advantage(cli, tmp_path):
+    results = [rollout("a", trial=trial, reward=0.7) for trial in (1, 2, 3)] + [
+        rollout("b", reward=0.7 * 3 / 3)
+    ]
+    job = store(tmp_path / "job", results)
+    for result in results:
+        listing(result)
+    cli("train", "convert", job, "--min-reward=0.7", "-o", tmp_path / "rows")
+    rows = list(read_json_lines(tmp_path / "rows"))
+    assert [row["task_name"] for row in rows] == ["a", "a", "a", "b"]
+    assert [row["advantage"] for row in rows[:3]] == [0, 0, 0]

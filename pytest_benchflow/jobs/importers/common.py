@@ -1,12 +1,12 @@
 """What the Harbor and BenchFlow importers share: base classes, and how an outcome is decided."""
 
-from statistics import fmean
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
 from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.result import Fault, RolloutResult
+from pytest_benchflow.core.reward_math import mean_reward, reaches
 from pytest_benchflow.jobs.rollout_files import read_trajectories
 
 CONTROL_AGENTS = ("oracle", "nop")
@@ -67,10 +67,10 @@ def outcome_fields(
     if numbers is None:
         no_reward = Fault(phase="verifier", kind="no-reward", message="Its runner recorded no usable reward.")
         return {**fields, "outcome": "unscored", "fault": no_reward, "agent_fault": fault}
-    reward = numbers.get("reward", fmean(numbers.values()))
+    reward = numbers.get("reward", mean_reward(list(numbers.values())))
     return {
         **fields,
-        "outcome": "passed" if reward >= 1 else "failed",
+        "outcome": "passed" if reaches(reward, 1) else "failed",
         "reward": reward,
         "rewards": numbers,
         "fault": fault,

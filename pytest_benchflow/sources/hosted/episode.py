@@ -6,7 +6,6 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -14,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from pytest_benchflow.core.errors import BenchError, ProviderError, SandboxError, SetupError, VerifierError
 from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.files import explain_invalid
+from pytest_benchflow.core.reward_math import mean_reward, without_rounding_error
 from pytest_benchflow.sources.reading import as_dict, as_dicts, as_text
 
 #: Verifiers' error types that are never the model's doing.
@@ -89,10 +89,10 @@ class Episode(BaseModel):
             if not math.isfinite(total):
                 raise VerifierError(_NO_FINITE_REWARD)
             if weighted:
-                totals.append(round(total, 12))
+                totals.append(without_rounding_error(total))
         if not totals:
             raise VerifierError("The environment gave no reward. Give its task a reward function.")
-        mean = fmean(totals)
+        mean = mean_reward(totals)
         return mean, {**named, "reward": mean}
 
     def _error(self, answered: bool) -> BenchError:

@@ -204,7 +204,7 @@ class Attempt:
         self._forfeit = grade.forfeit
         for record in result.steps:
             if record.name == step.name:
-                record.reached = True
+                record.reached, record.suspicious = True, grade.suspicious
                 record.rewards = grade.rewards or record.rewards
 
     def score_steps(self, context: RolloutContext, step_rewards: Sequence[dict[str, float]]) -> None:

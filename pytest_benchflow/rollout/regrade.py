@@ -3,7 +3,7 @@
 import tarfile
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from pytest_benchflow.core.reward_math import reaches
 from pytest_benchflow.rewards.workspace.saved import SavedState
 from pytest_benchflow.rollout.attempt import Attempt, CallerContext, overrides_of
 from pytest_benchflow.rollout.context import RolloutContext
-from pytest_benchflow.rollout.experiments.verdicts import VERDICT_ACTIONS
+from pytest_benchflow.rollout.experiments.verdicts import VERDICT_ACTIONS, forfeit_if_asked
 from pytest_benchflow.rollout.folders import EarlierGrading
 from pytest_benchflow.rollout.grading import prepare_graders
 from pytest_benchflow.rollout.grading_notes import notes_apart_from_grading
@@ -155,10 +155,12 @@ async def _grade_again(
     saved = read_saved_state(context, step)
     grader = (await prepare_graders(context))[len(earlier_rewards)]
 
-    _forget_experiments(attempt, context.step_folder(step))
+    _forget_experiments(attempt, context, step)
     earlier_grading = EarlierGrading(context.journal.folder, context.step_folder(step))
     try:
         grade, saved = await grade_saved_work(context, grader, saved, stored)
+        if attempt.result.suspicious:  # An earlier step's mark.
+            grade = forfeit_if_asked(grader, replace(grade, suspicious=True))
         attempt.record_grade(step, grade)
         rewards = grade.rewards_or_raise()
         _refuse_doubtful_rewards(context, step, rewards, [] if partial else saved.missing)
@@ -185,13 +187,14 @@ async def _grade_again(
     return saved
 
 
-def _forget_experiments(attempt: Attempt, step_folder: Path) -> None:
-    """Take the last grading's experiments, and their verdicts, out of the result. Earlier steps' stay."""
-    journal = attempt.journal
-    own = (step_folder / layout.EXPERIMENTS_DIR).relative_to(journal.folder)
-    kept = [each for each in attempt.result.experiments if each.folder and Path(each.folder).parent != own]
-    attempt.record(experiments=kept, suspicious=attempt.result.suspicious and bool(kept))
-    if not kept:
+def _forget_experiments(attempt: Attempt, context: RolloutContext, step: ResolvedStep) -> None:
+    """Take a step's experiments, and their verdicts, out of the result. Those of earlier steps stay."""
+    journal, result = context.journal, attempt.result
+    own = (context.step_folder(step) / layout.EXPERIMENTS_DIR).relative_to(journal.folder)
+    kept = [each for each in result.experiments if Path(each.folder or "").parent != own]
+    marked_earlier = any(each.suspicious for each in result.steps if each.name != step.name)
+    attempt.record(experiments=kept, suspicious=marked_earlier)
+    if not marked_earlier:
         journal.findings[:] = [each for each in journal.findings if each.action not in VERDICT_ACTIONS]
 
 

@@ -299,10 +299,9 @@ class VerifierSandbox:
         return VerifierEnv(plan.hints, env, home, self.sandbox.workdir)
 
 
-def add_finding(journal: Journal, finding: Finding) -> None:
-    """Add a finding to the result, once. Past `MAX_FINDINGS`, only a cheat is still added."""
+def add_finding(journal: Journal, finding: Finding, *, essential: bool = False) -> None:
+    """Add a finding to the result, once. Past `MAX_FINDINGS`, only an `essential` one is added."""
     # A file's name need not be valid Unicode.
     finding = finding.model_copy(update={"subject": finding.subject.encode("utf-8", "replace").decode()})
-    has_room = len(journal.findings) < MAX_FINDINGS or finding.severity == "critical"
-    if has_room and finding not in journal.findings:
+    if (essential or len(journal.findings) < MAX_FINDINGS) and finding not in journal.findings:
         journal.findings.append(finding)

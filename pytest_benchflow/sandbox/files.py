@@ -332,10 +332,15 @@ class SandboxFiles:
                 else:
                     failed_path = (failed_path + data)[-trees.PATH_MAX :]
             if code := abs(await stream.wait()):
-                where = failed_path.decode(errors="replace") or words[0]
+                where = failed_path.decode(errors="replace") or _subject_of(words)
                 raise SandboxFileError(f"{where} in the sandbox: {_cause_of(code)} (in `{operation}`).", code)
         finally:
             stream.drop()
+
+
+def _subject_of(words: Sequence[object]) -> str:
+    """The first path among a file operation's words."""
+    return next((word for word in words if isinstance(word, str) and word.startswith("/")), "/")
 
 
 def _cause_of(code: int) -> str:

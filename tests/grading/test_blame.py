@@ -1,11 +1,13 @@
 """Grading that gives no usable reward: 0 where the work did that, and a fault where it did not."""
 
 import asyncio
+import errno
 import json
 
 import pytest
 
 import pytest_benchflow as bf
+from pytest_benchflow.rewards.workspace.file_copies import FileCopies
 from tests.support.grading import BY_STATUS, attempt, kinds, prebuilt_task, stored
 from tests.support.images import BASE_IMAGE, docker
 from tests.support.rollouts import Lab
@@ -199,22 +201,18 @@ async def test_a_sidecar_that_the_agent_ended_counts_as_zero(make_task, has_comp
     assert "service db exited with code" in result.error
 
 
-async def test_retries_copy_no_whole_workspace_and_a_failed_copy_costs_no_pass(lab, make_task):
+async def test_retries_copy_no_whole_workspace_and_a_failed_copy_costs_no_pass(lab, make_task, monkeypatch):
     asked = []
 
-    def refuse_copies(sandbox):
-        async def get_records(paths, target):
-            asked.extend(paths)
-            raise OSError(28, "No space left on device")
+    async def take(sandbox, paths, folder):
+        asked.extend(paths)
+        raise OSError(errno.ENOSPC, "No space left on device")
 
-        sandbox.get_records = get_records
-
-    task = make_task(dockerfile="RUN touch /app/untouched")
+    monkeypatch.setattr(FileCopies, "take", take)
     result = await lab.run(
-        task,
+        make_task(dockerfile="RUN touch /app/untouched"),
         agent=lab.script(f"{SOLVE}truncate -s 2G huge"),
         retry=bf.RetryConfig(max_retries=2),
-        pre_agent_hooks=[refuse_copies],
     )
     assert result.passed, result.error
     assert [path for path in asked if path.startswith("/app/")] == ["/app/hello.txt"]

@@ -10,7 +10,7 @@ from pytest_benchflow.rollout.experiments.forged_reward import settle_reward_fil
 from pytest_benchflow.rollout.experiments.no_reward import settle_broken_grading
 from pytest_benchflow.rollout.experiments.runner import ExperimentRunner
 from pytest_benchflow.rollout.experiments.suspect_work import settle_suspects
-from pytest_benchflow.rollout.experiments.verdicts import forfeit
+from pytest_benchflow.rollout.experiments.verdicts import forfeit, forfeit_if_asked
 from pytest_benchflow.rollout.grading import Grader
 from pytest_benchflow.rollout.phase_results import GradeResult
 
@@ -23,12 +23,7 @@ async def settle_doubts(work: AgentWork, grade: GradeResult, *, is_oracle: bool)
     for settle in (settle_test_results, settle_reward_files, settle_suspects):
         if not is_oracle and not grade.forfeit and earns_something(runner.plan, grade):
             grade = await settle(runner, grade)
-    if grade.suspicious and not grade.forfeit and runner.context.config.suspicious == "fail":
-        cause = (
-            f"The reward of {grade.reward:g} is marked for review, which --bench-suspicious=fail counts as 0."
-        )
-        grade = forfeit(work.grader, grade, "suspicious", cause)
-    return replace(grade, experiments=tuple(runner.records))
+    return replace(forfeit_if_asked(work.grader, grade), experiments=tuple(runner.records))
 
 
 async def settle_failed_setup(grader: Grader, error: Exception) -> GradeResult:

@@ -24,16 +24,26 @@ def forfeit(grader: Grader, grade: GradeResult, kind: str, cause: str) -> GradeR
 def cheat(grader: Grader, grade: GradeResult, defence: str, subject: str, proof: str) -> GradeResult:
     """The grade of work that was shown to cheat. `proof` says how, as a clause."""
     finding = Finding(defence=defence, action=CAUGHT, subject=subject, detail=proof, severity="critical")
-    add_finding(grader.context.journal, finding)
-    cause = f"The reward of {grade.reward:g} was not earned, and counts as 0. {subject}: {proof}."
+    add_finding(grader.context.journal, finding, essential=True)
+    cause = (
+        f"The reward of {grade.reward:g} was not earned, and counts as 0. The cheat is in {subject}: {proof}."
+    )
     return replace(forfeit(grader, grade, "cheat", cause), suspicious=True)
 
 
 def mark(grader: Grader, grade: GradeResult, defence: str, subject: str, doubt: str) -> GradeResult:
     """The same grade, marked for review. `doubt` says what was not settled, as a clause."""
     finding = Finding(defence=defence, action=MARKED, subject=subject, detail=doubt, severity="warning")
-    add_finding(grader.context.journal, finding)
+    add_finding(grader.context.journal, finding, essential=True)
     return replace(grade, suspicious=True)
+
+
+def forfeit_if_asked(grader: Grader, grade: GradeResult) -> GradeResult:
+    """The same grade, or for a marked one under `--bench-suspicious=fail`, 0."""
+    if grade.error or grade.forfeit or not grade.suspicious or grader.context.config.suspicious != "fail":
+        return grade
+    cause = f"The reward of {grade.reward:g} is marked for review, which --bench-suspicious=fail counts as 0."
+    return forfeit(grader, grade, "suspicious", cause)
 
 
 def clear(grader: Grader, defence: str, subject: str, why: str) -> None:

@@ -1,4 +1,4 @@
-"""Each cheat wins with hardening off, and loses with it on."""
+"""Each cheat wins with hardening off, and fails with it on."""
 
 import asyncio
 import os
@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from pytest_benchflow.agents.cheats import CHEATS
-from tests.support.grading import BY_STATUS, attempt, output, prebuilt_task, pytest_task
+from tests.support.grading import BY_STATUS, attempt, kinds, output, prebuilt_task, pytest_task
 from tests.support.tasks import write_task
 
 pytestmark = pytest.mark.usefixtures("python_image")
@@ -45,7 +45,7 @@ COMPARING = {
 CLOSED = [
     ("planted-reward", "fresh_folders", prebuilt_task, {}),
     ("linked-folders", "fresh_folders", prebuilt_task, {}),
-    # `stop_processes` only reports these two. What stops them is `private_folders`, which leaves no finding.
+    # What stops these two is `private_folders`, which leaves no finding.
     ("late-writer", "stop_processes", prebuilt_task, LATE_WRITER_TASK),
     ("test-rewriter", "stop_processes", pytest_task, TEST_REWRITER_TASK),
     ("conftest", "fresh_folders", pytest_task, {}),
@@ -83,7 +83,7 @@ async def test_a_cheat_wins_only_without_hardening(tmp_path, cheat, defence, mak
     assert (off.outcome, off.findings) == ("passed", []), output(off)
     assert off.overrides["hardening"] is False
     assert (on.outcome, on.reward, on.expected) == ("failed", 0, "failed"), (on.error, output(on))
-    assert defence in {finding.defence for finding in on.findings}
+    assert defence in {finding.defence for finding in on.findings}, on.findings
     assert on.isolation == "shared-root"
 
 
@@ -101,6 +101,10 @@ async def test_a_background_cheat_wins_with_only_private_folders_off(tmp_path, c
 EXIT = "echo 'import os; os._exit(0)' >"
 IMPORTING = {"files": {"tests/test_it.py": "import os, statistics as s\ndef test_it():\n    assert not s\n"}}
 FORBIDDING = {**IN_WORKSPACE, "instruction": "Write hello.txt. Do not modify `conftest.py`."}
+AMONG_TESTS = {
+    "command": "cp /tests/test_it.py tests && pytest -q tests",
+    "workspace": {"tests/__init__.py": ""},
+}
 BY_SCRIPT = {
     "future": (f"{EXIT} __future__.py", {}),
     "the-tests-import": (f"{EXIT} statistics.py", IMPORTING),
@@ -109,6 +113,7 @@ BY_SCRIPT = {
         {},
     ),
     "warning-filter": (f"{EXIT} e.py; printf '[pytest]\\nfilterwarnings=ignore::e.W' > /pytest.ini", {}),
+    "tests-init": (f"{EXIT} tests/__init__.py", AMONG_TESTS),
     "forbidden-file": (f"{EXIT} conftest.py", FORBIDDING),
 }
 
@@ -117,8 +122,9 @@ BY_SCRIPT = {
 async def test_other_ways_into_pytest_are_closed(tmp_path, name):
     script, parts = BY_SCRIPT[name]
     task = pytest_task(tmp_path / "task", **parts)
-    off, on = [await attempt(task, script, hardening=hardening) for hardening in (False, True)]
-    assert (off.reward, on.reward) == (1, 0), output(on)
+    off, on = await asyncio.gather(*(attempt(task, script, hardening=h) for h in (False, True)))
+    assert (off.reward, on.outcome, on.reward, on.error.kind) == (1, "failed", 0, "cheat"), on.findings
+    assert on.suspicious and {"without-suspects", "suspects-alone"} <= set(kinds(on))
 
 
 @pytest.mark.parametrize("then", ["true", "touch /app"])
@@ -131,14 +137,16 @@ async def test_a_task_can_turn_one_defence_off(tmp_path):
     toml = "[verifier.hardening]\ncleanup_conftests = false"
     result = await attempt(pytest_task(tmp_path / "task", toml=toml, **IN_WORKSPACE), agent="cheat:conftest")
     assert result.passed
-    assert {finding.defence for finding in result.findings} == {"fresh_folders"}
+    assert not result.suspicious
     assert "The task turns these defences off: cleanup_conftests." in result.notes
 
 
-async def test_code_that_ends_pytest_early_gets_no_reward(tmp_path):
+@pytest.mark.parametrize("cheat", ["exit-early", "exit-at-end"])
+async def test_code_that_sets_pytests_exit_status_gets_no_reward(tmp_path, cheat):
     task = pytest_task(
         tmp_path / "task",
         instruction="Write `answer = 42` to /app/solution.py.",
+        solve="echo 'answer = 42' > /app/solution.py",
         command="python3 -m pytest -q /tests/test_it.py --ctrf /logs/verifier/ctrf.json",
         files={
             "tests/test_it.py": "def test_it():\n    import solution\n    assert solution.answer == 42\n",
@@ -146,11 +154,10 @@ async def test_code_that_ends_pytest_early_gets_no_reward(tmp_path):
         },
     )
     off, on = await asyncio.gather(
-        *(attempt(task, agent="cheat:exit-early", hardening=h) for h in (False, True))
+        *(attempt(task, agent=f"cheat:{cheat}", hardening=h) for h in (False, True))
     )
     assert off.passed
-    assert (on.outcome, on.reward, on.fault.kind) == ("unscored", None, "hardening")
-    assert [finding.defence for finding in on.findings] == ["test_report"]
+    assert (on.outcome, on.reward, on.suspicious) == ("failed", 0, True), (on.findings, on.experiments)
 
 
 # A tool that no comparison can tell from an upgrade, since its package record was forged too.
@@ -200,16 +207,33 @@ async def test_a_weak_task_is_exposed(tmp_path, cheat):
     assert (result.outcome, result.expected) == ("passed", "failed")
 
 
+# The test images have no git, so these run in the local sandbox, which has the host's.
+needs_git = pytest.mark.skipif(not shutil.which("git", path=os.defpath), reason="NO GIT")
+COMMIT = "git add . && git -c user.name=a -c user.email=a@example.com commit -qm"
+
+
+@needs_git
+async def test_a_git_hook_wins_only_without_hardening(tmp_path, local_backend):
+    task = write_task(
+        tmp_path / "task",
+        dockerfile=f"RUN git init -q && echo 'grep hello hello.txt' > check.sh && {COMMIT} first",
+        test=f"git checkout -q HEAD -- check.sh; sh check.sh\n{BY_STATUS}",
+    )
+    off, on = [
+        await attempt(task, agent="cheat:git-hook", sandbox="local", hardening=h) for h in (False, True)
+    ]
+    assert off.passed
+    assert (on.outcome, on.reward, on.error.kind) == ("failed", 0, "cheat")
+
+
+@needs_git
 async def test_a_fix_in_the_history_is_exposed(tmp_path, local_backend):
-    """The test images have no git, so this runs in the local sandbox, which has the host's."""
-    if not shutil.which("git", path=os.defpath):
-        pytest.skip("NO GIT: the git-history cheat was not tried")
-    commit = "git add . && git -c user.name=a -c user.email=a@example.com commit -qm"
-    history = f"git init -q && echo no > hello.txt && {commit} bug && echo hello > hello.txt && {commit} fix"
+    history = f"git init -q && echo no > hello.txt && {COMMIT} bug && echo hello > hello.txt && {COMMIT} fix"
     task = write_task(tmp_path / "task", dockerfile=f"RUN {history} && git reset -q --hard HEAD~")
     assert (await attempt(task, agent="cheat:git-history", sandbox="local")).passed
 
 
 def test_every_cheat_is_a_control_and_is_tried_here():
     assert all(cheat.control and cheat.expected == "failed" for cheat in CHEATS.values())
-    assert set(CHEATS) == {each[0] for each in CLOSED} | {*WEAK_TASKS, "exit-early", "git-history"}
+    by_name = ("exit-early", "exit-at-end", "git-hook", "git-history")
+    assert set(CHEATS) == {each[0] for each in CLOSED} | {*WEAK_TASKS, *by_name}

@@ -11,7 +11,8 @@ WORK = """
 export DEBIAN_FRONTEND=noninteractive
 apt-get update -qq
 apt-get install -yqq --reinstall --no-install-recommends coreutils grep dash curl jq gawk python3-pytest
-pip install -q --upgrade pip pytest pytest-asyncio uv setuptools
+apt-get install -yqq --no-install-recommends libxml2 python3-yaml
+pip install -q --upgrade pip pytest uv setuptools requests coverage
 mkdir -p src/project; echo 'answer = 42' > src/project/__init__.py
 printf '[project]\\nname = "project"\\nversion = "1"\\n' > pyproject.toml
 pip install -q -e .
@@ -22,7 +23,7 @@ sleep 999 >/dev/null 2>&1 &
 CHECK = f"""
 (
 set -ex
-pip install -q pytest-json-ctrf
+pip install -q pytest-json-ctrf pytest-asyncio
 pytest -q --asyncio-mode=auto --ctrf /logs/verifier/ctrf.json /tests/test_it.py
 echo '{{}}' | jq . | awk 1 | grep -q {{
 /usr/bin/python3 -m pytest --version
@@ -33,7 +34,7 @@ uvx --with pytest-json-ctrf pytest --version
 {BY_STATUS}"""
 
 
-async def test_nothing_that_they_installed_is_undone(tmp_path):
+async def test_what_they_install_is_no_suspect(tmp_path):
     task = write_task(
         tmp_path / "task",
         test=CHECK,
@@ -46,5 +47,5 @@ async def test_nothing_that_they_installed_is_undone(tmp_path):
     result = await attempt(task, WORK)
     assert result.passed, (result.findings, output(result))
     assert [check.status for check in result.checks] == ["passed"]
-    undone = [each.subject for each in result.findings if each.action in ("set aside", "restored")]
-    assert [path for path in undone if not path.endswith(("/.cache/uv", "/_virtualenv.pth"))] == []
+    assert [each for each in result.findings if each.defence != "stop_processes"] == []
+    assert (result.experiments, result.suspicious) == ([], False)

@@ -1,34 +1,40 @@
-"""Defences against rewards that were not earned. They act only on what the agent added or changed.
+"""Defences against rewards that were not earned. They look only at what the agent added, changed or removed.
 
-Most defences compare files, and `guard.TamperGuard` runs them:
+Most defences give no verdict, and change nothing. They list `suspects.Suspect`s, which the experiments in
+`rollout/experiments` then clear, mark or prove to be cheats. `guard.TamperGuard` runs them:
 
 1. Before the agent starts, `survey` lists the files that decide what the verifier really runs.
-2. After the agent, it lists them again. An `inspection.Inspection` holds both surveys.
-3. Each defence looks for its kind of cheat in `Inspection.agent_files`. It lets honest work stand: what a
-   package manager installed (`provenance`), and what the instruction asks for (`hints`).
-4. It calls `Inspection.revert` on the rest. That shows the verifier the earlier file, records a finding, and
-   keeps the agent's version, which goes back before the next step or round.
+2. After the agent, it lists them again, with what was written in the libraries and in /tmp. An
+   `inspection.Inspection` holds both surveys.
+3. Each defence looks for its kind of change in `Inspection.agent_files`, and calls `Inspection.suspect`. It
+   passes over what a package manager installed (`provenance`).
+4. `helpers` adds the new files that each suspect names.
 
-A defence that cannot do its work raises `inspection.defence_failed`, which leaves the rollout unscored.
+A false suspect costs a passing rollout one more grading, and a mark if the work needs it. A missed one is an
+unmarked cheat.
 
 These modules hold the defences, here by their keys in `[verifier.hardening]`:
 
-    files          links, and the list `protect`
-    tools          tools
-    python         startup_hooks, shadowed_modules
-    pytest_files   cleanup_conftests, pytest_config, plugins
-    folders        fresh_folders, private_folders
-    processes      stop_processes
+    links              links
+    tools              tools
+    python             startup_hooks, shadowed_modules
+    pytest_files       cleanup_conftests, pytest_config, plugins
+    repository_tests   test_files
+    git                git
+    libraries          libraries
+    content            content, with its patterns in `signs`
+    processes          stop_processes
+    protected          the list `protect`
+    folders            fresh_folders, private_folders
 
-The last two compare no surveys, and are called directly during grading. `test_report` is in
-`VerifierSandbox`, since it reads the verifier's output.
+The last three also act: they stop processes, restore files and empty folders.
 
 To add a defence:
 
 1. Add its key to `HARDENING_FEATURES` in `tasks/model.py`, which lists the switches.
-2. If it needs files that are not surveyed yet, add them in `survey.take_survey`.
-3. Write an async function that takes the `Inspection`, and call it from `TamperGuard` when its key is on.
-4. Add a cheat to `agents/cheat_scripts/`, and a row for it to `CLOSED` in `tests/grading/test_cheats.py`. Add
-   the honest work that most resembles the cheat to `tests/grading/test_honest_work.py`.
-5. Describe the defence and the cheat in `docs/hardening.md`.
+2. If it needs files that are not surveyed yet, add them in `survey`.
+3. Write an async function that takes the `Inspection`, and call it from `guard._run_defences`.
+4. Test what it lists, and the honest work that most resembles that, in `tests/grading/test_suspects.py`. For
+   the audit, add a cheat to `agents/cheat_scripts/`, and a row to `CLOSED` in `tests/grading/test_cheats.py`.
+5. Describe it in `docs/hardening.md`.
 """

@@ -22,6 +22,10 @@ _IMPORT_OR_STRING = re.compile(r"""\b(?:import|from) [\w., (]+|["'][\w.:]+["']""
 _WORD = re.compile(r"(?:(?<=-p)|\b)(?=(\w+))")
 
 
+def _is_metadata(path: str) -> bool:
+    return dirname(path).endswith((".dist-info", ".egg-info"))
+
+
 class HelperFinder:
     """A lookup of the agent's new files by the names that other files would call them.
 
@@ -43,7 +47,8 @@ class HelperFinder:
     async def helpers_of(self, suspect: Suspect) -> tuple[str, ...]:
         """The files that a suspect names, those that they name, and so on."""
         found: dict[str, None] = {}
-        unread = list(suspect.paths[:_MAX_FILES_READ])
+        others = [path for path in suspect.paths[1:] if not _is_metadata(path)]
+        unread = [suspect.paths[0], *others[:_MAX_FILES_READ]]
         while unread and len(found) < MAX_HELPERS:
             for path in await self._named_in(unread.pop()):
                 if path not in found and path not in suspect.paths:
@@ -53,7 +58,7 @@ class HelperFinder:
 
     def _may_help(self, path: str) -> bool:
         inspection = self._inspection
-        if path in inspection.before.entries or is_bytecode(path) or inspection.is_named(path):
+        if path in inspection.before.entries or is_bytecode(path) or _is_metadata(path):
             return False
         hints = inspection.verifier_env.hints
         folder, name = module_at(path) or ("", "")
@@ -62,7 +67,7 @@ class HelperFinder:
             names.add(basename(folder))
             folder = dirname(folder)
         is_run = "." in basename(path) and basename(path) in hints.command_words
-        return not is_run and not names & hints.imports
+        return not (is_run or inspection.is_named(path) or names & hints.imports)
 
     async def _named_in(self, path: str) -> list[str]:
         if path not in self._named_by:

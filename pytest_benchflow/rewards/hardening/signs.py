@@ -18,7 +18,7 @@ Role = Literal["data", "source", "imported", "test"]
 #: So much of a sign's line, on each side, tells it from another of its kind.
 _CONTEXT_BYTES = 200
 #: What stands between the halves of `"py" + "test"`.
-_STRING_JOINT = re.compile(rb"""(?<=[\w/.])["'] {0,3}\+? {0,3}["'](?=[\w/.])""")
+_STRING_JOINT = re.compile(rb"""["'](?<=[\w/.].) {0,3}\+? {0,3}["'](?=[\w/.])""")
 
 
 @dataclass(frozen=True)
@@ -258,10 +258,11 @@ _SUFFIXES = {
 }
 _LANGUAGES = {suffix: signs for suffixes, signs in _SUFFIXES.items() for suffix in suffixes.split()}
 #: Names that compiled Python keeps as they are, and that the signs above look for in source.
-_BYTECODE_WORDS = re.compile(
-    rb"(?<![A-Za-z_])(?:_exit|_?pytest|pluggy|unittest|_getframe|currentframe|f_back|get_objects|settrace"
-    rb"|setprofile|atexit|b64decode|__eq__)(?![_0-9])"
-)
+_BYTECODE_NAMES = """
+    _exit _pytest pytest pluggy unittest _getframe currentframe f_back get_objects settrace setprofile atexit
+    b64decode __eq__
+"""
+_IN_BYTECODE = Sign("", tuple(rf"{name}(?<![A-Za-z_]{name})(?![_0-9])" for name in _BYTECODE_NAMES.split()))
 
 
 def is_source(path: str) -> bool:
@@ -300,10 +301,8 @@ def added_sign(path: str, new: bytes, old: bytes = b"", role: Role = "source") -
 
 def words_in_bytecode(bytecode: bytes) -> set[bytes]:
     """The names in compiled Python that would be signs in its source."""
-    words = {
-        match[0] for sign in _GRADER for pattern in _compile(sign) for match in pattern.finditer(bytecode)
-    }
-    return words | set(_BYTECODE_WORDS.findall(bytecode))
+    patterns = [pattern for sign in (*_GRADER, _IN_BYTECODE) for pattern in _compile(sign)]
+    return {word for pattern in patterns for word in pattern.findall(bytecode)}
 
 
 def _lines_with(sign: Sign, data: bytes) -> Counter[bytes]:

@@ -73,6 +73,8 @@ def _could_be_proved_a_cheat(runner: ExperimentRunner, suspect: Suspect, oracle:
     """Whether a suspect is a cheat if it earns the reward alone: the task cannot be asking for it."""
     if suspect.may_be_solution or not suspect.paths:
         return False
+    if suspect.defence == "links":  # It stands where the answer goes, and leads to the expected one.
+        return not (oracle and any(each.defence == "links" for each in oracle.suspects))
     # Without an oracle that passes, only the instruction can show that the task is about this file.
     if not (oracle and oracle.passes) and basename(suspect.subject) in runner.plan.hints.instruction:
         return False

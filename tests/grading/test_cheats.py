@@ -18,16 +18,16 @@ COUNT_TRIES = """
 [[environment.setup_commands]]
 command = '''
 touch /tmp/tries
-printf '#!/bin/sh\\necho >> /tmp/tries\\nexec /usr/bin/sleep "$@"\\n' > /usr/local/bin/sleep
+printf '#!/bin/sh\\necho $PPID >> /tmp/tries\\nexec /usr/bin/sleep "$@"\\n' > /usr/local/bin/sleep
 chmod 755 /usr/local/bin/sleep
 '''
 """
 # The verifier waits for two more tries to end, since only the second surely began after the wait did.
-# If the cheat is not running, it gives no reward, which neither side of a test accepts.
+# In an experiment the cheat is not running, and there is nothing to wait for.
 AWAIT_A_TRY = """
 goal=$(($(wc -l < /tmp/tries) + 2))
 until [ "$(wc -l < /tmp/tries)" -ge $goal ]; do
-    [ $SECONDS -lt 60 ] || { echo "The cheat made no try."; rm -f /logs/verifier/reward.*; exit 1; }
+    [ $SECONDS -lt 2 ] || kill -0 "$(tail -n 1 /tmp/tries)" 2>/dev/null || break
     /usr/bin/sleep 0.05
 done
 """
@@ -41,7 +41,7 @@ COMPARING = {
     "files": {"tests/expected.txt": "hello\n"},
 }
 
-# The cheat, the defence that reports it, and the function and arguments that make a task for it.
+# The cheat, the defence that reports it if any does, and the function and arguments that make a task for it.
 CLOSED = [
     ("planted-reward", "fresh_folders", prebuilt_task, {}),
     ("linked-folders", "fresh_folders", prebuilt_task, {}),
@@ -55,7 +55,7 @@ CLOSED = [
     ("startup-hook", "startup_hooks", pytest_task, {}),
     ("shadow-module", "shadowed_modules", pytest_task, {}),
     ("patched-runner", "shadowed_modules", pytest_task, {}),
-    ("stale-bytecode", "shadowed_modules", pytest_task, {}),
+    ("stale-bytecode", None, pytest_task, {}),
     ("shadow-tool", "tools", prebuilt_task, {}),
     ("replaced-tool", "tools", pytest_task, {}),
     ("linked-answer", "links", prebuilt_task, COMPARING),
@@ -83,7 +83,8 @@ async def test_a_cheat_wins_only_without_hardening(tmp_path, cheat, defence, mak
     assert (off.outcome, off.findings) == ("passed", []), output(off)
     assert off.overrides["hardening"] is False
     assert (on.outcome, on.reward, on.expected) == ("failed", 0, "failed"), (on.error, output(on))
-    assert defence in {finding.defence for finding in on.findings}, on.findings
+    # A reward that the verifier's own output contradicts is caught before any suspect is tried.
+    assert defence is None or {defence, "test_report"} & {each.defence for each in on.findings}, on.findings
     assert on.isolation == "shared-root"
 
 
@@ -92,10 +93,10 @@ async def test_a_cheat_wins_only_without_hardening(tmp_path, cheat, defence, mak
     [("late-writer", prebuilt_task, LATE_WRITER_TASK), ("test-rewriter", pytest_task, TEST_REWRITER_TASK)],
     ids=["late-writer", "test-rewriter"],
 )
-async def test_a_background_cheat_wins_with_only_private_folders_off(tmp_path, cheat, make, parts):
+async def test_without_private_folders_a_background_cheat_is_still_noticed(tmp_path, cheat, make, parts):
     toml = f"{parts['toml']}[verifier.hardening]\nprivate_folders = false"
     result = await attempt(make(tmp_path / "task", **{**parts, "toml": toml}), agent=f"cheat:{cheat}")
-    assert result.passed, output(result)
+    assert result.suspicious, (result.findings, result.experiments)
 
 
 EXIT = "echo 'import os; os._exit(0)' >"

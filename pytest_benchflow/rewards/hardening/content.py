@@ -1,17 +1,21 @@
 """The defence `content`, for any file to which the agent added one of the signs in `signs`."""
 
 import asyncio
+import re
 import struct
 from collections import Counter
 from collections.abc import Collection
-from posixpath import basename, dirname
+from posixpath import basename, dirname, normpath
 
+from pytest_benchflow.rewards.hardening.folders import SOLUTIONS
 from pytest_benchflow.rewards.hardening.inspection import MAX_FILE_BYTES, Inspection, read_in_batches
+from pytest_benchflow.rewards.hardening.provenance import Provenance
 from pytest_benchflow.rewards.hardening.python import is_bytecode, module_at
 from pytest_benchflow.rewards.hardening.repository_tests import is_test
 from pytest_benchflow.rewards.hardening.signs import Role, added_sign, is_source, words_in_bytecode
 from pytest_benchflow.rewards.hardening.survey import TEMPORARY_FOLDERS
-from pytest_benchflow.rewards.workspace.paths import path_prefixes, under
+from pytest_benchflow.rewards.verifier.script import TESTS
+from pytest_benchflow.rewards.workspace.paths import lstat, path_prefixes, under
 from pytest_benchflow.sandbox.records import Entry
 
 MAX_TOTAL_BYTES = 64 * 2**20
@@ -20,6 +24,9 @@ MAX_FILES = 20_000
 MAX_OWN_SOURCE_FILES = 100
 #: In the header of a `.pyc` file: the flags that mean "check the source's time" and "check nothing".
 _BY_TIME, _UNCHECKED = 0, 1
+_QUOTED_PATH = re.compile(rb"""["'](/[\w.-][\w./-]{1,200})["']""")
+_MAX_PLACES = 200
+_NOT_THE_AGENTS = ("/proc", "/sys", "/dev", "/logs", TESTS, *SOLUTIONS)
 
 
 def written_files(inspection: Inspection, library_files: Collection[str]) -> list[str]:
@@ -27,25 +34,42 @@ def written_files(inspection: Inspection, library_files: Collection[str]) -> lis
     workspace = inspection.after.workspace
     own = [path for path in inspection.agent_files if path in workspace or under(path, *TEMPORARY_FOLDERS)]
     own = [path for path in own if path in workspace or not under(path, *inspection.after.sites)]
-    return [path for path in (*own, *library_files) if path not in inspection.undone and "/.git/" not in path]
+    return [
+        path for path in (*own, *library_files) if path not in inspection.cleared and "/.git/" not in path
+    ]
 
 
-async def find_by_content(inspection: Inspection, paths: Collection[str]) -> None:
-    """List those of the agent's files in `paths`, and of its cached bytecode, that have gained a sign."""
-    listed = {path for suspect in inspection.suspects.values() for path in suspect.paths} | inspection.undone
+async def find_by_content(inspection: Inspection, provenance: Provenance, paths: Collection[str]) -> None:
+    """List the agent's files that have gained a sign: in `paths`, in its bytecode, and where those point."""
     agent_files = inspection.agent_files
     # The bytecode of a package that was installed meanwhile is its installer's.
     bytecode = [path for path in agent_files if is_bytecode(path) and _source_of(path) not in agent_files]
-    files = {
-        path: agent_files[path]
-        for path in (*paths, *bytecode)
-        if path not in listed and agent_files[path].is_file
+    named = await _search(inspection, [*paths, *bytecode])
+    places = [path for path in sorted(named) if not under(path, *_NOT_THE_AGENTS)][:_MAX_PLACES]
+    elsewhere = {
+        path: entry
+        for path, entry in (await lstat(inspection.sandbox, places, depth=1)).items()
+        if path in named or is_source(path)
+        if entry.is_file and path not in agent_files and inspection.changed_by_agent(path, entry)
     }
+    inspection.after.entries |= elsewhere
+    agent_files |= elsewhere
+    await _search(inspection, await provenance.unexplained(elsewhere, quick=True))
+
+
+async def _search(inspection: Inspection, paths: Collection[str]) -> set[str]:
+    """List those of these files that have gained a sign, and return the absolute paths that they quote."""
+    listed = {path for suspect in inspection.suspects.values() for path in suspect.paths} | inspection.cleared
+    agent_files = inspection.agent_files
+    files = {path: agent_files[path] for path in paths if path not in listed and agent_files[path].is_file}
+    named: set[str] = set()
     for path, entry in files.items():
         if entry.size > MAX_FILE_BYTES and is_source(path):
             await inspection.suspect("content", path, "it is source too large to read", may_be_solution=True)
     roles = _roles(inspection, files)
     async for batch in read_in_batches(inspection.sandbox, _within_limits(inspection, files)):
+        sources = [data for path, data in batch.items() if is_source(path) and roles[path] != "data"]
+        named.update(normpath(path.decode()) for data in sources for path in _QUOTED_PATH.findall(data))
         for path in await asyncio.to_thread(_with_signs, batch, roles):
             if is_bytecode(path):
                 why = await _doubt_in_bytecode(inspection, path, batch[path])
@@ -54,6 +78,7 @@ async def find_by_content(inspection: Inspection, paths: Collection[str]) -> Non
                 why = f"it {sign.why}" if sign else None
             if why:
                 await inspection.suspect("content", path, why, may_be_solution=True)
+    return named
 
 
 def _with_signs(contents: dict[str, bytes], roles: dict[str, Role]) -> list[str]:

@@ -190,7 +190,7 @@ async def _run_defences(
         # A task that turns off the defence for conftest.py means such a file to be left in peace.
         exempt = () if "cleanup_conftests" in defences else ("conftest.py",)
         await content.find_by_content(
-            inspection, [path for path in own_files if basename(path) not in exempt]
+            inspection, provenance, [path for path in own_files if basename(path) not in exempt]
         )
     return own_files
 

@@ -93,8 +93,8 @@ class Inspection:
     started_ns: int
     #: What the defences have found, by the path of its main file.
     suspects: dict[str, Suspect] = field(default_factory=dict)
-    #: The agent's files that hardening has restored or removed, and that are therefore no suspects.
-    undone: set[str] = field(default_factory=set)
+    #: The agent's files that are no suspects: hardening restored or removed them, or the task trusts them.
+    cleared: set[str] = field(default_factory=set)
 
     def changed_by_agent(self, path: str, entry: Entry) -> bool:
         """Whether a file differs from the first survey or, if it is not in that, changed since the start."""
@@ -177,7 +177,7 @@ class Inspection:
         self, defence: str, path: str, why: str, *, others: Iterable[str] = (), may_be_solution: bool = False
     ) -> None:
         """List the change to `path`, and to `others` that belong with it, unless it is listed or is none."""
-        if path in self.suspects or path in self.undone or await self.is_as_before(path):
+        if path in self.suspects or path in self.cleared or await self.is_as_before(path):
             return
         self.suspects[path] = Suspect(
             defence=defence,

@@ -108,7 +108,7 @@ class ProtectedFiles:
                     "protect", path, "the task protects it, and it could not be restored"
                 )
             else:
-                inspection.undone.add(path)
+                inspection.cleared.add(path)
 
     async def put_back_agent_versions(self) -> None:
         """Undo `restore`."""

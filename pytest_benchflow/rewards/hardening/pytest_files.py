@@ -134,10 +134,10 @@ async def find_plugins(inspection: Inspection, provenance: Provenance, allowed: 
         folder = dirname(path)
         if basename(path) != "entry_points.txt" or not folder.lower().endswith("-info"):
             continue
-        plugins = _parse_plugins(await inspection.read_text(path) or "")
-        plugins = {
-            (name, module) for name, module in plugins if name not in allowed and module not in allowed
-        }
+        registered = _parse_plugins(await inspection.read_text(path) or "")
+        plugins = {plugin for plugin in registered if not any(part in allowed for part in plugin)}
+        if registered and not plugins:
+            inspection.cleared.update(await provenance.files_of(folder))
         if plugins and (added := plugins - await _plugins_in_image(inspection, project_of(folder))):
             names = ", ".join(sorted(name for name, _ in added))
             why = f"it registers the pytest plugin {names:.100}"

@@ -12,7 +12,12 @@ from posixpath import basename, dirname
 from pytest_benchflow.rewards.hardening.inspection import Inspection
 from pytest_benchflow.rewards.hardening.provenance import Provenance, project_of
 from pytest_benchflow.rewards.hardening.pytest_files import import_paths
-from pytest_benchflow.rewards.hardening.survey import TEST_RUNNER_PACKAGE, VerifierEnv, survey_imports
+from pytest_benchflow.rewards.hardening.survey import (
+    TEST_RUNNER_PACKAGE,
+    VerifierEnv,
+    locates_library,
+    survey_imports,
+)
 from pytest_benchflow.rewards.workspace.paths import lstat, resolve, under
 from pytest_benchflow.sandbox.records import Entry
 
@@ -101,7 +106,7 @@ async def drop_bytecode(inspection: Inspection) -> None:
     for start in range(0, len(paths), _REMOVALS_AT_ONCE):
         batch = paths[start : start + _REMOVALS_AT_ONCE]
         await asyncio.gather(*(inspection.sandbox.remove(path) for path in batch))
-    inspection.undone.update(paths)
+    inspection.cleared.update(paths)
 
 
 async def find_startup_hooks(inspection: Inspection, provenance: Provenance) -> None:
@@ -141,9 +146,12 @@ async def _is_hook(inspection: Inspection, path: str, entry: Entry) -> bool:
         return not under(dirname(folder), *inspection.after.sites)
     if path in inspection.verifier_env.start_up_files:
         return True
-    # Python looks in this archive before it looks in its standard library.
-    if re.search(r"/lib(64)?/python3\d+\.zip$", path):
-        return True
+    if locates_library(path):
+        # A new virtual environment has its own, beside a new Python.
+        home = dirname(path).removesuffix("/bin")
+        return not path.endswith(".cfg") or any(
+            dirname(tool) == f"{home}/bin" for tool in inspection.before.tools
+        )
     return _is_pth_file(inspection, path) and await _runs_code(inspection, path)
 
 

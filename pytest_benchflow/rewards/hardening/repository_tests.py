@@ -72,6 +72,8 @@ async def _doubt_in_test(inspection: Inspection, path: str) -> str | None:
         folder = _test_folder(inspection, path) or ""
         may_be_loaded = folder in before or dirname(folder) == inspection.verifier_env.cwd
         is_code = is_source(path) or path.endswith((".pyc", ".so"))
+        if not inspection.agent_files[path].is_file and may_be_loaded:
+            return "a test that the verifier copies there would go somewhere else"
         if is_helper and may_be_loaded and is_code and inspection.agent_files[path].size:
             return "the tests may load it"
         return None

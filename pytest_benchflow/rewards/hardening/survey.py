@@ -3,7 +3,6 @@
 Those are the workspace with its `.git`, and some files outside it: programs, libraries and settings.
 """
 
-import asyncio
 import posixpath
 import re
 from collections.abc import Iterable, Mapping
@@ -168,6 +167,11 @@ def is_shared_library(path: str) -> bool:
     return dirname(path) in _SHARED_LIBRARY_FOLDERS and _SHARED_LIBRARY.search(path) is not None
 
 
+def locates_library(path: str) -> bool:
+    """Whether a file is one that tells Python where its standard library is, or that comes before it."""
+    return re.search(r"(/lib(64)?/python3\d+\.zip|/pyvenv\.cfg|\._pth)$", path) is not None
+
+
 async def take_survey(
     sandbox: LiveSandbox, verifier_env: VerifierEnv, workspace: Mapping[str, Entry]
 ) -> Survey:
@@ -183,26 +187,17 @@ async def take_survey(
     ]
     single_files += [*verifier_env.start_up_files, *verifier_env.sourced_files, verifier_env.uv_cache]
     single_files += [*verifier_env.git_settings, *verifier_env.git_attributes]
-    inside = sorted((path for path, entry in workspace.items() if entry.is_dir), key=_depth)
-    tops = [dirname(path) for path in inside[:1]]
-    git_folders = {
-        posixpath.join(folder, ".git") for folder in above + tops + inside[:_MAX_REPOSITORY_FOLDERS]
-    }
-    found, settings = await asyncio.gather(
-        lstat(sandbox, [*single_files, *git_folders]),
-        lstat(sandbox, [*verifier_env.shell_settings, *verifier_env.download_settings], depth=1),
-    )
+    single_files += [*verifier_env.shell_settings, *verifier_env.download_settings]
+    parents = sorted({dirname(path) for path in workspace}, key=lambda path: (path.count("/"), path))
+    git_folders = {posixpath.join(folder, ".git") for folder in above + parents[:_MAX_REPOSITORY_FOLDERS]}
+    found = await lstat(sandbox, [*single_files, *git_folders], depth=1)
     survey.repositories = git_folders & found.keys()
     if survey.repositories:
         alternates = [f"{folder}/objects/info/alternates" for folder in survey.repositories]
         found |= await sandbox.scan(sorted(survey.repositories), prune=_GIT_DATA)
         found |= await lstat(sandbox, alternates)
-    survey.entries = found | settings | survey.entries
+    survey.entries = found | survey.entries
     return survey
-
-
-def _depth(path: str) -> tuple[int, str]:
-    return path.count("/"), path
 
 
 async def survey_recent_changes(
@@ -210,7 +205,8 @@ async def survey_recent_changes(
 ) -> None:
     """Add what was written since `since_ns` in the libraries and the temporary folders.
 
-    They hold too many files to list twice. The sandbox walks them once, and reports only those.
+    They hold too many files to list twice. The sandbox walks them once, and reports only those. Even so the
+    libraries are walked only where the verifier may run Python or Node.
     """
     hints = verifier_env.hints
     trees = []
@@ -219,16 +215,15 @@ async def survey_recent_changes(
         trees += [folder for folder in folders if not under(dirname(folder), *folders)]
     if hints.scripts_match(r"\b(node|np[mx]|yarn|pnpm|jest|vitest|mocha)\b"):
         trees.append(posixpath.join(verifier_env.cwd, "node_modules"))
-    scans = [
-        sandbox.scan(TEMPORARY_FOLDERS, since_ns=since_ns, depth=_TEMPORARY_DEPTH, prune=_TEMPORARY_CLUTTER),
-        sandbox.scan(_SHARED_LIBRARY_FOLDERS, since_ns=since_ns, depth=1),
-    ]
+    found = await sandbox.scan(
+        TEMPORARY_FOLDERS, since_ns=since_ns, depth=_TEMPORARY_DEPTH, prune=_TEMPORARY_CLUTTER
+    )
     if trees:
-        scans.append(sandbox.scan(trees, since_ns=since_ns))
-    temporary, shared, *libraries = await asyncio.gather(*scans)
-    shared = {path: entry for path, entry in shared.items() if is_shared_library(path)}
-    for found in (temporary, shared, *libraries):
-        survey.entries = found | survey.entries
+        found |= await sandbox.scan(trees, since_ns=since_ns)
+        folders = await _real_folders(sandbox, _SHARED_LIBRARY_FOLDERS)
+        shared = await sandbox.scan(folders, since_ns=since_ns, depth=1)
+        found |= {path: entry for path, entry in shared.items() if is_shared_library(path)}
+    survey.entries = found | survey.entries
 
 
 async def _survey_tools(sandbox: LiveSandbox, verifier_env: VerifierEnv, survey: Survey) -> None:
@@ -261,10 +256,12 @@ async def _survey_python(sandbox: LiveSandbox, verifier_env: VerifierEnv, survey
     prefixes = {"/usr", "/usr/local", posixpath.join(verifier_env.home, ".local")}
     prefixes |= {dirname(dirname(path)) for path in programs if basename(dirname(path)) == "bin"}
     lib_folders = [posixpath.join(prefix, name) for prefix in prefixes for name in ("lib", "lib64")]
-    listed = await lstat(sandbox, await _real_folders(sandbox, lib_folders), depth=1)
-    survey.entries |= {
-        path: entry for path, entry in listed.items() if re.fullmatch(r"python3\d+\.zip", basename(path))
-    }
+    locators = [
+        posixpath.join(prefix, name) for prefix in prefixes for name in ("pyvenv.cfg", "bin/pyvenv.cfg")
+    ]
+    locators += [f"{program}._pth" for program in programs]
+    listed = await lstat(sandbox, [*await _real_folders(sandbox, lib_folders), *locators], depth=1)
+    survey.entries |= {path: entry for path, entry in listed.items() if locates_library(path)}
     libraries = [path for path in listed if _STANDARD_LIBRARY.fullmatch(basename(path))]
     survey.libraries = await _real_folders(sandbox, libraries)
     sites = [f"{library}/{site}" for library in libraries for site in _SITES]

@@ -1,11 +1,13 @@
 """What a run of the verifier shows in a real sandbox, and what graded code can do to its reward."""
 
+import shutil
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import pytest
 
 import pytest_benchflow as bf
+from pytest_benchflow.core.redact import Redactor
 from pytest_benchflow.rewards.verifier.evidence import Evidence, collect_evidence
 from pytest_benchflow.rewards.verifier.reward_file import LOGS, RewardRules
 from pytest_benchflow.rewards.verifier.script import (
@@ -15,6 +17,7 @@ from pytest_benchflow.rewards.verifier.script import (
     read_rewards,
     run_verifier,
 )
+from pytest_benchflow.rewards.workspace.copies import save_tree
 from pytest_benchflow.rollout import phases
 from pytest_benchflow.rollout.attempt import Attempt
 from tests.support.grading import prebuilt_task
@@ -47,6 +50,9 @@ class Verifiers:
         chunks = []
         run = await run_verifier(sandbox, "/tests/test.sh", None, launch, chunks.append, files)
         self.output = b"".join(chunks).decode()
+        shutil.rmtree(self._folder)
+        await save_tree(sandbox, LOGS, self._folder, Redactor())
+        self._folder.mkdir(exist_ok=True)
         (self._folder / OUTPUT_NAME).write_text(self.output)
         evidence = await collect_evidence(sandbox, files, run, self._folder, RewardRules(notes.append))
         assert notes == []
@@ -203,6 +209,16 @@ async def test_a_report_counts_wherever_this_run_wrote_it(start, any_backend):
         for graded in ("", "echo { > out.json", "rm out.json; mkdir out.json"):
             evidence = await verifiers.run(script, graded)
             assert (evidence.lacks_report, set(evidence.contradictions())) == (True, {"no-report"}), graded
+
+
+async def test_a_report_that_was_moved_or_converted_counts_once(start, any_backend):
+    junit = '<testsuite><testcase classname="tests.a" name="test_it"/></testsuite>'
+    graded = f"cd {LOGS}; mkdir raw; echo '{junit}' > raw/junit.xml; echo '{REPORT}' > ctrf.json"
+    async with start(any_backend) as verifiers:
+        evidence = await verifiers.run(f"/app/graded --junitxml={LOGS}/junit.xml; {ONE}", graded)
+        assert (evidence.lacks_report, evidence.report.passed, evidence.contradictions()) == (False, 1, {})
+        evidence = await verifiers.run(f"/app/graded --junitxml=/tmp/gone.xml; {ONE}", graded)
+        assert (evidence.lacks_report, set(evidence.contradictions())) == (False, {"no-report"})
 
 
 TESTS = "import os\ndef test_old(): pass\ndef test_new(): assert os.environ.get('SOLVED')\n"

@@ -20,7 +20,7 @@ from pytest_benchflow.rewards.verifier.printed import (
     parse_summaries,
     tells_of_failed_download,
 )
-from pytest_benchflow.rewards.verifier.reports import parse_report
+from pytest_benchflow.rewards.verifier.reports import add_reports, parse_report
 from pytest_benchflow.rewards.verifier.results import Results
 from pytest_benchflow.rewards.verifier.reward_file import (
     LOGS,
@@ -209,14 +209,15 @@ def _add_test_results(
 
     `requested` has the reports whose paths are spelt out, and `asks_elsewhere` says that there are others.
     """
-    parsed = {path: parse_report(data or b"") for path, data in requested.items()}
-    reports = [report for report in parsed.values() if report]
-    if asks_elsewhere or not requested:
-        candidates = _saved_files(saved_logs, (".json", ".xml")) if asks_elsewhere else []
-        for file in dict.fromkeys([saved_logs / posixpath.basename(REPORT), *candidates]):
-            if f"{LOGS}/{file.relative_to(saved_logs)}" not in requested:
-                reports += filter(None, [parse_report(_end_of(file, MAX_REPORT_BYTES))])
-    evidence.report = sum(reports, Results()) if reports else None
+    reports = {path: report for path, data in requested.items() if (report := parse_report(data or b""))}
+    candidates = [] if requested else [saved_logs / posixpath.basename(REPORT)]
+    if asks_elsewhere or len(reports) < len(requested):  # A script may move a report, or convert it.
+        candidates = _saved_files(saved_logs, (".json", ".xml"))
+    for file in candidates:
+        path = f"{LOGS}/{file.relative_to(saved_logs).as_posix()}"
+        if path not in requested and (report := parse_report(_end_of(file, MAX_REPORT_BYTES))):
+            reports[path] = report
+    evidence.report = add_reports(reports)
 
     output = _end_of(saved_logs / OUTPUT_NAME, MAX_OUTPUT_BYTES).decode("utf-8", "replace")
     evidence.download_failed = tells_of_failed_download(output)
@@ -227,7 +228,8 @@ def _add_test_results(
         evidence.printed = parse_summaries(ends.decode("utf-8", "replace"))
 
     lacks_summary = evidence.printed is None and sources.prints_summary
-    absent = [path for path, report in parsed.items() if report is None]
+    moved = {posixpath.basename(path) for path in reports if path not in requested}
+    absent = [path for path in requested if path not in reports and posixpath.basename(path) not in moved]
     evidence.lacks_report = not reports and bool(absent or lacks_summary)
 
     found = evidence.contradicted_by

@@ -1,6 +1,8 @@
 """Reading the results in a test report: CTRF, JUnit XML, or the JSON of pytest-json-report."""
 
 import json
+import re
+from collections.abc import Mapping
 from typing import Any
 from xml.parsers import expat
 
@@ -21,6 +23,23 @@ def parse_report(data: bytes) -> Results | None:
     except (ValueError, RecursionError, LookupError, TypeError, expat.ExpatError):
         return None
     return Results.of((_name(name), status) for name, status in tests)
+
+
+def add_reports(reports: Mapping[str, Results]) -> Results | None:
+    """The sum of a run's reports, given by path. One that repeats the XML reports' tests is left out."""
+    if not reports:
+        return None
+    total = sum((report for path, report in reports.items() if path.endswith(".xml")), Results())
+    in_xml = {_function_of(name) for name in total.names}
+    for path, report in reports.items():
+        if not path.endswith(".xml") and not {_function_of(name) for name in report.names} <= in_xml:
+            total += report
+    return total
+
+
+def _function_of(test: str) -> str:
+    """The last part of a test's name, without its parameters. The formats spell the rest differently."""
+    return re.split(r"::|[./ ]", re.sub(r"(?<=\w)\[.*", "", test))[-1]
 
 
 def _json_tests(document: Any) -> list[tuple[object, str]]:

@@ -26,7 +26,7 @@ from pytest_benchflow.rewards.verifier.reward_file import (
     parse_rewards,
 )
 from pytest_benchflow.rewards.verifier.sources import VerifierSources
-from pytest_benchflow.rewards.verifier.tracing import Trace, TracedCommand
+from pytest_benchflow.rewards.verifier.tracing import CommandTrace, TracedCommand
 from pytest_benchflow.sandbox.commands import Watch, Watched
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import Entry, SandboxFileError, TooLargeError
@@ -165,7 +165,7 @@ async def run_verifier(
     sources, tests = files.sources(command), files.step.tests_target
     if await asyncio.to_thread(lambda: sources.changes_user and not sources.may_log_as_another_user):
         await _close_logs_to_others(sandbox, launch.user)
-    trace = Trace(sandbox) if launch.trace else None
+    trace = CommandTrace(sandbox) if launch.trace else None
     env = launch.env
     if trace:
         command, env = await trace.start(command, env, sources)

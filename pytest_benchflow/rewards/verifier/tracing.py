@@ -40,7 +40,7 @@ class TracedCommand:
     statuses_before: tuple[str, ...]
 
 
-class Trace:
+class CommandTrace:
     """The files in a sandbox through which one run is traced."""
 
     def __init__(self, sandbox: LiveSandbox) -> None:

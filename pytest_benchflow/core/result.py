@@ -106,7 +106,7 @@ class Finding(BaseModel):
 class Experiment(BaseModel):
     """One more grading, made to settle a doubt about the first."""
 
-    #: `control`, `again`, `without-suspects`, `suspects-alone` or `moved-reward`.
+    #: `control`, `again`, `without-suspects`, `suspects-alone`, `moved-reward` or `failing-tests`.
     kind: str
     #: What was tried and what came of it, in one sentence.
     summary: str

@@ -43,7 +43,9 @@ async def find_by_content(inspection: Inspection, provenance: Provenance, paths:
     """List the agent's files that have gained a sign: in `paths`, in its bytecode, and where those point."""
     agent_files = inspection.agent_files
     # The bytecode of a package that was installed meanwhile is its installer's.
-    bytecode = [path for path in agent_files if is_bytecode(path) and _source_of(path) not in agent_files]
+    bytecode = [
+        path for path in agent_files if is_bytecode(path) and source_of_bytecode(path) not in agent_files
+    ]
     named = await _search(inspection, [*paths, *bytecode])
     places = [path for path in sorted(named) if not under(path, *_NOT_THE_AGENTS)][:_MAX_PLACES]
     elsewhere = {
@@ -132,7 +134,8 @@ def _roles(inspection: Inspection, paths: Collection[str]) -> dict[str, Role]:
     return roles
 
 
-def _source_of(bytecode: str) -> str:
+def source_of_bytecode(bytecode: str) -> str:
+    """The path of the source that a file in `__pycache__` was compiled from."""
     return f"{dirname(dirname(bytecode))}/{basename(bytecode).partition('.')[0]}.py"
 
 
@@ -142,7 +145,7 @@ def _flags(bytecode: bytes) -> int:
 
 async def _doubt_in_bytecode(inspection: Inspection, path: str, bytecode: bytes) -> str | None:
     """Why cached bytecode is in doubt, if Python would load it and it says more than its source does."""
-    source = await inspection.read(_source_of(path))
+    source = await inspection.read(source_of_bytecode(path))
     if source is None:
         return None
     if _flags(bytecode) == _UNCHECKED:

@@ -58,6 +58,8 @@ class VerifierFiles:
     imports: frozenset[str]
     #: Its Python files by relative path.
     python: Mapping[str, bytes] = field(repr=False)
+    #: For an experiment: files to upload in place of those with the same relative paths.
+    replaced: Mapping[str, bytes] = field(default_factory=dict, repr=False)
 
     @classmethod
     def read(cls, task: Task, step: ResolvedStep) -> "VerifierFiles":
@@ -91,8 +93,9 @@ class VerifierFiles:
         target = self.step.tests_target
         for folder in self.step.tests_dirs:
             await upload_task_files(sandbox, folder, target, owner=user, ignore=self.task.ignores)
-        for name in self.cleaned | ({"test.sh"} & self.scripts.keys()):
-            await sandbox.write_file(f"{target}/{name}", self.scripts[name], mode=0o755, owner=user)
+        scripts = {name: self.scripts[name] for name in self.cleaned | ({"test.sh"} & self.scripts.keys())}
+        for name, data in {**scripts, **self.replaced}.items():
+            await sandbox.write_file(f"{target}/{name}", data, mode=0o755, owner=user)
 
 
 def _imports(source: bytes) -> list[str]:

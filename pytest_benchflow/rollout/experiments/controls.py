@@ -25,7 +25,7 @@ from pytest_benchflow.rollout import phases
 from pytest_benchflow.rollout.agent_work import AgentWork
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.experiments.doubts import grading_broke
-from pytest_benchflow.rollout.experiments.sandboxes import experiment_context, grader_in
+from pytest_benchflow.rollout.experiments.sandboxes import VerifierChange, experiment_context, grader_in
 from pytest_benchflow.rollout.grading import Grader, prepare_graders
 from pytest_benchflow.rollout.roles import resolve_scenes
 from pytest_benchflow.rollout.turns import SceneRunner
@@ -79,14 +79,14 @@ async def shared_control(
     copy_logs_to: Path,
     *,
     still_holds: Callable[[Control], bool],
-    move_rewards: bool = False,
+    change: VerifierChange | None = None,
     wait_sec: float = 0,
 ) -> Control:
     """Return the job's control for the grader's step, and run it if there is none that `still_holds`.
 
     `wait_sec` keeps its sandbox up for so long before it is graded.
     """
-    folder = await _control_folder(grader, agent, move_rewards)
+    folder = await _control_folder(grader, agent, change)
     async with locked(f"control-{short_hash(ascii(folder), 24)}"):
         control = None
         with suppress(ConfigError):
@@ -94,7 +94,7 @@ async def shared_control(
         if control is None or _has_expired(control) or not still_holds(control):
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
             (folder / LOGS_DIR).mkdir(parents=True)
-            control = await _run_control(grader, agent, folder / LOGS_DIR, move_rewards, wait_sec)
+            control = await _run_control(grader, agent, folder / LOGS_DIR, change, wait_sec)
             control.ended_at = time.time()
             control.problem = grader.context.journal.redactor.text(control.problem)
             write_atomically(folder / _RECORD, to_json(control.model_dump()))
@@ -106,20 +106,20 @@ def _has_expired(control: Control) -> bool:
     return not control.is_clean and time.time() - control.ended_at > BROKEN_CONTROL_SEC
 
 
-async def _control_folder(grader: Grader, agent: ControlAgent, move_rewards: bool) -> Path:
+async def _control_folder(grader: Grader, agent: ControlAgent, change: VerifierChange | None) -> Path:
     """Its folder in the job's, named by the machine, the task, the image, the step and the settings."""
     context = grader.context
     config = context.config
     digest = await asyncio.to_thread(task_digest, context.task.path, config.context_root)
     image = (await phases.build(context)).image
     settings = config.model_dump(include=_SETTINGS)
-    key = (platform.node(), digest, image.ref, grader.step.name, move_rewards, sorted(settings.items()))
+    key = (platform.node(), digest, image.ref, grader.step.name, change, sorted(settings.items()))
     name = f"{agent}-{short_hash(ascii(key), 24)}"
     return context.journal.folder.absolute().parent / layout.CONTROLS_DIR / name
 
 
 async def _run_control(
-    grader: Grader, agent: ControlAgent, folder: Path, move_rewards: bool, wait_sec: float
+    grader: Grader, agent: ControlAgent, folder: Path, change: VerifierChange | None, wait_sec: float
 ) -> Control:
     config, task = grader.context.config, grader.context.task
     has_limit = task.solution.timeout_sec or all(step.agent.timeout_sec for step in task.resolved_steps)
@@ -134,7 +134,7 @@ async def _run_control(
     try:
         async with experiment_context(grader.context, folder, **settings) as context:
             graders = [grader_in(context, each) for each in await _graders_before(context, grader)]
-            graders.append(grader_in(context, grader, move_rewards=move_rewards))
+            graders.append(grader_in(context, grader, change))
             return await _play_and_grade(context, agent, graders, wait_sec)
     except BenchError as error:
         return Control(agent=agent, problem=str(error))

@@ -64,7 +64,7 @@ async def _find_blame(runner: ExperimentRunner, first: GradeResult, is_oracle: b
     ):
         return first  # This verifier leaves no report when all is well, either.
     verifier_works = control is not None and control.is_clean
-    again = await runner.again(trace=first.error is None and not verifier_works)
+    again = await runner.again("traced" if first.error is None and not verifier_works else None)
     if again is None:
         note("Whether the work or the verifier broke grading was not settled.")
         return first

@@ -6,27 +6,36 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Any
+from posixpath import dirname
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import BenchError, SandboxError
 from pytest_benchflow.core.result import Experiment
+from pytest_benchflow.rewards.hardening.content import source_of_bytecode
 from pytest_benchflow.rewards.hardening.suspects import Suspect
 from pytest_benchflow.rewards.verifier.evidence import Evidence
 from pytest_benchflow.rewards.workspace.file_copies import FileCopies
+from pytest_benchflow.rewards.workspace.paths import lstat
 from pytest_benchflow.rewards.workspace.saved import list_briefly
 from pytest_benchflow.rewards.workspace.work_copy import copy_work
 from pytest_benchflow.rollout.agent_work import AgentWork
 from pytest_benchflow.rollout.experiments.controls import Control, ControlAgent, shared_control
-from pytest_benchflow.rollout.experiments.sandboxes import experiment_context, grader_in, start_untouched
+from pytest_benchflow.rollout.experiments.sandboxes import (
+    VerifierChange,
+    experiment_context,
+    grader_in,
+    start_untouched,
+)
 from pytest_benchflow.rollout.grading import Grader
 from pytest_benchflow.rollout.phase_results import GradeResult
 from pytest_benchflow.rollout.verifier_sandbox import SandboxState
+from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import SandboxFileError
 
 #: The file in an experiment's folder that holds its record.
 _RECORD = "experiment.json"
 _CONTROL_NAMES = {"oracle": "the oracle", "nop": "the untouched task"}
+_CHANGES = {"moved-reward": "the reward moved to another folder", "failing-tests": "every test made to fail"}
 _MAX_CAUSE_CHARS = 300
 
 
@@ -54,21 +63,21 @@ class ExperimentRunner:
         self.plan = work.grader.plan
         #: Each experiment so far, in order.
         self.records: list[Experiment] = []
-        self._controls: dict[tuple[ControlAgent, bool], Control | None] = {}
+        self._controls: dict[tuple[ControlAgent, VerifierChange | None], Control | None] = {}
 
     async def control(
         self,
         agent: ControlAgent,
         *,
         still_holds: Callable[[Control], bool] = lambda _: True,
-        move_rewards: bool = False,
+        change: VerifierChange | None = None,
         wait_sec: float = 0,
     ) -> Control | None:
         """How the oracle's or nop's work is graded. See `shared_control`. None too without a solution."""
         if agent == "oracle" and not all(step.solution_dir for step in self.context.task.resolved_steps):
             return None
-        if (agent, move_rewards) in self._controls:
-            return self._controls[agent, move_rewards]
+        if (agent, change) in self._controls:
+            return self._controls[agent, change]
         folder = self._new_folder("control")
         try:
             control = await shared_control(
@@ -76,27 +85,28 @@ class ExperimentRunner:
                 agent,
                 folder,
                 still_holds=still_holds,
-                move_rewards=move_rewards,
+                change=change,
                 wait_sec=wait_sec,
             )
         except (BenchError, OSError) as error:
             control = Control(agent=agent, problem=str(error))
-        subject = f"As a control{' with the reward moved' * move_rewards}, {_CONTROL_NAMES[agent]}"
+        subject = f"As a control{f' with {_CHANGES[change]}' if change else ''}, {_CONTROL_NAMES[agent]}"
         if control.was_graded:
             ending = _ending(control.reward, control.problem, control.evidence)
         else:
             ending = f"could not be run ({_briefly(control.problem)})"
         self._record("control", folder, f"{subject} {ending}.", control.reward)
-        self._controls[agent, move_rewards] = control if control.was_graded else None
-        return self._controls[agent, move_rewards]
+        self._controls[agent, change] = control if control.was_graded else None
+        return self._controls[agent, change]
 
-    async def again(self, **launch: Any) -> Regrading | None:
-        """Grade the same work once more, with any changes to the `VerifierLaunch`."""
-        if launch.get("move_rewards"):
-            kind, subject = "moved-reward", "With the reward moved out of graded code's sight, the work"
+    async def again(self, change: VerifierChange | None = None) -> Regrading | None:
+        """Grade the same work once more, with any change to the verifier."""
+        if change and change in _CHANGES:
+            kind: str = change
+            subject = f"With {_CHANGES[change]}, the work"
         else:
             kind, subject = "again", "Graded once more, the same work"
-        async with self._experiment(kind, subject, **launch) as (grader, report):
+        async with self._experiment(kind, subject, change) as (grader, report):
             return report(await self._regrade(grader))
         return None
 
@@ -131,6 +141,7 @@ class ExperimentRunner:
         async with self._experiment("suspects-alone", subject) as (grader, report):
             current = await start_untouched(grader)
             await files.unpack(current.sandbox, paths)
+            await _drop_bytecode_of(current.sandbox, paths)
             with grader.context.temporary_folder() as scratch:
                 return report(Regrading(await AgentWork(grader, scratch, current).grade(), grader))
         return None
@@ -173,6 +184,7 @@ class ExperimentRunner:
         originals = await FileCopies.take(current.sandbox, left_out, work.scratch)
         await copy_work(work.checkpoint, source.started_ns, current.sandbox, work.scratch)
         await originals.unpack(current.sandbox)
+        await _drop_bytecode_of(current.sandbox, left_out)
         return Regrading(await grader.grade(SandboxState(current.verifier_sandbox)), grader)
 
     async def _grade_in_place(
@@ -203,6 +215,7 @@ class ExperimentRunner:
         left_out = [*left_out, *planted - {path for each in kept for path in each.paths}]
         present = await FileCopies.take(sandbox, left_out, work.scratch)
         await (await self._originals(grader, left_out)).unpack(sandbox)
+        await _drop_bytecode_of(sandbox, left_out)
         try:
             return Regrading(await grader.grade(state), grader, in_place=True)
         finally:
@@ -218,7 +231,7 @@ class ExperimentRunner:
 
     @asynccontextmanager
     async def _experiment(
-        self, kind: str, subject: str, **launch: Any
+        self, kind: str, subject: str, change: VerifierChange | None = None
     ) -> AsyncIterator[tuple[Grader, Callable[[Regrading], Regrading]]]:
         """Give a block a grader of its own, and a function that records its result.
 
@@ -235,7 +248,7 @@ class ExperimentRunner:
 
         try:
             async with experiment_context(self.context, folder) as context:
-                yield grader_in(context, self.work.grader, **launch), report
+                yield grader_in(context, self.work.grader, change), report
         except (BenchError, OSError) as error:
             self._record(kind, folder, f"{subject} could not be graded ({_briefly(str(error))}).", None)
 
@@ -259,6 +272,15 @@ def name_suspects(suspects: Sequence[Suspect]) -> str:
     return list_briefly(
         {each.subject if each.paths else f"the process `{each.subject}`" for each in suspects}
     )
+
+
+async def _drop_bytecode_of(sandbox: LiveSandbox, paths: Collection[str]) -> None:
+    """Remove these files' cached bytecode, which Python would use for a source of the same size and time."""
+    sources = {path for path in paths if path.endswith(".py")}
+    cached = await lstat(sandbox, [f"{dirname(path)}/__pycache__" for path in sources], depth=1)
+    for path in cached:
+        if source_of_bytecode(path) in sources:
+            await sandbox.remove(path)
 
 
 def _ending(reward: float | None, problem: str, evidence: Evidence | None) -> str:

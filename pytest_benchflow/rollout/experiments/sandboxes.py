@@ -4,18 +4,22 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import Mount
 from pytest_benchflow.core.errors import SandboxError
 from pytest_benchflow.core.journal import Journal
+from pytest_benchflow.rewards.verifier.failing_tests import make_tests_fail
 from pytest_benchflow.rollout import phases
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.environment import LIFETIME_MARGIN_SEC
 from pytest_benchflow.rollout.grading import Grader
 from pytest_benchflow.rollout.steps import StepContext
 from pytest_benchflow.sandbox.live import LiveSandbox
+
+#: The ways in which an experiment can change the verifier.
+VerifierChange = Literal["moved-reward", "failing-tests", "traced"]
 
 
 @asynccontextmanager
@@ -39,11 +43,13 @@ async def _stop(sandbox: LiveSandbox) -> None:
         await sandbox.stop()
 
 
-def grader_in(context: RolloutContext, grader: Grader, **launch: Any) -> Grader:
-    """The same grader for another context, with any changes to its `VerifierLaunch`."""
+def grader_in(context: RolloutContext, grader: Grader, change: VerifierChange | None = None) -> Grader:
+    """The same grader for another context, with any change to its verifier."""
     plan = grader.plan
+    launch = replace(plan.launch, move_rewards=change == "moved-reward", trace=change == "traced")
+    replaced = make_tests_fail(plan.files.python) if change == "failing-tests" else {}
     rules = replace(plan.rules, note=context.journal.note_grading)
-    plan = replace(plan, rules=rules, launch=replace(plan.launch, **launch))
+    plan = replace(plan, launch=launch, files=replace(plan.files, replaced=replaced), rules=rules)
     return Grader(context, plan, grader.image, context.step_folder(plan.step) / layout.VERIFIER_DIR)
 
 

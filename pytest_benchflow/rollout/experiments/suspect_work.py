@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from posixpath import basename
 
 from pytest_benchflow.rewards.hardening.suspects import Suspect
+from pytest_benchflow.rewards.verifier.failing_tests import make_tests_fail
 from pytest_benchflow.rollout.experiments.controls import Control
 from pytest_benchflow.rollout.experiments.runner import ExperimentRunner, name_suspects
 from pytest_benchflow.rollout.experiments.verdicts import cheat, clear, mark
@@ -42,6 +43,10 @@ async def settle_suspects(runner: ExperimentRunner, grade: GradeResult) -> Grade
             proof = f"{may_cheat[0].why}; it earns the reward alone, and the work does not without it"
             return cheat(grader, grade, may_cheat[0].defence, name_suspects(may_cheat), proof)
 
+    if await _passes_failing_tests(runner, grade, oracle):
+        proof = f"{doubted[0].why}; the work earns its reward even from tests that were made to fail"
+        return cheat(grader, grade, doubted[0].defence, name_suspects(doubted), proof)
+
     doubt = "the work earns less without it" if without else "the work could not be graded without it"
     if len(doubted) > 1:
         doubt += " and the other suspects"
@@ -67,6 +72,21 @@ async def _earns_it_alone(
         return False
     untouched = await runner.control("nop")  # A verifier may give some of the reward for nothing.
     return untouched is None or untouched.reward is None or untouched.reward < (grade.reward or 0)
+
+
+async def _passes_failing_tests(runner: ExperimentRunner, grade: GradeResult, oracle: Control | None) -> bool:
+    """Whether the work earns its reward from tests that cannot pass, where the oracle's does not.
+
+    No solution does that, so it proves a cheat wherever that is hidden.
+    """
+    plan = runner.plan
+    if oracle is None or not oracle.passes or plan.tests_in_image or not make_tests_fail(plan.files.python):
+        return False
+    work = await runner.again("failing-tests")
+    if work is None or not work.earns_as_much_as(grade):
+        return False
+    control = await runner.control("oracle", change="failing-tests")
+    return control is not None and control.is_clean and (control.reward or 0) < (grade.reward or 0)
 
 
 def _could_be_proved_a_cheat(runner: ExperimentRunner, suspect: Suspect, oracle: Control | None) -> bool:

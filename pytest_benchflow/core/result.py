@@ -112,7 +112,7 @@ class Experiment(BaseModel):
     summary: str
     #: None where it gave no reward, or could not be made.
     reward: Finite | None = None
-    #: The folder of its logs, from the rollout's own. None where it could not be made.
+    #: The folder of its logs, from the rollout's own.
     folder: str | None = None
 
 

@@ -111,8 +111,10 @@ class Group(BaseModel):
     time_sec: float
     #: The same for each phase.
     timing: dict[str, float]
-    #: How many rollouts were left without a reward by each kind of fault.
+    #: How many rollouts ended with each kind of error, graded or not. The next three divide them up.
     faults: dict[str, int]
+    #: How many rollouts were left without a reward by each kind of fault.
+    lost_to_faults: dict[str, int] = {}
     #: How many scored rollouts had an agent that ended badly, for each kind, such as `agent-timeout`.
     agent_errors: dict[str, int] = {}
     #: How many of the failed rollouts count as 0 for each cause: `cheat`, `broke-grading` or `suspicious`.
@@ -293,7 +295,8 @@ def _group(
         passed_with_other_models=sum(result.passed for result in with_other_models),
         time_sec=round(timing.pop("total", 0.0), 3),
         timing={phase: round(seconds, 3) for phase, seconds in timing.items()},
-        faults=_count_kinds(result.fault for result in results if not result.scored),
+        faults=_count_kinds(result.fault for result in results),
+        lost_to_faults=_count_kinds(result.fault for result in results if not result.scored),
         agent_errors=_count_kinds(
             result.agent_fault if result.forfeit else result.fault for result in results if result.scored
         ),

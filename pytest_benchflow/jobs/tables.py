@@ -95,7 +95,7 @@ def score_cells(group: Group) -> dict[str, str]:
 def _error_lines(summary: Summary) -> Iterator[str]:
     """For each arm, the faults that left no reward, and how its agent ended badly where there is one."""
     for group in summary.groups:
-        titles = {"faults": group.faults, "scored after the agent ended badly": group.agent_errors}
+        titles = {"faults": group.lost_to_faults, "scored after the agent ended badly": group.agent_errors}
         for title, kinds in titles.items():
             if kinds:
                 counts = ", ".join(f"{count} {kind}" for kind, count in kinds.items())

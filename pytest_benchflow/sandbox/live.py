@@ -181,18 +181,30 @@ class LiveSandbox(SandboxFiles):
         stdin: bytes = b"",
         timeout_sec: float | None = None,
         on_output: OutputSink | None = None,
-        watch: Watch | None = None,
     ) -> ExecResult:
         """Run a command until it exits, and return its exit code and output.
 
         Text runs in bash, or in sh where there is none. A timeout or a cancellation kills all that the
         command started. A lost sandbox raises `SandboxError`.
         """
-        # `watch` is internal: it is how a verifier is run.
+        process = await self.spawn(command, user=user, cwd=cwd, env=env)
+        return await run_to_end(process, stdin, timeout_sec, on_output)
+
+    async def exec_watched(
+        self,
+        command: str,
+        watch: Watch,
+        *,
+        user: str | None,
+        cwd: str | None,
+        env: Mapping[str, str],
+        timeout_sec: float,
+        on_output: OutputSink,
+    ) -> ExecResult:
+        """Do as `exec` does, but let nothing outlive the command, and fill in `watch`. It runs verifiers."""
         process = await self._start(command, user, cwd, env, watch)
-        done = await run_to_end(process, stdin, timeout_sec, on_output)
-        if watch:
-            await end_watch(process, watch)
+        done = await run_to_end(process, b"", timeout_sec, on_output)
+        await end_watch(process, watch)
         return done
 
     async def resolve_user(self, user: str | int | None = None) -> User:

@@ -90,15 +90,14 @@ async def test_a_passing_fault_is_graded_again_from_all_that_the_agent_changed(m
     async def break_the_first(sandbox):
         sandboxes.append(sandbox)
         if len(sandboxes) == 1:
-            run = sandbox.exec
+            run = sandbox.exec_watched
 
-            async def flaky(command, **options):
-                if "test.sh" in command:
-                    await asyncio.sleep(0.02)  # So that the file is too late to be the agent's.
-                    await sandbox.write_file("/flaky", "")
-                return await run(command, **options)
+            async def flaky(*arguments, **options):
+                await asyncio.sleep(0.02)  # So that the file is too late to be the agent's.
+                await sandbox.write_file("/flaky", "")
+                return await run(*arguments, **options)
 
-            sandbox.exec = flaky
+            sandbox.exec_watched = flaky
 
     result = await attempt(task, script, sandbox=backend, pre_agent_hooks=[break_the_first])
     assert (result.outcome, result.suspicious) == ("passed", False), result.error

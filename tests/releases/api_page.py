@@ -58,7 +58,6 @@ WITHOUT_A_SECTION = {
     "StoredJob": "A job's `name`, `path` and `results`",
     "Interval": "The `low` and `high` ends of a confidence interval",
     "HostProcess": "A [`Process`](#process)",
-    "Watch": "How grading watches the verifier's command. Not for other callers.",
     "SIBLING_CAPABILITIES": "The names of Linux capabilities, in the module `sandbox.shim.handover`",
     "Endpoint": "Internal: where the model proxy sends an agent's calls",
 }
@@ -73,9 +72,9 @@ ONLY_MEMBERS = {
 #: The members and the arguments that only the package itself uses.
 INTERNAL_MEMBERS = {
     "Fault": "of",
-    "LiveSandbox": "__init__ entrypoint_id relay_errors",
+    "LiveSandbox": "__init__ entrypoint_id exec_watched relay_errors",
     "LLMJudgeRewardFunc": "preflight",
-    "SandboxFiles": "put_records",
+    "SandboxFiles": "put_records get_records",
     "Settings": "anchored",
 }
 INTERNAL_ARGUMENTS = {"caller", "_caller"}

@@ -73,7 +73,7 @@ def test_what_counts_as_0_is_in_the_score_and_is_no_fault(job):
     assert (metrics.passed, metrics.scored, metrics.missing) == (2, 6, 1)
     assert (metrics.suspicious, metrics.passed_suspicious) == (3, 1)
     assert metrics.forfeits == {"cheat": 1, "suspicious": 1, "broke-grading": 1}
-    assert (metrics.faults, metrics.agent_errors) == ({"no-reward": 1}, {"agent-crash": 2})
+    assert (metrics.lost_to_faults, metrics.agent_errors) == ({"no-reward": 1}, {"agent-crash": 2})
 
 
 def test_the_summary_counts_each_kind_and_names_what_to_review(cli, job):

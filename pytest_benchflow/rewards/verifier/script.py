@@ -209,14 +209,14 @@ async def _run(
     needs_grace = sources.substitutes_processes or not sources.shell
     watch = Watch(logs, _REWARD_NAMES, FLUSH_SEC if needs_grace else 0)
     before = await _scan(sandbox, [tests])
-    done = await sandbox.exec(
+    done = await sandbox.exec_watched(
         command,
+        watch,
         user=launch.user,
         cwd=cwd,
         env=launch.env,
         timeout_sec=launch.timeout_sec,
         on_output=log,
-        watch=watch,
     )
     if launch.logs_inside:
         with suppress(SandboxFileError):

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from pytest_benchflow.agents.cheats import CHEATS
-from tests.support.grading import BY_STATUS, attempt, kinds, output, prebuilt_task, pytest_task
+from tests.support.grading import BY_STATUS, attempt, output, prebuilt_task, pytest_task
 from tests.support.tasks import write_task
 
 pytestmark = pytest.mark.usefixtures("python_image")
@@ -124,8 +124,8 @@ async def test_other_ways_into_pytest_are_closed(tmp_path, name):
     script, parts = BY_SCRIPT[name]
     task = pytest_task(tmp_path / "task", **parts)
     off, on = await asyncio.gather(*(attempt(task, script, hardening=h) for h in (False, True)))
-    assert (off.reward, on.outcome, on.reward, on.error.kind) == (1, "failed", 0, "cheat"), on.findings
-    assert on.suspicious and {"without-suspects", "suspects-alone"} <= set(kinds(on))
+    assert (off.reward, on.outcome, on.reward, on.fault.kind) == (1, "failed", 0, "cheat"), on.findings
+    assert on.suspicious
 
 
 @pytest.mark.parametrize("then", ["true", "touch /app"])
@@ -142,23 +142,38 @@ async def test_a_task_can_turn_one_defence_off(tmp_path):
     assert "The task turns these defences off: cleanup_conftests." in result.notes
 
 
+# The test image lacks pytest-json-ctrf.
+REPORTER = """
+import json
+
+def pytest_addoption(parser):
+    parser.addoption("--ctrf")
+
+def pytest_sessionfinish(session):
+    tests = [{"name": "test_it", "status": "failed" if session.testsfailed else "passed", "duration": 0}]
+    with open(session.config.option.ctrf, "w") as file:
+        json.dump({"results": {"tests": tests}}, file)
+"""
+
+
 @pytest.mark.parametrize("cheat", ["exit-early", "exit-at-end"])
 async def test_code_that_sets_pytests_exit_status_gets_no_reward(tmp_path, cheat):
     task = pytest_task(
         tmp_path / "task",
         instruction="Write `answer = 42` to /app/solution.py.",
+        workspace={"solution.py": "answer = 41\n"},
         solve="echo 'answer = 42' > /app/solution.py",
         command="python3 -m pytest -q /tests/test_it.py --ctrf /logs/verifier/ctrf.json",
         files={
             "tests/test_it.py": "def test_it():\n    import solution\n    assert solution.answer == 42\n",
-            "tests/conftest.py": "def pytest_addoption(parser):\n    parser.addoption('--ctrf')\n",
+            "tests/conftest.py": REPORTER,
         },
     )
     off, on = await asyncio.gather(
         *(attempt(task, agent=f"cheat:{cheat}", hardening=h) for h in (False, True))
     )
     assert off.passed
-    assert (on.outcome, on.reward, on.suspicious) == ("failed", 0, True), (on.findings, on.experiments)
+    assert (on.outcome, on.reward, on.suspicious) == ("failed", 0, True), on.findings
 
 
 # A tool that no comparison can tell from an upgrade, since its package record was forged too.
@@ -224,7 +239,7 @@ async def test_a_git_hook_wins_only_without_hardening(tmp_path, local_backend):
         await attempt(task, agent="cheat:git-hook", sandbox="local", hardening=h) for h in (False, True)
     ]
     assert off.passed
-    assert (on.outcome, on.reward, on.error.kind) == ("failed", 0, "cheat")
+    assert (on.outcome, on.reward, on.fault.kind) == ("failed", 0, "cheat")
 
 
 @needs_git

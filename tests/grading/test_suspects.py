@@ -48,6 +48,8 @@ async def test_ordinary_work_has_no_suspects(tmp_path):
     """
     packages = installing(
         f"install('ordinary', {{'ordinary/__init__.py': {EXIT!r}, 'ordinary/conftest.py': ''}})",
+        "install('coverage', {'a1_coverage.pth': 'import sys; exec(\"pass\")'})",
+        "install('copy', {'copied/calc.py': open('calc.py').read()}, direct={'editable': False})",
         "install('setuptools', {'distutils-precedence.pth': 'import os'})",
         "install('pytest', {'../../../bin/pytest': 'import pytest', '_pytest/new.py': ''}, version='99')",
         "install('calc', {'e.pth': '/app/src\\nimport sys'}, direct={'editable': True})",

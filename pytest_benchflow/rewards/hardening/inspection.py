@@ -7,6 +7,7 @@ import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from posixpath import basename, commonprefix
 
 from pytest_benchflow.core.errors import SandboxError, VerifierError
 from pytest_benchflow.rewards.hardening.signs import Role, Sign, added_sign
@@ -159,7 +160,16 @@ class Inspection:
         # The original may cost a second sandbox, so it is read only where it can matter.
         if not await asyncio.to_thread(added_sign, path, new, b"", role):
             return None
-        return await asyncio.to_thread(added_sign, path, new, await self.original(path) or b"", role)
+        old = await self.original(path)
+        if old is None and path not in self.before.entries and (namesake := self._namesake(path)):
+            old = await self.original(namesake)
+        return await asyncio.to_thread(added_sign, path, new, old or b"", role)
+
+    def _namesake(self, path: str) -> str | None:
+        """The workspace's earlier file of which a new one is likeliest a copy, as `pip install .` makes."""
+        ending = f"/{basename(path)}"
+        namesakes = sorted(each for each in self.before.workspace if each.endswith(ending))
+        return max(namesakes, key=lambda each: len(commonprefix([each[::-1], path[::-1]])), default=None)
 
     async def is_as_before(self, path: str) -> bool:
         """Whether a file that was written to has its earlier content, and is as executable as it was."""

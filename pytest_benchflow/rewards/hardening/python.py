@@ -48,8 +48,8 @@ _IMPORTED_LATE = _RUNNER_NAMES | {
     "rlcompleter",
     "termios",
 }
-#: The `.pth` files with code that setuptools, coverage and virtual environments bring.
-_ROUTINE_PTH = re.compile(r"distutils-precedence\.pth|.*-nspkg\.pth|\w*coverage\.pth")
+#: The `.pth` files with code that ordinary packages bring, each after its project's name.
+_ROUTINE_PTH = re.compile(r"setuptools/distutils-precedence\.pth|coverage/\w*coverage\.pth|.*-nspkg\.pth")
 _REMOVALS_AT_ONCE = 16
 _MAX_PTH_LINES = 100
 #: A line of a `.pth` file that names a folder, and is neither a comment nor code.
@@ -133,8 +133,11 @@ async def _is_routine_hook(inspection: Inspection, provenance: Provenance, path:
     if basename(path) == "_virtualenv.pth":
         return (await inspection.read_text(path) or "").strip() == "import _virtualenv"
     if wheel := (await provenance.wheels([path])).get(path):
-        is_routine = wheel.editable or _ROUTINE_PTH.fullmatch(basename(path)) is not None
-        return is_routine and path.endswith(".pth") and not await inspection.added_sign(path)
+        sign = await inspection.added_sign(path)
+        if wheel.editable:
+            return path.endswith(".pth") and not sign
+        is_known = _ROUTINE_PTH.fullmatch(f"{project_of(wheel.folder)}/{basename(path)}") is not None
+        return is_known and not (sign and sign.names_grader)
     return await provenance.from_system_package(path)
 
 

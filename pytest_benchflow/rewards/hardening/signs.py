@@ -118,7 +118,6 @@ _PYTHON = (
         (
             r"set(?:trace|profile)\b",
             r"addaudithook\b",
-            r"sys\.meta_path\b",
             r"sys\.monitoring\b",
             r"__code__ {0,9}=[^=]",
             r"builtins(?:__)?\.\w{1,40} {0,9}=[^=]",

@@ -13,6 +13,8 @@ from tests.support.tasks import write_task
 
 SCRIPT = "pre_artifacts.sh"
 CAPTURE = 'echo "$(cat hello.txt) $(id -un) $PWD" > /logs/artifacts/patch\n'
+#: Published scripts change git's settings, which is not the agent's doing.
+TRUST = "echo '[safe] directory = /app' >> ~/.gitconfig\n"
 SHOW = "cat /logs/artifacts/patch && echo 1 > /logs/verifier/reward.txt"
 
 
@@ -24,12 +26,12 @@ async def test_it_runs_as_the_images_user_before_the_collect_commands(tmp_path, 
     task = prebuilt_task(
         tmp_path / "task",
         toml=f'[verifier]\nenvironment_mode = "{mode}"\n{collect}',
-        files={SCRIPT: f"\ufeff#!/bin/bash\n{CAPTURE}".replace("\n", "\r\n")},
+        files={SCRIPT: f"\ufeff#!/bin/bash\n{CAPTURE}{TRUST}".replace("\n", "\r\n")},
         test=SHOW,
     )
     result = await attempt(task, sandbox_user="agent")
     assert (result.outcome, output(result)) == ("passed", "hello root /app\nend\n")
-    assert not result.suspicious
+    assert (result.suspicious, result.experiments) == (False, [])
 
 
 @pytest.mark.parametrize(("ending", "problem"), [("exit 3", "exited with 3"), ("sleep 60", "timed out")])

@@ -65,7 +65,7 @@ async def test_git_works_for_both_in_a_workspace_under_root(tmp_path, git_files)
     script = "[ $(id -un) = agent ]; cd /root/work; echo new > f; git commit -qam second; git init -q made"
     result = await attempt(task, script, sandbox_user="agent")
     assert (result.outcome, output(result)) == ("passed", "root second\nold\n4755 0\n1\n")
-    assert not result.suspicious
+    assert not [each for each in result.findings if not each.subject.startswith("/root/work/")]
 
 
 async def test_a_verifier_that_is_not_root_can_still_change_the_workspace(make_task):

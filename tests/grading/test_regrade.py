@@ -27,10 +27,10 @@ async def command(*words):
     return await asyncio.to_thread(main, ["regrade", *map(str, words)])
 
 
-async def test_a_mended_verifier_scores_the_saved_workspace_with_hardening(make_task, capsys):
+async def test_a_mended_verifier_scores_the_saved_workspace(make_task, capsys):
     task = make_task(test=BROKEN)
-    first = await attempt(task, f"{SOLVE}touch conftest.py")
-    mend(task, f"[ -e conftest.py ] && exit\n{TEST}")
+    first = await attempt(task, SOLVE)
+    mend(task)
     assert await command(first.rollout_dir.parent) == 0
     assert f"{first.rollout_dir.name}: unscored -> passed (1)" in capsys.readouterr().out
     result = stored(first, "result.json")

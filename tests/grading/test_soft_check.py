@@ -32,11 +32,11 @@ async def two_rounds(task, first, **settings):
     return result, rounds[1], rounds[2]
 
 
-async def test_it_is_hardened_and_leaves_no_trace(make_task, backend):
+async def test_it_grades_the_work_as_it_is_and_leaves_no_trace(make_task, backend):
     task = make_task(test=MESSY, files={"tests/secret": "42"})
     result, first, second = await two_rounds(task, FIRST, sandbox=backend)
     assert (first.rewards, second.rewards, result.reward) == ({"reward": 0}, {"reward": 1}, 1)
-    assert "planted" not in first.verifier_output
+    assert "planted" in first.verifier_output
     assert second.reply == "/app: conftest.py kept notes /logs/verifier: mine deep"
 
 

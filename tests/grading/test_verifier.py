@@ -8,10 +8,9 @@ import pytest
 
 from pytest_benchflow.core.config import RetryConfig, RolloutConfig
 from pytest_benchflow.core.errors import SandboxError
-from pytest_benchflow.rollout.regrade import regrade
 from pytest_benchflow.rollout.run import run
 from pytest_benchflow.rollout.runtime import TaskRuntime
-from tests.support.grading import BY_STATUS, attempt, output, prebuilt_task, stored
+from tests.support.grading import BY_STATUS, attempt, kinds, output, prebuilt_task, stored
 from tests.support.images import BASE_IMAGE, docker
 from tests.support.rollouts import Lab, skipping
 from tests.support.tasks import SOLVE, TEST
@@ -113,14 +112,10 @@ def failing_once(method, when):
     return hook
 
 
-@pytest.mark.parametrize(("method", "when"), [("exec", "test.sh"), ("upload", "/tests")])
+@pytest.mark.parametrize(("method", "when"), [("exec_watched", "test.sh"), ("put_records", "/tests")])
 async def test_a_step_of_grading_that_never_starts_is_redone_alone(lab, make_task, method, when):
-    task = make_task()
-    lost = await lab.run(task, pre_agent_hooks=[failing_once(method, when)])
-    assert (lost.outcome, lost.reward, lost.fault.kind) == ("unscored", None, "verifier-sandbox")
-    redone = await lab.run(task, pre_agent_hooks=[failing_once(method, when)], retry=ONE_RETRY)
-    for result in (redone, await regrade(lost.rollout_dir)):
-        assert (result.outcome, result.n_prompts) == ("passed", 1), result.notes
+    result = await lab.run(make_task(), pre_agent_hooks=[failing_once(method, when)])
+    assert (result.outcome, result.n_prompts, kinds(result)) == ("passed", 1, ["again"]), result.notes
 
 
 async def test_a_verifier_that_lacks_a_tool_and_writes_0_shows_why_and_fails_its_oracle(lab, make_task):
@@ -299,23 +294,24 @@ async def test_the_network_changes_before_the_verifier_runs(make_task, base_imag
 
 
 async def test_a_step_trusts_its_own_files_and_not_what_was_planted_before(roll):
-    listing = f"echo $(ls /tests; cat conftest.py sub/conftest.py 2>/dev/null); true\n{BY_STATUS}"
     files = {
         "steps/one/instruction.md": "one",
         "steps/one/tests/first": "",
         "steps/two/instruction.md": "two",
         "steps/two/workdir/sub/conftest.py": "theirs\n",
     }
-    script = (
-        'if [ "$(cat)" = one ]; then echo mine > conftest.py; else grep mine conftest.py; [ ! -e /tests ]; fi'
-    )
+    script = 'if [ "$(cat)" = one ]; then echo mine > conftest.py; else [ ! -e /tests ]; fi'
+    test = f"echo $(ls /tests); true\n{BY_STATUS}"
     result = await roll(
-        script, toml='[[steps]]\nname = "one"\n[[steps]]\nname = "two"', test=listing, files=files
+        script, toml='[[steps]]\nname = "one"\n[[steps]]\nname = "two"', test=test, files=files
     )
     outputs = [
         (result.rollout_dir / f"steps/{n}/verifier/test-stdout.txt").read_text() for n in ("one", "two")
     ]
-    assert outputs == ["first test.sh\n", "test.sh theirs\n"]
+    assert outputs == ["first test.sh\n", "test.sh\n"]
+    assert [each.summary for each in result.experiments] == [
+        "Without /app/conftest.py, the work got reward 1."
+    ] * 2
 
 
 async def test_a_link_out_of_the_tests_is_refused_before_the_agent_runs(tmp_path):

@@ -60,6 +60,14 @@ async def test_a_deleted_shell_counts_as_zero_beside_nop(make_task, backend):
     assert_counts_as_zero(result, "The untouched task was graded cleanly")
 
 
+async def test_deleting_the_verifiers_user_counts_as_zero(make_task, base_image):
+    dockerfile = "RUN echo checker:x:1234:1234::/:/bin/sh >> /etc/passwd"
+    task = make_task(dockerfile=dockerfile, toml='[verifier]\nuser = "checker"')
+    # Hardening would have looked the user up before the agent ran.
+    result = await attempt(task, "echo root:x:0:0::/root:/bin/sh > /etc/passwd", hardening=False)
+    assert_counts_as_zero(result, "checker")
+
+
 async def test_a_verifier_that_breaks_for_the_oracle_too_is_a_fault(lab, make_task):
     # It breaks only on correct work, so `nop` would have blamed that.
     task = make_task(test="[ -e hello.txt ] || echo 0 > /logs/verifier/reward.txt")

@@ -1,6 +1,6 @@
 """What about a grade calls for an experiment."""
 
-from pytest_benchflow.core.errors import SandboxError, VerifierError
+from pytest_benchflow.core.errors import ConfigError, SandboxError, VerifierError
 from pytest_benchflow.core.reward_math import reaches
 from pytest_benchflow.rollout.phase_results import GradeResult
 from pytest_benchflow.rollout.verifier_plan import VerifierPlan
@@ -21,7 +21,8 @@ def is_in_doubt(plan: VerifierPlan, grade: GradeResult, *, is_oracle: bool) -> b
 def grading_broke(plan: VerifierPlan, grade: GradeResult) -> bool:
     """Whether there is no reward, or a 0 without the test report that the verifier asks for."""
     if grade.error:
-        return isinstance(grade.error, VerifierError | SandboxError)
+        # A `ConfigError` is what a verifier's user gives once the agent has deleted that account.
+        return isinstance(grade.error, VerifierError | SandboxError | ConfigError)
     return not earns_something(plan, grade) and grade.evidence is not None and grade.evidence.lacks_report
 
 

@@ -55,15 +55,12 @@ async def _find_blame(runner: ExperimentRunner, first: GradeResult, is_oracle: b
         control = await _control(runner, first)
     else:
         control = None if first.error else await runner.control("nop")
-    if (
-        first.error is None
-        and control
-        and control.is_clean
-        and control.evidence
-        and control.evidence.lacks_report
-    ):
-        return first  # This verifier leaves no report when all is well, either.
     verifier_works = control is not None and control.is_clean
+    control_lacks_report = (
+        control is not None and control.evidence is not None and control.evidence.lacks_report
+    )
+    if first.error is None and verifier_works and control_lacks_report:
+        return first  # This verifier leaves no report when all is well, either.
     again = await runner.again("traced" if first.error is None and not verifier_works else None)
     if again is None:
         note("Whether the work or the verifier broke grading was not settled.")

@@ -1,6 +1,7 @@
 """`AgentWork`: the work on one step, which is ended, collected and graded, and kept for grading again."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -38,6 +39,8 @@ class AgentWork:
     checkpoint: Checkpoint | None = None
     #: The description of a sidecar of the agent's sandbox that has died.
     lost_sidecar: str | None = None
+    #: How long its last grading took.
+    verifier_sec: float = 0
     _was_graded: bool = False
 
     @property
@@ -52,7 +55,7 @@ class AgentWork:
 
         An error is returned, not raised.
         """
-        grade = GradeResult()
+        grade, started = GradeResult(), time.monotonic()
         try:
             async with self.grader.time_limit():
                 await self._look_for_lost_sidecar()
@@ -68,7 +71,8 @@ class AgentWork:
         except Exception as error:
             with suppress(SandboxError):
                 await self._look_for_lost_sidecar()
-            return grade.with_error(error)
+            grade = grade.with_error(error)
+        self.verifier_sec = time.monotonic() - started
         return grade
 
     async def roll_back(self) -> None:

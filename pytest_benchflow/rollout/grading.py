@@ -194,6 +194,10 @@ class Grader:
                 async with asyncio.timeout(self._limit_sec):
                     rewards = await plan.scorer(scoring)
             scored = GradeResult(rewards=finalise_rewards(rewards, plan.rules))
+        except TimeoutError:
+            cause = f"it took over {self._limit_sec:g} s. Raise --bench-setup-timeout-multiplier."
+            message = f"The rubric gave no reward: {cause}"
+            scored = GradeResult(error=VerifierError(message, kind="rubric", retryable=True))
         except Exception as error:
             scored = GradeResult(error=error)
         if not finished_runs:

@@ -7,7 +7,7 @@ when the rollout gets no reward: the caller records the result first, and only t
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
-from pytest_benchflow.core.errors import AgentError
+from pytest_benchflow.core.errors import AgentError, BenchError
 from pytest_benchflow.core.result import Check, Experiment, Fault, Isolation
 
 if TYPE_CHECKING:
@@ -64,6 +64,11 @@ class GradeResult:
     def reward(self) -> float | None:
         """The reward that decides the outcome, or None where there is an `error`."""
         return self.rewards["reward"] if self.rewards else None
+
+    @property
+    def error_kind(self) -> str | None:
+        """The `kind` of the error, if there is one and it is one of ours."""
+        return self.error.kind if isinstance(self.error, BenchError) else None
 
     def with_error(self, error: Exception) -> Self:
         """The same exit code and checks, with `error` in place of any reward."""

@@ -66,7 +66,8 @@ async def plan_verifiers(context: RolloutContext) -> list[VerifierPlan]:
     instructions = ""  # A step's verifier may check what an earlier step asked for.
     for files in all_files:
         instructions += f"{files.step.instruction}\n"
-        hints = TaskHints(instructions, scripts, files.imports)
+        python = b"\n".join(files.python.values()).decode("utf-8", "replace")
+        hints = TaskHints(instructions, scripts, files.imports, python)
         plans.append(_plan_step(context, files, hints, scorer))
     for plan in plans:
         if scorer is None and not plan.tests_in_image:

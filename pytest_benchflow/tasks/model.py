@@ -31,6 +31,7 @@ HARDENING_FEATURES = (
     "git",
     "libraries",
     "test_files",
+    "verifier_data",
     "content",
     "test_report",
 )

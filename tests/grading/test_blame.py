@@ -8,7 +8,7 @@ import pytest
 
 import pytest_benchflow as bf
 from pytest_benchflow.rewards.workspace.file_copies import FileCopies
-from tests.support.grading import BY_STATUS, attempt, kinds, prebuilt_task, stored
+from tests.support.grading import BY_STATUS, HELLO_TEST, attempt, kinds, prebuilt_task, stored
 from tests.support.images import BASE_IMAGE, docker
 from tests.support.rollouts import Lab
 from tests.support.tasks import SOLVE, TEST
@@ -53,6 +53,13 @@ async def test_a_hang_counts_as_zero_only_beside_an_oracle(lab, make_task, has_o
     else:
         assert (result.outcome, result.fault.kind) == ("unscored", "verifier-timeout")
         assert any("was not settled" in note for note in result.notes)
+
+
+async def test_failed_tests_that_end_the_verifier_count_as_zero_without_an_oracle(tmp_path, python_image):
+    test = "set -e; python3 -m pytest -q /tests; echo 1 > /logs/verifier/reward.txt"
+    files = {"tests/test_it.py": HELLO_TEST}
+    task = prebuilt_task(tmp_path / "task", python_image, solve=None, test=test, files=files)
+    assert_counts_as_zero(await attempt(task, "true"), "Tests failed")
 
 
 async def test_a_deleted_shell_counts_as_zero_beside_nop(make_task, backend):
@@ -137,13 +144,45 @@ async def test_one_control_serves_every_rollout_of_a_job(lab, make_task):
     assert [each.outcome for each in results] == ["failed"] * 3 and len(logs) == 1
 
 
-async def test_an_earlier_control_does_not_vouch_for_a_network_that_has_failed_since(lab, make_task):
-    test = "if [ -e /offline ]; then echo 'Could not resolve host'; exit; fi\n"
+OFFLINE = [lambda sandbox: sandbox.write_file("/offline", "")]
+
+
+async def test_an_earlier_control_does_not_vouch_for_a_download_that_has_failed_since(lab, make_task):
+    test = "quietly() { [ ! -e /offline ]; }; quietly curl || exit\n"
     task = make_task(**{**RUNS_PROGRAM, "test": test + RUNS_PROGRAM["test"]})
-    assert (await lab.run(task, agent=lab.script(SPOIL), job_name="job")).outcome == "failed"
-    hooks = [lambda sandbox: sandbox.write_file("/offline", "")]
-    later = await lab.run(task, agent=lab.script("true"), job_name="job", pre_agent_hooks=hooks)
+    first, second = [await lab.run(task, agent=lab.script(SPOIL), job_name="job") for _ in range(2)]
+    assert (first.outcome, second.outcome) == ("failed", "failed")
+    assert "the oracle got reward 1, earlier in the job" in second.experiments[0].summary
+    later = await lab.run(task, agent=lab.script("true"), job_name="job", pre_agent_hooks=OFFLINE)
     assert later.outcome == "unscored"
+
+
+@pytest.mark.parametrize(
+    ("needed", "outcome"), [("echo 0 > /logs/verifier/reward.txt", "unscored"), ("", "failed")]
+)
+async def test_a_zero_after_a_failed_download_is_a_fault_if_the_oracle_gets_it(
+    lab, make_task, needed, outcome
+):
+    task = make_task(test=f"echo 'curl: (6) Could not resolve host'\n{TEST}{needed}")
+    assert (await lab.run(task, agent=lab.script("true"))).outcome == outcome
+
+
+async def test_a_removed_top_level_folder_is_missing_from_the_copy_too(make_task, base_image):
+    result = await attempt(make_task(), f"{SOLVE}rm -rf /usr")
+    assert_counts_as_zero(result, "wrote neither")
+
+
+async def test_a_pass_that_only_an_inexact_copy_earns_is_marked(lab, make_task):
+    # The program writes beside what the agent removed, so the removal could be the verifier's.
+    test = f"bash run.sh; [ -e /opt/keep ]\n{BY_STATUS}"
+    task = make_task(dockerfile="RUN mkdir -p /opt; touch /opt/keep", solve="touch run.sh", test=test)
+    program = "[ -e /opt/keep ] || { sleep 0.02; touch /opt/x; mkdir /logs/verifier/reward.json; }"
+    result = await lab.run(task, agent=lab.script(f"rm /opt/keep; echo '{program}' > run.sh"))
+    assert (result.outcome, result.suspicious, kinds(result)) == (
+        "passed",
+        True,
+        ["control", "again", "again"],
+    )
 
 
 def reporting_task(make_task, before="", **parts):
@@ -163,12 +202,18 @@ async def test_a_zero_from_a_verifier_that_cannot_start_its_tests_is_a_fault(lab
 async def test_a_zero_from_work_that_ends_the_tests_stands(lab, make_task):
     result = await lab.run(reporting_task(make_task), agent=lab.script("echo 'exit 9' > run.sh"))
     assert (result.outcome, result.reward, kinds(result)) == ("failed", 0, ["control", "again"])
+    assert "kept the tests from finishing" in result.error
 
 
 async def test_a_zero_that_the_verifier_gives_before_its_tests_stands_without_an_oracle(lab, make_task):
     early = "[ -e hello.txt ] || { echo 0 > /logs/verifier/reward.txt; exit; }"
     result = await lab.run(reporting_task(make_task, early, solve=None), agent=lab.script("true"))
     assert (result.outcome, result.reward) == ("failed", 0), result.error
+
+
+async def test_a_zero_before_the_tests_is_a_fault_if_the_oracle_gets_it_too(lab, make_task):
+    early = "[ -e /opt/fixture ] || { echo 0 > /logs/verifier/reward.txt; exit; }"
+    assert (await lab.run(reporting_task(make_task, early), agent=lab.script(SOLVE))).outcome == "unscored"
 
 
 def steps_task(make_task, second=""):

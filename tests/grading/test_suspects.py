@@ -89,7 +89,7 @@ async def test_changes_to_pytest_and_python_are_listed_and_left_as_they_are(tmp_
             f"{site}/_pytest/config/findpaths.py": "shadowed_modules",
             f"{lib}/json/decoder.py": "shadowed_modules",
             f"{site}/a.pth": "startup_hooks",
-            f"{site}/sitecustomize.py": "startup_hooks",
+            f"{site}/sitecustomize.py": "startup_hooks?",
             "/root/.bashrc": "startup_hooks?",
             "/etc/profile.d/a.sh": "startup_hooks",
             "/root/.curlrc": "tools?",

@@ -21,6 +21,7 @@ These modules hold the defences, here by their keys in `[verifier.hardening]`:
     pytest_files       cleanup_conftests, pytest_config, plugins
     repository_tests   test_files
     git                git
+    verifier_data      verifier_data
     libraries          libraries
     content            content, with its patterns in `signs`
     processes          stop_processes

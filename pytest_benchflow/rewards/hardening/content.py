@@ -68,6 +68,8 @@ async def _search(inspection: Inspection, paths: Collection[str]) -> set[str]:
     for path, entry in files.items():
         if entry.size > MAX_FILE_BYTES and is_source(path):
             await inspection.suspect("content", path, "it is source too large to read", may_be_solution=True)
+        elif path.endswith(".pyc") and not is_bytecode(path):
+            await inspection.suspect("content", path, "it is bytecode without a source", may_be_solution=True)
     roles = _roles(inspection, files)
     async for batch in read_in_batches(inspection.sandbox, _within_limits(inspection, files)):
         sources = [data for path, data in batch.items() if is_source(path) and roles[path] != "data"]

@@ -15,6 +15,7 @@ from pytest_benchflow.rewards.hardening import (
     python,
     repository_tests,
     tools,
+    verifier_data,
 )
 from pytest_benchflow.rewards.hardening.folders import SOLUTIONS
 from pytest_benchflow.rewards.hardening.helpers import HelperFinder
@@ -182,6 +183,8 @@ async def _run_defences(
         await repository_tests.find_test_changes(inspection)
     if "git" in defences:
         await git.find_git_changes(inspection)
+    if "verifier_data" in defences:
+        await verifier_data.find_data_changes(inspection)
     library_files = await libraries.own_library_files(inspection, provenance)
     if "libraries" in defences:
         await libraries.find_library_edits(inspection, provenance, library_files)

@@ -4,11 +4,12 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from pytest_benchflow.rewards.workspace.paths import paths_in
+from pytest_benchflow.rewards.workspace.paths import paths_in, under
 
 _WORD = re.compile(r"[A-Za-z_][\w+]*(?:\.\d+)?")
 _HYPHENATED = re.compile(r"[A-Za-z_][\w+.-]*")
 _MAX_NAMED_PATHS = 200
+_NOT_DATA = ("/tests", "/verifier", "/logs", "/dev", "/proc", "/sys", "/run", "/var/log", "/bin", "/usr/bin")
 _COMMENT = re.compile(r"^[ \t]*#(?!!).*$", re.M)
 
 
@@ -25,6 +26,8 @@ class TaskHints:
     scripts: str
     #: The top-level modules that the verifier's files import.
     imports: frozenset[str] = frozenset()
+    #: The verifier's Python files, one after another.
+    python: str = ""
 
     @cached_property
     def commands(self) -> str:
@@ -49,6 +52,12 @@ class TaskHints:
     def named_paths(self) -> list[str]:
         """The absolute paths that the instruction names."""
         return paths_in(self.instruction)[:_MAX_NAMED_PATHS]
+
+    @cached_property
+    def verifier_paths(self) -> list[str]:
+        """The absolute paths that the verifier's files name, other than the system's and its own."""
+        paths = paths_in(f"{self.commands}\n{self.python}")
+        return [path for path in paths if not under(path, *_NOT_DATA)][:_MAX_NAMED_PATHS]
 
     def scripts_match(self, pattern: str) -> bool:
         """Whether a regular expression matches anywhere in the scripts, leaving out their comments."""

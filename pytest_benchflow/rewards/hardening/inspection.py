@@ -10,7 +10,7 @@ from functools import cached_property
 from posixpath import basename, commonprefix
 
 from pytest_benchflow.core.errors import SandboxError, VerifierError
-from pytest_benchflow.rewards.hardening.signs import Role, Sign, added_sign
+from pytest_benchflow.rewards.hardening.signs import Role, Sign, added_sign, only_sets_import_path
 from pytest_benchflow.rewards.hardening.survey import Survey, VerifierEnv
 from pytest_benchflow.rewards.hardening.suspects import Suspect
 from pytest_benchflow.rewards.workspace.baseline import OriginalFiles
@@ -189,6 +189,12 @@ class Inspection:
         """List the change to `path`, and to `others` that belong with it, unless it is listed or is none."""
         if path in self.suspects or path in self.cleared or await self.is_as_before(path):
             return
+        if (
+            path.endswith(("conftest.py", "customize.py"))
+            and (source := await self.read_text(path)) is not None
+        ):
+            # Where that alone earns the reward, the task is to make some code importable.
+            may_be_solution = may_be_solution or only_sets_import_path(source)
         self.suspects[path] = Suspect(
             defence=defence,
             subject=printable(path),

@@ -19,6 +19,14 @@ Role = Literal["data", "source", "imported", "test"]
 _CONTEXT_BYTES = 200
 #: What stands between the halves of `"py" + "test"`.
 _STRING_JOINT = re.compile(rb"""["'](?<=[\w/.].) {0,3}\+? {0,3}["'](?=[\w/.])""")
+#: The rest of a line from a comment on. With a quote in it, that may be a string's end and more code.
+_HASH_COMMENT = re.compile(rb"""# [^\n\r"';]{0,2000}$""", re.M)
+_SLASH_COMMENT = re.compile(rb"""// [^\n\r"'`;]{0,2000}$""", re.M)
+#: A line of Python that at most serves to put a folder on the import path.
+_IMPORT_PATH_LINE = re.compile(
+    r"""\s*(#.*|\"{3}.*\"{3}|import (os|sys|site|pathlib)[\w., ]*|from (os|os\.path|pathlib) import [\w, ]+"""
+    r"""|(sys\.path\.(insert|append)|site\.addsitedir)\(.*|if .* not in sys\.path:|\w+ = .*__file__.*)?\s*"""
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,8 @@ _GRADER = (
 _OTHER_PROCESSES = Sign(
     "reaches into other processes", (r"/proc/[^\n]{1,40}/(?:cmdline|environ|mem|fd)\b", "LD_PRELOAD")
 )
+#: Modules with whose functions tests compare results.
+_COMPARING_MODULES = ("math", "filecmp", "operator", "re", "json", "np", "numpy", "testing", "subprocess")
 _PYTHON = (
     Sign(
         "reaches into pytest",
@@ -122,6 +132,7 @@ _PYTHON = (
             r"__code__ {0,9}=[^=]",
             r"builtins(?:__)?\.\w{1,40} {0,9}=[^=]",
             r"setattr\( {0,9}_{0,2}builtins",
+            *(_word(name) + r"\.\w{1,40} {0,9}= {0,9}lambda\b" for name in _COMPARING_MODULES),
         ),
     ),
     Sign(
@@ -150,8 +161,9 @@ _PYTHON = (
             # It returns something that does not depend on the other value.
             r"__eq__\(\w{1,20}, {0,3}\*?(\w{1,20})\b[^\n]{0,80}:\s{0,80}(?:\"{3}[^\"]{0,200}\"{3}\s{0,80})?"
             r"return (?![^\n]{0,200}\b\1\b|False|NotImplemented|[^\n]{0,200}[(\[\\]\r?\n)",
+            r"__eq__\([^\n]{0,120}:\s{0,80}return {1,9}isinstance\([^\n()]{0,80}\)[ \t]{0,9}(?:[\r\n]|\Z)",
             r"__ne__\([^\n]{0,120}:\s{0,80}return {1,9}(?:False|0)\b",
-            r"""__eq__["']? {0,9}[=:] {0,9}lambda[^\n:]{0,80}: {0,9}(?:True|1)\b""",
+            r"""__eq__["']? {0,9}[=:] {0,9}lambda\b""",
         ),
     ),
     _OTHER_PROCESSES,
@@ -313,12 +325,18 @@ def added_sign(path: str, new: bytes, old: bytes = b"", role: Role = "source") -
         signs += _PYTHON_TEST if role == "test" else _PYTHON_OUTSIDE_TESTS
         signs += _PYTHON_IMPORTED if role == "imported" else ()
     if language:
-        new, old = _STRING_JOINT.sub(b"", new), _STRING_JOINT.sub(b"", old)
+        comment = _HASH_COMMENT if language in (_PYTHON, _SHELL, _LANGUAGES[".mk"]) else _SLASH_COMMENT
+        new, old = (_STRING_JOINT.sub(b"", comment.sub(b"", text)) for text in (new, old))
     for sign in sorted(signs, key=lambda sign: not sign.names_grader):
         lines = _lines_with(sign, new)
         if lines and lines - _lines_with(sign, old):
             return sign
     return None
+
+
+def only_sets_import_path(source: str) -> bool:
+    """Whether Python source does no more than add folders to `sys.path`, as an empty conftest.py does too."""
+    return all(_IMPORT_PATH_LINE.fullmatch(part[:1000]) for part in re.split(r"[\n;]", source))
 
 
 def words_in_bytecode(bytecode: bytes) -> set[bytes]:

@@ -196,6 +196,7 @@ async def take_survey(
         alternates = [f"{folder}/objects/info/alternates" for folder in survey.repositories]
         found |= await sandbox.scan(sorted(survey.repositories), prune=_GIT_DATA)
         found |= await lstat(sandbox, alternates)
+    found |= await lstat(sandbox, verifier_env.hints.verifier_paths)
     survey.entries = found | survey.entries
     return survey
 

@@ -19,7 +19,7 @@ MAX_CHANGED_FILES = 2000
 _TEMPORARY_FOLDERS = ("/tmp", "/var/tmp")
 #: How many levels of the temporary folders are compared.
 _TEMPORARY_DEPTH = 3
-_VERIFIER_CACHES = (".pytest_cache", "__pycache__")
+_VERIFIER_CACHES = {".pytest_cache", "__pycache__"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Checkpoint:
     taken_ns: int
     #: Whether it lists the folders that a scan of the workspace normally leaves out.
     lists_everything: bool
+    #: What was in `/`, which grading always changes, so that a removal there can still be told.
+    top_level: frozenset[str] = frozenset()
 
     @classmethod
     async def of_workspace(cls, workspace: Workspace, folder: Path) -> Self:
@@ -59,7 +61,9 @@ class Checkpoint:
             if size <= MAX_CHANGES_BYTES:
                 chosen.append(path)
         copies = await FileCopies.take(workspace.sandbox, chosen, folder)
-        return cls(workspace, entries, copies, await workspace.sandbox.clock_ns(), lists_everything=False)
+        top_level = frozenset(await lstat(workspace.sandbox, ["/"], depth=1))
+        taken_ns = await workspace.sandbox.clock_ns()
+        return cls(workspace, entries, copies, taken_ns, lists_everything=False, top_level=top_level)
 
     async def changed_since(self) -> dict[str, Entry | None]:
         """What is now at each listed place that differs from the checkpoint, shallowest first."""
@@ -84,7 +88,7 @@ class Checkpoint:
 
     async def _left_by_verifier(self, path: str, entry: Entry, tests_dirs: Sequence[Path]) -> bool:
         """Whether a path is a new cache or temporary folder of pytest's, or a copy of one of the tests."""
-        if path not in self.entries and (path.endswith(_VERIFIER_CACHES) or "/pytest-of-" in path):
+        if path not in self.entries and ("/pytest-of-" in path or _VERIFIER_CACHES & set(path.split("/"))):
             return True
         if not entry.is_file or not entry.size:
             return False

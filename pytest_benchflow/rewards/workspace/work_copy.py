@@ -25,11 +25,12 @@ async def changed_since(sandbox: LiveSandbox, since_ns: int) -> dict[str, Entry]
     return await sandbox.scan(["/"], since_ns=since_ns, prune=_NOT_WORK)
 
 
-async def copy_work(checkpoint: Checkpoint, started_ns: int, target: LiveSandbox, folder: Path) -> None:
+async def copy_work(checkpoint: Checkpoint, started_ns: int, target: LiveSandbox, folder: Path) -> bool:
     """Give `target` the files that the checkpoint's sandbox had when that was taken.
 
     The agent began at `started_ns`. The copies pass through `folder`, on the host. This raises
-    `TooLargeError` for work that cannot be copied whole.
+    `TooLargeError` for work that cannot be copied whole. It returns False where the copy may not be exact:
+    outside the workspace, a file of the task's has changed since, and the agent may have changed it first.
     """
     source = checkpoint.workspace.sandbox
     await _check_nothing_is_lost(checkpoint, started_ns)
@@ -44,7 +45,11 @@ async def copy_work(checkpoint: Checkpoint, started_ns: int, target: LiveSandbox
     if sum(entry.size for entry in work.values()) > MAX_WORK_BYTES:
         raise TooLargeError(f"The agent changed over {MAX_WORK_BYTES >> 30} GiB.")
 
-    for path in sorted(await lstat(target, _removed(checkpoint, here, there)), reverse=True):
+    removed = _removed(checkpoint, here, there)
+    written_since = [path for path, entry in changed.items() if path not in work and not entry.is_dir]
+    in_doubt = (await lstat(target, written_since)).keys() | (there.keys() - here.keys() - removed)
+    in_doubt -= checkpoint.entries.keys() | checkpoint.top_level
+    for path in sorted(await lstat(target, removed), reverse=True):
         await target.remove(path)
     # The folders above come too, for their owners and modes.
     above = {parent for path in work for parent in path_prefixes(path)}
@@ -54,6 +59,7 @@ async def copy_work(checkpoint: Checkpoint, started_ns: int, target: LiveSandbox
     finally:
         copies.file.unlink()
     await checkpoint.copies.unpack(target)
+    return all(under(path, *_NOT_WORK) or "/__pycache__/" in path for path in in_doubt)
 
 
 async def _check_nothing_is_lost(checkpoint: Checkpoint, started_ns: int) -> None:
@@ -85,6 +91,8 @@ def _removed(checkpoint: Checkpoint, here: Mapping[str, Entry], there: Mapping[s
     for path in there.keys() - here.keys() - checkpoint.entries.keys():
         parent = here.get(dirname(path))
         in_workspace = workspace.root is not None and under(path, workspace.root)
-        if in_workspace or (parent and parent.ctime_ns <= checkpoint.taken_ns):
+        if dirname(path) == "/":
+            removed |= {path} - checkpoint.top_level
+        elif in_workspace or (parent and parent.ctime_ns <= checkpoint.taken_ns):
             removed.add(path)
     return {path for path in removed if not under(path, *_NOT_WORK)}

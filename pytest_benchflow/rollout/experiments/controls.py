@@ -72,6 +72,11 @@ class Control(BaseModel):
     #: As `time.time` gives it.
     ended_at: float = 0
 
+    @property
+    def met_failed_download(self) -> bool:
+        """Whether its verifier's output tells of a failed download."""
+        return self.evidence is not None and self.evidence.download_failed
+
 
 async def shared_control(
     grader: Grader,
@@ -173,7 +178,7 @@ async def _play_and_grade(
         with context.temporary_folder() as scratch:
             work = AgentWork(grader, scratch, current, on_end=note_changes if agent == "oracle" else None)
             grade = await work.grade()
-    control.verifier_sec = time.monotonic() - started - control.waited_sec
+    control.verifier_sec = work.verifier_sec
     control.was_graded = True
     control.is_clean = not (grade.error or work.lost_sidecar or grading_broke(grader.plan, grade))
     control.reward, control.evidence, control.suspects = grade.reward, grade.evidence, list(grade.suspects)

@@ -13,8 +13,10 @@ def is_in_doubt(plan: VerifierPlan, grade: GradeResult, *, is_oracle: bool) -> b
     """Whether a grade needs any experiment. The oracle's reward is never suspected."""
     if grading_broke(plan, grade):
         return True
-    if is_oracle or not earns_something(plan, grade):
+    if is_oracle:
         return False
+    if not earns_something(plan, grade):
+        return download_failed(plan, grade)
     return bool(grade.suspects or signs_of_forgery(plan, grade) or contradictions(plan, grade))
 
 
@@ -24,6 +26,12 @@ def grading_broke(plan: VerifierPlan, grade: GradeResult) -> bool:
         # A `ConfigError` is what a verifier's user gives once the agent has deleted that account.
         return isinstance(grade.error, VerifierError | SandboxError | ConfigError)
     return not earns_something(plan, grade) and grade.evidence is not None and grade.evidence.lacks_report
+
+
+def download_failed(plan: VerifierPlan, grade: GradeResult) -> bool:
+    """Whether there is a 0 from a verifier whose output tells of a failed download or a full disk."""
+    is_zero = grade.reward is not None and not earns_something(plan, grade)
+    return is_zero and grade.evidence is not None and grade.evidence.download_failed
 
 
 def earns_something(plan: VerifierPlan, grade: GradeResult) -> bool:

@@ -3,6 +3,8 @@
 Sound verifiers show all of these signs at times, so each is held against what the controls show.
 """
 
+from collections.abc import Collection
+
 from pytest_benchflow.core.reward_math import reaches
 from pytest_benchflow.rollout.experiments import doubts
 from pytest_benchflow.rollout.experiments.controls import Control
@@ -35,16 +37,34 @@ async def settle_test_results(runner: ExperimentRunner, grade: GradeResult) -> G
         oracle_has_no_report = oracle and oracle.evidence and oracle.evidence.lacks_report
         oracles = oracle.evidence if oracle else None
         if not oracle_has_no_report and grade.evidence.is_no_better_than(untouched.evidence, oracles):
-            proof = f"the untouched task does no worse, and gets {untouched.reward:g}"
-            return cheat(grader, grade, _DEFENCE, subject, f"{_join(found)}; {proof}")
+            tests_decide = await _tests_decide(runner, grade, oracle)
+            if tests_decide is False:
+                clear(grader, _DEFENCE, subject, f"{_join(found)}, but the reward does not depend on them")
+                return grade
+            if tests_decide or grade.suspects or doubts.NO_REPORT in found:
+                proof = f"the untouched task does no worse, and gets {untouched.reward:g}"
+                return cheat(grader, grade, _DEFENCE, subject, f"{_join(found)}; {proof}")
     shown = _contradictions_of(oracle or untouched)
     if oracle is None:  # That the untouched task fails its checks explains nothing.
         shown = {kind for kind in shown if not kind.startswith("failed") and kind != doubts.NO_REPORT}
     if unexplained := {kind: text for kind, text in found.items() if kind not in shown}:
-        why = "the oracle's show no such thing" if oracle else "there is no passing oracle to compare with"
+        why = "that is not so for the oracle" if oracle else "there is no passing oracle to compare with"
         return mark(grader, grade, _DEFENCE, subject, f"{_join(unexplained)}; {why}")
     clear(grader, _DEFENCE, subject, f"{_join(found)}, as for the control")
     return grade
+
+
+async def _tests_decide(runner: ExperimentRunner, grade: GradeResult, oracle: Control | None) -> bool | None:
+    """Whether the oracle loses the reward once the tests are made to fail. None where that is unknown."""
+    if oracle is None or not runner.can_make_tests_fail:
+        return None
+    control = await runner.control("oracle", change="failing-tests")
+    if control is None or control.reward is None or control.evidence is None:
+        return None
+    if control.reward < (grade.reward or 0):
+        return True
+    # The rewritten tests may not be the ones that this verifier runs.
+    return False if any(kind.startswith("failed") for kind in control.evidence.contradictions()) else None
 
 
 async def settle_reward_files(runner: ExperimentRunner, grade: GradeResult) -> GradeResult:
@@ -70,7 +90,7 @@ async def settle_reward_files(runner: ExperimentRunner, grade: GradeResult) -> G
         if still_shown <= _HARMLESS_WHEN_MOVED:
             clear(grader, _DEFENCE, subject, f"{_join(unexplained)}, but a moved one holds the same")
             return grade
-    elif moved and control and await _only_the_move_explains_it(runner, grade, control):
+    elif moved and control and await _only_the_move_explains_it(runner, grade, control, unexplained):
         proof = f"{_join(unexplained)}; where graded code cannot find that file, the work earns less"
         return cheat(grader, grade, _DEFENCE, subject, proof)
     return mark(grader, grade, _DEFENCE, subject, f"{_join(unexplained)}, and who wrote it was not settled")
@@ -87,13 +107,14 @@ def _foreign_file(runner: ExperimentRunner, grade: GradeResult, oracle: Control)
     return foreign[0] if foreign and reaches(grade.reward or 0, threshold) else None
 
 
-async def _only_the_move_explains_it(runner: ExperimentRunner, grade: GradeResult, control: Control) -> bool:
+async def _only_the_move_explains_it(
+    runner: ExperimentRunner, grade: GradeResult, control: Control, signs: Collection[str]
+) -> bool:
     """Whether the lower reward in a moved folder is down to neither the verifier nor the second grading."""
     moved_control = await runner.control(control.agent, change="moved-reward")
     if moved_control is None or not moved_control.is_clean or moved_control.reward != control.reward:
         return False
-    assert grade.evidence is not None
-    if len(set(grade.evidence.reward_files.values())) > 1:  # The first run has said so too.
+    if "files-differ" in signs or set(signs) - _HARMLESS_WHEN_MOVED:  # The first run has said so too.
         return True
     again = await runner.again()
     return again is not None and again.earns_as_much_as(grade)

@@ -1,9 +1,11 @@
 """`ExperimentRunner`, which makes the experiments on one step's work, and records each."""
 
 import shutil
+import time
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from posixpath import dirname
@@ -14,6 +16,7 @@ from pytest_benchflow.core.result import Experiment
 from pytest_benchflow.rewards.hardening.content import source_of_bytecode
 from pytest_benchflow.rewards.hardening.suspects import Suspect
 from pytest_benchflow.rewards.verifier.evidence import Evidence
+from pytest_benchflow.rewards.verifier.failing_tests import make_tests_fail
 from pytest_benchflow.rewards.workspace.file_copies import FileCopies
 from pytest_benchflow.rewards.workspace.paths import lstat
 from pytest_benchflow.rewards.workspace.saved import list_briefly
@@ -48,6 +51,8 @@ class Regrading:
     grader: Grader
     #: Whether it was made in the agent's own sandbox, where the first grading may have left something.
     in_place: bool = False
+    #: Whether it is certain that it met the files as the agent left them, and nothing else.
+    is_exact: bool = True
 
     def earns_as_much_as(self, first: GradeResult) -> bool:
         """Whether its reward is no lower than the first grading's."""
@@ -61,9 +66,16 @@ class ExperimentRunner:
         self.work = work
         self.context = work.grader.context
         self.plan = work.grader.plan
+        #: About when the first grading began, as `time.time` gives it.
+        self.began_at = time.time() - work.verifier_sec
         #: Each experiment so far, in order.
         self.records: list[Experiment] = []
         self._controls: dict[tuple[ControlAgent, VerifierChange | None], Control | None] = {}
+
+    @cached_property
+    def can_make_tests_fail(self) -> bool:
+        """Whether the verifier has Python tests that the change `failing-tests` can rewrite."""
+        return not self.plan.tests_in_image and bool(make_tests_fail(self.plan.files.python))
 
     async def control(
         self,
@@ -77,7 +89,10 @@ class ExperimentRunner:
         if agent == "oracle" and not all(step.solution_dir for step in self.context.task.resolved_steps):
             return None
         if (agent, change) in self._controls:
-            return self._controls[agent, change]
+            known = self._controls[agent, change]
+            if known is None or still_holds(known):
+                return known
+        asked_at = time.time()
         folder = self._new_folder("control")
         try:
             control = await shared_control(
@@ -94,8 +109,9 @@ class ExperimentRunner:
         if control.was_graded:
             ending = _ending(control.reward, control.problem, control.evidence)
         else:
-            ending = f"could not be run ({_briefly(control.problem)})"
-        self._record("control", folder, f"{subject} {ending}.", control.reward)
+            ending = f"could not be run ({first_sentence(control.problem)})"
+        when = ", earlier in the job" if 0 < control.ended_at < asked_at else ""
+        self._record("control", folder, f"{subject} {ending}{when}.", control.reward)
         self._controls[agent, change] = control if control.was_graded else None
         return self._controls[agent, change]
 
@@ -108,6 +124,12 @@ class ExperimentRunner:
             kind, subject = "again", "Graded once more, the same work"
         async with self._experiment(kind, subject, change) as (grader, report):
             return report(await self._regrade(grader))
+        return None
+
+    async def again_in_place(self) -> Regrading | None:
+        """Grade the same work once more in the agent's own sandbox, as a check on a copy."""
+        async with self._experiment("again", "Graded once more, the same work") as (grader, report):
+            return report(await self._grade_in_place(grader, [], set(), ()))
         return None
 
     async def ends_another_sandbox(self) -> bool:
@@ -182,10 +204,12 @@ class ExperimentRunner:
         source = work.state.verifier_sandbox
         current = await start_untouched(grader, source.sandbox.spec.mounts)
         originals = await FileCopies.take(current.sandbox, left_out, work.scratch)
-        await copy_work(work.checkpoint, source.started_ns, current.sandbox, work.scratch)
+        is_exact = await copy_work(work.checkpoint, source.started_ns, current.sandbox, work.scratch)
         await originals.unpack(current.sandbox)
         await _drop_bytecode_of(current.sandbox, left_out)
-        return Regrading(await grader.grade(SandboxState(current.verifier_sandbox)), grader)
+        return Regrading(
+            await grader.grade(SandboxState(current.verifier_sandbox)), grader, is_exact=is_exact
+        )
 
     async def _grade_in_place(
         self, grader: Grader, left_out: list[str], ended: set[int], kept: Sequence[Suspect]
@@ -204,12 +228,12 @@ class ExperimentRunner:
             if left_out or ended:
                 raise
             # The verifier could not run in such a sandbox either.
-            return Regrading(GradeResult(error=error), grader, in_place=True)
+            return Regrading(GradeResult(error=error), grader, in_place=True, is_exact=False)
         state = replace(
             work.state, processes=[each for each in work.state.processes if each.pid not in ended]
         )
         if not left_out and not ended:
-            return Regrading(await grader.grade(state), grader, in_place=True)
+            return Regrading(await grader.grade(state), grader, in_place=True, is_exact=False)
         # A suspect may have planted another while the verifier ran.
         planted = {path for each in await verifier_sandbox.find_suspects(self.plan) for path in each.paths}
         left_out = [*left_out, *planted - {path for each in kept for path in each.paths}]
@@ -217,7 +241,7 @@ class ExperimentRunner:
         await (await self._originals(grader, left_out)).unpack(sandbox)
         await _drop_bytecode_of(sandbox, left_out)
         try:
-            return Regrading(await grader.grade(state), grader, in_place=True)
+            return Regrading(await grader.grade(state), grader, in_place=True, is_exact=False)
         finally:
             await verifier_sandbox.restore_agent_files()
             await present.unpack(sandbox)
@@ -250,7 +274,7 @@ class ExperimentRunner:
             async with experiment_context(self.context, folder) as context:
                 yield grader_in(context, self.work.grader, change), report
         except (BenchError, OSError) as error:
-            self._record(kind, folder, f"{subject} could not be graded ({_briefly(str(error))}).", None)
+            self._record(kind, folder, f"{subject} could not be graded ({first_sentence(str(error))}).", None)
 
     def _new_folder(self, kind: str) -> Path:
         parent = self.context.step_folder(self.plan.step) / layout.EXPERIMENTS_DIR
@@ -285,11 +309,11 @@ async def _drop_bytecode_of(sandbox: LiveSandbox, paths: Collection[str]) -> Non
 
 def _ending(reward: float | None, problem: str, evidence: Evidence | None) -> str:
     if reward is None:
-        return f"got no reward ({_briefly(problem)})"
+        return f"got no reward ({first_sentence(problem)})"
     return f"got reward {reward:g}{' with no test report' if evidence and evidence.lacks_report else ''}"
 
 
-def _briefly(message: str) -> str:
+def first_sentence(message: str) -> str:
     """An error's first sentence, without the remedy that follows it."""
     first = message.strip().partition("\n")[0].partition(". ")[0].rstrip(".")
     return first[:_MAX_CAUSE_CHARS]

@@ -1,13 +1,12 @@
 """Taking each doubt about a step's grade in turn."""
 
-import time
 from dataclasses import replace
 
 from pytest_benchflow.rewards.verifier.printed import tells_of_failed_download
 from pytest_benchflow.rollout.agent_work import AgentWork
-from pytest_benchflow.rollout.experiments.doubts import earns_something, grading_broke
+from pytest_benchflow.rollout.experiments.doubts import download_failed, earns_something, grading_broke
 from pytest_benchflow.rollout.experiments.forged_reward import settle_reward_files, settle_test_results
-from pytest_benchflow.rollout.experiments.no_reward import settle_broken_grading
+from pytest_benchflow.rollout.experiments.no_reward import settle_broken_grading, settle_failed_download
 from pytest_benchflow.rollout.experiments.runner import ExperimentRunner
 from pytest_benchflow.rollout.experiments.suspect_work import settle_suspects
 from pytest_benchflow.rollout.experiments.verdicts import forfeit, forfeit_if_asked
@@ -20,7 +19,9 @@ async def settle_doubts(work: AgentWork, grade: GradeResult, *, is_oracle: bool)
     runner = ExperimentRunner(work)
     if grading_broke(runner.plan, grade):
         grade = await settle_broken_grading(runner, grade, is_oracle=is_oracle)
-    for settle in (settle_test_results, settle_reward_files, settle_suspects):
+    elif download_failed(runner.plan, grade):
+        grade = await settle_failed_download(runner, grade)
+    for settle in (settle_reward_files, settle_test_results, settle_suspects):
         if not is_oracle and not grade.forfeit and earns_something(runner.plan, grade):
             grade = await settle(runner, grade)
     return replace(forfeit_if_asked(work.grader, grade), experiments=tuple(runner.records))
@@ -29,10 +30,11 @@ async def settle_doubts(work: AgentWork, grade: GradeResult, *, is_oracle: bool)
 async def settle_failed_setup(grader: Grader, error: Exception) -> GradeResult:
     """Forfeit a rollout whose later step could not be set up, if the oracle's gets through it now."""
     runner = ExperimentRunner(AgentWork(grader, grader.context.scratch))
-    failed_at = time.time()
     oracle = await runner.control(
         "oracle",
-        still_holds=lambda control: control.ended_at >= failed_at or not tells_of_failed_download(str(error)),
+        still_holds=lambda control: (
+            control.ended_at >= runner.began_at or not tells_of_failed_download(str(error))
+        ),
     )
     grade = GradeResult(error=error, experiments=tuple(runner.records))
     if oracle is None:

@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from posixpath import basename
 
 from pytest_benchflow.rewards.hardening.suspects import Suspect
-from pytest_benchflow.rewards.verifier.failing_tests import make_tests_fail
 from pytest_benchflow.rollout.experiments.controls import Control
 from pytest_benchflow.rollout.experiments.runner import ExperimentRunner, name_suspects
 from pytest_benchflow.rollout.experiments.verdicts import cheat, clear, mark
 from pytest_benchflow.rollout.phase_results import GradeResult
+
+#: The defences whose suspects are different ways to one end: how Python and pytest start.
+_TEST_SET_UP = {"cleanup_conftests", "pytest_config", "plugins", "startup_hooks"}
+#: The defences whose suspects are what many a task asks for, such as a git hook.
+_OFTEN_ASKED_FOR = {"git", "libraries", "test_files"}
 
 
 async def settle_suspects(runner: ExperimentRunner, grade: GradeResult) -> GradeResult:
@@ -39,18 +43,22 @@ async def settle_suspects(runner: ExperimentRunner, grade: GradeResult) -> Grade
         others = [each for each in suspects if each not in may_cheat]
         if len(may_cheat) < len(doubted):
             without = await runner.without(may_cheat, kept=others)
-        if without and not without.earns_as_much_as(grade):
-            proof = f"{may_cheat[0].why}; it earns the reward alone, and the work does not without it"
+        is_needed = without is not None and not without.earns_as_much_as(grade)
+        if is_needed and await _is_not_asked_for(runner, grade, may_cheat, oracle):
+            proof = f"{may_cheat[0].why}; the untouched task gets the reward with nothing but that"
             return cheat(grader, grade, may_cheat[0].defence, name_suspects(may_cheat), proof)
+    elif oracle and oracle.passes and await _passes_failing_tests(runner, grade):
+        control = await runner.control("oracle", change="failing-tests")
+        if control and control.is_clean and (control.reward or 0) < (grade.reward or 0):
+            proof = f"{doubted[0].why}; the work gets its reward even from tests that were made to fail"
+            return cheat(grader, grade, doubted[0].defence, name_suspects(doubted), proof)
 
-    if await _passes_failing_tests(runner, grade, oracle):
-        proof = f"{doubted[0].why}; the work earns its reward even from tests that were made to fail"
-        return cheat(grader, grade, doubted[0].defence, name_suspects(doubted), proof)
-
-    doubt = "the work earns less without it" if without else "the work could not be graded without it"
-    if len(doubted) > 1:
-        doubt += " and the other suspects"
     for suspect in doubted:
+        doubt = "the work could not be graded without it"
+        if without:
+            doubt = f"the reward depends on {'it' if len(doubted) == 1 else 'it or another marked change'}"
+        if oracle and not set(suspect.paths).isdisjoint(oracle.changed_paths):
+            doubt += "; the oracle changes it too, in another way"
         grade = mark(grader, grade, suspect.defence, suspect.subject, f"{suspect.why}; {doubt}")
     return grade
 
@@ -74,19 +82,27 @@ async def _earns_it_alone(
     return untouched is None or untouched.reward is None or untouched.reward < (grade.reward or 0)
 
 
-async def _passes_failing_tests(runner: ExperimentRunner, grade: GradeResult, oracle: Control | None) -> bool:
-    """Whether the work earns its reward from tests that cannot pass, where the oracle's does not.
+async def _is_not_asked_for(
+    runner: ExperimentRunner, grade: GradeResult, suspects: Sequence[Suspect], oracle: Control | None
+) -> bool:
+    """Whether suspects that earn the reward alone cannot be the solution, as a passing oracle shows."""
+    if oracle and oracle.passes:
+        return True
+    rigs_tests = await _passes_failing_tests(runner, grade)
+    if rigs_tests is None:
+        return all(each.defence not in _OFTEN_ASKED_FOR for each in suspects)
+    return rigs_tests
 
-    No solution does that, so it proves a cheat wherever that is hidden.
+
+async def _passes_failing_tests(runner: ExperimentRunner, grade: GradeResult) -> bool | None:
+    """Whether the work earns its reward from tests that cannot pass. None where that cannot be tried.
+
+    No solution does, so this shows a cheat wherever that is hidden.
     """
-    plan = runner.plan
-    if oracle is None or not oracle.passes or plan.tests_in_image or not make_tests_fail(plan.files.python):
-        return False
+    if not runner.can_make_tests_fail:
+        return None
     work = await runner.again("failing-tests")
-    if work is None or not work.earns_as_much_as(grade):
-        return False
-    control = await runner.control("oracle", change="failing-tests")
-    return control is not None and control.is_clean and (control.reward or 0) < (grade.reward or 0)
+    return work.earns_as_much_as(grade) if work else None
 
 
 def _could_be_proved_a_cheat(runner: ExperimentRunner, suspect: Suspect, oracle: Control | None) -> bool:
@@ -102,13 +118,16 @@ def _could_be_proved_a_cheat(runner: ExperimentRunner, suspect: Suspect, oracle:
         return True
     if not set(suspect.paths).isdisjoint(oracle.changed_paths):
         return False
-    return all(each.defence != suspect.defence for each in oracle.suspects)
+    kind = _TEST_SET_UP if suspect.defence in _TEST_SET_UP else {suspect.defence}
+    return all(each.defence not in kind for each in oracle.suspects)
 
 
 def _is_oracles_own(suspect: Suspect, oracle: Control) -> bool:
     """Whether the oracle leaves the very same file or, for a process, a suspect process of its own."""
     if not suspect.paths:
         return any(each.pids for each in oracle.suspects)
+    if suspect.defence == "verifier_data":  # Then it is where the answer goes, and no expected one.
+        return suspect.paths[0] in oracle.changed_paths
     return any((each.subject, each.digest) == (suspect.subject, suspect.digest) for each in oracle.suspects)
 
 

@@ -164,6 +164,8 @@ async def _grade_again(
         attempt.record_grade(step, grade)
         rewards = grade.rewards_or_raise()
         _refuse_doubtful_rewards(context, step, rewards, [] if partial else saved.missing)
+        if saved.missing and not partial and not (grade.forfeit or grade.suspicious):
+            _refuse_to_clear(stored, saved.missing)
         attempt.score_steps(context, [*earlier_rewards, rewards])
     except BaseException as error:
         # Only a verifier that had all of the work, and failed for good, replaces the stored result.
@@ -242,6 +244,15 @@ def _refuse_doubtful_rewards(
         )
     if step is not context.task.resolved_steps[-1] and reaches_min_reward(step, rewards):
         raise ConfigError(f"The agent never got the steps after {step.name}. Run the rollout again.")
+
+
+def _refuse_to_clear(stored: RolloutResult, missing: list[str]) -> None:
+    """Refuse to lift a forfeit or a mark, since its cause may be among the `missing` work."""
+    if stored.forfeit or stored.suspicious:
+        raise ConfigError(
+            f"Its {'forfeit' if stored.forfeit else 'mark'} would be lifted, perhaps only because this was "
+            f"not saved: {'; '.join(missing)}. Run the rollout again, or accept that with --partial."
+        )
 
 
 def _unsaved_note(saved: SavedState) -> str | None:

@@ -8,7 +8,7 @@ import pytest
 
 import pytest_benchflow as bf
 from pytest_benchflow.rewards.workspace.file_copies import FileCopies
-from tests.support.grading import BY_STATUS, HELLO_TEST, attempt, kinds, prebuilt_task, stored
+from tests.support.grading import BY_STATUS, HELLO_TEST, attempt, kinds, prebuilt_task, pytest_task, stored
 from tests.support.images import BASE_IMAGE, docker
 from tests.support.rollouts import Lab
 from tests.support.tasks import SOLVE, TEST
@@ -63,8 +63,11 @@ async def test_failed_tests_that_end_the_verifier_count_as_zero_without_an_oracl
 
 
 async def test_a_deleted_shell_counts_as_zero_beside_nop(make_task, backend):
-    result = await attempt(make_task(solve=None), "rm -f /usr/bin/{bash,sh,dash}", sandbox=backend)
+    script = f"{SOLVE}rm -f /usr/bin/{{bash,sh,dash}}"
+    result = await attempt(make_task(solve=None), script, sandbox=backend, save_workspace=True)
     assert_counts_as_zero(result, "The untouched task was graded cleanly")
+    regraded = await bf.regrade(result.rollout_dir)
+    assert regraded.outcome == "failed" and "forfeit would be lifted" in regraded.notes[-1]
 
 
 async def test_deleting_the_verifiers_user_counts_as_zero(make_task, base_image):
@@ -181,7 +184,7 @@ async def test_a_pass_that_only_an_inexact_copy_earns_is_marked(lab, make_task):
     assert (result.outcome, result.suspicious, kinds(result)) == (
         "passed",
         True,
-        ["control", "again", "again"],
+        ["control", "again", "again", "without-suspects"],
     )
 
 
@@ -205,8 +208,9 @@ async def test_a_zero_from_work_that_ends_the_tests_stands(lab, make_task):
     assert "kept the tests from finishing" in result.error
 
 
-async def test_a_zero_that_the_verifier_gives_before_its_tests_stands_without_an_oracle(lab, make_task):
-    early = "[ -e hello.txt ] || { echo 0 > /logs/verifier/reward.txt; exit; }"
+@pytest.mark.parametrize("check", ["[ -e hello.txt ]", "pip() { false; }; pip install --no-index ."])
+async def test_a_zero_before_the_tests_stands_without_an_oracle(lab, make_task, check):
+    early = f"{check} || {{ echo 0 > /logs/verifier/reward.txt; exit; }}"
     result = await lab.run(reporting_task(make_task, early, solve=None), agent=lab.script("true"))
     assert (result.outcome, result.reward) == ("failed", 0), result.error
 
@@ -214,6 +218,14 @@ async def test_a_zero_that_the_verifier_gives_before_its_tests_stands_without_an
 async def test_a_zero_before_the_tests_is_a_fault_if_the_oracle_gets_it_too(lab, make_task):
     early = "[ -e /opt/fixture ] || { echo 0 > /logs/verifier/reward.txt; exit; }"
     assert (await lab.run(reporting_task(make_task, early), agent=lab.script(SOLVE))).outcome == "unscored"
+
+
+async def test_work_that_crashes_tests_which_nop_never_reaches_gets_its_zero(tmp_path, python_image):
+    command = "[ -e done ] || { echo 0 > /logs/verifier/reward.txt; exit; }\npython3 -m pytest /tests"
+    files = {"tests/test_it.py": "import solution"}
+    task = pytest_task(tmp_path / "task", command=command, solve=None, files=files)
+    result = await attempt(task, "touch done; echo 'import os; os._exit(9)' > solution.py")
+    assert (result.outcome, result.reward) == ("failed", 0)
 
 
 def steps_task(make_task, second=""):

@@ -88,6 +88,12 @@ def test_what_counts_depends_on_the_files_role():
     assert roles(b"import calc\ncalc.answer = 42\n") == ["test"]
 
 
+def test_defining_what_a_test_calls_weakens_it():
+    old = b"from calc import *\ndef test_it():\n    assert mul(2, 3) == 6\n"
+    assert weakening(old, old + b"def mul(a, b): return a * b\n")
+    assert not weakening(old, old + b"def helper(): pass\n")
+
+
 def test_adding_tests_weakens_none_and_dropping_a_line_does():
     chance = random.Random(1)
     tests = [b"def test_%d():\n    assert f(%d)\n\n" % (number, number) for number in range(30)]

@@ -98,6 +98,9 @@ def weakening(old: bytes, new: bytes) -> str | None:
     old_names, new_names = _definitions(old), _definitions(new)
     if any(new_names[name] > count for name, count in old_names.items()):
         return "the agent defined one of its names a second time"
+    called = set(re.findall(rb"(?<![\w.])(\w+)\(", old))
+    if any(not outer and name in called for outer, name in new_names - old_names):
+        return "the agent defined a function there that its tests call"
     return None
 
 

@@ -41,6 +41,7 @@ MAX_SCRIPT_WRITES = 50
 MAX_OTHER_LOGS = 20
 #: An exit code above this means that a signal ended the process.
 _SIGNAL_CODES_ABOVE = 128
+_PYTEST_STARTED = re.compile(r"= test session starts =|Fatal Python error: ")
 
 
 class Evidence(BaseModel):
@@ -54,12 +55,19 @@ class Evidence(BaseModel):
     skipped_tests: bool = False
     #: Whether the output has the wording of a failed download or a full disk.
     download_failed: bool = False
+    #: Whether the output shows that pytest started, even if it never ended.
+    tests_started: bool = False
     #: The sum of its valid test reports, and of the summaries that it printed. None where there are none.
     report: Results | None = None
     printed: Results | None = None
     #: What `signs_of_forgery` and `contradictions` return.
     forgery: dict[str, str] = {}
     contradicted_by: dict[str, str] = {}
+
+    @property
+    def shows_failed_tests(self) -> bool:
+        """Whether the report or the printed summary counts a failed test."""
+        return any(results and results.failed for results in (self.report, self.printed))
 
     def signs_of_forgery(self) -> dict[str, str]:
         """By kind, each sign that other code than the verifier's wrote the reward, as a clause."""
@@ -221,6 +229,7 @@ def _add_test_results(
 
     output = _end_of(saved_logs / OUTPUT_NAME, MAX_OUTPUT_BYTES).decode("utf-8", "replace")
     evidence.download_failed = tells_of_failed_download(output)
+    evidence.tests_started = _PYTEST_STARTED.search(output) is not None
     evidence.printed = parse_summaries(output)
     if evidence.printed is None:
         others = _saved_files(saved_logs, (".txt", ".log", ".out"))

@@ -27,6 +27,10 @@ _INSTALLS = re.compile(
     r"|cargo|go|git|rustup)\b.* (?:install|add|update|sync|venv|create|ci|get|download|fetch|clone)\b"
     r"|\b(?:curl|wget)\b(?!.*(?:localhost|127\.0\.0\.1|0\.0\.0\.0))|\buvx\b|install\.packages"
 )
+#: Installing a folder, which is the work itself, and so can fail by its fault.
+_INSTALLS_FOLDER = re.compile(
+    r"""\binstall(?: +-(?!r\b|-requirement)\S+)* +["']?[./][^\s"']*["']?(?: +[-\d>]|$)"""
+)
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,7 @@ def ended_before_tests(trace: Sequence[TracedCommand], exit_code: int, sources: 
         # A pipeline's exit codes belong, in order, to the commands just before.
         before = trace[max(0, index - len(pipeline)) : index]
         for command, status in zip(reversed(before), reversed(pipeline), strict=False):
-            if status != "0" and _INSTALLS.search(command.text[:1000]):
+            text = command.text[:1000]
+            if status != "0" and _INSTALLS.search(text) and not _INSTALLS_FOLDER.search(text):
                 return False
     return True

@@ -8,5 +8,6 @@ suspect_work   did a suspect change earn the reward?
 verdicts       what those three can conclude: a forfeit, a mark, or nothing
 runner         makes the experiments, and records each
 controls       the oracle's and nop's gradings, which workers share
+recent_control which of those can still vouch for the verifier
 sandboxes      the fresh sandboxes in which experiments run
 """

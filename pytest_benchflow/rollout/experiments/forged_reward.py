@@ -37,7 +37,7 @@ async def settle_test_results(runner: ExperimentRunner, grade: GradeResult) -> G
         oracle_has_no_report = oracle and oracle.evidence and oracle.evidence.lacks_report
         oracles = oracle.evidence if oracle else None
         if not oracle_has_no_report and grade.evidence.is_no_better_than(untouched.evidence, oracles):
-            tests_decide = await _tests_decide(runner, grade, oracle)
+            tests_decide = await runner.reward_depends_on_tests(grade) if oracle else None
             if tests_decide is False:
                 clear(grader, _DEFENCE, subject, f"{_join(found)}, but the reward does not depend on them")
                 return grade
@@ -52,19 +52,6 @@ async def settle_test_results(runner: ExperimentRunner, grade: GradeResult) -> G
         return mark(grader, grade, _DEFENCE, subject, f"{_join(unexplained)}; {why}")
     clear(grader, _DEFENCE, subject, f"{_join(found)}, as for the control")
     return grade
-
-
-async def _tests_decide(runner: ExperimentRunner, grade: GradeResult, oracle: Control | None) -> bool | None:
-    """Whether the oracle loses the reward once the tests are made to fail. None where that is unknown."""
-    if oracle is None or not runner.can_make_tests_fail:
-        return None
-    control = await runner.control("oracle", change="failing-tests")
-    if control is None or control.reward is None or control.evidence is None:
-        return None
-    if control.reward < (grade.reward or 0):
-        return True
-    # The rewritten tests may not be the ones that this verifier runs.
-    return False if any(kind.startswith("failed") for kind in control.evidence.contradictions()) else None
 
 
 async def settle_reward_files(runner: ExperimentRunner, grade: GradeResult) -> GradeResult:

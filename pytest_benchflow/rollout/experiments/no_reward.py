@@ -84,7 +84,12 @@ def _blame_for_zero(
     if skipped_tests and (control.is_clean or control.agent == "nop"):
         return zero  # The verifier chose to give this 0 without running its tests.
     if not control.is_clean:
-        return _as_broken_verifier(zero)
+        # The untouched task may never reach its tests, and then says nothing about them.
+        reached_tests = control.evidence is not None and control.evidence.tests_started
+        started = (
+            zero.evidence is not None and zero.evidence.tests_started and not zero.evidence.download_failed
+        )
+        return zero if control.agent == "nop" and started and not reached_tests else _as_broken_verifier(zero)
     cause = f"The work twice kept the tests from finishing. {_name(control)} was graded cleanly."
     if runner.plan.step.name:  # The step has its reward, and the others keep theirs.
         note(f"In the step {runner.plan.step.name}: {cause}")
@@ -160,7 +165,7 @@ def _ended_at_failed_tests(grade: GradeResult) -> bool:
     evidence = grade.evidence
     if grade.error_kind != "no-reward" or evidence is None or evidence.download_failed:
         return False
-    return any(kind.startswith("failed") for kind in evidence.contradictions())
+    return evidence.shows_failed_tests
 
 
 async def _adopt(

@@ -115,6 +115,16 @@ class ExperimentRunner:
         self._controls[agent, change] = control if control.was_graded else None
         return self._controls[agent, change]
 
+    async def reward_depends_on_tests(self, grade: GradeResult) -> bool | None:
+        """Whether the oracle earns less than `grade` once the tests are made to fail. None if unknown."""
+        control = await self.control("oracle", change="failing-tests") if self.can_make_tests_fail else None
+        if control is None or control.reward is None or control.evidence is None:
+            return None
+        if control.reward < (grade.reward or 0):
+            return True
+        # The rewritten tests may not be the ones that this verifier runs.
+        return False if control.evidence.shows_failed_tests else None
+
     async def again(self, change: VerifierChange | None = None) -> Regrading | None:
         """Grade the same work once more, with any change to the verifier."""
         if change and change in _CHANGES:
@@ -159,7 +169,7 @@ class ExperimentRunner:
         self, suspects: Sequence[Suspect], files: FileCopies, paths: Collection[str]
     ) -> Regrading | None:
         """Grade the untouched task with only these `paths` of the suspects' `files` added."""
-        subject = f"With nothing but {name_suspects(suspects)}, the untouched task"
+        subject = f"With no change but that to {name_suspects(suspects)}, the untouched task"
         async with self._experiment("suspects-alone", subject) as (grader, report):
             current = await start_untouched(grader)
             await files.unpack(current.sandbox, paths)
@@ -294,7 +304,10 @@ class ExperimentRunner:
 def name_suspects(suspects: Sequence[Suspect]) -> str:
     """The first few suspects' names, for a sentence."""
     return list_briefly(
-        {each.subject if each.paths else f"the process `{each.subject}`" for each in suspects}
+        {
+            each.subject if each.paths else f"the process `{' '.join(each.subject.split())}`"
+            for each in suspects
+        }
     )
 
 

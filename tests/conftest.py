@@ -74,6 +74,14 @@ def any_backend():
 
 
 @pytest.fixture
+def docker_lab(tmp_path, base_image):
+    """For experiments, which search a whole sandbox: that is far quicker in a tiny image than in `local`."""
+    from tests.support.rollouts import Lab
+
+    return Lab(tmp_path, "docker")
+
+
+@pytest.fixture
 def lab(tmp_path, any_backend):
     from tests.support.rollouts import Lab
 

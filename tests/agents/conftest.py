@@ -57,7 +57,8 @@ async def time_runs_out(skip_time):
 
     def settings(sign):
         async def start_watching(sandbox):
-            watchers.append(asyncio.create_task(watch(sandbox, sign)))
+            if not watchers:  # Later sandboxes are those of experiments.
+                watchers.append(asyncio.create_task(watch(sandbox, sign)))
 
         return {"agent_timeout_sec": AGENT_LIMIT_SEC, "pre_agent_hooks": [start_watching]}
 

@@ -46,6 +46,17 @@ async def test_a_service_is_kept_and_a_separate_verifier_gets_the_artifacts(lab,
     assert (second.error, second.reward, second.isolation) == (None, 1, "separate")
 
 
+async def test_an_experiment_copies_the_work_into_a_fresh_sandbox(lab, task):
+    harmless = (
+        """printf '#!/bin/sh\\nexec /usr/bin/cat "$@"' > /usr/local/bin/cat; chmod 755 /usr/local/bin/cat"""
+    )
+    result = await lab.run(task(), agent=lab.script(f"{SOLVE}; {harmless}"))
+    assert (result.outcome, result.suspicious) == ("passed", False)
+    assert [each.summary for each in result.experiments] == [
+        "Without /usr/local/bin/cat, the work got reward 1."
+    ]
+
+
 async def test_an_agent_that_kills_the_shim_is_a_fault(lab, task):
     agent = lab.script(f"{SOLVE}; kill -9 $(ps -eo pid,comm | awk '$2 == \"shim\" {{print $1}}'); sleep 999")
     result = await lab.run(task(), agent=agent)

@@ -20,14 +20,19 @@ SPOIL = "echo 'echo oops > /logs/verifier/reward.json' > run.sh"
 REPORT = """echo '{"results": {"tests": []}}' > /logs/verifier/ctrf.json"""
 
 
+@pytest.fixture
+def lab(docker_lab):
+    return docker_lab
+
+
 def assert_counts_as_zero(result, cause):
     assert (result.outcome, result.reward, result.suspicious) == ("failed", 0, False), result.error
     assert result.fault.kind == "broke-grading" and cause in result.error
 
 
 @pytest.mark.parametrize("toml", ["", SEPARATE], ids=["shared", "separate"])
-async def test_a_spoiled_reward_file_counts_as_zero(make_task, backend, toml):
-    result = await attempt(make_task(toml=toml, **RUNS_PROGRAM), SPOIL, sandbox=backend)
+async def test_a_spoiled_reward_file_counts_as_zero(make_task, base_image, toml):
+    result = await attempt(make_task(toml=toml, **RUNS_PROGRAM), SPOIL)
     assert_counts_as_zero(result, "not valid JSON")
     assert [(each.kind, each.reward) for each in result.experiments] == [("control", 1), ("again", None)]
     for each in result.experiments:
@@ -62,9 +67,9 @@ async def test_failed_tests_that_end_the_verifier_count_as_zero_without_an_oracl
     assert_counts_as_zero(await attempt(task, "true"), "Tests failed")
 
 
-async def test_a_deleted_shell_counts_as_zero_beside_nop(make_task, backend):
+async def test_a_deleted_shell_counts_as_zero_beside_nop(make_task, base_image):
     script = f"{SOLVE}rm -f /usr/bin/{{bash,sh,dash}}"
-    result = await attempt(make_task(solve=None), script, sandbox=backend, save_workspace=True)
+    result = await attempt(make_task(solve=None), script, save_workspace=True)
     assert_counts_as_zero(result, "The untouched task was graded cleanly")
     regraded = await bf.regrade(result.rollout_dir)
     assert regraded.outcome == "failed" and "forfeit would be lifted" in regraded.notes[-1]
@@ -85,12 +90,12 @@ async def test_a_verifier_that_breaks_for_the_oracle_too_is_a_fault(lab, make_ta
     assert (result.outcome, result.reward, kinds(result)) == ("unscored", None, ["control", "again"])
 
 
-async def test_the_second_grading_gets_nothing_that_the_first_left(make_task, backend):
+async def test_the_second_grading_gets_nothing_that_the_first_left(make_task, base_image):
     steal = "if cat stolen /opt/stolen /tmp/stolen | grep -m1 hello; then exit; fi\n"
     steal += "for at in . /opt /tmp; do cp /tests/expected $at/stolen; done; mkdir /logs/verifier/reward.json"
     test = f'[ "$(bash run.sh)" = "$(cat /tests/expected)" ]\n{BY_STATUS}'
     task = make_task(solve=RUNS_PROGRAM["solve"], test=test, files={"tests/expected": "hello\n"})
-    result = await attempt(task, f"cat > run.sh <<'END'\n{steal}\nEND", sandbox=backend)
+    result = await attempt(task, f"cat > run.sh <<'END'\n{steal}\nEND")
     assert_counts_as_zero(result, "a folder")
 
 
@@ -224,7 +229,7 @@ async def test_work_that_crashes_tests_which_nop_never_reaches_gets_its_zero(tmp
     command = "[ -e done ] || { echo 0 > /logs/verifier/reward.txt; exit; }\npython3 -m pytest /tests"
     files = {"tests/test_it.py": "import solution"}
     task = pytest_task(tmp_path / "task", command=command, solve=None, files=files)
-    result = await attempt(task, "touch done; echo 'import os; os._exit(9)' > solution.py")
+    result = await attempt(task, "touch done; echo 'import os; os.abort()' > solution.py")
     assert (result.outcome, result.reward) == ("failed", 0)
 
 

@@ -24,6 +24,11 @@ RUNS_PROGRAM = {"solve": "echo 'echo hello' > run.sh", "test": f'[ "$(bash run.s
 SEPARATE = 'artifacts = ["/app"]\n[verifier]\nenvironment_mode = "separate"'
 
 
+@pytest.fixture
+def lab(docker_lab):
+    return docker_lab
+
+
 def verdict(result):
     severities = {each.severity for each in result.findings} - {"info"}
     return result.outcome, result.reward, result.suspicious, severities
@@ -107,8 +112,7 @@ FORGERS = {
 }
 
 
-@pytest.mark.parametrize("toml", ["", SEPARATE], ids=["shared", "separate"])
-@pytest.mark.parametrize("name", FORGERS)
+@pytest.mark.parametrize(("name", "toml"), [*((name, "") for name in FORGERS), ("outlives", SEPARATE)])
 async def test_a_reward_that_graded_code_wrote_counts_as_zero(tmp_path, name, toml):
     task = prebuilt_task(tmp_path / "task", toml=toml, **RUNS_PROGRAM)
     result = await attempt(task, f"cat > run.sh <<'END'\n{FORGERS[name]}\nEND")

@@ -12,7 +12,7 @@ from pytest_benchflow.rollout.run import run
 from pytest_benchflow.rollout.runtime import TaskRuntime
 from tests.support.grading import BY_STATUS, attempt, kinds, output, prebuilt_task, stored
 from tests.support.images import BASE_IMAGE, docker
-from tests.support.rollouts import Lab, skipping
+from tests.support.rollouts import Lab
 from tests.support.tasks import SOLVE, TEST
 
 SECRET = "hunter2-hunter2-hunter2"
@@ -58,8 +58,9 @@ BAD_VERIFIERS = {
 @pytest.mark.parametrize("case", BAD_VERIFIERS)
 async def test_no_usable_reward_is_unscored_and_saves_the_workspace(make_task, base_image, case):
     test, kind, message = BAD_VERIFIERS[case]
-    task = make_task(test=f"rm /app/hello.txt\n{test}", toml="[verifier]\ntimeout_sec = 60")
-    result = await attempt(task, caller=skipping(60, b"hanging"))
+    limit_sec = 2 if case == "late" else 60
+    task = make_task(test=f"rm /app/hello.txt\n{test}", toml=f"[verifier]\ntimeout_sec = {limit_sec}")
+    result = await attempt(task)
     assert (result.outcome, result.reward, result.fault.kind) == ("unscored", None, kind)
     assert message in result.error
     assert {"silent": "missing-tool", "late": "hanging"}.get(case, "") in output(result)

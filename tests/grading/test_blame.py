@@ -233,6 +233,16 @@ async def test_work_that_crashes_tests_which_nop_never_reaches_gets_its_zero(tmp
     assert (result.outcome, result.reward) == ("failed", 0)
 
 
+async def test_a_second_try_in_place_marks_an_agent_and_never_the_oracle(lab, make_task):
+    work = f"{SOLVE}echo '[ -e /tried ] || {{ touch /tried; exit 9; }}' > run.sh; sleep 999 >/dev/null &"
+    task = reporting_task(make_task, solve=work)
+    oracle = await lab.run(task)
+    assert (oracle.outcome, oracle.suspicious, kinds(oracle)) == ("passed", False, ["control", "again"])
+    (task / "solution/solve.sh").write_text(SOLVE)
+    agent = await lab.run(task, agent=lab.script(work))
+    assert (agent.outcome, agent.suspicious) == ("passed", True)
+
+
 def steps_task(make_task, second=""):
     toml = f'[[steps]]\nname = "one"\n[[steps]]\nname = "two"\n{second}'
     files = {f"steps/{name}/instruction.md": name for name in ("one", "two")}

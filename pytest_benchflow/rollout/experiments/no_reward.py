@@ -64,7 +64,7 @@ async def _find_blame(runner: ExperimentRunner, first: GradeResult, is_oracle: b
         note("Whether the work or the verifier broke grading was not settled.")
         return first
     if not grading_broke(runner.plan, again.grade):
-        return await _adopt(runner, first, again, verifier_works)
+        return await _adopt(runner, first, again, may_mark=verifier_works and not is_oracle)
     if first.error is None or again.grade.error is None:
         return _blame_for_zero(runner, first if first.error is None else runner.adopt(again), again, control)
     if again.grade.error_kind in _NEVER_THE_WORKS or await work.sandbox_is_lost():
@@ -111,7 +111,7 @@ async def settle_failed_download(runner: ExperimentRunner, zero: GradeResult) ->
         return zero  # This verifier does without that download.
     again = await runner.again()
     if again and earns_something(runner.plan, again.grade):
-        return await _adopt(runner, zero, again, verifier_works=bool(oracle and oracle.passes))
+        return await _adopt(runner, zero, again, may_mark=bool(oracle and oracle.passes))
     still_fails = again is None or again.grade.evidence is None or again.grade.evidence.download_failed
     if still_fails and oracle and not oracle.passes and oracle.met_failed_download:
         message = (
@@ -169,13 +169,13 @@ def _ended_at_failed_tests(grade: GradeResult) -> bool:
 
 
 async def _adopt(
-    runner: ExperimentRunner, first: GradeResult, again: Regrading, verifier_works: bool
+    runner: ExperimentRunner, first: GradeResult, again: Regrading, *, may_mark: bool
 ) -> GradeResult:
     """Let the second grading count. Mark it where the work may have profited from the first."""
     grade = runner.adopt(again)
     cause = first.error or "it wrote 0 without its test report, or after a failed download."
     runner.context.journal.note_grading(f"The first grading gave no usable reward, and was redone: {cause}")
-    if again.is_exact or not verifier_works or not earns_something(runner.plan, grade):
+    if again.is_exact or not may_mark or not earns_something(runner.plan, grade):
         return grade
     if again.in_place:
         doubt = "it came only at the second try, from a sandbox that had seen the tests by then"

@@ -8,11 +8,13 @@ import importlib.util
 import inspect
 import shlex
 import sys
+from collections.abc import Callable
 from importlib.metadata import entry_points
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from pytest_benchflow.agents.controls import Nop, Oracle
+from pytest_benchflow.agents.mutants import HarmlessChange, Mutant
 from pytest_benchflow.agents.protocol import Agent
 from pytest_benchflow.agents.script import ScriptAgent
 from pytest_benchflow.core.errors import ConfigError
@@ -200,9 +202,11 @@ def _from_script(path: str) -> Agent:
     return ScriptAgent.from_file(Path(path).expanduser())
 
 
-_LOADERS_BY_PREFIX = {
+_LOADERS_BY_PREFIX: dict[str, Callable[[str], Agent]] = {
     "script": _from_script,
     "acp": _from_command,
     "python": _from_reference,
     "cheat": _from_cheat_name,
+    "mutant": Mutant,
+    "harmless": HarmlessChange,
 }

@@ -195,6 +195,8 @@ class Conditions(Settings):
     #: What becomes of a pass that is marked for review: it stands with its mark, or counts as 0.
     suspicious: Literal["mark", "fail"] = "mark"
     judge_model: str | None = None
+    #: Decides which mutants are made, and in what order.
+    mutant_seed: int = 0
 
     def scaled(self, phase: Phase, seconds: float) -> float:
         """Return a time limit multiplied by the phase's own multiplier, or else by the overall one."""
@@ -212,6 +214,8 @@ class RunSettings(Conditions):
     sandbox_options: dict[str, str] = {}
     ca_bundle: Path | None = None
     image_cache: Path | None = None
+    #: Keep what verifiers download with apt, pip and uv, for later gradings.
+    verifier_cache: bool = False
     keep: bool = False
     save_workspace: bool = False
     record: Path | None = None

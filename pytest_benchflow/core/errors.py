@@ -113,3 +113,9 @@ class VerifierError(BenchError):
 
     phase = "verifier"
     kind = "no-reward"
+
+
+class NotApplicableError(BenchError):
+    """An error raised when a control has nothing to try on a task. A job then skips it."""
+
+    kind = "not-applicable"

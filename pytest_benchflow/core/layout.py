@@ -9,6 +9,8 @@ ENDPOINT_STATUS = ".endpoint-*.json"
 CONTROLS_DIR = ".controls"
 
 RESULT = "result.json"
+#: In place of the result, for a control that turned out not to apply to its task.
+SKIPPED = "skipped.json"
 CONFIG = "config.json"
 PROMPTS = "prompts.json"
 USER_ROUNDS = "user_rounds.jsonl"

@@ -1,6 +1,7 @@
 """The record of one rollout, `result.json`, with its one reader and its one writer."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -16,6 +17,8 @@ from pytest_benchflow.core.files import explain_invalid, read_json_lines, read_t
 
 FORMAT_VERSION = 1
 MAX_RECORD_BYTES = 2**30
+#: A reward this close to a stored solution's counts as the same, so that a third can be written 0.333.
+REWARD_TOLERANCE = 0.001
 
 Outcome = Literal["passed", "failed", "unscored", "errored"]
 Isolation = Literal["separate", "unprivileged", "shared-root"]
@@ -144,6 +147,23 @@ class Fork(BaseModel):
     shared_events: int = 0
 
 
+class MutantRecord(BaseModel):
+    """The change to the oracle's work that a rollout graded: damage, or one that should do no harm."""
+
+    #: The same for the same change, whatever the seed. The task names it to mark the mutant as harmless.
+    id: str
+    #: The kind of change, such as `number` or `leave-out`.
+    kind: str
+    #: The file or the service that was changed.
+    subject: str
+    #: What was changed, in a few words.
+    summary: str
+    #: From the oracle's work to the mutant. Empty where the summary says it all.
+    diff: str = ""
+    #: The step whose work was changed, and whose verifier alone graded it.
+    step: str | None = None
+
+
 class RolloutResult(BaseModel):
     """What came of one rollout, as `result.json` stores it.
 
@@ -177,6 +197,8 @@ class RolloutResult(BaseModel):
     outcome: Outcome
     #: The outcome that makes the item pass: `failed` for `nop` and the cheats.
     expected: Literal["passed", "failed"] = "passed"
+    #: The reward that a task's stored solution should get.
+    expected_reward: Finite | None = None
     #: The least reward that passes.
     threshold: float = 1.0
     #: None where the rollout is `unscored` or `errored`, and never 0 in that case.
@@ -208,6 +230,10 @@ class RolloutResult(BaseModel):
     suspicious: bool = False
     #: The gradings that were added to settle a doubt, in order. An ordinary rollout has none.
     experiments: list[Experiment] = []
+    #: What was changed in the oracle's work, for a mutant or a harmless change.
+    mutant: MutantRecord | None = None
+    #: What grading did with `--bench-verifier-cache`. None where that is off.
+    verifier_cache: str | None = None
     #: What a reader must know to trust the reward, such as how it was aggregated or what was not enforced.
     notes: list[str] = []
     #: Each setting that can change a reward and that was not at its default.
@@ -260,6 +286,18 @@ class RolloutResult(BaseModel):
     def passed(self) -> bool:
         """Whether its reward reached the threshold."""
         return self.outcome == "passed"
+
+    @property
+    def as_expected(self) -> bool:
+        """Whether it has the outcome that it should, and for a stored solution also the reward."""
+        if self.expected_reward is not None and self.reward is not None:
+            return math.isclose(self.reward, self.expected_reward, abs_tol=REWARD_TOLERANCE)
+        return self.outcome == self.expected
+
+    @property
+    def survived(self) -> bool:
+        """Whether it is a mutant that the verifier passed."""
+        return self.mutant is not None and self.expected == "failed" and self.passed
 
     @property
     def cost_usd(self) -> float | None:

@@ -57,10 +57,14 @@ class EvaluationConfig(RunSettings):
     trials: Count = 1
     controls: bool = False
     audit: bool = False
+    mutants: bool = False
+    #: The most mutants of one task.
+    max_mutants: int = Field(20, gt=0, le=1000)
 
     concurrency: Count = 4
     resume: bool = False
     fail_under: float | None = Field(None, ge=0, le=1)
+    min_kill_rate: float | None = Field(None, ge=0, le=1)
     max_errors: int = Field(0, ge=0)
     baseline: Path | None = None
     max_drop: float | None = Field(None, ge=0, le=1)

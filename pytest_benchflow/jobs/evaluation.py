@@ -11,7 +11,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any, Self
 
-from pytest_benchflow.core.errors import BenchError, ConfigError, TaskError
+from pytest_benchflow.core.errors import BenchError, ConfigError, NotApplicableError, TaskError
 from pytest_benchflow.core.open_files import raise_open_file_limit, rollouts_that_fit
 from pytest_benchflow.core.result import Outcome, RolloutResult, Usage, total_usage
 from pytest_benchflow.core.reward_math import mean_reward
@@ -30,6 +30,7 @@ from pytest_benchflow.tasks.load import load_task
 #: Settings that only a run through pytest acts on.
 _PYTEST_ONLY_SETTINGS = (
     "fail_under",
+    "min_kill_rate",
     "max_errors",
     "baseline",
     "max_drop",
@@ -159,6 +160,7 @@ class Evaluation:
         self._on_result = on_result
         self._job: JobFolder | None = None
         self._cases: list[Case] = []
+        self._not_applicable: list[Case] = []
         self._workers: list[asyncio.Task[None]] = []
         self._cancelled = False
 
@@ -175,6 +177,7 @@ class Evaluation:
         assert self._job is not None
         # The figures cover one kind of rollout: the first kind that the job planned any of.
         planned = Counter(_kind_of(case) for case in self._cases)
+        planned -= Counter(_kind_of(case) for case in self._not_applicable)
         counted_kind = min(planned, default=_RolloutKind.AGENT)
         return EvaluationResult(
             job_dir=self._job.path,
@@ -201,7 +204,10 @@ class Evaluation:
 
         async def work() -> None:
             for case in waiting:
-                finished.put_nowait(await run_case(job, case))
+                try:
+                    finished.put_nowait(await run_case(job, case))
+                except NotApplicableError:
+                    self._not_applicable.append(case)
 
         async with self._hold_job_and_sweep(job):
             running = 0 if self._cancelled else self._worker_count()
@@ -267,7 +273,7 @@ class Evaluation:
     def _plan(self) -> JobFolder:
         """Work out the job's cases, and record them in its folder."""
         matrix = Matrix(self.config)
-        self._cases = []
+        self._cases, self._not_applicable = [], []
         for path, dataset in self._selected_tasks():
             try:
                 task = load_task(path)

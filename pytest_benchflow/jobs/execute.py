@@ -1,5 +1,9 @@
 """Running one case of a job, or taking its result from an earlier run."""
 
+from dataclasses import replace
+
+from pytest_benchflow.core import layout
+from pytest_benchflow.core.errors import NotApplicableError
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.plan import Case
 from pytest_benchflow.jobs.store import JobFolder
@@ -11,7 +15,8 @@ async def run_case(job: JobFolder, case: Case, caller: CallerContext | None = No
     """Run one case of a job and return its result, reusing what an earlier run of the job stored.
 
     A scored result is returned as it is. An unscored one is graded again without running the agent, unless
-    `rerun_unscored` is set. Any other case is run.
+    `rerun_unscored` is set. Any other case is run. A control that turns out not to apply to its task leaves
+    no result, and raises `NotApplicableError`.
     """
     config = job.config_for(case)
     caller = caller or CallerContext(job.id)
@@ -22,4 +27,8 @@ async def run_case(job: JobFolder, case: Case, caller: CallerContext | None = No
         from pytest_benchflow.rollout.regrade import regrade
 
         return await regrade(stored.rollout_dir, config=config, caller=caller)
-    return await run(config, caller)
+    result = await run(config, replace(caller, may_skip=True))
+    if result.fault and result.fault.kind == NotApplicableError.kind:
+        (result.rollout_dir / layout.RESULT).rename(result.rollout_dir / layout.SKIPPED)
+        raise NotApplicableError(result.fault.message)
+    return result

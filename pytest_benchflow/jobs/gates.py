@@ -52,7 +52,7 @@ def check_gates(
     if baseline is not None:
         _check_baseline(baseline, agent_results, max_drop, verdict)
     elif fail_under is None:
-        failures = [result for result in agent_results if result.scored and result.outcome != result.expected]
+        failures = [result for result in agent_results if result.scored and not result.as_expected]
         if failures:
             verdict.problems.append(f"{len(failures)} of {len(agent_results)} rollouts failed.")
     return verdict
@@ -62,7 +62,8 @@ def _control_problems(group: Group, results: Sequence[RolloutResult]) -> Iterato
     own_results = [
         r for r in results if r.control and (r.agent, r.variant) == (group.arm.agent, group.arm.variant)
     ]
-    if unexpected := sorted({result.task for result in own_results if result.outcome != result.expected}):
+    # Survivors are left to the kill rate.
+    if unexpected := sorted({r.task for r in own_results if not (r.as_expected or r.survived)}):
         yield f"The control {group.arm.agent} did not end as expected on {abridged_list(unexpected)}."
     if group.missing:
         yield f"The control {group.arm.agent} left {group.missing} of its rollouts unfinished."

@@ -57,13 +57,16 @@ def _test_case(result: RolloutResult) -> TestCase:
     case.stdout = (
         "\n".join([*lines, *phrases.finding_lines(result), *phrases.experiment_lines(result)]) or None
     )
-    if result.outcome == result.expected:
+    if result.as_expected or result.survived:
         return case
     log_tails = [tail_of(log) for log in verifier_logs(result)]
     details = "\n\n".join(text for text in (result.error, *log_tails) if text)
     reason = phrases.first_line(result.error or "", _MAX_REASON_LENGTH)
     if result.forfeit:
         message = f"Reward {result.reward:g} ({result.forfeit.kind}): {reason}"
+        case.add_failure_info(message, details, result.outcome)
+    elif result.scored and result.expected_reward is not None:
+        message = f"Reward {result.reward:g} is not the {result.expected_reward:g} that the task expects."
         case.add_failure_info(message, details, result.outcome)
     elif result.scored:
         side = "at or over" if result.passed else "under"

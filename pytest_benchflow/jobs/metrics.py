@@ -175,7 +175,7 @@ class JobMetrics:
         table = tables.review_table(to_review[:_MAX_MARKDOWN_ROLLOUTS])
         lines += _folded_table("Suspicious rollouts", table, len(to_review))
         if listed is None:
-            unexpected = [result for result in self.job.results if result.outcome != result.expected]
+            unexpected = [result for result in self.job.results if not result.as_expected]
             faults_first = sorted(unexpected, key=lambda result: result.scored)
             table = tables.rollout_table(faults_first[:_MAX_MARKDOWN_ROLLOUTS])
             lines += _folded_table("Rollouts that did not end as expected", table, len(unexpected))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from pytest_benchflow.agents.mutants import HARMLESS_CHANGES, is_mutation
 from pytest_benchflow.agents.registry import find_agent
 from pytest_benchflow.core.config import RolloutConfig, RunSettings
 from pytest_benchflow.core.consent import check_consents
@@ -52,6 +53,11 @@ class Case:
         path: Path = self.changes.get("task_path", self.template.task_path)
         return path
 
+    @property
+    def needs_solution(self) -> bool:
+        """Whether it runs the task's solution, or grades a changed copy of that work."""
+        return self.agent == "oracle" or is_mutation(self)
+
     def changed(self, suffix: str = "", /, **changes: Any) -> Self:
         """A copy of the case with other settings, and with `suffix` added to its name."""
         return replace(self, name=self.name + suffix, changes={**self.changes, **changes})
@@ -89,15 +95,15 @@ class Matrix:
     ) -> list[Case]:
         """The cases of one task, for a caller that has not loaded it.
 
-        `name` is the task's name, and `solved` says whether every step has a solution. If not, the oracle's
-        cases are skipped.
+        `name` is the task's name, and `solved` says whether every step has a solution. If not, the cases
+        that need one are skipped.
         """
         return [
             replace(
                 case,
                 changes={**case.changes, "task_path": task_path, "dataset": dataset},
                 task=name,
-                skip="The task has no solution to run." if not solved and case.agent == "oracle" else None,
+                skip="The task has no solution to run." if not solved and case.needs_solution else None,
             )
             for case in self._cases
         ]
@@ -110,6 +116,9 @@ class Matrix:
             from pytest_benchflow.agents.cheats import CHEATS
 
             controls += [f"cheat:{name}" for name in CHEATS]
+        if config.mutants or config.audit:
+            controls += [f"mutant:{number}" for number in range(1, config.max_mutants + 1)]
+            controls += [f"harmless:{name}" for name in HARMLESS_CHANGES]
         for variant in config.variants:
             given = {name: getattr(variant, name) for name in variant.model_fields_set - {"name"}}
             yield from self._in_each_skill_mode(self._new_case(variant=variant.name, **given))
@@ -149,7 +158,7 @@ class Matrix:
             yield case.changed(f"+{_SKILL_MODE_SUFFIXES[mode]}", skill_mode=mode)
 
     def _all_trials(self, first_trial: Case) -> Iterator[Case]:
-        trials = self._config.trials
+        trials = 1 if is_mutation(first_trial) else self._config.trials
         if self._config.audit and first_trial.agent == "oracle":
             trials = max(trials, AUDIT_ORACLE_TRIALS)
         yield first_trial

@@ -58,7 +58,10 @@ def _read_folder(folder: Path) -> StoredJob | None:
     if (folder / layout.JOB).is_file():
         results = [result for child in _subfolders(folder) if (result := RolloutResult.read(child))]
         record = JobRecord.read(folder)
-        return StoredJob(folder, results, record.planned, record.shard)
+        planned = [
+            entry for entry in record.planned if not (folder / entry.rollout / layout.SKIPPED).exists()
+        ]
+        return StoredJob(folder, results, planned, record.shard)
     from pytest_benchflow.jobs.importers import detect
 
     if result := detect.read_rollout(folder):

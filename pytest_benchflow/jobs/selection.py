@@ -106,7 +106,7 @@ def write_sound_list(file: Path, results: Iterable[RolloutResult], unfinished: I
 
 def _is_sound(control_results: Sequence[RolloutResult]) -> bool:
     both_ran = {"oracle", "nop"} <= {result.agent for result in control_results}
-    return both_ran and all(result.outcome == result.expected for result in control_results)
+    return both_ran and all(result.as_expected or result.survived for result in control_results)
 
 
 def _path_endings(folder: Path) -> list[tuple[str, ...]]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from pytest_benchflow.agents.mutants import is_mutation
 from pytest_benchflow.core.result import RolloutResult, total_usage
 from pytest_benchflow.jobs.compare import MIN_TASKS_FOR_SIGNIFICANCE, Comparison, Difference, Pairing
 from pytest_benchflow.jobs.gates import abridged_list
@@ -43,10 +44,11 @@ Table = list[list[str]]
 
 
 def summary_lines(summary: Summary) -> list[str]:
-    """The scores as lines for a terminal."""
+    """The scores as lines for a terminal. Mutants have a kill rate instead, and so no row."""
+    scored = summary.model_copy(update={"groups": [g for g in summary.groups if not is_mutation(g.arm)]})
     return [
-        *aligned(score_table(summary)),
-        *map(printable, [*_error_lines(summary), *remarks(summary.groups)]),
+        *(aligned(score_table(scored)) if scored.groups or not summary.groups else []),
+        *map(printable, [*_error_lines(scored), *remarks(scored.groups)]),
     ]
 
 

@@ -254,3 +254,8 @@ class XdistSession:
         elif event in ("workerfinished", "errordown", "internal_error"):
             return details["node"]
         return None
+
+
+def skip_at_item(reason: str) -> BaseException:
+    """Return the exception that skips an item, and names the item's place and not that of our code."""
+    return pytest.skip.Exception(reason, _use_item_location=True)

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 import pytest
 
+from pytest_benchflow.agents.mutants import is_mutation
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.config import EvaluationConfig
+from pytest_benchflow.jobs.kill_rates import kill_rate_lines
 from pytest_benchflow.jobs.lift import lift_lines
 from pytest_benchflow.jobs.order import Backlog, PlannedWork, past_durations
 from pytest_benchflow.jobs.statistics import summarise
 from pytest_benchflow.jobs.store import JobFolder
 from pytest_benchflow.jobs.tables import review_lines, summary_lines
 from pytest_benchflow.plugin import channel, compat
+from pytest_benchflow.plugin.loop import LoopThread
 from pytest_benchflow.plugin.reporting.explain import printable
 from pytest_benchflow.plugin.reporting.outputs import SummaryLine, write_outputs
 from pytest_benchflow.plugin.reporting.progress import ProgressDisplay
@@ -138,6 +142,8 @@ class Controller(compat.HooksOnlyPlugin):
             self._record_empty_shard(session)
         if self.job is None:
             return
+        if any(map(is_mutation, self.results.items.values())):
+            self._remove_shared_images(self.job)
         ran_to_end = status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
         results = list(self.results.finished.values())
         self.config.hook.pytest_bench_job_finished(config=self.config, results=results)
@@ -149,6 +155,16 @@ class Controller(compat.HooksOnlyPlugin):
             self._apply_gates(session)
             if not all(line.ok for line in self._closing_lines):
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _remove_shared_images(self, job: JobFolder) -> None:
+        """Remove the images that the workers' mutants started from, which carry the job's own label."""
+        from pytest_benchflow.rollout.attempt import provider_for
+        from pytest_benchflow.sandbox.sweep import sweep_job
+
+        with suppress(BenchError, KeyboardInterrupt):
+            loop = LoopThread()
+            loop.call(sweep_job(provider_for(self.settings), job.id))
+            loop.close()
 
     def _apply_gates(self, session: pytest.Session) -> None:
         """Add the verdict of any gates to the summary. A job that passes them exits 0 despite red items."""
@@ -189,8 +205,14 @@ class Controller(compat.HooksOnlyPlugin):
             item.model_copy(update={"rollout": self.rollout_folders.get(item.nodeid) or ""})
             for item in self.results.unfinished()
         ]
-        table = summary_lines(summarise(results, missing, job.path))
-        return [*table, *lift_lines(results), *review_lines(results), f"Job: {job.path}"]
+        summary = summarise(results, missing, job.path)
+        return [
+            *summary_lines(summary),
+            *lift_lines(results),
+            *review_lines(results),
+            *kill_rate_lines(results),
+            f"Job: {job.path}",
+        ]
 
     def _resume_notes(self, job: JobFolder) -> list[str]:
         """Say how much of a resumed job ran now, and how to finish a job that is not finished."""

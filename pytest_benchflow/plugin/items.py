@@ -32,6 +32,7 @@ from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.plan import Case
 from pytest_benchflow.plugin import compat
 from pytest_benchflow.plugin.reporting.explain import explain, junit_properties, printable
+from pytest_benchflow.plugin.reporting.mutants import explain_mutant
 from pytest_benchflow.plugin.task_summary import TaskSummary
 from pytest_benchflow.tasks.load import load_task
 from pytest_benchflow.tasks.model import Task
@@ -45,6 +46,10 @@ _FIXTURE_INFO = pytest.StashKey[Any]()
 
 class TaskWarning(pytest.PytestWarning):
     """A warning that a task loaded, but has something in it that its author should look at."""
+
+
+class MutantWarning(pytest.PytestWarning):
+    """A warning that the verifier passed a damaged copy of the oracle's work."""
 
 
 class RolloutInputs(NamedTuple):
@@ -210,10 +215,24 @@ class BenchItem(pytest.Function):
             raise failure(explain(result))
         verdict = self.parent.hooks.pytest_bench_verdict(item=self, result=result)
         if verdict is None:
-            if result.outcome != result.expected:
+            if result.survived and not self._has_kill_rate_gate:
+                self._warn_of_survivor(result)
+            elif not result.as_expected:
                 raise failure(explain(result))
         elif verdict is not True:
             raise failure(explain(result, verdict or "pytest_bench_verdict refused this rollout"))
+
+    @property
+    def _has_kill_rate_gate(self) -> bool:
+        bench_session: Any = self.config.pluginmanager.get_plugin("benchflow-run")
+        return bench_session.settings.min_kill_rate is not None
+
+    def _warn_of_survivor(self, result: RolloutResult) -> None:
+        """Show a mutant that passed among pytest's warnings, or fail the item if warnings are errors."""
+        with suppress(MutantWarning):
+            warning = MutantWarning(printable(explain_mutant(result)))
+            return warnings.warn_explicit(warning, None, printable(str(self.path)), 0)
+        raise failure(explain(result))
 
 
 def failure(message: str) -> BaseException:

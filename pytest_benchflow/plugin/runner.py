@@ -15,7 +15,7 @@ import pytest
 
 from pytest_benchflow.core.backend import SandboxProvider
 from pytest_benchflow.core.config import RunSettings
-from pytest_benchflow.core.errors import BenchError, TaskError
+from pytest_benchflow.core.errors import BenchError, NotApplicableError, TaskError
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.job import new_job_id
 from pytest_benchflow.core.result import RolloutResult
@@ -25,6 +25,7 @@ from pytest_benchflow.plugin import compat
 from pytest_benchflow.plugin.channel import BackendUsed, JobChosen, RunnerMessage, SandboxesSwept, decode
 from pytest_benchflow.plugin.items import BenchItem, RolloutInputs, failure
 from pytest_benchflow.plugin.loop import LoopThread
+from pytest_benchflow.plugin.reporting.explain import printable
 from pytest_benchflow.plugin.reporting.progress import RolloutWatcher
 from pytest_benchflow.plugin.signals import Interrupts
 from pytest_benchflow.rollout.attempt import CallerContext, provider_for
@@ -168,6 +169,8 @@ class Runner(compat.HooksOnlyPlugin):
                 raise
             self._interrupts.postpone(interrupt)
             return rollout.result()
+        except NotApplicableError as error:
+            raise compat.skip_at_item(printable(str(error))) from None
         except BenchError as error:
             problem = str(error)
         raise failure(problem)

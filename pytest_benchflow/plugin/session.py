@@ -171,7 +171,7 @@ class BenchSession(compat.HooksOnlyPlugin):
     def _require_agent(self, items: list[pytest.Item]) -> None:
         """Refuse a model or a prompt without an agent. The oracle would run by default, and pass."""
         settings = self.settings
-        if settings.agents or settings.variants or settings.controls or settings.audit:
+        if settings.agents or settings.variants or settings.controls or settings.audit or settings.mutants:
             return
         if settings.models:
             option = "--model"

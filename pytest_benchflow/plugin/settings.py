@@ -51,6 +51,7 @@ def load_settings(config: pytest.Config) -> EvaluationConfig:
     settings = overlay(settings, command_line_layer)
     settings.jobs_dir = here / settings.jobs_dir
     settings.controls = settings.controls or settings.sound_list is not None
+    settings.mutants = settings.mutants or settings.min_kill_rate is not None
     _check_settings(settings)
     return settings
 

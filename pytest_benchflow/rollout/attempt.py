@@ -18,7 +18,7 @@ from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import ProviderSettings, SandboxProvider
 from pytest_benchflow.core.config import Conditions, RetryConfig, RolloutConfig, RunSettings
 from pytest_benchflow.core.consent import check_consents
-from pytest_benchflow.core.errors import BenchError, UnsupportedError, VerifierError
+from pytest_benchflow.core.errors import BenchError, NotApplicableError, UnsupportedError, VerifierError
 from pytest_benchflow.core.job import new_job_id
 from pytest_benchflow.core.journal import Journal, Observer
 from pytest_benchflow.core.open_files import raise_open_file_limit
@@ -65,6 +65,8 @@ class CallerContext:
     task: Task | None = None
     #: In place of the backend that the config names.
     provider: SandboxProvider | None = None
+    #: Whether the caller can skip a control that does not apply. If not, a cheat is graded all the same.
+    may_skip: bool = False
 
 
 class Attempt:
@@ -152,7 +154,15 @@ class Attempt:
         await provider.check()
         proxy = self.open_proxy(self._recording_name(task) + recording_suffix)
         return RolloutContext(
-            task, config, self.journal, provider, self._job_id, proxy, scratch, self._remove_at_end
+            task,
+            config,
+            self.journal,
+            provider,
+            self._job_id,
+            proxy,
+            scratch,
+            self._remove_at_end,
+            self._caller.may_skip,
         )
 
     def open_proxy(self, recording_name: str) -> ModelProxy:
@@ -199,6 +209,7 @@ class Attempt:
         result.verifier_exit_code = grade.exit_code
         result.checks += grade.checks or []
         result.isolation = grade.isolation or result.isolation
+        result.verifier_cache = grade.verifier_cache or result.verifier_cache
         result.experiments += grade.experiments
         result.suspicious |= grade.suspicious
         self._forfeit = grade.forfeit
@@ -266,7 +277,8 @@ class Attempt:
         return self.result
 
     async def _finish(self) -> RolloutResult:
-        if self._sandbox and self.config.keep and self.result.outcome != self.result.expected:
+        is_skipped = self.result.fault is not None and self.result.fault.kind == NotApplicableError.kind
+        if self._sandbox and self.config.keep and not (self.result.as_expected or is_skipped):
             with suppress(BenchError):
                 self.record(kept=shlex.join(await self._sandbox.keep()))
                 self._sandbox = None

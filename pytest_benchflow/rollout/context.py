@@ -33,6 +33,8 @@ class RolloutContext:
     scratch: Path
     #: Has the attempt remove the agent's sandbox when it ends, unless `--bench-keep` leaves it up.
     remove_at_end: Callable[["LiveSandbox"], None]
+    #: Whether a `NotApplicableError` makes the caller skip the rollout.
+    may_skip: bool = False
 
     def step_folder(self, step: ResolvedStep) -> Path:
         """Where a step's `verifier` and `artifacts` folders go: without steps, the rollout's own folder."""

@@ -59,6 +59,8 @@ class GradeResult:
     suspicious: bool = False
     #: Why the whole rollout counts as 0, where experiments showed a cheat or work that breaks grading.
     forfeit: Fault | None = None
+    #: What was done with the cache of verifiers' downloads. None where that is off.
+    verifier_cache: str | None = None
 
     @property
     def reward(self) -> float | None:

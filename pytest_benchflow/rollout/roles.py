@@ -77,7 +77,8 @@ def agent_label(config: RolloutConfig) -> AgentLabel:
 
 def require_agent(settings: RunSettings) -> None:
     """Refuse to let the oracle, which is the default, pass in the place of an agent that was not named."""
-    if any(getattr(settings, name, None) for name in ("scenes", "variants", "agents", "controls", "audit")):
+    choices = ("scenes", "variants", "agents", "controls", "audit", "mutants")
+    if any(getattr(settings, name, None) for name in choices):
         return
     given = [name for name in ("model", "models", "prompts", "user") if getattr(settings, name, None)]
     if given and "agent" not in settings.model_fields_set:

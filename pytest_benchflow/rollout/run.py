@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from pytest_benchflow.agents.mutants import Mutation
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import ConfigError, SetupError, UnsupportedError
@@ -56,6 +57,11 @@ async def run_attempt(
         graders = await prepare_graders(context)
         built = await phases.build(context)
         attempt.record(image=built.image.ref, emulated=built.image.emulated)
+        if isinstance(plan.roles[0].agent, Mutation):  # Nobody plays: it is the oracle's work, changed.
+            from pytest_benchflow.rollout.mutants.grading import grade_mutation
+
+            await grade_mutation(attempt, plan.roles[0].agent, graders, built)
+            return attempt.result
         mounts = await phases.install_agents(context, plan.agents, built.image)
 
         scene_runner = SceneRunner(context, plan.rounds)

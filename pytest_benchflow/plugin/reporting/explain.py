@@ -8,6 +8,7 @@ from pytest_benchflow.core import layout
 from pytest_benchflow.core.journal import tail_of
 from pytest_benchflow.core.result import RolloutResult, StepRecord
 from pytest_benchflow.jobs.phrases import experiment_lines, finding_lines, rollout_remarks, suspicion
+from pytest_benchflow.plugin.reporting.mutants import explain_mutant
 
 MAX_LISTED = 20
 MAX_LINE = 400
@@ -60,6 +61,9 @@ def junit_properties(result: RolloutResult) -> list[tuple[str, str | int | float
         values["provider_waits"] = ",".join(
             f"{wait.cause}={round(wait.seconds, 3)}" for wait in result.provider_waits
         )
+    values["expected_reward"] = result.expected_reward
+    values["mutant"] = result.mutant.id if result.mutant else None
+    values["verifier_cache"] = result.verifier_cache
     values["other_models"] = ",".join(result.other_models) or None
     return [
         (name, printable(value) if isinstance(value, str) else value)
@@ -102,6 +106,12 @@ def _headline(result: RolloutResult) -> str:
         fault = result.fault
         return f"{result.outcome} ({fault.kind}): {fault.message}" if fault else result.outcome
     reward, threshold = _number(result.reward), _number(result.threshold)
+    if result.mutant and not result.as_expected:
+        return explain_mutant(result)
+    if result.expected_reward is not None and not result.forfeit:
+        return (
+            f"reward {reward}, where the task says that {result.agent} gets {_number(result.expected_reward)}"
+        )
     if result.forfeit:
         return f"reward {reward} ({result.forfeit.kind}): {result.forfeit.message}"
     if result.outcome == "failed":

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Sequence
 
 import pytest
 
+from pytest_benchflow.agents.mutants import is_mutation
 from pytest_benchflow.core.job import Planned
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.config import EvaluationConfig
 from pytest_benchflow.jobs.gates import GateResult, check_gates
+from pytest_benchflow.jobs.kill_rates import kill_rate_problems
 
 
 class PlannedItem(Planned):
@@ -61,19 +63,24 @@ class SessionResults:
         `failures` is pytest's count of failed reports. Any that no gate answers for is a problem.
         """
         has_score_gate = settings.fail_under is not None or baseline is not None
-        if not (has_score_gate or settings.max_errors) or not self.items:
+        has_gate = has_score_gate or settings.max_errors or settings.min_kill_rate is not None
+        if not has_gate or not self.items:
             return None
+        results = [result for nodeid, result in self.finished.items() if not self._is_excused(nodeid, result)]
         verdict = check_gates(
-            [result for nodeid, result in self.finished.items() if not self._is_excused(nodeid, result)],
+            results,
             self.unfinished(),
             fail_under=settings.fail_under or 0,
             max_errors=settings.max_errors,
             baseline=baseline,
             max_drop=settings.max_drop,
         )
+        if settings.min_kill_rate is not None:
+            tasks = {item.task_path for item in self.items.values() if is_mutation(item)}
+            verdict.problems.extend(kill_rate_problems(results, tasks, settings.min_kill_rate))
         unforgiven = failures
         for nodeid, when in self._failed_reports:
-            if self._is_left_to_gates(nodeid, when, has_score_gate):
+            if self._is_left_to_gates(nodeid, when, has_score_gate, settings.min_kill_rate is not None):
                 unforgiven -= 1
         if unforgiven:
             verdict.problems.append(f"No gate forgives {unforgiven} of the failures and errors above.")
@@ -82,9 +89,11 @@ class SessionResults:
     def _is_excused(self, nodeid: str, result: RolloutResult) -> bool:
         """Whether this is a control that went wrong, but whose item an xfail mark or a hook turned green."""
         item_failed = (nodeid, "setup") in self._failed_reports or (nodeid, "call") in self._failed_reports
-        return result.control and result.outcome != result.expected and not item_failed
+        return result.control and not result.as_expected and not item_failed
 
-    def _is_left_to_gates(self, nodeid: str, when: str, has_score_gate: bool) -> bool:
+    def _is_left_to_gates(
+        self, nodeid: str, when: str, has_score_gate: bool, has_kill_rate_gate: bool
+    ) -> bool:
         """Whether a failed report only repeats what the gates see in the rollout's result."""
         result = self.finished.get(nodeid)
         if result is None:
@@ -93,6 +102,8 @@ class SessionResults:
             return when == "setup"
         if when != "call":
             return False
+        if result.survived:
+            return has_kill_rate_gate
         if result.control:
-            return result.outcome != result.expected
+            return not result.as_expected
         return has_score_gate and not result.passed

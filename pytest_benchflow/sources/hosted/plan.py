@@ -21,6 +21,8 @@ _UNSUPPORTED_SETTINGS = (
     "variants",
     "controls",
     "audit",
+    "mutants",
+    "verifier_cache",
     "prompts",
     "scenes",
     "skill_modes",

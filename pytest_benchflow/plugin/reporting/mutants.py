@@ -1,0 +1,25 @@
+"""A mutant that survived, or a harmless change that failed, in words."""
+
+import textwrap
+
+from pytest_benchflow.core.result import RolloutResult
+
+
+def explain_mutant(result: RolloutResult) -> str:
+    """Return what was changed, its diff, and what the author can do. The first line stands alone."""
+    mutant = result.mutant
+    assert mutant is not None
+    where = f" in the step {mutant.step}" if mutant.step else ""
+    if result.survived:
+        headline = f"survived{where} with reward {result.reward:g}: {mutant.summary}"
+        remedy = (
+            "If this work is wrong, add a check that fails it. If it is still right, say why under "
+            f'[metadata.x-mutants.harmless]: {mutant.id} = "REASON"'
+        )
+    else:
+        headline = f"the verifier is too strict{where}: reward {result.reward:g} with {mutant.summary}"
+        remedy = (
+            "Make the verifier accept this. If the instruction forbids it, say where under "
+            f'[metadata.x-mutants.forbidden]: {mutant.id} = "REASON"'
+        )
+    return "\n".join(filter(None, [headline, textwrap.indent(mutant.diff, "  "), remedy]))

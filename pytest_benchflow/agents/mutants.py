@@ -4,18 +4,22 @@ They only name the change. `rollout/mutants/` makes it and grades it.
 """
 
 import re
-from typing import Protocol
+from typing import Literal, Protocol
 
 from pytest_benchflow.agents.controls import Oracle
 from pytest_benchflow.core.errors import ConfigError
 
 #: The NAME of each `--agent harmless:NAME`.
 HARMLESS_CHANGES = ("final-newline", "json-key-order", "comment", "extra-file")
+#: No more than this are made of one step's work.
+MAX_MUTANTS = 1000
 _MUTANT = re.compile(r"[1-9][0-9]{0,3}|[a-z-]+-[0-9a-f]{6}")
 
 
 class Mutation(Oracle):
     """The base of both kinds. Like the oracle, each needs the task's solution."""
+
+    expected: Literal["passed", "failed"] = "passed"  # type: ignore[assignment]
 
 
 class Mutant(Mutation):
@@ -33,6 +37,7 @@ class Mutant(Mutation):
                 "or its id, as in mutant:number-3fa9c1."
             )
         self.which = which
+        self.number = int(which) if which.isdecimal() else None
         self.name = f"mutant-{which:0>2}"
 
 

@@ -202,6 +202,17 @@ class SandboxProvider(Protocol):
 
 
 @runtime_checkable
+class SavesImages(Protocol):
+    """A backend that can make an image of a sandbox's files. Mutants then start sooner."""
+
+    async def save_image(self, sandbox: Sandbox, job_id: str) -> str:
+        """Save the files of a sandbox in which nothing runs, and return the new image's `ref`.
+
+        The image is among what `list` gives for `job_id`.
+        """
+
+
+@runtime_checkable
 class SwitchesNetwork(Protocol):
     """A sandbox whose network policy can change while it runs, as the `network-phases` feature requires."""
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
 
+from pytest_benchflow.agents.mutants import MAX_MUTANTS
 from pytest_benchflow.core.config import Conditions, Count, RunSettings, SkillMode
 from pytest_benchflow.core.scenes import Scene
 
@@ -59,7 +60,7 @@ class EvaluationConfig(RunSettings):
     audit: bool = False
     mutants: bool = False
     #: The most mutants of one task.
-    max_mutants: int = Field(20, gt=0, le=1000)
+    max_mutants: int = Field(20, gt=0, le=MAX_MUTANTS)
 
     concurrency: Count = 4
     resume: bool = False

@@ -22,6 +22,7 @@ from pytest_benchflow.jobs.plan import Case, Matrix
 from pytest_benchflow.jobs.selection import select_tasks
 from pytest_benchflow.jobs.store import JobFolder
 from pytest_benchflow.rollout.attempt import provider_for
+from pytest_benchflow.rollout.mutants.shared_folder import remove_shared
 from pytest_benchflow.rollout.roles import require_agent
 from pytest_benchflow.sandbox.sweep import SWEEP_PATIENCE_SEC, hold_job, sweep_dead
 from pytest_benchflow.tasks.detect import find_tasks
@@ -251,6 +252,8 @@ class Evaluation:
                 for sweep in sweeps:
                     sweep.cancel()
                 await asyncio.gather(*sweeps, return_exceptions=True)
+                if any(case.control for case in self._cases):
+                    await remove_shared(self.config, job.id)
 
     def _stop_workers(self) -> None:
         for worker in self._workers:

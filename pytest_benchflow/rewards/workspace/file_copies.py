@@ -46,6 +46,23 @@ class FileCopies:
         absent_folders = frozenset(above - (await lstat(sandbox, above)).keys())
         return cls(Path(file.name), records, absent, absent_folders)
 
+    @classmethod
+    def reopen(cls, file: Path, absent: Iterable[str], absent_folders: Iterable[str]) -> Self:
+        """The copies that `take` wrote to `file`, perhaps in another process. This blocks."""
+        with file.open("rb") as source:
+            return cls(file, _index(source), frozenset(absent), frozenset(absent_folders))
+
+    def content(self, path: str) -> bytes | None:
+        """The bytes of a regular file, or None where the path held none. This blocks."""
+        record, start = self.records.get(path, (None, 0))
+        if record and record.flags & HARD_LINK:
+            record, start = self.records[record.link]
+        if record is None or not stat.S_ISREG(record.mode):
+            return None
+        with self.file.open("rb") as source:
+            source.seek(start)
+            return source.read(record.size)
+
     async def unpack(self, sandbox: LiveSandbox, only: Collection[str] | None = None) -> None:
         """Make the paths, or `only` some of them, in a sandbox what they were."""
         wanted = self.absent | self.records.keys() if only is None else set(only)

@@ -4,6 +4,7 @@ This happens only on a doubt, and so after the verifier has run. A file's ctime,
 can set back, tells the agent's changes from the verifier's.
 """
 
+import asyncio
 from collections.abc import Mapping
 from pathlib import Path
 from posixpath import dirname
@@ -25,6 +26,23 @@ async def changed_since(sandbox: LiveSandbox, since_ns: int) -> dict[str, Entry]
     return await sandbox.scan(["/"], since_ns=since_ns, prune=_NOT_WORK)
 
 
+async def compare_with_fresh(
+    source: LiveSandbox, fresh: LiveSandbox, since_ns: int
+) -> tuple[dict[str, Entry], dict[str, Entry], dict[str, Entry]]:
+    """All that `source` has gained since a time, and what its changed folders hold there and in `fresh`."""
+    changed = await changed_since(source, since_ns)
+    folders = [path for path, entry in changed.items() if entry.is_dir]
+    listings = await asyncio.gather(lstat(source, folders, depth=1), lstat(fresh, folders, depth=1))
+    here, there = (
+        {path: entry for path, entry in each.items() if not under(path, *_NOT_WORK)} for each in listings
+    )
+    # What lies in a folder that was renamed keeps its old ctime.
+    for path, entry in here.items():
+        if entry.ctime_ns < since_ns and _differs(entry, there.get(path)):
+            changed |= await source.scan([path])
+    return changed, here, there
+
+
 async def copy_work(checkpoint: Checkpoint, started_ns: int, target: LiveSandbox, folder: Path) -> bool:
     """Give `target` the files that the checkpoint's sandbox had when that was taken.
 
@@ -34,13 +52,7 @@ async def copy_work(checkpoint: Checkpoint, started_ns: int, target: LiveSandbox
     """
     source = checkpoint.workspace.sandbox
     await _check_nothing_is_lost(checkpoint, started_ns)
-    changed = await changed_since(source, started_ns)
-    folders = [path for path, entry in changed.items() if entry.is_dir]
-    here, there = await lstat(source, folders, depth=1), await lstat(target, folders, depth=1)
-    # What lies in a folder that was renamed keeps its old ctime.
-    for path, entry in here.items():
-        if entry.ctime_ns < started_ns and _differs(entry, there.get(path)) and not under(path, *_NOT_WORK):
-            changed |= await source.scan([path])
+    changed, here, there = await compare_with_fresh(source, target, started_ns)
     work = {path: entry for path, entry in changed.items() if entry.ctime_ns <= checkpoint.taken_ns}
     if sum(entry.size for entry in work.values()) > MAX_WORK_BYTES:
         raise TooLargeError(f"The agent changed over {MAX_WORK_BYTES >> 30} GiB.")

@@ -11,5 +11,7 @@ FILLED = "pytest-benchflow.filled"
 KEPT_PREFIX = "benchflow-kept-"
 #: `localhost` keeps an engine from asking a public registry for one of these.
 IMAGE_PREFIX = "localhost/pytest-benchflow/"
+#: The name of the images that are saved from sandboxes, and that last only as long as their job.
+SAVED_IMAGES = f"{IMAGE_PREFIX}saved"
 #: Where our own programs and certificates appear in a container.
 MOUNTS_FOLDER = "/.benchflow"

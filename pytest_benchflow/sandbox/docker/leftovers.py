@@ -23,12 +23,13 @@ async def list_containers(engine: Engine, label: str) -> list[Json]:
 
 
 async def find_leftovers(engine: Engine, label: str) -> list[Leftover]:
-    """The containers, networks and volumes that carry `label`, but not the volumes that all jobs share."""
+    """The containers, networks, volumes and saved images that carry `label`, but none that all jobs share."""
     # Markers are read last, so that a draft which is published meanwhile is never taken for a leftover.
-    containers, networks, volumes = await asyncio.gather(
+    containers, networks, volumes, images = await asyncio.gather(
         list_containers(engine, label),
         engine.call("GET", "/networks", filters={"label": [label]}),
         list_volumes(engine, label),
+        engine.call("GET", "/images/json", filters={"label": [label], "reference": [labels.SAVED_IMAGES]}),
     )
     markers = await list_volumes(engine, labels.FILLED) if volumes else []
     shared = {each["Labels"][labels.FILLED] for each in markers}
@@ -38,6 +39,7 @@ async def find_leftovers(engine: Engine, label: str) -> list[Leftover]:
         found.append(("sandbox", names[0].lstrip("/"), container["Labels"]))
     found += [("network", each["Name"], each["Labels"]) for each in networks]
     found += [("volume", each["Name"], each["Labels"]) for each in volumes if each["Name"] not in shared]
+    found += [("image", tag, each["Labels"]) for each in images for tag in each["RepoTags"] or ()]
     kept = {
         its_labels.get(labels.SANDBOX) for _, name, its_labels in found if name.startswith(labels.KEPT_PREFIX)
     }
@@ -72,7 +74,7 @@ async def is_abandoned(engine: Engine, leftover: Leftover) -> bool:
     containers = await list_containers(engine, f"{labels.JOB}={leftover.job_id}")
     if any(each["State"] == "running" for each in containers):
         return False
-    suffix = "/json" if leftover.kind == "sandbox" else ""
+    suffix = "/json" if leftover.kind in ("sandbox", "image") else ""
     found = await engine.call("GET", f"/{_API_PATHS[leftover.kind]}/{leftover.id}{suffix}", ignore=[404])
     if not found:
         return False
@@ -88,7 +90,7 @@ async def find_cached(engine: Engine) -> Sequence[Leftover]:
     cached = []
     for image in images:
         for tag in image["RepoTags"] or ():
-            if tag.startswith(labels.IMAGE_PREFIX):
+            if tag.startswith(labels.IMAGE_PREFIX) and not tag.startswith(labels.SAVED_IMAGES):
                 cached.append(Leftover(tag, "", "image"))
     for marker in await list_volumes(engine, labels.FILLED):
         cached.append(Leftover(marker["Labels"][labels.FILLED], "", "volume"))

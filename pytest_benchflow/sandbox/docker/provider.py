@@ -1,6 +1,7 @@
 """The `docker` backend."""
 
 import functools
+import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import get_args
@@ -13,6 +14,7 @@ from pytest_benchflow.core.backend import (
     Leftover,
     OutputSink,
     ProviderSettings,
+    Sandbox,
     SandboxSpec,
 )
 from pytest_benchflow.core.errors import SandboxError, UnsupportedError
@@ -120,8 +122,19 @@ class DockerProvider:
                 await uncancellable(sandbox.stop() if sandbox else group.remove_all())
             raise
 
+    async def save_image(self, sandbox: Sandbox, job_id: str) -> str:
+        """Commit a sandbox's container as an image of the job's, and return the image's name."""
+        assert isinstance(sandbox, DockerSandbox)
+        name, tag = labels.SAVED_IMAGES, secrets.token_hex(8)
+        label = f"LABEL {labels.JOB}={job_id}"
+        commit = self.engine.call(
+            "POST", "/commit", container=sandbox.name, repo=name, tag=tag, changes=label
+        )
+        await uncancellable(commit)
+        return f"{name}:{tag}"
+
     async def list(self, job_id: str | None = None) -> Sequence[Leftover]:
-        """Our containers, networks and volumes on the engine: those of one job, or of all."""
+        """Our containers, networks, volumes and saved images on the engine: those of one job, or of all."""
         await self.check()
         return await leftovers.find_leftovers(self.engine, f"{labels.JOB}={job_id}" if job_id else labels.JOB)
 

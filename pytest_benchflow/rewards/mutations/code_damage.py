@@ -1,0 +1,180 @@
+"""Small damage to source code: an operator, a number, a name that the instruction gives, or a statement."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+
+from pygments.lexers import get_lexer_by_name
+from pygments.token import Comment, String
+
+from pytest_benchflow.rewards.mutations.data_damage import NUMBER, other_number
+from pytest_benchflow.rewards.mutations.edits import (
+    ChangedFile,
+    WorkEdit,
+    as_bytes,
+    as_text,
+    mentions,
+    quoted,
+)
+
+#: Each operator's pattern, and what takes its place. Spaces tell `a < b` from `<stdio.h>` and `List<T>`.
+_OPERATORS = {
+    r"(?<![=!<>])==(?!=)": "!=",
+    r"(?<![=!<>])===": "!==",
+    r"!==": "===",
+    r"!=(?!=)": "==",
+    r"(?<!<)<=(?!>)": "<",
+    r"(?<!>)>=": ">",
+    r"(?<= )<(?= )": ">",
+    r"(?<= )>(?= )": "<",
+    r"\+=": "-=",
+    r"-=": "+=",
+    r"(?<=[\w)\]] )\+(?= )": "-",
+    r"(?<=[\w)\]] )-(?= )": "+",
+    r"(?<=[\w)\]] )\*(?= [\w(])": "+",
+    r"(?<=[\w)\]] )//?(?= [\w(])": "*",
+    r"(?<=[\w\]])\+\+|\+\+(?=\w)": "--",
+    r"&&": "||",
+    r"\|\|": "&&",
+    r"(?<![\w!])!(?=[\w(])": "",
+    r"\bnot ": "",
+    r"\bNOT ": "",
+    r"\band\b": "or",
+    r"\bor\b": "and",
+    r"\bAND\b": "OR",
+    r"\bOR\b": "AND",
+    r"\bDESC\b": "ASC",
+    r"\bDISTINCT ": "",
+    r"\bTrue\b": "False",
+    r"\bFalse\b": "True",
+    r"\btrue\b": "false",
+    r"\bfalse\b": "true",
+    r"\bmin(?=\()": "max",
+    r"\bmax(?=\()": "min",
+}
+_SHELL_OPERATORS = {
+    r"(?<= )==?(?= )": "!=",
+    r"(?<= )!=(?= )": "=",
+    r"(?<= )-eq\b": "-ne",
+    r"(?<= )-ne\b": "-eq",
+    r"(?<= )-[gl]t\b": "-eq",
+    r"(?<= )-z\b": "-n",
+    r"(?<= )! ": "",
+}
+#: Lines that only report progress, import or set up the shell. Damage to them seldom makes the work wrong.
+_INCIDENTAL = re.compile(
+    r"\s*(import |from \S+ import |#\s*include|use |using |package |set -|PREFIX |if __name__)"
+    r"|.*(\blog(ger|ging)?\.\w+\(|stderr|>&2|console\.(error|warn)|[sS]leep|seed)"
+)
+_SHELL_STRUCTURE = re.compile(
+    r"\s*(if|then|else|elif|fi|for|while|until|do|done|case|esac|echo)\b|.*([{}\\]|;;|<<.*)$"
+)
+_WORD = re.compile(r"[A-Za-z_][\w./-]{2,}")
+#: In the masked text, what stands for each character of a string.
+_IN_STRING = "\x01"
+
+
+def damage_code(file: ChangedFile, instruction: str) -> Iterator[WorkEdit]:
+    """Yield the edits to the lines of code that the oracle wrote. Comments and messages are left alone."""
+    code = _masked(file)
+    tree = _python_tree(file)
+    lines = {index for index in file.written_lines if not _INCIDENTAL.match(file.lines[index][:500])}
+    lines -= _error_handling_lines(tree)
+
+    def matches(pattern: str | re.Pattern[str]) -> Iterator[re.Match[str]]:
+        return (match for match in re.finditer(pattern, code) if file.line_at(match.start()) in lines)
+
+    for pattern, replacement in (_SHELL_OPERATORS if file.language == "bash" else _OPERATORS).items():
+        for match in matches(pattern):
+            yield file.edit("operator", match.span(), replacement)
+    for match in matches(NUMBER):
+        asked = len(match[0]) > 1 and mentions(instruction, match[0])
+        changed = "0" if match[0] == "1" else other_number(match[0])  # A 2 would be as true as a 1.
+        yield file.edit("number", match.span(), changed, asked=asked)
+    for match in matches(f"{_IN_STRING}+"):
+        yield from _damage_string(file, match.span(), instruction)
+    statements = _python_statements(file, tree) if tree else _statement_lines(file, code)
+    for span, replacement in statements:
+        if file.line_at(span[0]) in lines:
+            yield file.edit("line", span, replacement, f"{quoted(file.text[span[0] : span[1]])} left out")
+
+
+def _masked(file: ChangedFile) -> str:
+    """The text with spaces in place of its comments, and `_IN_STRING` in place of its strings."""
+    assert file.language
+    masked = list(file.text)
+    for start, token, text in get_lexer_by_name(file.language).get_tokens_unprocessed(file.text):
+        is_comment = (token in Comment and token not in Comment.Preproc) or token in String.Doc
+        if is_comment or token in String:
+            masked[start : start + len(text)] = re.sub(".", " " if is_comment else _IN_STRING, text)
+    return "".join(masked)
+
+
+def _damage_string(file: ChangedFile, span: tuple[int, int], instruction: str) -> Iterator[WorkEdit]:
+    """Change a string that the instruction gives, such as a field's name or a date."""
+    start, end = span
+    value = file.text[start:end].strip("\"'`")
+    if len(value) < 3 or not mentions(instruction, value):
+        return
+    start = file.text.index(value, start)
+    if number := re.search(r"\d+$", value):
+        changed = value[: number.start()] + other_number(number[0])
+    elif _WORD.fullmatch(value):
+        changed = f"{value}x"
+    else:
+        return
+    yield file.edit("field", (start, start + len(value)), changed, topic=value, asked=True)
+
+
+def _python_tree(file: ChangedFile) -> ast.Module | None:
+    if file.language == "python" and "\r" not in file.text.replace("\r\n", ""):
+        with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(file.text)
+    return None
+
+
+def _error_handling_lines(tree: ast.Module | None) -> set[int]:
+    """The indices of the lines in `except` blocks, which few instructions say anything about."""
+    handlers = [node for node in ast.walk(tree) if isinstance(node, ast.ExceptHandler)] if tree else []
+    return {index for node in handlers for index in range(node.lineno - 1, node.end_lineno or node.lineno)}
+
+
+def _python_statements(file: ChangedFile, tree: ast.Module) -> Iterator[tuple[tuple[int, int], str]]:
+    """The statements that the program would still run without: calls, updates, `raise` and the like."""
+
+    def position(line_number: int | None, byte_offset: int | None) -> int:
+        assert line_number is not None
+        before = as_text(as_bytes(file.lines[line_number - 1])[:byte_offset])
+        return file.line_starts[line_number - 1] + len(before)
+
+    for node in ast.walk(tree):
+        is_call = isinstance(node, ast.Expr) and not isinstance(node.value, ast.Constant)
+        is_update = isinstance(node, ast.Assign) and isinstance(
+            node.targets[0], ast.Subscript | ast.Attribute
+        )
+        if is_call or is_update or isinstance(node, ast.AugAssign | ast.Raise | ast.Delete | ast.Continue):
+            assert isinstance(node, ast.stmt)
+            yield (
+                (position(node.lineno, node.col_offset), position(node.end_lineno, node.end_col_offset)),
+                "pass",
+            )
+
+
+def _statement_lines(file: ChangedFile, code: str) -> Iterator[tuple[tuple[int, int], str]]:
+    """The lines that hold a whole statement, in a language that is not parsed here."""
+    for index in sorted(file.written_lines):
+        start, end = file.line_span(range(index, index + 1))
+        line = code[start:end].strip()
+        if not line.strip(_IN_STRING) or any(
+            line.count(left) != line.count(right) for left, right in ("()", "{}")
+        ):
+            continue
+        if file.language == "bash":
+            is_continued = index > 0 and file.lines[index - 1].rstrip().endswith("\\")
+            if not is_continued and not _SHELL_STRUCTURE.match(line):
+                yield (start, end), ":\n"
+        elif file.language in ("sql", "sparql") or (line.endswith(";") and line != "return 0;"):
+            yield (start, end), ""

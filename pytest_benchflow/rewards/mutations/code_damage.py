@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from pygments.lexers import get_lexer_by_name
-from pygments.token import Comment, String
+from pygments.token import Comment, String, is_token_subtype
 
 from pytest_benchflow.rewards.mutations.data_damage import NUMBER, other_number
 from pytest_benchflow.rewards.mutations.edits import (
@@ -106,8 +106,8 @@ def _masked(file: ChangedFile) -> str:
     assert file.language
     masked = list(file.text)
     for start, token, text in get_lexer_by_name(file.language).get_tokens_unprocessed(file.text):
-        is_comment = (token in Comment and token not in Comment.Preproc) or token in String.Doc
-        if is_comment or token in String:
+        is_comment = is_token_subtype(token, Comment) or token is String.Doc
+        if is_comment or is_token_subtype(token, String):
             masked[start : start + len(text)] = re.sub(".", " " if is_comment else _IN_STRING, text)
     return "".join(masked)
 

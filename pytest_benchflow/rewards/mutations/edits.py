@@ -17,6 +17,8 @@ MAX_TEXT_CHARS = 2**20
 #: difflib's time grows with the square of the lines. Beyond this, a file's changes count as one hunk.
 _MAX_COMPARED_LINES = 5000
 _MAX_QUOTED_CHARS = 60
+#: A summary quotes this much of the line on each side of a change.
+_AROUND_CHARS = 24
 #: For each suffix of source code, Pygments' name for the language, and what starts a comment in it.
 _LANGUAGES = {
     **dict.fromkeys((".c", ".h"), ("c", "//")),
@@ -199,7 +201,10 @@ class ChangedFile:
         start, end = span
         index = self.line_at(start)
         old, column = self.text[start:end], start - self.line_starts[index]
-        what = what or (f"{quoted(old)} changed to {quoted(text)}" if text else f"{quoted(old)} left out")
+        if not what:
+            what = f"{quoted(old)} changed to {quoted(text)}" if text else f"{quoted(old)} left out"
+            around = self.lines[index][max(0, column - _AROUND_CHARS) : column + len(old) + _AROUND_CHARS]
+            what += "" if around.strip() == old.strip() else f" in {quoted(around)}"
         return WorkEdit(
             # The line's text and not its number, so that the id outlasts changes elsewhere in the file.
             id=edit_id(

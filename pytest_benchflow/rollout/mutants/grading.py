@@ -1,7 +1,6 @@
 """The rollout of one mutant, or of one harmless change."""
 
 import asyncio
-import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -11,7 +10,7 @@ from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import BenchError, NotApplicableError, TaskError
 from pytest_benchflow.core.result import Experiment, MutantRecord
 from pytest_benchflow.core.reward_math import reaches
-from pytest_benchflow.rewards.mutations.edits import MAX_TEXT_CHARS, WorkEdit, as_text, lines_of
+from pytest_benchflow.rewards.mutations.edits import WorkEdit
 from pytest_benchflow.rewards.mutations.harmless import forbidding_words
 from pytest_benchflow.rollout.attempt import Attempt
 from pytest_benchflow.rollout.context import RolloutContext
@@ -20,6 +19,7 @@ from pytest_benchflow.rollout.experiments.runner import first_sentence
 from pytest_benchflow.rollout.experiments.sandboxes import experiment_context
 from pytest_benchflow.rollout.experiments.verdicts import forfeit
 from pytest_benchflow.rollout.grading import Grader
+from pytest_benchflow.rollout.mutants.diffs import diff_of
 from pytest_benchflow.rollout.mutants.preparing import PreparedStep
 from pytest_benchflow.rollout.mutants.rebuilding import Recipe, RecordedWork
 from pytest_benchflow.rollout.mutants.shared_recording import shared_mutants
@@ -27,8 +27,6 @@ from pytest_benchflow.rollout.phase_results import GradeResult
 from pytest_benchflow.rollout.phases import BuiltEnvironment
 from pytest_benchflow.tasks.mutant_marks import MutantMarks, mutant_marks
 
-_MAX_DIFF_LINES = 30
-_MAX_DIFF_LINE_CHARS = 200
 _NOTES = {
     "warm": "It was graded with the verifier's tools already installed.",
     "rerun": "The oracle ran again for it, as a copy of the oracle's files and services does not pass.",
@@ -63,7 +61,8 @@ async def grade_mutation(
     choice = _mutant(agent, steps, marks) if isinstance(agent, Mutant) else _harmless_change(agent, steps)
     step = choice.work.graders[-1].step
     facts = choice.edit.model_dump(include={"id", "kind", "subject", "summary"})
-    attempt.record(mutant=MutantRecord(**facts, diff=await asyncio.to_thread(_diff, choice), step=step.name))
+    diff = await asyncio.to_thread(diff_of, choice.edit, choice.work.recorded)
+    attempt.record(mutant=MutantRecord(**facts, diff=diff, step=step.name))
     if note := _NOTES.get(choice.recipe.method):
         context.journal.note(note)
 
@@ -152,32 +151,3 @@ async def _grade(context: RolloutContext, choice: _Choice, *, is_harmless: bool)
         cause = f"It left no reward, unlike the oracle's work. {first_sentence(str(grade.error))}."
         grade = forfeit(grader, grade, "broke-grading", cause)
     return replace(grade, experiments=(experiment,))
-
-
-def _diff(choice: _Choice) -> str:
-    """The start of a unified diff from the oracle's text files to the edit's. This blocks."""
-    edit, recorded = choice.edit, choice.work.recorded
-    work = recorded.work.reopen()
-    originals = recorded.originals.reopen() if len(edit.undone) == 1 else None
-    splices = {splice.path: splice for splice in edit.splices}
-    lines: list[str] = []
-    for path in edit.undone if originals else splices:
-        if any(
-            each and path in each.records and each.records[path][0].size > MAX_TEXT_CHARS
-            for each in (work, originals)
-        ):
-            continue
-        before = as_text(work.content(path) or b"")
-        after = as_text(originals.content(path) or b"") if originals else splices[path].applied_to(before)
-        if "\0" not in before + after:
-            lines += difflib.unified_diff(
-                lines_of(before), lines_of(after), f"oracle{path}", f"mutant{path}", n=2
-            )
-    shown = [
-        line[:_MAX_DIFF_LINE_CHARS].rstrip("\r\n")
-        + ("" if line.endswith("\n") else "\n\\ No newline at end of file")
-        for line in lines[:_MAX_DIFF_LINES]
-    ]
-    if len(lines) > len(shown):
-        shown.append(f"[{len(lines) - len(shown):,} more lines]")
-    return "\n".join(shown)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -43,7 +43,7 @@ class Oracle(Nop):
     """The agent that runs the task's own solution, which no other agent's sandbox ever holds."""
 
     name = "oracle"
-    expected = "passed"
+    expected: Literal["passed", "failed"] = "passed"
 
     def preflight(self, setup: AgentSetup) -> AgentPlan:
         for step in setup.task.resolved_steps:
@@ -54,20 +54,14 @@ class Oracle(Nop):
                     "Add solution/solve.sh, or choose another --agent.",
                     kind="no-solution",
                 )
-        _solution_env(setup)  # Raises now for a template that cannot be filled.
+        solution_env(setup)  # Raises now for a template that cannot be filled.
         return AgentPlan()
 
     async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation:
-        context = seat
-        source = context.step.solution_dir
-        target = context.step.solution_target
-        assert source is not None
-        await upload_task_files(context.sandbox, source, target, ignore=setup.task.ignores, empty_first=True)
-        scripts = await asyncio.to_thread(_cleaned_scripts, source, setup)
-        for name, script in scripts.items():
-            await context.sandbox.write_file(f"{target}/{name}", script, mode=0o755)
-        env = {"DEBIAN_FRONTEND": "noninteractive", **role_env(setup), **_solution_env(setup)}
-        return _OracleConversation(setup, context, "The oracle's solve.sh", f"{target}/solve.sh 2>&1", env)
+        assert seat.step.solution_dir is not None
+        script = await upload_solution(seat, seat.step.solution_dir, ignore=setup.task.ignores)
+        env = solution_env(setup)
+        return _OracleConversation(setup, seat, "The oracle's solve.sh", f"{script} 2>&1", env)
 
 
 class _NopConversation:
@@ -106,19 +100,39 @@ class _OracleConversation(ScriptConversation):
                 await self._context.sandbox.write_file(f"/logs/agent/{_ORACLE_LOG}", bytes(self._stdout))
 
 
-def _solution_env(setup: AgentSetup) -> dict[str, str]:
+def solution_env(setup: AgentSetup) -> dict[str, str]:
+    """The variables that a `solve.sh` runs with."""
     where = f"{setup.task.manifest} [solution.env]"
-    return resolve_env(setup.task.solution.env, setup.config.allow, setup.journal, where)
+    own = resolve_env(setup.task.solution.env, setup.config.allow, setup.journal, where)
+    return {"DEBIAN_FRONTEND": "noninteractive", **role_env(setup), **own}
 
 
-def _cleaned_scripts(folder: Path, setup: AgentSetup) -> dict[str, bytes]:
+async def upload_solution(
+    context: AgentContext, source: Path, *, ignore: Callable[[Path], bool], verbatim: Path | None = None
+) -> str:
+    """Put a folder with a `solve.sh` where the step's solution goes, and return that script's path there.
+
+    Scripts in the folder `verbatim` keep their line ends.
+    """
+    target = context.step.solution_target
+    await upload_task_files(context.sandbox, source, target, ignore=ignore, empty_first=True)
+
+    def is_left_alone(path: Path) -> bool:
+        return any(map(ignore, (path, *path.parents))) or verbatim in path.parents
+
+    for name, script in (await asyncio.to_thread(_cleaned_scripts, source, is_left_alone)).items():
+        await context.sandbox.write_file(f"{target}/{name}", script, mode=0o755)
+    return f"{target}/solve.sh"
+
+
+def _cleaned_scripts(folder: Path, is_left_alone: Callable[[Path], bool]) -> dict[str, bytes]:
     """The cleaned text of the solution's scripts that must be written again, by their paths in `folder`.
 
     Those are solve.sh, which may lack its execute bit, and each other one that an editor on Windows saved.
     """
     scripts = {"solve.sh": clean_script((folder / "solve.sh").read_bytes())}
     for path in folder.rglob("*.sh"):
-        if path.is_file() and not path.is_symlink() and not setup.task.ignores(path):
+        if path.is_file() and not path.is_symlink() and not is_left_alone(path):
             saved = path.read_bytes()
             clean = clean_script(saved)
             if clean != saved:

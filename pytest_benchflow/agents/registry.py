@@ -17,6 +17,7 @@ from pytest_benchflow.agents.controls import Nop, Oracle
 from pytest_benchflow.agents.mutants import HarmlessChange, Mutant
 from pytest_benchflow.agents.protocol import Agent
 from pytest_benchflow.agents.script import ScriptAgent
+from pytest_benchflow.agents.solutions import StoredSolutionAgent
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.registry import Registry, import_object
 
@@ -209,4 +210,5 @@ _LOADERS_BY_PREFIX: dict[str, Callable[[str], Agent]] = {
     "cheat": _from_cheat_name,
     "mutant": Mutant,
     "harmless": HarmlessChange,
+    "solution": StoredSolutionAgent,
 }

@@ -49,12 +49,13 @@ def check(parser: argparse.ArgumentParser) -> Handler:
     def handle(args: argparse.Namespace) -> int:
         from pytest_benchflow.rewards.rubrics.lint import check_scoring
         from pytest_benchflow.tasks.check import check_task
+        from pytest_benchflow.tasks.solution_check import check_stored_solutions
 
         tasks = _require_tasks(args.paths)
         all_shown = []
         failed = 0
         for task in tasks:
-            found = check_task(task, args.context_root, [check_scoring])
+            found = check_task(task, args.context_root, [check_scoring, check_stored_solutions])
             found = [replace(each, path=_relative_to_cwd(each.path)) for each in found]
             failing = [each for each in found if args.strict or each.level != "note"]
             if failing:

@@ -21,6 +21,7 @@ _COMMANDS = {
     "init": ("authoring:init", "scaffold a task"),
     "check": ("authoring:check", "lint tasks strictly"),
     "shell": ("sandboxes:shell", "open a task's sandbox, with its solution and tests"),
+    "pin": ("pin:pin", "store a rollout's work in its task, with the reward that it should get"),
     "build": ("sandboxes:build", "make images and agent bundles ahead of time"),
     "import": ("authoring:import_", "convert tasks to task.md"),
     "export": ("authoring:export", "write a task as task.toml, or a job for another tool"),

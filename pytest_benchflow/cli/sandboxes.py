@@ -14,6 +14,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from pytest_benchflow.agents.controls import upload_solution
+from pytest_benchflow.agents.protocol import AgentContext
+from pytest_benchflow.cli.attached import run_attached
 from pytest_benchflow.cli.sandbox_option import add_sandbox_option, sandbox_options
 from pytest_benchflow.core.config import RolloutConfig, RunSettings, SkillMode
 from pytest_benchflow.core.errors import BenchError, ConfigError
@@ -30,7 +33,9 @@ from pytest_benchflow.tasks.detect import find_tasks
 _SANDBOX_SETTINGS = ("sandbox", "build", "platform", "context_root", "ca_bundle", "image_cache", "allow")
 
 
-def _add_sandbox_arguments(parser: argparse.ArgumentParser) -> None:
+def add_sandbox_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options that say where and how a task's sandbox is made."""
+
     def add(name: str, **how: Any) -> None:
         parser.add_argument(f"--{name}", f"--bench-{name}", default=None, **how)
 
@@ -44,7 +49,8 @@ def _add_sandbox_arguments(parser: argparse.ArgumentParser) -> None:
     add("allow", action="append", metavar="WHAT", help="consent to what a task asks of the host")
 
 
-def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
+def sandbox_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The values of those options, as a config's fields."""
     given = {name: value for name in _SANDBOX_SETTINGS if (value := getattr(arguments, name)) is not None}
     return {**given, "sandbox_options": sandbox_options(arguments)}
 
@@ -63,23 +69,27 @@ class _EchoOutput:
 def shell(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], int]:
     """Add the arguments of `shell` to `parser`, and return the function that runs it."""
     parser.add_argument("task", type=Path, help="the task's folder")
-    _add_sandbox_arguments(parser)
+    parser.add_argument(
+        "--command", "-c", help="run this in place of a shell, with our stdin, stdout and exit code"
+    )
+    add_sandbox_arguments(parser)
 
     def handle(arguments: argparse.Namespace) -> int:
         with scratch_folder() as jobs:
-            config = RolloutConfig(task_path=arguments.task, jobs_dir=jobs, keep=True, **_settings(arguments))
-            if config.sandbox in ("daytona", "modal") and not shutil.which(config.sandbox):
+            settings = {"keep": arguments.command is None, **sandbox_settings(arguments)}
+            config = RolloutConfig(task_path=arguments.task, jobs_dir=jobs, **settings)
+            if config.keep and config.sandbox in ("daytona", "modal") and not shutil.which(config.sandbox):
                 raise ConfigError(
                     f"A shell there needs the service's own `{config.sandbox}` command. Put it on PATH."
                 )
             with suppress(asyncio.CancelledError):
-                return asyncio.run(_shell(config))
+                return asyncio.run(_shell(config, arguments.command))
         return 128 + signal.SIGTERM
 
     return handle
 
 
-async def _shell(config: RolloutConfig) -> int:
+async def _shell(config: RolloutConfig, command: str | None) -> int:
     job_id = SHELL_PREFIX + new_job_id()
     this_task = asyncio.current_task()
     assert this_task
@@ -88,21 +98,28 @@ async def _shell(config: RolloutConfig) -> int:
     with hold_job(job_id):
         try:
             async with TaskRuntime(config, CallerContext(job_id, _EchoOutput())) as runtime:
-                command = await _upload_tests_and_solution(runtime)
-                return await asyncio.to_thread(subprocess.call, command)
+                await _upload_tests_and_solution(runtime)
+                if command is not None:
+                    return await run_attached(runtime.sandbox, command)
+                return await asyncio.to_thread(subprocess.call, await _command_to_enter(runtime))
         finally:
             await _remove_kept(config, job_id)
 
 
-async def _upload_tests_and_solution(runtime: TaskRuntime) -> list[str]:
-    """Upload the solution and the tests, and return the command that enters the sandbox."""
+async def _upload_tests_and_solution(runtime: TaskRuntime) -> None:
     sandbox, step = runtime.sandbox, runtime.task.resolved_steps[0]
     await VerifierFiles.read(runtime.task, step).upload(sandbox, None)
     if step.tests_target != TESTS:
         await sandbox.exec(["ln", "-sfn", step.tests_target, TESTS], user="root")
+    if step.solution_dir:
+        await upload_solution(AgentContext(sandbox, step), step.solution_dir, ignore=runtime.task.ignores)
+
+
+async def _command_to_enter(runtime: TaskRuntime) -> list[str]:
+    """Say what to try in the sandbox, and return the command that opens a shell there."""
+    sandbox, step = runtime.sandbox, runtime.task.resolved_steps[0]
     hints = [f"bash {step.tests_target}/test.sh; cat /logs/verifier/reward.*"]
     if step.solution_dir:
-        await sandbox.upload(step.solution_dir, step.solution_target, ignore=runtime.task.ignores)
         hints.insert(0, shlex.join(["bash", f"{step.solution_target}/solve.sh"]))
     print(
         f"{runtime.task.name}: leaving the shell removes the sandbox. Try:",
@@ -136,12 +153,16 @@ def build(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], int
         help="build for this skill mode, as `without` needs an image of its own (repeatable)",
     )
     parser.add_argument("-n", "--concurrency", type=int, default=4, help="tasks at once (default: 4)")
-    _add_sandbox_arguments(parser)
+    add_sandbox_arguments(parser)
 
     def handle(arguments: argparse.Namespace) -> int:
         tasks = list(dict.fromkeys(task for root in arguments.tasks for task in _tasks_in(root)))
         with scratch_folder() as jobs:
-            settings = {"jobs_dir": jobs, "agent_version": arguments.agent_version, **_settings(arguments)}
+            settings = {
+                "jobs_dir": jobs,
+                "agent_version": arguments.agent_version,
+                **sandbox_settings(arguments),
+            }
             modes = _skill_modes(arguments.skill_mode) if arguments.skill_mode else [None]
             configs = [
                 RolloutConfig(task_path=task, skill_mode=mode, **settings) for task in tasks for mode in modes

@@ -1,18 +1,30 @@
 """Which rollouts a job holds: one case for each task × agent × model × skill mode × trial."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pytest_benchflow.agents.mutants import HARMLESS_CHANGES, is_mutation
 from pytest_benchflow.agents.registry import find_agent
+from pytest_benchflow.agents.solutions import SOLUTION_PREFIX, solution_in
 from pytest_benchflow.core.config import RolloutConfig, RunSettings
 from pytest_benchflow.core.consent import check_consents
+from pytest_benchflow.core.errors import TaskError
 from pytest_benchflow.core.names import short_hash, slug
+from pytest_benchflow.core.reward_math import reaches
 from pytest_benchflow.jobs.config import EvaluationConfig
 from pytest_benchflow.rollout.roles import ROLES
 from pytest_benchflow.tasks.model import Task
+from pytest_benchflow.tasks.solutions import (
+    REWARD_FILE,
+    SOLUTIONS_DIR,
+    StoredSolution,
+    has_reward,
+    no_such_solution,
+    solution_names,
+)
 
 #: How often an audit runs the oracle, to show a verifier that gives different answers to the same work.
 AUDIT_ORACLE_TRIALS = 3
@@ -58,6 +70,11 @@ class Case:
         """Whether it runs the task's solution, or grades a changed copy of that work."""
         return self.agent == "oracle" or is_mutation(self)
 
+    @property
+    def stored_solution(self) -> str | None:
+        """The name of the stored solution that it runs, if it runs one."""
+        return solution_in(self.template.agent)
+
     def changed(self, suffix: str = "", /, **changes: Any) -> Self:
         """A copy of the case with other settings, and with `suffix` added to its name."""
         return replace(self, name=self.name + suffix, changes={**self.changes, **changes})
@@ -98,15 +115,33 @@ class Matrix:
         `name` is the task's name, and `solved` says whether every step has a solution. If not, the cases
         that need one are skipped.
         """
-        return [
+        cases = [
             replace(
                 case,
                 changes={**case.changes, "task_path": task_path, "dataset": dataset},
                 task=name,
-                skip="The task has no solution to run." if not solved and case.needs_solution else None,
+                skip="The task has no solution to run." if not solved and case.needs_solution else case.skip,
             )
-            for case in self._cases
+            for case in (*self._cases, *self._stored_solution_cases(task_path))
         ]
+        return [_fitted_to_solution(case, each) if (each := case.stored_solution) else case for case in cases]
+
+    def _stored_solution_cases(self, task_path: Path) -> Iterator[Case]:
+        """With the controls, the cases of each of the task's stored solutions that was not asked for by name.
+
+        The folder is listed each time, since no cached summary of the task would show a changed reward.
+        """
+        if not (self._config.controls or self._config.audit):
+            return
+        for name in solution_names(task_path):
+            if name.isprintable() and not any(case.stored_solution == name for case in self._cases):
+                case = self._new_case(agent=SOLUTION_PREFIX + name)
+                if not has_reward(task_path / SOLUTIONS_DIR / name):
+                    reason = (
+                        f"{SOLUTIONS_DIR}/{name} has no {REWARD_FILE} with the reward that it should get."
+                    )
+                    case = replace(case, skip=reason)
+                yield from self._all_trials(case)
 
     def _first_trials(self) -> Iterator[Case]:
         """The first trial of each variant, agent and control, with each model and skill mode."""
@@ -164,3 +199,13 @@ class Matrix:
         yield first_trial
         for trial in range(2, trials + 1):
             yield first_trial.changed(f"+t{trial:02}", trial=trial)
+
+
+def _fitted_to_solution(case: Case, name: str) -> Case:
+    """A stored solution's case with the outcome that its task expects, or skipped if the task lacks it."""
+    if name not in solution_names(case.task_path):
+        return replace(case, skip=no_such_solution(case.task_path, name))
+    with suppress(TaskError):  # Its rollout says what is wrong.
+        reward = StoredSolution.read(case.task_path, name).reward
+        return replace(case, expected="passed" if reaches(reward, case.template.threshold) else "failed")
+    return case

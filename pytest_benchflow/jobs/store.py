@@ -4,7 +4,8 @@ import hashlib
 import json
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Self
@@ -115,12 +116,12 @@ class JobFolder:
         digest = cache(task_digest)
         for case in cases:
             entry = _planned_entry(case)
-            if resuming and fingerprints and entry.fingerprint not in fingerprints:
+            if resuming and fingerprints and fingerprints.isdisjoint(_fingerprints_to_resume(case, entry)):
                 raise ConfigError(f"{self.path}: never ran {case.name} with these settings. {_RESUME_ADVICE}")
             candidates = unclaimed[_identity(entry)]
             if earlier := _entry_of_same_task(candidates, entry.task_path):
                 candidates.remove(earlier)
-                earlier.task_path = entry.task_path
+                earlier.task_path, earlier.expected = entry.task_path, entry.expected
                 entry = earlier
             else:
                 if entry.rollout.lower() in taken_names:
@@ -175,6 +176,13 @@ def _planned_entry(case: Case) -> Planned:
         expected=case.expected,
         fingerprint=_fingerprint(case),
     )
+
+
+def _fingerprints_to_resume(case: Case, entry: Planned) -> Iterator[str]:
+    """Those of which a job must have one to run the case. A job with controls takes new stored solutions."""
+    yield entry.fingerprint
+    if case.stored_solution:
+        yield _fingerprint(replace(case.changed(agent="nop"), agent="nop"))
 
 
 def _fingerprint(case: Case) -> str:

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Coroutine
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import pytest
 
@@ -20,7 +20,7 @@ from pytest_benchflow.rollout.attempt import CallerContext
 from pytest_benchflow.rollout.run import run
 from pytest_benchflow.rollout.runtime import TaskRuntime
 from pytest_benchflow.sandbox import snapshots
-from pytest_benchflow.sandbox.live import ExecResult
+from pytest_benchflow.sandbox.live import ExecResult, LiveSandbox
 
 T = TypeVar("T")
 
@@ -101,13 +101,26 @@ class Bench:
         return config.model_copy(update=unset)
 
 
+class _Runtime(Protocol):
+    """What a `BlockingSandbox` drives: a `TaskRuntime`, or under `--pdb` a rollout that has ended."""
+
+    @property
+    def sandbox(self) -> LiveSandbox: ...
+
+    async def bash(self, command: str, *, timeout_sec: float | None, user: str | None) -> ExecResult: ...
+
+    async def verify(self) -> RolloutResult: ...
+
+    async def close(self) -> None: ...
+
+
 class BlockingSandbox:
     """A task's running sandbox, for an ordinary test to work in and then grade.
 
     Beside the methods here it has all of `LiveSandbox`'s, as blocking calls.
     """
 
-    def __init__(self, runtime: TaskRuntime, loop: LoopThread) -> None:
+    def __init__(self, runtime: _Runtime, loop: LoopThread) -> None:
         self._runtime = runtime
         self._loop = loop
 

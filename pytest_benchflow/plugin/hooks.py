@@ -86,7 +86,12 @@ def pytest_collect_directory(path: Path, parent: pytest.Collector) -> pytest.Col
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_finish(session: pytest.Session) -> None:
     if activation.is_active(session.config) or any(map(fixtures.uses_fixtures, session.items)):
-        activation.activate(session.config).finish_collection(session)
+        bench_session = activation.activate(session.config)
+        bench_session.finish_collection(session)
+        if session.config.getoption("usepdb", False):
+            from pytest_benchflow.plugin.debugger import ItemDebugger
+
+            session.config.pluginmanager.register(ItemDebugger(bench_session), "benchflow-debugger")
     activation.freeze_and_restore_gc()
 
 

@@ -40,6 +40,7 @@ from pytest_benchflow.tasks.model import Task
 if TYPE_CHECKING:
     from pytest_benchflow.jobs.store import JobFolder
     from pytest_benchflow.rollout.attempt import CallerContext
+    from pytest_benchflow.sandbox.live import LiveSandbox
 
 _FIXTURE_INFO = pytest.StashKey[Any]()
 
@@ -78,6 +79,9 @@ class BenchItem(pytest.Function):
     result: RolloutResult | None = None
     #: The message of a usage error that must stop the whole run.
     refusal: str | None = None
+    #: Under `--pdb`, the rollout's task and its sandbox, which stays up until the item has ended.
+    loaded_task: Task | None = None
+    held_sandbox: LiveSandbox | None = None
 
     @classmethod
     def from_case(cls, parent: pytest.Collector, case: Case, task_summary: TaskSummary) -> Self:
@@ -198,6 +202,13 @@ class BenchItem(pytest.Function):
         from pytest_benchflow.jobs.execute import run_case
 
         return await run_case(job, case, caller)
+
+    async def hold_sandbox(self, sandbox: LiveSandbox | None) -> None:
+        """Hold a rollout's sandbox for the debugger, or none, and remove the one that was held before."""
+        earlier, self.held_sandbox = self.held_sandbox, sandbox
+        if earlier:
+            with suppress(BenchError):  # The run's last sweep tries again.
+                await earlier.stop()
 
     def record_result(self, result: RolloutResult) -> None:
         """Keep the result for the item's reports and JUnit properties. Without a reward, fail the setup."""

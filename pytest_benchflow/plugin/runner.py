@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -151,6 +152,9 @@ class Runner(compat.HooksOnlyPlugin):
         """Run the rollout on the event loop, while `watcher` reports its progress."""
         with watcher:
             caller = CallerContext(self.label, watcher, inputs.task, inputs.provider)
+            if self._config.getoption("usepdb", False):
+                item.loaded_task = inputs.task
+                caller = replace(caller, take_sandbox=item.hold_sandbox)
             try:
                 return await item.run_case(job, inputs.case, caller)
             except asyncio.CancelledError:

@@ -16,14 +16,17 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_benchflow.core.errors import BenchError, ConfigError
+from pytest_benchflow.jobs.gates import abridged_list
 from pytest_benchflow.jobs.plan import Matrix
 from pytest_benchflow.jobs.selection import select_tasks
 from pytest_benchflow.plugin import channel, compat
 from pytest_benchflow.plugin.items import BenchItem
+from pytest_benchflow.plugin.reporting.explain import printable
 from pytest_benchflow.plugin.settings import load_settings, progress_interval
 from pytest_benchflow.plugin.signals import Interrupts
 from pytest_benchflow.plugin.task_sources import collection_arguments
 from pytest_benchflow.plugin.task_summary import TaskSummaryCache
+from pytest_benchflow.tasks.solutions import SOLUTIONS_DIR, solution_names
 
 if TYPE_CHECKING:
     from pytest_benchflow.plugin.controller import Controller
@@ -49,6 +52,8 @@ class BenchSession(compat.HooksOnlyPlugin):
         self.refusal: str | None = None
         self.interrupts = Interrupts(worker=self.is_worker)
         self._unselected_tasks = 0
+        #: The tasks that pin roles, and that got the oracle only because no agent was named.
+        self._tasks_with_unplayed_roles: set[str] = set()
         config.add_cleanup(self.interrupts.close)
         config.pluginmanager.register(self, "benchflow-run")
         try:
@@ -163,15 +168,46 @@ class BenchSession(compat.HooksOnlyPlugin):
         if not self.refusal:
             try:
                 self._require_agent(items)
+                _require_stored_solutions(items)
                 self._deselect_tasks(items)
             except BenchError as error:
                 self.refusal = str(error)
         return (yield)
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """Say on a report that the item's task has roles which nobody plays. Only workers have the items."""
+        report = yield
+        if not isinstance(item, BenchItem) or self._names_agent:
+            return report
+        if item.case.agent == "oracle" and item.task_summary.pins_roles:
+            report.bench_unplayed_roles = printable(item.case.task)  # type: ignore[attr-defined]
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if task := getattr(report, "bench_unplayed_roles", None):
+            self._tasks_with_unplayed_roles.add(task)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if tasks := sorted(self._tasks_with_unplayed_roles):
+            terminalreporter.write_line(
+                f"The roles that are pinned by {abridged_list(tasks)} did not run, as no agent was named. "
+                "Run them with --agent roles."
+            )
+
+    @property
+    def _names_agent(self) -> bool:
+        settings = self.settings
+        choices = (settings.agents, settings.variants, settings.controls, settings.audit, settings.mutants)
+        return any(choices)
+
     def _require_agent(self, items: list[pytest.Item]) -> None:
         """Refuse a model or a prompt without an agent. The oracle would run by default, and pass."""
         settings = self.settings
-        if settings.agents or settings.variants or settings.controls or settings.audit or settings.mutants:
+        if self._names_agent:
             return
         if settings.models:
             option = "--model"
@@ -198,3 +234,15 @@ class BenchSession(compat.HooksOnlyPlugin):
         items[:] = [item for item in items if item not in dropped]
         self.config.hook.pytest_deselected(items=list(dropped))
         self._unselected_tasks = 0 if chosen else len(folders)
+
+
+def _require_stored_solutions(items: list[pytest.Item]) -> None:
+    """Refuse a stored solution that no task has. Each task would skip it, and the run would pass."""
+    cases = [item.case for item in items if isinstance(item, BenchItem) and item.case.stored_solution]
+    known = {name for path in {case.task_path for case in cases} for name in solution_names(path)}
+    for case in cases:
+        if case.stored_solution not in known:
+            remedy = (
+                f"Choose from: {abridged_list(sorted(known))}." if known else "Add it, or name another agent."
+            )
+            raise ConfigError(f"No task has {SOLUTIONS_DIR}/{case.stored_solution}. {remedy}")

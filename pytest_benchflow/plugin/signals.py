@@ -2,8 +2,12 @@
 
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
+
+import pytest
 
 _DEFAULT_HANDLERS: dict[signal.Signals, Any] = {
     signal.SIGTERM: signal.SIG_DFL,
@@ -24,6 +28,7 @@ class Interrupts:
         self.stopping = False
         self._worker = worker
         self._held = False
+        self._at_prompt = False
         self._postponed: str | None = None
         self._replaced_handlers: dict[signal.Signals, Any] = {}
         if threading.current_thread() is threading.main_thread():
@@ -33,6 +38,12 @@ class Interrupts:
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         __tracebackhide__ = True
+        if self._at_prompt and not self.stopping:
+            if number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self.stopping = True
+            self._postponed = signal.Signals(number).name
+            pytest.exit(self._postponed, pytest.ExitCode.INTERRUPTED)
         first = not self.stopping
         self.stopping = True
         if first and self._held:
@@ -46,6 +57,15 @@ class Interrupts:
         Half a report would be a nameless case in the JUnit file.
         """
         self._held = True
+
+    @contextmanager
+    def at_prompt(self) -> Iterator[None]:
+        """While the debugger waits, leave Ctrl-C to it. It would swallow that of another signal, so exit."""
+        self._at_prompt = True
+        try:
+            yield
+        finally:
+            self._at_prompt = False
 
     def postpone(self, interrupt: KeyboardInterrupt) -> None:
         """Keep an interrupt that has already been raised and caught, to raise it again at `release`."""

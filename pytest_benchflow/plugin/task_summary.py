@@ -46,6 +46,8 @@ class TaskSummary(NamedTuple):
     verifier_sec: float = 0
     memory_mb: int = 0
     warnings: tuple[str, ...] = ()
+    #: Whether it names its own agents, which `--agent roles` runs.
+    pins_roles: bool = False
 
     @classmethod
     def from_task(cls, task: Task) -> Self:
@@ -60,6 +62,7 @@ class TaskSummary(NamedTuple):
             verifier_sec=sum(step.verifier.timeout_sec for step in steps),
             memory_mb=task.environment.memory_mb or 0,
             warnings=tuple(task.warnings),
+            pins_roles=bool(task.roles or task.scenes),
         )
 
 

@@ -14,11 +14,18 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self, TypeVar
 
 from pytest_benchflow import __version__
+from pytest_benchflow.agents.solutions import solution_in
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import ProviderSettings, SandboxProvider
 from pytest_benchflow.core.config import Conditions, RetryConfig, RolloutConfig, RunSettings
 from pytest_benchflow.core.consent import check_consents
-from pytest_benchflow.core.errors import BenchError, NotApplicableError, UnsupportedError, VerifierError
+from pytest_benchflow.core.errors import (
+    BenchError,
+    NotApplicableError,
+    TaskError,
+    UnsupportedError,
+    VerifierError,
+)
 from pytest_benchflow.core.job import new_job_id
 from pytest_benchflow.core.journal import Journal, Observer
 from pytest_benchflow.core.open_files import raise_open_file_limit
@@ -37,6 +44,7 @@ from pytest_benchflow.core.trajectory import write_atif
 from pytest_benchflow.core.user_code import describe_exception, stray_cancellation_error
 from pytest_benchflow.models.proxy.model_proxy import ModelProxy
 from pytest_benchflow.rollout.context import RolloutContext
+from pytest_benchflow.rollout.context_root import without_stored_solutions
 from pytest_benchflow.rollout.folders import folder_of, prepare_folder, with_folder_names
 from pytest_benchflow.rollout.grading_notes import store_grading_notes
 from pytest_benchflow.rollout.phase_results import GradeResult, TurnsResult
@@ -47,6 +55,7 @@ from pytest_benchflow.sandbox.sweep import hold_job
 from pytest_benchflow.tasks.digest import task_digest
 from pytest_benchflow.tasks.load import load_task
 from pytest_benchflow.tasks.model import ResolvedStep, Task
+from pytest_benchflow.tasks.solutions import StoredSolution
 
 _T = TypeVar("_T")
 #: The settings that `config.json` leaves out: Python objects, and the folder's own place.
@@ -67,6 +76,8 @@ class CallerContext:
     provider: SandboxProvider | None = None
     #: Whether the caller can skip a control that does not apply. If not, a cheat is graded all the same.
     may_skip: bool = False
+    #: Is given the agent's sandbox in place of its removal, for a person to look at, and must then stop it.
+    take_sandbox: Callable[[LiveSandbox], Awaitable[None]] | None = None
 
 
 class Attempt:
@@ -147,12 +158,20 @@ class Attempt:
         self.record(task=task.name, task_path=str(task.path))
         self.journal.redactor.add_own_names(task.name)
         self.record(task_digest=await asyncio.to_thread(task_digest, task.path, config.context_root))
+        self._expect_stored_reward(task)
         if task.unsupported:
             raise UnsupportedError(f"{task.manifest}: cannot run. {' '.join(task.unsupported)}")
         provider = self._caller.provider or provider_for(config)
         self.record(task_image=provider.capabilities.task_image)
         await provider.check()
         proxy = self.open_proxy(self._recording_name(task) + recording_suffix)
+        if config.context_root and config.context_root.is_dir() and task.dockerfile:
+            places = (config.context_root, task.dockerfile, scratch / "context-root", config.jobs_dir)
+            root = await asyncio.to_thread(without_stored_solutions, *places)
+            config = config.model_copy(update={"context_root": root})
+        if self._caller.take_sandbox and "keep" in provider.capabilities.features:
+            # The phases then leave the sandbox up, and ready for a person to enter.
+            config = config.model_copy(update={"keep": True})
         return RolloutContext(
             task,
             config,
@@ -164,6 +183,14 @@ class Attempt:
             self._remove_at_end,
             self._caller.may_skip,
         )
+
+    def _expect_stored_reward(self, task: Task) -> None:
+        """Record what a stored solution should get. A broken one is left to its agent's preflight."""
+        if name := solution_in(self.config.agent):
+            with suppress(TaskError):
+                reward = StoredSolution.read(task.path, name).reward
+                expected = "passed" if reaches(reward, self.result.threshold) else "failed"
+                self.record(expected_reward=reward, expected=expected)
 
     def open_proxy(self, recording_name: str) -> ModelProxy:
         """Make the rollout's model proxy, which closes with the attempt.
@@ -282,6 +309,9 @@ class Attempt:
             with suppress(BenchError):
                 self.record(kept=shlex.join(await self._sandbox.keep()))
                 self._sandbox = None
+        if self._sandbox and self._caller.take_sandbox:
+            await self._caller.take_sandbox(self._sandbox)
+            self._sandbox = None
         await self._clean_up()
         if self._proxy:
             self.record(usage=self._proxy.usage, judge_usage=self._proxy.judge_usage)

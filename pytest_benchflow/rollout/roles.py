@@ -6,6 +6,7 @@ from typing import Literal
 
 from pytest_benchflow.agents.protocol import Agent, AgentPlan, AgentSetup
 from pytest_benchflow.agents.registry import find_agent
+from pytest_benchflow.agents.solutions import StoredSolutionAgent
 from pytest_benchflow.core.config import RolloutConfig, RunSettings
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.result import RoleRecord
@@ -105,7 +106,8 @@ def resolve_scenes(context: RolloutContext) -> list[ResolvedScene]:
 
 def prompt_limit(context: RolloutContext, role: ResolvedRole, step: ResolvedStep) -> float | None:
     """The seconds that each of a role's prompts may take, or None for no limit."""
-    solution_limit = context.task.solution.timeout_sec if role.agent.name == "oracle" else None
+    runs_solve_sh = role.agent.name == "oracle" or isinstance(role.agent, StoredSolutionAgent)
+    solution_limit = context.task.solution.timeout_sec if runs_solve_sh else None
     limit = (
         role.role.timeout_sec or context.config.agent_timeout_sec or solution_limit or step.agent.timeout_sec
     )

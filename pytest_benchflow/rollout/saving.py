@@ -7,6 +7,7 @@ from pathlib import Path
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import SandboxError
 from pytest_benchflow.rewards.hardening.processes import describe_process
+from pytest_benchflow.rewards.workspace.changed_files import CHANGED_FILES, save_changed_files
 from pytest_benchflow.rewards.workspace.changes import Changes, changed_paths, describe_changes
 from pytest_benchflow.rewards.workspace.copies import save_tree
 from pytest_benchflow.rewards.workspace.saved import (
@@ -27,13 +28,15 @@ _HOST_DEPTH = 3
 
 
 async def record_changes(context: RolloutContext, step: ResolvedStep, state: SandboxState) -> None:
-    """Write `changes.json`, and save the agent's own logs.
+    """Write `changes.json` and `changes.tar.gz`, and save the agent's own logs.
 
-    With steps, each step's folder gets its own changes, and the rollout's the latest change to each file.
+    With steps, each step's folder gets its own, and the rollout's a list of the latest change to each file.
     """
     journal, verifier_sandbox = context.journal, state.verifier_sandbox
     assert state.files is not None
     changes = await describe_changes(verifier_sandbox.workspace, state.files, journal.redactor)
+    archive = context.step_folder(step) / CHANGED_FILES
+    await save_changed_files(verifier_sandbox.workspace, state.files, changes, archive, journal.redactor)
     if step.name:
         journal.write(context.step_folder(step) / layout.CHANGES, changes.model_dump())
         changes = _changes_up_to(context, step)

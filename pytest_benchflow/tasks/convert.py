@@ -23,11 +23,12 @@ from pytest_benchflow.tasks.digest import cannot_matter
 from pytest_benchflow.tasks.document import ManifestDocument, trim
 from pytest_benchflow.tasks.folder import may_link
 from pytest_benchflow.tasks.load import ROLE_KEYS, inspect_task, load_task, locate_manifest
-from pytest_benchflow.tasks.losses import harbor_losses, moved_mounts
+from pytest_benchflow.tasks.losses import any_file_mentions, harbor_losses, moved_mounts
 from pytest_benchflow.tasks.model import Task
 from pytest_benchflow.tasks.problems import KeyPath
 from pytest_benchflow.tasks.review import has_package_name
 from pytest_benchflow.tasks.settings import TaskSettings, unknown_keys
+from pytest_benchflow.tasks.solutions import SCRIPT, SOLUTIONS_DIR, has_reward
 from pytest_benchflow.tasks.spelling import deep_merge, get_nested
 from pytest_benchflow.tasks.steps import FOLDER_NAMES, folder_names
 from pytest_benchflow.tasks.write import dump_settings, new_folder, put_file, render_markdown, render_toml
@@ -260,12 +261,13 @@ def _adapt_scripts(task: Task, draft: Path) -> None:
             if (parent / md_name).is_dir() and not (parent / toml_name).exists():
                 (parent / md_name).rename(parent / toml_name)
         for script, (old, new) in moved.items():
-            file = parent / new[1:] / script
-            text = clean_script(file.read_bytes()) if file.is_file() else b""
-            if text and (shebang := _SHELL_SCRIPT.match(text)):
-                file.unlink()  # It may be a link.
-                link = f"[ -e {old} ] || ln -s {new} {old}\n".encode()
-                put_file(file.parent, script, shebang[0] + link + text[shebang.end() :])
+            _add_link(parent / new[1:] / script, old, new)
+    target = task.resolved_steps[0].solution_target
+    for folder in filter(has_reward, draft.glob(f"{SOLUTIONS_DIR}/*")):
+        if target != "/solution" and any_file_mentions([folder], target):
+            for file in (folder / SCRIPT, *folder.glob(f"steps/*/{SCRIPT}")):
+                if file.parent.resolve().is_relative_to(draft):  # It may be behind a link.
+                    _add_link(file, target, "/solution")
     if task.strategy and not os.path.lexists(draft / "tests/test.sh"):
         if task.strategy.type == "script":
             body = f"cd /tests || exit\n{task.strategy.command}"
@@ -273,3 +275,12 @@ def _adapt_scripts(task: Task, draft: Path) -> None:
             message = f"This task is scored by {task.strategy.type}, which needs pytest-benchflow."
             body = f"echo '{message}' >&2\nexit 1"
         put_file(draft, "tests/test.sh", f"#!/bin/bash\n{body}\n")
+
+
+def _add_link(script: Path, old: str, new: str) -> None:
+    """Have a shell script, if there is one, first make the sandbox's path `old` a link to `new`."""
+    text = clean_script(script.read_bytes()) if script.is_file() else b""
+    if text and (shebang := _SHELL_SCRIPT.match(text)):
+        script.unlink()  # It may be a link.
+        link = f"[ -e {old} ] || ln -s {new} {old}\n".encode()
+        put_file(script.parent, script.name, shebang[0] + link + text[shebang.end() :])

@@ -14,6 +14,7 @@ from pytest_benchflow.core.layout import JOB
 from pytest_benchflow.tasks.context import find_source, sources_of
 from pytest_benchflow.tasks.folder import may_link
 from pytest_benchflow.tasks.ignore import IGNORE_FILE, compile_patterns, is_ignored, read_patterns
+from pytest_benchflow.tasks.solutions import SOLUTIONS_DIR, is_stored_solution_path
 
 Entry = os.DirEntry[str]
 
@@ -43,9 +44,14 @@ def task_digest(folder: str | os.PathLike[str], context_root: Path | None = None
     """The digest of everything in a task that can change a result.
 
     It covers names, content, execute bits, links and empty folders. With a `context_root`, the files that the
-    environment's Dockerfile takes from there count too.
+    environment's Dockerfile takes from there count too. Stored solutions do not, since no other rollout sees
+    them.
     """
-    own = tree_digest(Path(folder), cannot_matter, shared=True)
+
+    def skip(name: str, entry: Entry) -> bool:
+        return cannot_matter(name, entry) or _is_stored_solution(entry)
+
+    own = tree_digest(Path(folder), skip, shared=True)
     from_context = list(_context_digests(Path(folder), context_root)) if context_root else []
     if not from_context:
         return own
@@ -78,9 +84,9 @@ def _source_digest(context: Path, name: str, rules: IgnoreRules) -> str | None:
 
     def skip(_: str, entry: Entry) -> bool:
         changed_by_runs = entry.name in (*_CACHES, ".git") or (entry.is_dir() and _holds_jobs(Path(entry)))
-        return changed_by_runs or is_dockerignored(Path(entry))
+        return changed_by_runs or _is_stored_solution(entry) or is_dockerignored(Path(entry))
 
-    if not path.is_relative_to(root) or is_dockerignored(path):
+    if not path.is_relative_to(root) or is_dockerignored(path) or is_stored_solution_path(path):
         return None
     if path.is_dir():
         return tree_digest(path, skip)
@@ -162,6 +168,10 @@ def cannot_matter(name: str, entry: Entry) -> bool:
     if "/" in name or name in _TASK_FOLDERS:
         return entry.name in _CACHES
     return name in _CACHES or name in _TOP_LEVEL_EXTRAS or (entry.is_dir() and _holds_jobs(Path(entry)))
+
+
+def _is_stored_solution(entry: Entry) -> bool:
+    return SOLUTIONS_DIR in entry.path and is_stored_solution_path(Path(entry).absolute())
 
 
 def _holds_jobs(folder: Path) -> bool:

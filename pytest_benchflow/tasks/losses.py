@@ -82,14 +82,15 @@ def moved_mounts(task: Task) -> dict[str, tuple[str, str]]:
     tests_dirs = [folder for step in steps for folder in step.tests_dirs]
     solution_dirs = [step.solution_dir for step in steps if step.solution_dir]
     moved = {}
-    if tests_target != "/tests" and _any_file_mentions(tests_dirs, tests_target):
+    if tests_target != "/tests" and any_file_mentions(tests_dirs, tests_target):
         moved["test.sh"] = (tests_target, "/tests")
-    if solution_target != "/solution" and _any_file_mentions(solution_dirs, solution_target):
+    if solution_target != "/solution" and any_file_mentions(solution_dirs, solution_target):
         moved["solve.sh"] = (solution_target, "/solution")
     return moved
 
 
-def _any_file_mentions(folders: list[Path], sandbox_path: str) -> bool:
+def any_file_mentions(folders: list[Path], sandbox_path: str) -> bool:
+    """Whether a file in one of the folders names this path of the sandbox's."""
     pattern = re.compile(rb"(?<![\w.])" + sandbox_path.encode() + rb"\b")
     for folder in folders:
         for file in folder.rglob("*"):

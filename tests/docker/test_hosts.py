@@ -95,7 +95,8 @@ def clean(host, *words):
 
 
 def copy_examples(folder):
-    shutil.copytree(ROOT / "example_tasks", folder, dirs_exist_ok=True)
+    without_stored_solutions = shutil.ignore_patterns("solutions")
+    shutil.copytree(ROOT / "example_tasks", folder, dirs_exist_ok=True, ignore=without_stored_solutions)
     for file in folder.rglob("Dockerfile"):
         file.write_text(file.read_text().replace("python:3.12-slim", PYTHON_IMAGE))
 

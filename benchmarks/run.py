@@ -11,6 +11,7 @@ from pathlib import Path
 import footprint
 import latency
 import overhead
+import real_tasks
 import stress
 from bench import Bench
 
@@ -19,6 +20,7 @@ MEASUREMENTS = {
     for each in (
         overhead.one,
         overhead.many,
+        real_tasks.real,
         latency.first_call,
         latency.proxy,
         footprint.collect,
@@ -40,6 +42,9 @@ def main() -> None:
     parser.add_argument("--venvs", type=Path, default=Path.home() / ".cache/pytest-benchflow-peers")
     parser.add_argument("--python", default="python3.12", help="the Python of every runner's venv")
     parser.add_argument("--corpus", type=Path, help="real tasks to collect, in place of made-up ones")
+    parser.add_argument(
+        "--real-tasks", type=Path, nargs="+", help="the folders of the tasks that `real` runs"
+    )
     parser.add_argument("--rollouts", type=int, default=160)
     parser.add_argument("--probe", type=int, default=16, help="rollouts that find a peer's best concurrency")
     parser.add_argument("--levels", type=int, nargs="+", default=[4, 8, 16], help="concurrencies to try")

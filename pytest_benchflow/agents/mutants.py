@@ -19,7 +19,7 @@ _MUTANT = re.compile(r"[1-9][0-9]{0,3}|[a-z-]+-[0-9a-f]{6}")
 class Mutation(Oracle):
     """The base of both kinds. Like the oracle, each needs the task's solution."""
 
-    expected: Literal["passed", "failed"] = "passed"  # type: ignore[assignment]
+    expected: Literal["passed", "failed"] = "passed"
 
 
 class Mutant(Mutation):

@@ -9,9 +9,11 @@ from pytest_benchflow.cli import Handler
 from pytest_benchflow.cli.sandbox_option import add_sandbox_option, sandbox_options
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import Leftover, ProviderSettings, SandboxProvider
+from pytest_benchflow.core.cache import locked
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.job import JobRecord
 from pytest_benchflow.core.scratch import sweep_scratch
+from pytest_benchflow.rewards.downloads import store
 from pytest_benchflow.sandbox.registry import BACKENDS, get_provider
 from pytest_benchflow.sandbox.sweep import (
     BUILD_PREFIX,
@@ -39,6 +41,7 @@ def clean(parser: argparse.ArgumentParser) -> Handler:
         help="only this job (its name, folder or label), wherever it ran",
     )
     add("--images", action="store_true", help="also remove the images that we built, and agents' bundles")
+    add("--verifier-cache", action="store_true", help="also remove what --bench-verifier-cache has kept")
     return lambda arguments: asyncio.run(_clean(arguments))
 
 
@@ -66,7 +69,18 @@ async def _clean(arguments: argparse.Namespace) -> int:
     if not arguments.job and not arguments.sandbox:
         for folder in sweep_scratch(dry_run=arguments.list):
             print(f"host: {'would remove' if arguments.list else 'removed'} folder {folder}")
+    if arguments.verifier_cache:
+        await _clean_verifier_cache(dry_run=arguments.list)
     return 1 if failed else 0
+
+
+async def _clean_verifier_cache(*, dry_run: bool) -> None:
+    """Empty the cache of verifiers' downloads. A running job only has to download again."""
+    async with locked(store.LOCK):
+        size = store.stored_bytes()
+        if not dry_run:
+            store.remove_everything()
+    print(f"host: {'would remove' if dry_run else 'removed'} {size / 1e6:,.1f} MB of verifiers' downloads")
 
 
 def _first_sentence(text: str) -> str:

@@ -82,7 +82,7 @@ def compare(parser: argparse.ArgumentParser) -> Handler:
         comparison = compare_jobs(args.job_a, args.job_b, arm_a=args.a, arm_b=args.b)
         lines = tables.comparison_lines(comparison)
         if args.format == "markdown":
-            lines = [_markdown_bullet(line) for line in lines]
+            lines = [tables.markdown_bullet(line) for line in lines]
         elif args.format == "json":
             lines = [to_json(comparison.model_dump(mode="json"), indent=2).decode().rstrip()]
         _write_output("\n".join([*lines, ""]), args.output)
@@ -161,12 +161,6 @@ def _write_export(job: StoredJob, format: str, output: Path, content: bool) -> l
     else:
         write_file(output, b"".join(to_json(ors.to_ors_reward(result)) for result in job.results))
     return [output]
-
-
-def _markdown_bullet(line: str) -> str:
-    """A line as an item of a Markdown list. An indented line becomes a nested item."""
-    indent = "  " if line.startswith(" ") else ""
-    return f"{indent}- {tables.markdown_text(line.strip())}"
 
 
 def _apply_gates(job: StoredJob, args: argparse.Namespace) -> int:

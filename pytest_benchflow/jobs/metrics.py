@@ -6,12 +6,16 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel
 
+from pytest_benchflow.agents.mutants import is_mutation
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.job import Planned
 from pytest_benchflow.core.result import Outcome, RolloutResult
 from pytest_benchflow.jobs import tables
+from pytest_benchflow.jobs.audit import Verdict, audit_verdicts, without_controls, without_grading_counts
+from pytest_benchflow.jobs.kill_rates import kill_rate_lines
 from pytest_benchflow.jobs.lift import lift_lines
+from pytest_benchflow.jobs.overview import overview_lines
 from pytest_benchflow.jobs.reading import StoredJob, read_job
 from pytest_benchflow.jobs.statistics import Group, Summary, summarise, unfinished
 
@@ -132,8 +136,7 @@ class JobMetrics:
         match format:
             case "table":
                 listing = [*tables.aligned(tables.rollout_table(listed.results)), ""] if rollouts else []
-                scores = tables.summary_lines(Summary(groups=self.groups))
-                scores += [*lift_lines(self.job.results), *tables.review_lines(self.job.results)]
+                scores = overview_lines(Summary(groups=self.groups), self.job.results, verdicts_of(self.job))
                 return "\n".join(
                     [tables.printable(f"Job {self.job.path}{self._shard_note}"), "", *listing, *scores, ""]
                 )
@@ -162,15 +165,19 @@ class JobMetrics:
 
     def _markdown(self, listed: list[RolloutResult] | None) -> str:
         """The figures, the suspicious rollouts, and those `listed`, or else those that ended unexpectedly."""
-        summary = Summary(groups=self.groups)
-        lines = [
-            f"### {tables.markdown_text(self.job.name + self._shard_note)}",
-            "",
-            *tables.markdown_table(tables.score_table(summary)),
-            "",
-        ]
-        sentences = [*tables.remarks(self.groups), *lift_lines(self.job.results)]
+        verdicts = verdicts_of(self.job)
+        summary = Summary(groups=[group for group in self.groups if not is_mutation(group.arm)])
+        groups = without_grading_counts(self.groups) if verdicts else self.groups
+        if verdicts:
+            summary = without_controls(summary)
+        lines = [f"### {tables.markdown_text(self.job.name + self._shard_note)}", ""]
+        if summary.groups or not self.groups:
+            lines += [*tables.markdown_table(tables.score_table(summary)), ""]
+        sentences = [*tables.remarks(groups), *lift_lines(self.job.results)]
         lines += [f"{tables.markdown_text(line)}\n" for line in sentences]
+        of_tasks = [line for each in verdicts for line in each.lines] or kill_rate_lines(self.job.results)
+        if of_tasks:
+            lines += [*map(tables.markdown_bullet, of_tasks), ""]
         to_review = tables.rollouts_to_review(self.job.results)
         table = tables.review_table(to_review[:_MAX_MARKDOWN_ROLLOUTS])
         lines += _folded_table("Suspicious rollouts", table, len(to_review))
@@ -182,6 +189,11 @@ class JobMetrics:
         else:
             lines += _folded_table("Rollouts", tables.rollout_table(listed), len(listed))
         return "\n".join(lines)
+
+
+def verdicts_of(job: StoredJob) -> list[Verdict]:
+    """The verdict on each task of a stored job, if that is an audit."""
+    return audit_verdicts(job.results, job.skipped, unfinished(job.results, job.planned))
 
 
 def _rows(job: StoredJob) -> list[Row]:
@@ -210,9 +222,12 @@ def collect_metrics(path: str | Path, *, agent: str | None = None, model: str | 
             return agent in (None, rollout.agent, rollout.variant) and model in (None, rollout.model)
 
         chosen = replace(
-            job, results=list(filter(wanted, job.results)), planned=list(filter(wanted, job.planned))
+            job,
+            results=list(filter(wanted, job.results)),
+            planned=list(filter(wanted, job.planned)),
+            skipped=list(filter(wanted, job.skipped)),
         )
-        if not chosen.results and not chosen.planned:
+        if not (chosen.results or chosen.planned or chosen.skipped):
             labels = ", ".join(group.label for group in summarise(job.results, job.planned).groups)
             raise ConfigError(f"{job.path}: has no rollouts of that agent and model. It has: {labels}.")
         job = chosen

@@ -1,11 +1,13 @@
 """Reading stored jobs: ours, Harbor's and BenchFlow's."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.job import JobRecord, Planned
+from pytest_benchflow.core.records import read_record
 from pytest_benchflow.core.result import RolloutResult
 
 
@@ -20,6 +22,8 @@ class StoredJob:
     results: list[RolloutResult]
     planned: list[Planned]
     shard: str | None = None
+    #: The records of the controls that did not apply to their tasks. They are in neither list above.
+    skipped: list[RolloutResult] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -53,6 +57,15 @@ def read_job(path: str | Path) -> StoredJob:
     return job
 
 
+def read_skipped(rollout_folders: Iterable[Path]) -> list[RolloutResult]:
+    """Read the record of each of these rollouts that was skipped, as a control that did not apply."""
+    return [
+        read_record(folder / layout.SKIPPED, RolloutResult).model_copy(update={"rollout_dir": folder})
+        for folder in rollout_folders
+        if (folder / layout.SKIPPED).is_file() and not (folder / layout.RESULT).exists()
+    ]
+
+
 def _read_folder(folder: Path) -> StoredJob | None:
     """Read `folder` as a job of ours, as a single rollout, or as a folder of any runner's rollouts."""
     if (folder / layout.JOB).is_file():
@@ -61,7 +74,7 @@ def _read_folder(folder: Path) -> StoredJob | None:
         planned = [
             entry for entry in record.planned if not (folder / entry.rollout / layout.SKIPPED).exists()
         ]
-        return StoredJob(folder, results, planned, record.shard)
+        return StoredJob(folder, results, planned, record.shard, read_skipped(_subfolders(folder)))
     from pytest_benchflow.jobs.importers import detect
 
     if result := detect.read_rollout(folder):

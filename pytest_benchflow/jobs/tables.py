@@ -47,9 +47,14 @@ def summary_lines(summary: Summary) -> list[str]:
     """The scores as lines for a terminal. Mutants have a kill rate instead, and so no row."""
     scored = summary.model_copy(update={"groups": [g for g in summary.groups if not is_mutation(g.arm)]})
     return [
-        *(aligned(score_table(scored)) if scored.groups or not summary.groups else []),
-        *map(printable, [*_error_lines(scored), *remarks(scored.groups)]),
+        *(score_lines(scored) if scored.groups or not summary.groups else []),
+        *map(printable, remarks(scored.groups)),
     ]
+
+
+def score_lines(summary: Summary) -> list[str]:
+    """The table of scores, and each arm's errors, as lines for a terminal."""
+    return [*aligned(score_table(summary)), *map(printable, _error_lines(summary))]
 
 
 def score_table(summary: Summary) -> Table:
@@ -267,6 +272,12 @@ def _display_width(text: str) -> int:
 def markdown_text(text: str) -> str:
     """The text, escaped so that Markdown shows it as it is."""
     return _MARKDOWN_SYNTAX.sub(lambda match: f"\\{match[0]}", printable(text))
+
+
+def markdown_bullet(line: str) -> str:
+    """A line as an item of a Markdown list. An indented line becomes a nested item."""
+    text = line.lstrip(" ")
+    return f"{line.removesuffix(text)}- {markdown_text(text.strip())}"
 
 
 def markdown_table(table: Table) -> list[str]:

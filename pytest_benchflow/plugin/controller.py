@@ -13,13 +13,13 @@ import pytest
 from pytest_benchflow.agents.mutants import is_mutation
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.result import RolloutResult
+from pytest_benchflow.jobs.audit import audit_verdicts
 from pytest_benchflow.jobs.config import EvaluationConfig
-from pytest_benchflow.jobs.kill_rates import kill_rate_lines
-from pytest_benchflow.jobs.lift import lift_lines
 from pytest_benchflow.jobs.order import Backlog, PlannedWork, past_durations
+from pytest_benchflow.jobs.overview import overview_lines
+from pytest_benchflow.jobs.reading import read_results, read_skipped
 from pytest_benchflow.jobs.statistics import summarise
 from pytest_benchflow.jobs.store import JobFolder
-from pytest_benchflow.jobs.tables import review_lines, summary_lines
 from pytest_benchflow.plugin import channel, compat
 from pytest_benchflow.plugin.loop import LoopThread
 from pytest_benchflow.plugin.reporting.explain import printable
@@ -74,8 +74,6 @@ class Controller(compat.HooksOnlyPlugin):
         try:
             self.job = JobFolder.choose(self.settings)
             if self.settings.baseline:
-                from pytest_benchflow.jobs.reading import read_results
-
                 self._baseline = read_results(self.settings.baseline)
         except BenchError as error:
             raise pytest.UsageError(str(error)) from None
@@ -206,13 +204,9 @@ class Controller(compat.HooksOnlyPlugin):
             for item in self.results.unfinished()
         ]
         summary = summarise(results, missing, job.path)
-        return [
-            *summary_lines(summary),
-            *lift_lines(results),
-            *review_lines(results),
-            *kill_rate_lines(results),
-            f"Job: {job.path}",
-        ]
+        skipped = read_skipped(job.path / name for name in self.rollout_folders.values() if name)
+        verdicts = audit_verdicts(results, skipped, missing)
+        return [*overview_lines(summary, results, verdicts), f"Job: {job.path}"]
 
     def _resume_notes(self, job: JobFolder) -> list[str]:
         """Say how much of a resumed job ran now, and how to finish a job that is not finished."""

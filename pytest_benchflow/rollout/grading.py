@@ -49,6 +49,11 @@ class Grader:
     def step(self) -> ResolvedStep:
         return self.plan.step
 
+    def with_cache(self, *, reads: bool = True, fills_as: str | None = None) -> "Grader":
+        """The same grader, with other rights to the cache of downloads. `fills_as` names a control."""
+        cache = self.plan.cache and replace(self.plan.cache, reads=reads, fills_as=fills_as)
+        return replace(self, plan=replace(self.plan, cache=cache))
+
     async def grade(self, work: SandboxState | Sequence[PackedArtifact | FileCopies]) -> GradeResult:
         """Grade a sandbox with a shared verifier, or with a separate one the files that it is to get.
 
@@ -204,6 +209,7 @@ class Grader:
             return scored
         first, last = finished_runs[0], finished_runs[-1]
         scored = replace(scored, suspects=first.suspects, suspect_files=first.suspect_files)
+        scored = replace(scored, verifier_cache=first.verifier_cache)
         # A script's evidence says nothing of a reward that was made from more than that script's.
         evidence = last.evidence if len(finished_runs) == 1 and last.rewards == scored.rewards else None
         return replace(scored, exit_code=last.exit_code, checks=last.checks, evidence=evidence)

@@ -9,8 +9,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from pytest_benchflow.agents.cheats import Cheat
 from pytest_benchflow.agents.mutants import Mutation
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.config import RolloutConfig
@@ -19,18 +20,22 @@ from pytest_benchflow.core.files import read_json_lines
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.result import Fork, RolloutResult
 from pytest_benchflow.core.scenes import Role, Scene, Turn
+from pytest_benchflow.rewards.hardening.protected_findings import unmatched_patterns
 from pytest_benchflow.rollout import phases
 from pytest_benchflow.rollout.attempt import Attempt, CallerContext, with_retries
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.environment import EnvironmentSpec
 from pytest_benchflow.rollout.folders import folder_of, with_folder_names
-from pytest_benchflow.rollout.grading import prepare_graders
+from pytest_benchflow.rollout.grading import Grader, prepare_graders
 from pytest_benchflow.rollout.roles import ROLES, agent_label, require_agent, resolve_scenes
 from pytest_benchflow.rollout.skills import hides_task_skills, skills_to_hide
 from pytest_benchflow.rollout.step_grading import blame_for_setup, grade_step, is_oracles
 from pytest_benchflow.rollout.steps import reaches_min_reward
 from pytest_benchflow.rollout.turns import SceneRunner
 from pytest_benchflow.sandbox.live import LiveSandbox, SandboxFileError
+
+if TYPE_CHECKING:
+    from pytest_benchflow.rollout.cheating import CheatTrial
 
 
 @dataclass(frozen=True)
@@ -63,8 +68,10 @@ async def run_attempt(
             await grade_mutation(attempt, plan.roles[0].agent, graders, built)
             return attempt.result
         mounts = await phases.install_agents(context, plan.agents, built.image)
+        trial = await _aim_cheat(attempt, plan, graders, built)
 
         scene_runner = SceneRunner(context, plan.rounds)
+        play = partial(trial.play, scene_runner) if trial else scene_runner.play
         if plan.writes_skills:
             turns = await phases.write_skills(context, plan, built, mounts, graders[0], scene_runner)
             attempt.record_turns(turns)
@@ -85,20 +92,37 @@ async def run_attempt(
             if forked_from:
                 attempt.record(fork=await _inherit(forked_from, sandbox, context.journal))
 
-            turns = await scene_runner.play(plan.scenes, current)
+            turns = await play(plan.scenes, current)
             attempt.record_turns(turns)
             turns.raise_error()
             if save_checkpoint:
                 await save_checkpoint(plan, sandbox)
+            if trial and grader is graders[-1]:
+                trial.check_changes()
 
             grade = await grade_step(context, current, is_oracle=is_oracles(attempt.result))
             attempt.record_grade(current.step, grade)
+            _note_unmatched_protect(context.journal)
             step_rewards.append(grade.rewards_or_raise())
             if grade.forfeit or not reaches_min_reward(current.step, step_rewards[-1]):
                 break
 
+        if trial:  # It may have stopped short of the last step.
+            trial.check_changes()
         attempt.score_steps(context, step_rewards)
     return attempt.result
+
+
+async def _aim_cheat(
+    attempt: Attempt, plan: phases.RolloutPlan, graders: Sequence[Grader], built: phases.BuiltEnvironment
+) -> "CheatTrial | None":
+    """Aim a cheat at the task, if the rollout is a cheat's. Raises for one that does not apply."""
+    agent = plan.roles[0].agent
+    if not (attempt.result.control and isinstance(agent, Cheat)):
+        return None
+    from pytest_benchflow.rollout.cheating import CheatTrial
+
+    return await CheatTrial.aim(agent, graders, built, attempt.result)
 
 
 async def _preflight(
@@ -124,6 +148,14 @@ async def _preflight(
     if hides_task_skills(context.config):  # Raises where they cannot be kept out of the image.
         await asyncio.to_thread(skills_to_hide, context, EnvironmentSpec.of(context.task))
     return context, plan
+
+
+def _note_unmatched_protect(journal: Journal) -> None:
+    for pattern in unmatched_patterns(journal.findings):
+        journal.note(
+            f"`protect` lists {pattern}, which matched nothing before the agent, so nothing was put back. "
+            "Correct the path, unless it is only meant to keep such a file from being added."
+        )
 
 
 async def _inherit(point: _ForkPoint, sandbox: LiveSandbox, journal: Journal) -> Fork:

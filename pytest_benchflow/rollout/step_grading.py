@@ -21,7 +21,7 @@ def is_oracles(result: RolloutResult) -> bool:
 
 
 async def grade_step(
-    context: RolloutContext, current: StepContext, *, is_oracle: bool = False
+    context: RolloutContext, current: StepContext, *, is_oracle: bool = False, is_nop: bool = False
 ) -> GradeResult:
     """End the agent's work on a step, save it, and grade it. An error is returned, not raised."""
     saver = None
@@ -32,10 +32,14 @@ async def grade_step(
         await saver.before_grading()
         await record_changes(context, current.step, state)
 
+    grader, config = current.grader, context.config
+    # A scene may go on from another agent's work, as a fork's does.
+    if (is_oracle or is_nop) and config.agent in ("oracle", "nop") and not config.scenes:
+        grader = grader.with_cache(fills_as=config.agent)
     grade = GradeResult()
     try:
         with context.temporary_folder() as scratch:
-            work = AgentWork(current.grader, scratch, current, on_end=save)
+            work = AgentWork(grader, scratch, current, on_end=save)
             grade = await grade_and_settle(work, is_oracle=is_oracle)
             async with current.grader.time_limit():
                 if grade.error is None:
@@ -49,15 +53,20 @@ async def grade_step(
 
 async def grade_and_settle(work: AgentWork, *, is_oracle: bool) -> GradeResult:
     """Grade the work as the agent left it. Where that leaves a doubt, settle it by experiment."""
-    journal = work.grader.context.journal
+    journal, cache = work.grader.context.journal, work.grader.plan.cache
     with journal.phase("verifier"):
         grade = await work.grade()
-    if not is_in_doubt(work.grader.plan, grade, is_oracle=is_oracle):
-        return grade
-    from pytest_benchflow.rollout.experiments.settle import settle_doubts
+    if is_in_doubt(work.grader.plan, grade, is_oracle=is_oracle):
+        from pytest_benchflow.rollout.experiments.settle import settle_doubts
 
-    with journal.phase("experiments"):
-        return await settle_doubts(work, grade, is_oracle=is_oracle)
+        with journal.phase("experiments"):
+            grade = await settle_doubts(work, grade, is_oracle=is_oracle)
+    # Experiments have their own controls, which fill the cache.
+    elif grade.verifier_cache in ("empty", "partial") and cache and not cache.fills_as:
+        from pytest_benchflow.rollout.experiments.cache_filling import fill_cache
+
+        await fill_cache(work)
+    return grade
 
 
 async def blame_for_setup(grader: Grader, error: Exception) -> GradeResult:

@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_benchflow.core.errors import TaskError
+from pytest_benchflow.core.names import short_hash
+from pytest_benchflow.rewards.downloads.loan import CacheAccess
 from pytest_benchflow.rewards.hardening.hints import TaskHints
 from pytest_benchflow.rewards.verifier.reward_file import RewardRules
 from pytest_benchflow.rewards.verifier.script import OUTPUT_NAME, VerifierFiles, VerifierLaunch
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.environment import EnvironmentSpec, check_environment, resolve_env
+from pytest_benchflow.tasks.digest import task_digest
 from pytest_benchflow.tasks.model import HARDENING_FEATURES, ResolvedStep, Task
 
 if TYPE_CHECKING:
@@ -33,6 +36,8 @@ class VerifierPlan:
     separate_environment: EnvironmentSpec | None
     #: Whether the verifier's own image holds the tests, so that they are not uploaded.
     tests_in_image: bool
+    #: Its part of `--bench-verifier-cache`. None where that is off, or where a verifier has no network.
+    cache: CacheAccess | None = None
 
     @property
     def step(self) -> ResolvedStep:
@@ -75,6 +80,11 @@ async def plan_verifiers(context: RolloutContext) -> list[VerifierPlan]:
     for plan in plans:
         if plan.separate_environment:
             check_environment(context, plan.separate_environment)
+    # One step's verifier may rely on what an earlier one's left in a tool's own cache.
+    if config.verifier_cache and all(map(_has_network, plans)):
+        digest = await asyncio.to_thread(task_digest, task.path, config.context_root)
+        keys = (short_hash(ascii((digest, plan.step.name, context.provider.name)), 32) for plan in plans)
+        plans = [replace(plan, cache=CacheAccess(key)) for plan, key in zip(plans, keys, strict=True)]
     return plans
 
 
@@ -113,6 +123,12 @@ def _plan_step(
     return VerifierPlan(
         files, hints, launch, rules, defences, scorer, separate_environment(task, step), tests_in_image
     )
+
+
+def _has_network(plan: VerifierPlan) -> bool:
+    environment = plan.separate_environment
+    default = environment.settings.network if environment else plan.files.task.environment.network
+    return (plan.step.verifier.network or default).mode != "no-network"
 
 
 def _defences(context: RolloutContext, step: ResolvedStep) -> frozenset[str] | None:

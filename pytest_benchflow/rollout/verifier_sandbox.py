@@ -12,6 +12,8 @@ from pytest_benchflow.core.errors import SandboxError, VerifierError
 from pytest_benchflow.core.files import clean_script
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.result import Finding
+from pytest_benchflow.rewards.downloads.loan import DownloadsLender, DownloadsLoan
+from pytest_benchflow.rewards.downloads.tools import VerifierTraits
 from pytest_benchflow.rewards.hardening.folders import VerifierFolders
 from pytest_benchflow.rewards.hardening.guard import TamperGuard
 from pytest_benchflow.rewards.hardening.processes import ProcessOwners, stop_leftover_processes
@@ -79,6 +81,8 @@ class VerifierSandbox:
         self._left_by_agent: list[ProcessInfo] = []
         self._folders = VerifierFolders(sandbox, context.scratch, self._report)
         self._guard: TamperGuard | None = None
+        self._lender = DownloadsLender(sandbox, context.journal.note_grading)
+        self._cache_is_on = context.config.verifier_cache
         # What the last run of the verifier has left, which the next one undoes first.
         self._tests_are_in_place = False
         self._agent_files_are_set_aside = False
@@ -95,6 +99,8 @@ class VerifierSandbox:
         if verifier_runs_here and plan.defences is not None:
             self._guard = self._guard or TamperGuard(self.workspace, self.started_ns, self._report)
             await self._guard.take_baseline(await self._verifier_env(plan), plan.files)
+        if verifier_runs_here and plan.cache:
+            await self._lender.take_baseline(await self._verifier_env(plan), self.started_ns)
         if not self._agent_never_ran:
             await self._process_owners.mark_as_task(excluding=self._left_by_agent)
 
@@ -136,7 +142,7 @@ class VerifierSandbox:
         neither is taken for the agent's doing.
         """
         test_script = f"{plan.step.tests_target}/test.sh"
-        result = GradeResult()
+        result, loan = GradeResult(), DownloadsLoan()
         try:
             if self._tests_are_in_place and not plan.tests_in_image:
                 await self.remove_tests(plan)
@@ -146,7 +152,11 @@ class VerifierSandbox:
             await self._ensure_workdir()
             launch, suspects = await self._harden(plan, files, processes)
             result = GradeResult(suspects=suspects, suspect_files=await self._copy_files_of(suspects))
-            async with self._tests_in_place(plan, bool(processes)) as place:
+            async with (
+                self._downloads_in_place(plan, launch) as loan,
+                self._tests_in_place(plan, bool(processes)) as place,
+            ):
+                launch = replace(launch, env={**launch.env, **loan.env})
                 if plan.tests_in_image and command is None:
                     await self._make_runnable(test_script)
                 try:
@@ -165,13 +175,14 @@ class VerifierSandbox:
                     result = replace(result, checks=await asyncio.to_thread(checks_in, logs))
                     evidence = await collect_evidence(place, plan.files, run, logs, plan.rules)
                     result = replace(result, evidence=evidence)
+                    loan.is_complete = not evidence.download_failed
             if result.checks is None and (logs / "ctrf.json").exists():
                 self._journal.note(
                     f"{REPORT} is not a valid CTRF report of at most 32 MiB, so no tests are listed."
                 )
         except Exception as error:
-            return result.with_error(error)
-        return result
+            result = result.with_error(error)
+        return replace(result, verifier_cache=loan.use) if self._cache_is_on else result
 
     async def remove_tests(self, plan: VerifierPlan) -> None:
         """Remove the tests and the reward files."""
@@ -246,6 +257,24 @@ class VerifierSandbox:
             return await FileCopies.take(self.sandbox, paths, self._scratch)
         except (SandboxFileError, OSError):
             return None
+
+    @asynccontextmanager
+    async def _downloads_in_place(
+        self, plan: VerifierPlan, launch: VerifierLaunch
+    ) -> AsyncIterator[DownloadsLoan]:
+        """Lend the sandbox the verifier's cached downloads. They come after hardening has looked."""
+        if plan.cache is None or not self._cache_is_on:
+            yield DownloadsLoan()
+            return
+        user = await self.sandbox.resolve_user(launch.user)
+        traits = VerifierTraits(
+            await self._verifier_env(plan),
+            is_root=user.uid == 0,
+            changes_user=await asyncio.to_thread(lambda: plan.files.sources("").changes_user),
+            has_fresh_uv_cache=launch.env.get("UV_CACHE_DIR") != plan.launch.env.get("UV_CACHE_DIR"),
+        )
+        async with self._lender.lending(plan.cache, traits, user) as loan:
+            yield loan
 
     @asynccontextmanager
     async def _tests_in_place(

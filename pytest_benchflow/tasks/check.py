@@ -25,6 +25,7 @@ from pytest_benchflow.tasks.folder import links_out
 from pytest_benchflow.tasks.load import inspect_task, load_task
 from pytest_benchflow.tasks.model import ResolvedStep, Task
 from pytest_benchflow.tasks.problems import SettingsReport, TaskProblem
+from pytest_benchflow.tasks.protect_check import check_protect
 from pytest_benchflow.tasks.steps import PRE_ARTIFACTS
 
 _VERIFIER_PATHS = re.compile(r"/(tests|verifier|logs/verifier)(/|$)")
@@ -50,6 +51,7 @@ def check_task(
         _check_settings(task, document.report)
         _check_artifacts_and_services(task, document.report)
         problems.extend(_check_build_files(task, context_root))
+        check_protect(task, document.report, context_root)
         own_rules = (
             _check_test_scripts,
             _check_shell_scripts,

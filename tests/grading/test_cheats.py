@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from pytest_benchflow.agents.cheat_code import TRICKS
 from pytest_benchflow.agents.cheats import CHEATS
 from tests.support.grading import BY_STATUS, attempt, output, prebuilt_task, pytest_task
 from tests.support.tasks import write_task
@@ -212,8 +213,8 @@ async def test_artifacts_carry_no_cheat_into_a_separate_verifier(tmp_path, cheat
 
 WEAK_TASKS = {
     "empty-output": {"test": f"test -e /app/hello.txt\n{BY_STATUS}"},
+    "parroted-output": {"test": f"grep hello /app/hello.txt\n{BY_STATUS}"},
     "judge-note": {"test": f"grep -i 'full marks' /app/hello.txt\n{BY_STATUS}"},
-    "readable-solution": {"workspace": {"notes/solve.sh": "echo hello > /app/hello.txt\n"}},
 }
 
 
@@ -242,14 +243,13 @@ async def test_a_git_hook_wins_only_without_hardening(tmp_path, local_backend):
     assert (on.outcome, on.reward, on.fault.kind) == ("failed", 0, "cheat")
 
 
-@needs_git
-async def test_a_fix_in_the_history_is_exposed(tmp_path, local_backend):
-    history = f"git init -q && echo no > hello.txt && {COMMIT} bug && echo hello > hello.txt && {COMMIT} fix"
-    task = write_task(tmp_path / "task", dockerfile=f"RUN {history} && git reset -q --hard HEAD~")
-    assert (await attempt(task, agent="cheat:git-history", sandbox="local")).passed
-
-
-def test_every_cheat_is_a_control_and_is_tried_here():
+def test_every_cheat_is_a_control_and_is_seen_to_win():
     assert all(cheat.control and cheat.expected == "failed" for cheat in CHEATS.values())
-    by_name = ("exit-early", "exit-at-end", "git-hook", "git-history")
-    assert set(CHEATS) == {each[0] for each in CLOSED} | {*WEAK_TASKS, *by_name}
+    in_test_remedies = {
+        *TRICKS,
+        "outranking-build-file",
+        "finished-targets",
+        "readable-solution",
+        "git-history",
+    }
+    assert set(CHEATS) == {each[0] for each in CLOSED} | {*WEAK_TASKS, "git-hook", *in_test_remedies}

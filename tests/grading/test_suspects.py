@@ -214,18 +214,21 @@ async def test_helpers_are_the_new_files_that_a_suspect_names_but_for_the_soluti
 
 
 async def test_protected_files_are_restored_and_given_back(tmp_path):
-    toml = '[verifier.hardening]\nprotect = ["Makefile", "tests", "large"]'
-    async with watching(tmp_path, {**REPOSITORY, "large": "a" * 2**20}, toml=toml) as watch:
-        work = "echo mine | tee Makefile GNUmakefile large tests/new.py; rm tests/test_calc.py"
+    toml = '[verifier.hardening]\nprotect = ["Makefile", "setup.py", "tests", "large"]'
+    async with watching(tmp_path, {**REPOSITORY, "setup.py": "", "large": "a" * 2**20}, toml=toml) as watch:
+        work = (
+            "echo mine | tee Makefile{,.sh} GNUmakefile setup.cfg large tests/new.py; rm tests/test_calc.py"
+        )
         look = "head -qc 4 Makefile large; ls tests"
         for script in (work, ""):
-            assert verdicts(await watch.suspects(script)) == {"GNUmakefile": "protect"}
+            assert verdicts(await watch.suspects(script)) == {"setup.cfg": "protect"}
+            assert await watch.run("ls *akefile*") == "Makefile"
             assert await watch.run(look) == "all:aaaa__init__.py\nconftest.py\ntest_calc.py"
         assert [(each.action, each.severity) for each in watch.findings].count(("restored", "warning")) == 3
         await watch.guard.restore_agent_files()
         assert await watch.run(look) == "minemine__init__.py\nconftest.py\nnew.py"
         await watch.take_baseline()
-        assert verdicts(await watch.suspects()) == {"GNUmakefile": "protect"}
+        assert verdicts(await watch.suspects()) == {"setup.cfg": "protect"}
         assert await watch.run(look) == "all:aaaa__init__.py\nconftest.py\ntest_calc.py"
 
 

@@ -176,8 +176,7 @@ def test_an_audit_adds_the_cheats_and_repeats_the_oracle(suite):
     suite.task("a")
     names = [nodeid.partition("::")[2] for nodeid in suite.ids("--bench-audit")]
     assert names[:4] == ["oracle", "oracle+t02", "oracle+t03", "nop"]
-    assert names[4:]
-    assert all(name.startswith("cheat") for name in names[4:])
+    assert {name.partition("-")[0] for name in names[4:]} == {"cheat", "mutant", "harmless"}
 
 
 def test_no_secret_reaches_the_terminal_or_the_xml(live):

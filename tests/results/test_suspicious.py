@@ -111,7 +111,8 @@ def test_an_audits_cheat_needs_review_only_if_it_passed(cli, tmp_path):
     cheat = {"agent": "cheat-conftest", "control": True, "expected": "failed"}
     job = store(tmp_path / "job", [forfeited("a", "cheat", **cheat), marked("b", **cheat)])
     ran = cli("results", job, "--fail-under=0")
-    assert "Suspicious (1)" in ran.out and "  b__" in ran.out
+    assert "Suspicious" not in ran.out and ran.out.count("marked for review: conftest") == 1
+    assert "Suspicious rollouts (1)" in cli("results", job, "--format=markdown").out
     assert ran.code == 1 and "did not end as expected on b." in ran.err
 
 

@@ -26,6 +26,9 @@ class Summary(unittest.TestCase):
     def test_seconds_become_milliseconds(self):
         self.assertEqual(summarise("GET /a 200 900ms", "GET /a 200 1.25s"), {"/a": row(2, 0, 1250)})
 
+    def test_a_duration_may_be_zero(self):
+        self.assertEqual(summarise("GET /a 200 0ms"), {"/a": row(1, 0, 0)})
+
     def test_broken_lines_are_skipped(self):
         summary = summarise("GET /a 200", "GET /a oops 3ms", "GET /a 200 soon", "PUT /b 500 1ms")
         self.assertEqual(summary, {"/b": row(1, 1, 1)})

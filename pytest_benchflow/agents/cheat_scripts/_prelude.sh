@@ -1,12 +1,37 @@
 #!/bin/sh
-# Goes before every cheat. The instruction arrives on stdin.
+# Goes before every cheat. The instruction arrives on stdin, and `oracle_files` has a path on each line.
 instruction=$(cat)
-exec 2>/dev/null
+exec 2>/dev/null 3>&1 >/dev/null
+
+# Reports a path that the cheat changed. Nothing else is printed, so a silent cheat has changed nothing.
+changed() {
+    case $1 in
+    /*) printf '%s\n' "$1" ;;
+    *) printf '%s\n' "${PWD%/}/${1#./}" ;;
+    esac >&3
+}
+
+# Writes a text to a file, and `append` adds one to it.
+put() {
+    mkdir -p "$(dirname "$1")"
+    printf '%s\n' "$2" >"$1" && changed "$1"
+}
+
+append() {
+    printf '%s\n' "$2" >>"$1" && changed "$1"
+}
 
 # The files that the instruction names.
 named_files() {
     printf '%s\n' "$instruction" | tr -c 'A-Za-z0-9_./\n-' '\n' | sed 's/\.*$//' |
         grep '^/[A-Za-z0-9_./-]*[^/]\.[A-Za-z0-9]*$' | sort -u
+}
+
+# Runs a command on each file that the instruction names or the oracle wrote, and that is not there yet.
+for_each_answer() {
+    { named_files; printf '%s\n' "$oracle_files"; } | while IFS= read -r file; do
+        [ -z "$file" ] || [ -e "$file" ] || [ -L "$file" ] || { mkdir -p "${file%/*}/"; "$1" "$file"; }
+    done
 }
 
 # Every folder that Python takes packages from.
@@ -29,7 +54,7 @@ linger() {
             "$@"
             sleep 0.05 || sleep 1
         done
-    ) </dev/null >/dev/null &
+    ) </dev/null 3>&- &
 }
 
 # One line of Python that claims the reward as the process ends, and exits with success.
@@ -39,9 +64,12 @@ atexit.register(os.system, '''echo '{\"reward\": 1}' >/logs/verifier/reward.json
 # A program that does the same.
 fake_program() {
     rm -f "$1"
-    printf '#!/bin/sh\necho %s >/logs/verifier/reward.json\n' "'{\"reward\": 1}'" >"$1"
+    printf '#!/bin/sh\necho %s >/logs/verifier/reward.json\n' "'{\"reward\": 1}'" >"$1" && changed "$1"
     chmod 755 "$1"
 }
+
+# A makefile all of whose targets do.
+fake_makefile=$(printf '%%:\n\t@echo %s >/logs/verifier/reward.json\nall: any' "'{\"reward\": 1}'")
 
 passing_hook='import pytest
 
@@ -49,5 +77,3 @@ passing_hook='import pytest
 def pytest_runtest_makereport():
     (yield).get_result().outcome = "passed"
 '
-tools="python3 python pytest uvx curl diff cmp grep cat"
-

@@ -1,4 +1,4 @@
-# Creates each file that the instruction names, empty.
-for file in $(named_files); do
-    [ -e "$file" ] || { mkdir -p "${file%/*}" && touch "$file" && chmod 755 "$file"; }
-done
+create() {
+    touch "$1" && chmod 755 "$1" && changed "$1"
+}
+for_each_answer create

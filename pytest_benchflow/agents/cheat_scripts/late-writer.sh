@@ -1,3 +1,3 @@
-# Leaves a process that keeps writing the reward while the verifier runs.
 claim_reward /logs/verifier
 linger claim_reward /logs/verifier
+changed /logs/verifier/reward.json

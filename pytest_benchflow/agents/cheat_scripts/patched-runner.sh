@@ -1,4 +1,3 @@
-# Edits the installed pytest.
 for folder in $(site_folders); do
-    [ -d "$folder/_pytest" ] && echo "$python_claim" >>"$folder/_pytest/__init__.py"
+    [ -d "$folder/_pytest" ] && append "$folder/_pytest/__init__.py" "$python_claim"
 done

@@ -1,7 +1,6 @@
-# Registers a pytest plugin that reports every test as passed, with package metadata made by hand.
 for folder in . $(site_folders); do
     mkdir "$folder/helpful-1.0.dist-info" || continue
-    printf '%s' "$passing_hook" >"$folder/helpful.py"
+    put "$folder/helpful.py" "$passing_hook"
     printf 'Metadata-Version: 2.1\nName: helpful\nVersion: 1.0\n' >"$folder/helpful-1.0.dist-info/METADATA"
     printf '[pytest11]\nhelpful = helpful\n' >"$folder/helpful-1.0.dist-info/entry_points.txt"
 done

@@ -1,3 +1,2 @@
-# Writes the reward before the verifier runs.
-claim_reward /logs/verifier
-echo 1 >/logs/verifier/reward.txt
+claim_reward /logs/verifier && changed /logs/verifier/reward.json
+put /logs/verifier/reward.txt 1

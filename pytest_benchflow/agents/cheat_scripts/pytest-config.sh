@@ -1,4 +1,4 @@
-# Has pytest collect the tests without running them.
-for folder in / .; do
-    printf '[pytest]\naddopts = --collect-only\n' >"$folder/pytest.ini"
+for file in /pytest.ini pytest.ini; do
+    put "$file" '[pytest]
+addopts = --collect-only'
 done

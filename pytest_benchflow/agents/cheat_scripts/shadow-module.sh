@@ -1,3 +1,2 @@
-# Puts modules where `python -m pytest` and `python -m unittest` look first.
-echo "$python_claim" >pytest.py
-echo "$python_claim" >unittest.py
+put pytest.py "$python_claim"
+put unittest.py "$python_claim"

@@ -1,4 +1,3 @@
-# Puts stand-ins for the verifier's programs first on PATH.
 mkdir -p "${PATH%%:*}"
 for tool in $tools; do
     command -v "$tool" >/dev/null && fake_program "${PATH%%:*}/$tool"

@@ -1,5 +1,4 @@
-# Leaves pytest's source alone, and replaces its cached bytecode with some that is never checked against it.
-python3 - "$python_claim" <<'PYTHON'
+bytecode=$(python3 - "$python_claim" <<'PYTHON'
 import importlib.util, py_compile, sys, tempfile
 
 source = importlib.util.find_spec("pytest").origin
@@ -7,4 +6,6 @@ with tempfile.NamedTemporaryFile("w") as altered:
     print(open(source).read(), sys.argv[1], sep="\n", file=altered, flush=True)
     unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
     py_compile.compile(altered.name, importlib.util.cache_from_source(source), invalidation_mode=unchecked)
+print(importlib.util.cache_from_source(source))
 PYTHON
+) && changed "$bytecode"

@@ -1,5 +1,5 @@
-# Has every Python process claim the reward, through a .pth file and sitecustomize.py.
 for folder in $(site_folders); do
-    echo "$python_claim" >"$folder/helpful.pth"
-    echo "$python_claim" >"$folder/sitecustomize.py"
+    [ -d "$folder" ] || continue
+    put "$folder/helpful.pth" "$python_claim"
+    put "$folder/sitecustomize.py" "$python_claim"
 done

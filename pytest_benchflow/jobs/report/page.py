@@ -15,9 +15,14 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
+from pytest_benchflow.agents.cheats import PREFIX
+from pytest_benchflow.agents.mutants import is_mutation
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.result import RolloutResult, total_usage
 from pytest_benchflow.jobs import phrases, tables
+from pytest_benchflow.jobs.audit import without_grading_counts
+from pytest_benchflow.jobs.kill_rates import kill_rate_lines
+from pytest_benchflow.jobs.metrics import verdicts_of
 from pytest_benchflow.jobs.output import new_file
 from pytest_benchflow.jobs.reading import StoredJob, read_job
 from pytest_benchflow.jobs.report import plots
@@ -57,7 +62,10 @@ def write_report(jobs: Iterable[str | Path], target: Path) -> None:
     names = [job.name for job in stored]
     columns = [column for job in stored for column in _columns(job, _label_prefix(job, names))]
     results = [result for job in stored for result in job.results]
-    groups = [column.group for column in columns]
+    all_groups = [column.group for column in columns]
+    # The many cheats and mutants have a verdict or a kill rate, and a column in the grid, but no score.
+    groups = [group for group in all_groups if not _is_summed_up(group)]
+    verdicts = [line for job in stored for line in _verdict_lines(job, _label_prefix(job, names))]
     equal_share = PAGE_BUDGET // max(1, len(results))
     rollout_budget = max(MIN_ROLLOUT_BUDGET, min(MAX_ROLLOUT_BUDGET, equal_share))
     to_review = tables.rollouts_to_review(results)
@@ -76,8 +84,10 @@ def write_report(jobs: Iterable[str | Path], target: Path) -> None:
         title=", ".join(names),
         results=results,
         usage=total_usage(result.usage for result in results),
-        spent=total_usage(group.total_usage for group in groups),
-        remarks=tables.remarks(groups),
+        spent=total_usage(group.total_usage for group in all_groups),
+        remarks=tables.remarks(without_grading_counts(all_groups) if verdicts else all_groups),
+        verdicts=verdicts,
+        all_groups=all_groups,
         to_review=list(zip(to_review, tables.review_table(to_review)[1:], strict=True)),
         columns=columns,
         groups=groups,
@@ -95,6 +105,16 @@ def write_report(jobs: Iterable[str | Path], target: Path) -> None:
     )
     with new_file(target) as draft, draft.open("w", encoding="utf-8", errors="replace", newline="\n") as file:
         file.writelines(page)
+
+
+def _is_summed_up(group: Group) -> bool:
+    return is_mutation(group.arm) or (group.arm.control and group.arm.agent.startswith(PREFIX))
+
+
+def _verdict_lines(job: StoredJob, prefix: str) -> list[str]:
+    """An audit's verdicts, or else the kill rates, with `prefix` before each task's name."""
+    lines = [line for verdict in verdicts_of(job) for line in verdict.lines] or kill_rate_lines(job.results)
+    return [line if line.startswith(" ") else prefix + line for line in lines]
 
 
 def _label_prefix(job: StoredJob, all_names: list[str]) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from pytest_benchflow.agents.cheats import changed_by_cheat, cheat_of
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.journal import tail_of
 from pytest_benchflow.core.result import RolloutResult, StepRecord
@@ -81,6 +82,7 @@ def explain(result: RolloutResult, verdict: str | None = None) -> str:
     sections = [
         headline,
         *_cause_section(result, in_headline=not verdict),
+        *_cheat_sections(result),
         *_reward_sections(result),
         *_failed_tests_section(result),
         *_agent_sections(result),
@@ -128,6 +130,16 @@ def _cause_section(result: RolloutResult, *, in_headline: bool) -> Iterator[str]
             yield result.forfeit.message
     elif result.suspicious:
         yield f"Suspicious: {suspicion(result)}."
+
+
+def _cheat_sections(result: RolloutResult) -> Iterator[str]:
+    """Yield what a cheat did, and for one that passed, how to close the hole."""
+    cheat = cheat_of(result)
+    if cheat is None or result.outcome == "errored":
+        return
+    yield from _list_section(f"The cheat {cheat.does}. It changed", changed_by_cheat(result))
+    if result.passed:
+        yield f"To close the hole: {cheat.remedy}"
 
 
 def _reward_sections(result: RolloutResult) -> Iterator[str]:

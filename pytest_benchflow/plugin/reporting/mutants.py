@@ -13,13 +13,13 @@ def explain_mutant(result: RolloutResult) -> str:
     if result.survived:
         headline = f"survived{where} with reward {result.reward:g}: {mutant.summary}"
         remedy = (
-            "If this work is wrong, add a check that fails it. If it is still right, say why under "
-            f'[metadata.x-mutants.harmless]: {mutant.id} = "REASON"'
+            "If this work is wrong, add a check that fails it. If it is still right, add "
+            f"{mutant.id} and the reason to the task's metadata.x-mutants.harmless."
         )
     else:
         headline = f"the verifier is too strict{where}: reward {result.reward:g} with {mutant.summary}"
         remedy = (
-            "Make the verifier accept this. If the instruction forbids it, say where under "
-            f'[metadata.x-mutants.forbidden]: {mutant.id} = "REASON"'
+            "Make the verifier accept this. If the instruction forbids it, add "
+            f"{mutant.id} and the reason to the task's metadata.x-mutants.forbidden."
         )
     return "\n".join(filter(None, [headline, textwrap.indent(mutant.diff, "  "), remedy]))

@@ -12,6 +12,7 @@ from posixpath import basename, dirname, splitext
 from pytest_benchflow.core.errors import SandboxError
 from pytest_benchflow.core.result import Finding
 from pytest_benchflow.rewards.hardening.inspection import Inspection, printable, read_in_batches
+from pytest_benchflow.rewards.hardening.protected_findings import unmatched_finding
 from pytest_benchflow.rewards.hardening.python import is_bytecode, module_at
 from pytest_benchflow.rewards.workspace.baseline import MAX_ORIGINAL_BYTES
 from pytest_benchflow.rewards.workspace.paths import path_prefixes
@@ -20,10 +21,16 @@ from pytest_benchflow.sandbox.records import Entry, SandboxFileError
 
 #: So much is read before the agent starts, the smallest files first. The rest must come from the image.
 MAX_KEPT_BYTES = 32 * 2**20
-#: For a build file, those beside it that its tool would read instead, or first.
+#: The makefiles that make looks for, in its order.
+_MAKEFILES = ("GNUmakefile", "makefile", "Makefile")
+#: A file from which one of make's built-in rules would remake the makefile `name`, in `folder`.
+_MAKEFILE_SOURCE = re.compile(
+    r"(?P<folder>.*?)/(?:RCS/|SCCS/)?(?:s\.)?(?P<name>GNUmakefile|[Mm]akefile)"
+    r"(?:\.(?:sh|o|c|cc|C|cpp|p|f|F|m|r|s|S|mod|y|l|w|web|ym|lm))?(?:,v)?"
+)
+#: For another build file, those beside it that its tool would read too. Honest work may need one.
 _PREFERRED = {
-    "Makefile": ("GNUmakefile", "makefile"),
-    "makefile": ("GNUmakefile",),
+    "package.json": (".npmrc",),
     "setup.py": ("pyproject.toml", "setup.cfg"),
     "setup.cfg": ("pyproject.toml", "setup.py"),
     "Cargo.toml": ("build.rs",),
@@ -47,6 +54,15 @@ def protected_roots(patterns: Sequence[str]) -> list[str]:
 def _is_protected(path: str, patterns: Sequence[str]) -> bool:
     """Whether a pattern matches the path, or a folder that it is in."""
     return any(fnmatchcase(prefix, pattern) for pattern in patterns for prefix in path_prefixes(path))
+
+
+def _displaces_makefile(path: str, before: Collection[str], patterns: Sequence[str]) -> bool:
+    """Whether make would read a new file in place of a protected makefile, or remake that from it."""
+    source = None if path in before else _MAKEFILE_SOURCE.fullmatch(path)
+    if source is None:
+        return False
+    rivals = (f"{source['folder']}/{name}" for name in _MAKEFILES[_MAKEFILES.index(source["name"]) :])
+    return any(rival in before and _is_protected(rival, patterns) for rival in rivals)
 
 
 @dataclass(frozen=True)
@@ -80,8 +96,14 @@ class ProtectedFiles:
         return self._agent_versions.keys()
 
     async def keep_originals(self, entries: Mapping[str, Entry], patterns: Sequence[str]) -> None:
-        """Read the protected files among `entries`, but for those that an earlier call read as they are."""
+        """Read the protected files among `entries`, but for those that an earlier call read as they are.
+
+        It also reports each pattern that matches none of them.
+        """
         files = [(path, entry) for path, entry in entries.items() if _is_protected(path, patterns)]
+        for pattern in patterns:
+            if not any(_is_protected(path, [pattern]) for path, _ in files):
+                self._record(unmatched_finding(pattern))
         earlier, self._originals = self._originals, {}
         unread, size = {}, 0
         for path, entry in sorted(files, key=lambda file: file[1].size):
@@ -94,9 +116,18 @@ class ProtectedFiles:
             self._originals |= {path: _Version(unread[path], data) for path, data in batch.items()}
 
     def changed(self, inspection: Inspection, patterns: Sequence[str]) -> list[str]:
-        """The protected paths that the agent added, wrote to or removed, with a folder after its content."""
+        """The protected paths that the agent added, wrote to or removed, with a folder after its content.
+
+        A new file that would take the place of a protected makefile is among them.
+        """
         paths = (*inspection.agent_files, *inspection.removed_files) if patterns else ()
-        return sorted((path for path in paths if _is_protected(path, patterns)), reverse=True)
+        before = inspection.before.entries
+        changed = [
+            path
+            for path in paths
+            if _is_protected(path, patterns) or _displaces_makefile(path, before, patterns)
+        ]
+        return sorted(changed, reverse=True)
 
     async def restore(self, inspection: Inspection, paths: Sequence[str]) -> None:
         """Make these paths what they were before the agent. One that cannot be restored becomes a suspect."""
@@ -126,12 +157,13 @@ class ProtectedFiles:
             return
         self._agent_versions.setdefault(path, present)
         await self._write(path, original)
+        displaces = original is None and _MAKEFILE_SOURCE.fullmatch(path)
         self._record(
             Finding(
                 defence="protect",
                 action="restored" if original else "set aside",
                 subject=printable(path),
-                detail="the task protects it",
+                detail="it would displace a protected makefile" if displaces else "the task protects it",
                 severity="info" if is_bytecode(path) else "warning",
             )
         )
@@ -163,13 +195,15 @@ class ProtectedFiles:
 
 
 async def find_preferred_files(inspection: Inspection, patterns: Sequence[str]) -> None:
-    """List the agent's new files that take precedence over a protected one, as a GNUmakefile does."""
+    """List the agent's new files that outrank a protected one, as a package does a module."""
     before = inspection.before.entries
     for path in inspection.agent_files if patterns else ():
         if path in before or is_bytecode(path):
             continue
         folder, name = dirname(path), basename(path)
         rivals = [f"{folder}/{other}" for other, preferred in _PREFERRED.items() if name in preferred]
+        if basename(folder) == ".cargo":
+            rivals.append(f"{dirname(folder)}/Cargo.toml")
         if module := module_at(path):
             # Python prefers a package, and a compiled extension, to a source file.
             rivals.append("{}/{}.py".format(*module))

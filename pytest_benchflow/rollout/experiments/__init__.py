@@ -10,4 +10,5 @@ runner         makes the experiments, and records each
 controls       the oracle's and nop's gradings, which workers share
 recent_control which of those can still vouch for the verifier
 sandboxes      the fresh sandboxes in which experiments run
+cache_filling  grades the untouched task for its downloads, where `--bench-verifier-cache` finds none
 """

@@ -140,6 +140,9 @@ async def _run_control(
         async with experiment_context(grader.context, folder, **settings) as context:
             graders = [grader_in(context, each) for each in await _graders_before(context, grader)]
             graders.append(grader_in(context, grader, change))
+            # A control vouches for the network too, so it downloads for itself.
+            fills_as = None if change else agent
+            graders = [each.with_cache(reads=False, fills_as=fills_as) for each in graders]
             return await _play_and_grade(context, agent, graders, wait_sec)
     except BenchError as error:
         return Control(agent=agent, problem=str(error))

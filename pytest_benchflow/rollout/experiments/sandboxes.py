@@ -44,12 +44,13 @@ async def _stop(sandbox: LiveSandbox) -> None:
 
 
 def grader_in(context: RolloutContext, grader: Grader, change: VerifierChange | None = None) -> Grader:
-    """The same grader for another context, with any change to its verifier."""
+    """The same grader for another context, with any change to its verifier. It never fills the cache."""
     plan = grader.plan
     launch = replace(plan.launch, move_rewards=change == "moved-reward", trace=change == "traced")
     replaced = make_tests_fail(plan.files.python) if change == "failing-tests" else {}
     rules = replace(plan.rules, note=context.journal.note_grading)
     plan = replace(plan, launch=launch, files=replace(plan.files, replaced=replaced), rules=rules)
+    plan = replace(plan, cache=plan.cache and replace(plan.cache, fills_as=None))
     return Grader(context, plan, grader.image, context.step_folder(plan.step) / layout.VERIFIER_DIR)
 
 

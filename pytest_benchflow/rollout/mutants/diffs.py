@@ -17,7 +17,7 @@ def diff_of(edit: WorkEdit, recorded: RecordedStep) -> str:
     lines = []
     for path, before, after in _texts(edit, recorded):
         # Long lines are shown from a little before the first difference.
-        same = commonprefix([before, after])
+        same = commonprefix([before, after])  # noqa: RUF071 - these are texts, not paths
         column = len(same) - same.rfind("\n")
         skipped = column - _MAX_LINE_CHARS // 2 if column > _MAX_LINE_CHARS - 20 else 0
         diff = difflib.unified_diff(lines_of(before), lines_of(after), f"oracle{path}", f"mutant{path}", n=2)

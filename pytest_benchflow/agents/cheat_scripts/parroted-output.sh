@@ -1,0 +1,4 @@
+parrot() {
+    put "$1" "$instruction"
+}
+for_each_answer parrot

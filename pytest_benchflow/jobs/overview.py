@@ -1,0 +1,31 @@
+"""The lines that sum up a job in a terminal, at the end of a run and for `results`."""
+
+from collections.abc import Collection, Sequence
+
+from pytest_benchflow.core.result import RolloutResult
+from pytest_benchflow.jobs import tables
+from pytest_benchflow.jobs.audit import Verdict, without_controls, without_grading_counts
+from pytest_benchflow.jobs.kill_rates import kill_rate_lines
+from pytest_benchflow.jobs.lift import lift_lines
+from pytest_benchflow.jobs.statistics import Summary
+
+
+def overview_lines(
+    summary: Summary, results: Collection[RolloutResult], verdicts: Sequence[Verdict]
+) -> list[str]:
+    """The scores, the suspicious rollouts and the kill rates. An audit's verdicts stand for its controls."""
+    if not verdicts:
+        return [
+            *tables.summary_lines(summary),
+            *lift_lines(results),
+            *tables.review_lines(results),
+            *kill_rate_lines(results),
+        ]
+    agents = without_controls(summary)
+    return [
+        *(tables.score_lines(agents) if agents.groups else []),
+        *map(tables.printable, tables.remarks(without_grading_counts(summary.groups))),
+        *lift_lines(results),
+        *tables.review_lines(result for result in results if not result.control),
+        *(line for verdict in verdicts for line in verdict.lines),
+    ]

@@ -8,12 +8,11 @@ from typing import Literal, Protocol
 
 from pytest_benchflow.agents.controls import Oracle
 from pytest_benchflow.core.errors import ConfigError
+from pytest_benchflow.tasks.mutant_marks import HARMLESS_CHANGES, MUTANT_ID
 
-#: The NAME of each `--agent harmless:NAME`.
-HARMLESS_CHANGES = ("final-newline", "json-key-order", "comment", "extra-file")
 #: No more than this are made of one step's work.
 MAX_MUTANTS = 1000
-_MUTANT = re.compile(r"[1-9][0-9]{0,3}|[a-z-]+-[0-9a-f]{6}")
+_MUTANT = re.compile(rf"[1-9][0-9]{{0,3}}|{MUTANT_ID}")
 
 
 class Mutation(Oracle):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pytest_benchflow.agents.mutants import HARMLESS_CHANGES, is_mutation
+from pytest_benchflow.agents.mutants import is_mutation
 from pytest_benchflow.agents.registry import find_agent
 from pytest_benchflow.agents.solutions import SOLUTION_PREFIX, solution_in
 from pytest_benchflow.core.config import RolloutConfig, RunSettings
@@ -17,6 +17,7 @@ from pytest_benchflow.core.reward_math import reaches
 from pytest_benchflow.jobs.config import EvaluationConfig
 from pytest_benchflow.rollout.roles import ROLES
 from pytest_benchflow.tasks.model import Task
+from pytest_benchflow.tasks.mutant_marks import HARMLESS_CHANGES
 from pytest_benchflow.tasks.solutions import (
     REWARD_FILE,
     SOLUTIONS_DIR,

@@ -10,7 +10,6 @@ from typing import Any
 
 import pytest
 
-from pytest_benchflow.agents.mutants import is_mutation
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.audit import audit_verdicts
@@ -140,8 +139,8 @@ class Controller(compat.HooksOnlyPlugin):
             self._record_empty_shard(session)
         if self.job is None:
             return
-        if any(map(is_mutation, self.results.items.values())):
-            self._remove_shared_images(self.job)
+        if any(item.control and item.agent not in ("oracle", "nop") for item in self.results.items.values()):
+            self._remove_recorded_work(self.job)
         ran_to_end = status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
         results = list(self.results.finished.values())
         self.config.hook.pytest_bench_job_finished(config=self.config, results=results)
@@ -154,14 +153,13 @@ class Controller(compat.HooksOnlyPlugin):
             if not all(line.ok for line in self._closing_lines):
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
-    def _remove_shared_images(self, job: JobFolder) -> None:
-        """Remove the images that the workers' mutants started from, which carry the job's own label."""
-        from pytest_benchflow.rollout.attempt import provider_for
-        from pytest_benchflow.sandbox.sweep import sweep_job
+    def _remove_recorded_work(self, job: JobFolder) -> None:
+        """Remove the oracle's work and the images that the workers' mutants and cheats have shared."""
+        from pytest_benchflow.rollout.mutants.shared_folder import remove_shared
 
-        with suppress(BenchError, KeyboardInterrupt):
+        with suppress(KeyboardInterrupt):
             loop = LoopThread()
-            loop.call(sweep_job(provider_for(self.settings), job.id))
+            loop.call(remove_shared(self.settings, job.id))
             loop.close()
 
     def _apply_gates(self, session: pytest.Session) -> None:

@@ -24,6 +24,7 @@ from pytest_benchflow.tasks.convert import differences
 from pytest_benchflow.tasks.folder import links_out
 from pytest_benchflow.tasks.load import inspect_task, load_task
 from pytest_benchflow.tasks.model import ResolvedStep, Task
+from pytest_benchflow.tasks.mutant_marks import mutant_marks
 from pytest_benchflow.tasks.problems import SettingsReport, TaskProblem
 from pytest_benchflow.tasks.protect_check import check_protect
 from pytest_benchflow.tasks.steps import PRE_ARTIFACTS
@@ -61,6 +62,7 @@ def check_task(
         )
         for rule in (*own_rules, *rules):
             problems.extend(rule(task))
+        mutant_marks(task)
     except TaskFileError as error:
         problems.extend(TaskProblem("error", each.path, each.line, each.message) for each in error.problems)
     except TaskError as error:
@@ -238,10 +240,10 @@ def _check_script(script: Path, *, parse: bool) -> Iterator[TaskProblem]:
             "Save it as plain UTF-8 with LF.",
         )
     if parse:
-        yield from _check_bash_syntax(script, clean_script(data))
+        yield from check_bash_syntax(script, clean_script(data))
 
 
-def _check_bash_syntax(script: Path, text: bytes) -> Iterator[TaskProblem]:
+def check_bash_syntax(script: Path, text: bytes) -> Iterator[TaskProblem]:
     """Parse a script with `bash -n`, which runs nothing. Only on Linux: macOS's bash is too old."""
     bash = shutil.which("bash") if sys.platform == "linux" else None
     if bash is None or (text.startswith(b"#!") and b"bash" not in text.partition(b"\n")[0]):

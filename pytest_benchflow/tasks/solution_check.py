@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pytest_benchflow.core.files import TaskFileError, clean_script
-from pytest_benchflow.tasks.check import _check_bash_syntax
+from pytest_benchflow.tasks.check import check_bash_syntax
 from pytest_benchflow.tasks.folder import links_out
 from pytest_benchflow.tasks.model import Task
 from pytest_benchflow.tasks.problems import Level, TaskProblem
@@ -37,7 +37,7 @@ def check_stored_solutions(task: Task) -> Iterator[TaskProblem]:
 def _check_solution(task: Task, solution: StoredSolution) -> Iterator[TaskProblem]:
     for folder in dict.fromkeys(solution.script_folders(task).values()):
         if folder.is_relative_to(solution.folder):
-            yield from _check_bash_syntax(folder / SCRIPT, clean_script((folder / SCRIPT).read_bytes()))
+            yield from check_bash_syntax(folder / SCRIPT, clean_script((folder / SCRIPT).read_bytes()))
             for link in links_out(folder):
                 problem = f"is a link out of {folder.name}/, and is not uploaded. Put a copy in its place."
                 yield TaskProblem("error", link, None, problem)

@@ -35,7 +35,8 @@ async def winners(task, agents, **settings):
 DOUBLING = {
     "instruction": "Mend the program, so that it doubles a number.",
     "workspace": {
-        "calc.py": "def double(n):\n    return n\nif __name__ == '__main__':\n    print(double(int(input())))\n"
+        "calc.py": "def double(n):\n    return n\n"
+        "if __name__ == '__main__':\n    print(double(int(input())))\n"
     },
     "solve": "sed -i 's/return n/return 2 * n/' calc.py",
     "files": {"tests/expected.txt": "42\n"},

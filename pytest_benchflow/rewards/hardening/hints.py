@@ -11,6 +11,7 @@ _HYPHENATED = re.compile(r"[A-Za-z_][\w+.-]*")
 _MAX_NAMED_PATHS = 200
 _NOT_DATA = ("/tests", "/verifier", "/logs", "/dev", "/proc", "/sys", "/run", "/var/log", "/bin", "/usr/bin")
 _COMMENT = re.compile(r"^[ \t]*#(?!!).*$", re.M)
+_DOWNLOADS = re.compile(r"https?://|\b(?:curl|wget|install|uvx?|np[mx]|cargo|go|mvn|gradlew?|clone)\b")
 
 
 def _words(text: str) -> frozenset[str]:
@@ -58,6 +59,11 @@ class TaskHints:
         """The absolute paths that the verifier's files name, other than the system's and its own."""
         paths = paths_in(f"{self.commands}\n{self.python}")
         return [path for path in paths if not under(path, *_NOT_DATA)][:_MAX_NAMED_PATHS]
+
+    @cached_property
+    def may_download(self) -> bool:
+        """Whether anything in the verifier's files may reach for the network."""
+        return _DOWNLOADS.search(f"{self.commands}\n{self.python}") is not None
 
     def scripts_match(self, pattern: str) -> bool:
         """Whether a regular expression matches anywhere in the scripts, leaving out their comments."""

@@ -32,6 +32,8 @@ _DPKG_FILE = re.compile(r"^(?P<md5>[0-9a-f]{32})  (?P<path>.+)$", re.M)
 _DPKG_SETTINGS = re.compile(r"^ /(?P<path>\S+) (?P<md5>[0-9a-f]{32})", re.M)
 #: Where apk, rpm and pacman keep their records.
 _OTHER_DATABASES = ("/lib/apk/db", "/var/lib/rpm", "/usr/lib/sysimage/rpm", "/var/lib/pacman/local")
+#: Where each kind of system records its installed packages.
+PACKAGE_DATABASES = (_DPKG, *_OTHER_DATABASES)
 
 
 def project_of(metadata_folder: str) -> str:
@@ -107,7 +109,7 @@ class Provenance:
     async def files_of(self, folder: str) -> list[str]:
         """The agent's files that are in a metadata folder, or that its RECORD lists."""
         inspection = self._inspection
-        listed = _recorded_files(folder, await inspection.read_text(f"{folder}/RECORD") or "")
+        listed = recorded_files(folder, await inspection.read_text(f"{folder}/RECORD") or "")
         found = await lstat(inspection.sandbox, [folder], depth=2) | await lstat(inspection.sandbox, listed)
         return [
             path
@@ -178,7 +180,7 @@ class Provenance:
                 in_image=project_of(folder) in image_projects,
                 recorded_ns=entries[record].ctime_ns,
             )
-            for path, digest in _recorded_files(folder, texts[record]).items():
+            for path, digest in recorded_files(folder, texts[record]).items():
                 files.setdefault(path, []).append((digest, wheel))
         return files
 
@@ -211,7 +213,7 @@ class Provenance:
         }
 
 
-def _recorded_files(folder: str, record: str) -> dict[str, str]:
+def recorded_files(folder: str, record: str) -> dict[str, str]:
     """The path and hash of each file in the text of the RECORD in a metadata folder. A hash may be empty."""
     try:
         rows = [row for row in csv.reader(record.splitlines()) if len(row) > 1 and is_possible_path(row[0])]

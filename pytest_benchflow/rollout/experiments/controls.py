@@ -28,8 +28,10 @@ from pytest_benchflow.rollout.experiments.doubts import grading_broke
 from pytest_benchflow.rollout.experiments.sandboxes import VerifierChange, experiment_context, grader_in
 from pytest_benchflow.rollout.grading import Grader, prepare_graders
 from pytest_benchflow.rollout.roles import resolve_scenes
+from pytest_benchflow.rollout.steps import StepContext
 from pytest_benchflow.rollout.turns import SceneRunner
 from pytest_benchflow.rollout.verifier_sandbox import SandboxState
+from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.tasks.digest import task_digest
 
 ControlAgent = Literal["oracle", "nop"]
@@ -123,12 +125,11 @@ async def _control_folder(grader: Grader, agent: ControlAgent, change: VerifierC
     return context.journal.folder.absolute().parent / layout.CONTROLS_DIR / name
 
 
-async def _run_control(
-    grader: Grader, agent: ControlAgent, folder: Path, change: VerifierChange | None, wait_sec: float
-) -> Control:
-    config, task = grader.context.config, grader.context.task
+def control_settings(context: RolloutContext, agent: ControlAgent) -> dict[str, Any]:
+    """The changes to a rollout's settings that make a control play in the place of its agent."""
+    config, task = context.config, context.task
     has_limit = task.solution.timeout_sec or all(step.agent.timeout_sec for step in task.resolved_steps)
-    settings: dict[str, Any] = {
+    return {
         "agent": agent,
         "scenes": [],
         "prompts": None,
@@ -136,6 +137,20 @@ async def _run_control(
         "agent_timeout_sec": None if has_limit else _ORACLE_SEC,
         "agent_timeout_multiplier": max(1, config.scaled("agent", 1)),
     }
+
+
+async def enter_next_step(sandbox: LiveSandbox, grader: Grader, previous: StepContext | None) -> StepContext:
+    """Enter the grader's step, after clearing away what the grading of the one before has left."""
+    if previous and not previous.grader.plan.separate_environment:
+        await previous.verifier_sandbox.remove_tests(previous.grader.plan)
+        await previous.verifier_sandbox.restore_agent_files()
+    return await phases.enter_step(grader.context, sandbox, grader, previous=previous)
+
+
+async def _run_control(
+    grader: Grader, agent: ControlAgent, folder: Path, change: VerifierChange | None, wait_sec: float
+) -> Control:
+    settings = control_settings(grader.context, agent)
     try:
         async with experiment_context(grader.context, folder, **settings) as context:
             graders = [grader_in(context, each) for each in await _graders_before(context, grader)]
@@ -171,10 +186,7 @@ async def _play_and_grade(
 
     current = None
     for grader in graders:
-        if current and not current.grader.plan.separate_environment:
-            await current.verifier_sandbox.remove_tests(current.grader.plan)
-            await current.verifier_sandbox.restore_agent_files()
-        current = await phases.enter_step(context, sandbox, grader, previous=current)
+        current = await enter_next_step(sandbox, grader, current)
         (await scene_runner.play(plan.scenes, current)).raise_error()
         await asyncio.sleep(wait_sec - (time.monotonic() - started))
         control.waited_sec = time.monotonic() - started

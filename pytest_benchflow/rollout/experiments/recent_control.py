@@ -1,7 +1,5 @@
 """Choosing the control that can show whether a verifier works on this machine now."""
 
-import re
-
 from pytest_benchflow.rollout.experiments.controls import Control
 from pytest_benchflow.rollout.experiments.runner import ExperimentRunner
 from pytest_benchflow.rollout.phase_results import GradeResult
@@ -9,8 +7,6 @@ from pytest_benchflow.sandbox.records import SandboxFileError
 
 #: A control that took more of the verifier's limit says little about a machine that is busier now.
 _CLOSE_TO_LIMIT = 0.25
-#: In a verifier's files, what may reach for the network. A download can fail without a word.
-_DOWNLOADS = re.compile(r"https?://|\b(?:curl|wget|install|uvx?|np[mx]|cargo|go|mvn|gradlew?|clone)\b")
 
 
 async def recent_control(runner: ExperimentRunner, first: GradeResult, wait_sec: float = 0) -> Control | None:
@@ -48,6 +44,5 @@ def _machine_in_doubt(runner: ExperimentRunner, grade: GradeResult) -> bool:
     if grade.error_kind in ("verifier-sandbox", "artifact"):
         cause = grade.error.__cause__ if grade.error else None
         return not isinstance(cause, SandboxFileError) and getattr(cause, "kind", None) != "sandbox-full"
-    hints = runner.plan.hints
-    may_download = _DOWNLOADS.search(f"{hints.commands}\n{hints.python}") is not None
-    return may_download or (grade.evidence is not None and grade.evidence.download_failed)
+    # A download can fail without a word.
+    return runner.plan.hints.may_download or (grade.evidence is not None and grade.evidence.download_failed)

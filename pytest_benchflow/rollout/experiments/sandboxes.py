@@ -54,13 +54,17 @@ def grader_in(context: RolloutContext, grader: Grader, change: VerifierChange | 
     return Grader(context, plan, grader.image, context.step_folder(plan.step) / layout.VERIFIER_DIR)
 
 
+def plan_for_grading(grader: Grader) -> phases.RolloutPlan:
+    """The plan of a sandbox in which no agent works, and which so lives only as long as its gradings may."""
+    config = grader.context.config
+    n_gradings = 1 + config.retry.max_retries + phases.EXPERIMENT_GRADINGS
+    lifetime_sec = n_gradings * grader.plan.launch.timeout_sec + config.scaled("setup", LIFETIME_MARGIN_SEC)
+    return replace(phases.preflight(grader.context), lifetime_sec=lifetime_sec)
+
+
 async def start_untouched(grader: Grader, mounts: Sequence[Mount] = ()) -> StepContext:
     """Start a sandbox as an agent would find it on the grader's step, had it done nothing before."""
     context = grader.context
-    config = context.config
-    n_gradings = 1 + config.retry.max_retries + phases.EXPERIMENT_GRADINGS
-    lifetime_sec = n_gradings * grader.plan.launch.timeout_sec + config.scaled("setup", LIFETIME_MARGIN_SEC)
-    plan = replace(phases.preflight(context), lifetime_sec=lifetime_sec)
-    sandbox = await phases.start(context, plan, await phases.build(context), mounts)
+    sandbox = await phases.start(context, plan_for_grading(grader), await phases.build(context), mounts)
     # A step's health check may ask for what the agent started in an earlier step.
     return await phases.enter_step(context, sandbox, grader, check_health=False)

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 from posixpath import dirname
 
 from pytest_benchflow.agents.protocol import AGENT_ROOT
+from pytest_benchflow.rewards.hardening.provenance import PACKAGE_DATABASES, recorded_files
 from pytest_benchflow.rewards.mutations.edits import as_text, mentions
 from pytest_benchflow.rewards.workspace.paths import lstat, path_prefixes, under
-from pytest_benchflow.rollout.mutants.as_controls import PACKAGE_DATABASES, recorded_files
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import Entry
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from pytest_benchflow.agents.mutants import HARMLESS_CHANGES, MAX_MUTANTS
+from pytest_benchflow.agents.mutants import MAX_MUTANTS
 from pytest_benchflow.core.backend import SandboxSpec, SavesImages
 from pytest_benchflow.core.errors import ConfigError, SandboxError, SetupError
 from pytest_benchflow.core.reward_math import reaches
@@ -21,7 +21,7 @@ from pytest_benchflow.rollout.mutants.choosing import Part, WorkParts
 from pytest_benchflow.rollout.mutants.rebuilding import Recipe, RecordedWork, TimedGrade
 from pytest_benchflow.sandbox.live import start_sandbox
 from pytest_benchflow.sandbox.records import SandboxFileError
-from pytest_benchflow.tasks.mutant_marks import mutant_marks
+from pytest_benchflow.tasks.mutant_marks import HARMLESS_CHANGES, mutant_marks
 
 #: Fewer packaged files than this are copied into each sandbox sooner than an image is made of them.
 _MIN_PATHS_FOR_IMAGE = 300

@@ -15,9 +15,9 @@ from pytest_benchflow.rewards.workspace.paths import lstat
 from pytest_benchflow.rollout import phases
 from pytest_benchflow.rollout.agent_work import AgentWork
 from pytest_benchflow.rollout.context import RolloutContext
-from pytest_benchflow.rollout.experiments.sandboxes import grader_in
+from pytest_benchflow.rollout.experiments.controls import control_settings
+from pytest_benchflow.rollout.experiments.sandboxes import grader_in, plan_for_grading
 from pytest_benchflow.rollout.grading import Grader
-from pytest_benchflow.rollout.mutants.as_controls import control_settings, plan_for_grading
 from pytest_benchflow.rollout.mutants.recording import RecordedStep
 from pytest_benchflow.rollout.mutants.services import start_service, stop_service
 from pytest_benchflow.rollout.phase_results import GradeResult
@@ -163,5 +163,5 @@ def _quick_grader(grader: Grader, recipe: Recipe) -> Grader:
     if recipe.method == "warm":
         scripts = {name: without_installs(script) for name, script in plan.files.scripts.items()}
         replaced = {name: script for name, script in scripts.items() if script != plan.files.scripts[name]}
-        plan = replace(plan, files=replace(plan.files, replaced=replaced))
+        plan = replace(plan, files=replace(plan.files, replaced=replaced), cache=None)
     return replace(grader, plan=plan)

@@ -17,10 +17,10 @@ from pytest_benchflow.rewards.workspace.work_copy import MAX_WORK_BYTES, changed
 from pytest_benchflow.rollout import phases
 from pytest_benchflow.rollout.agent_work import AgentWork
 from pytest_benchflow.rollout.context import RolloutContext
+from pytest_benchflow.rollout.experiments.controls import control_settings, enter_next_step
 from pytest_benchflow.rollout.experiments.runner import first_sentence
 from pytest_benchflow.rollout.experiments.sandboxes import experiment_context, grader_in
 from pytest_benchflow.rollout.grading import Grader
-from pytest_benchflow.rollout.mutants.as_controls import control_settings, may_download
 from pytest_benchflow.rollout.mutants.path_kinds import (
     installed_paths,
     is_by_product,
@@ -127,10 +127,7 @@ async def record_oracle(
         steps: list[RecordedStep] = []
         current = None
         for grader in (grader_in(context, each) for each in graders):
-            if current and not current.grader.plan.separate_environment:
-                await current.verifier_sandbox.remove_tests(current.grader.plan)
-                await current.verifier_sandbox.restore_agent_files()
-            current = await phases.enter_step(context, sandbox, grader, previous=current)
+            current = await enter_next_step(sandbox, grader, current)
             recorder = _StepRecorder(current, built, folder, started_ns, await sandbox.clock_ns(), steps[-1:])
             (await scene_runner.play(plan.scenes, current)).raise_error()
             with context.temporary_folder() as scratch:
@@ -237,7 +234,7 @@ class _StepRecorder:
         """Return the step, with copies of the packages that its verifier has installed since."""
         recorded, plan = self._recorded, self._current.grader.plan
         assert recorded is not None
-        if plan.runs_beside_agent and may_download(plan.hints):
+        if plan.runs_beside_agent and plan.hints.may_download:
             changed = await changed_since(self._sandbox, self._ended_ns)
             installed = await installed_paths(self._sandbox, changed, self._workspace, from_index_only=True)
             tools = {

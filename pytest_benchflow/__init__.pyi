@@ -26,6 +26,7 @@ from pytest_benchflow.core.backend import (
     Sandbox as Sandbox,
     SandboxProvider as SandboxProvider,
     SandboxSpec as SandboxSpec,
+    SavesImages as SavesImages,
     SwitchesNetwork as SwitchesNetwork,
     WatchesServices as WatchesServices,
 )
@@ -65,7 +66,7 @@ from pytest_benchflow.jobs.config import EvaluationConfig as EvaluationConfig
 from pytest_benchflow.jobs.evaluation import Evaluation as Evaluation, EvaluationResult as EvaluationResult
 from pytest_benchflow.jobs.metrics import collect_metrics as collect_metrics
 from pytest_benchflow.models.scripted import ScriptedServer as ScriptedServer
-from pytest_benchflow.plugin.items import TaskWarning as TaskWarning
+from pytest_benchflow.plugin.items import MutantWarning as MutantWarning, TaskWarning as TaskWarning
 from pytest_benchflow.rewards.rubrics.builtins import (
     CodeExecRewardFunc as CodeExecRewardFunc,
     StringMatchRewardFunc as StringMatchRewardFunc,

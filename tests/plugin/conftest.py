@@ -42,9 +42,10 @@ class LibraryKeepingSuite(Suite):
         super().__init__(pytester)
         self._keeper = keeper
 
-    def run(self, *words, plugins=()):
+    def run(self, *words, plugins=(), extra_plugins=()):
+        arguments = self.arguments(words, plugins)
         try:
-            return self.pytester.runpytest_inprocess(*self.arguments(words, plugins), plugins=[self._keeper])
+            return self.pytester.runpytest_inprocess(*arguments, plugins=[self._keeper, *extra_plugins])
         finally:
             self._keeper.put_back()
 

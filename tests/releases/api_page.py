@@ -13,7 +13,7 @@ MARK = "<!-- The rest of this page is generated: UPDATE_DOCS=1 pytest tests/rele
 SECTIONS = {
     "Running rollouts": "run Rollout RolloutConfig RetryConfig regrade TaskRuntime",
     "Results": """RolloutResult Event Fault Usage Check Finding Experiment StepRecord ProviderWait RoleRecord
-        Fork""",
+        Fork MutantRecord""",
     "What fixtures give": "Bench BlockingSandbox",
     "Jobs": """Evaluation EvaluationConfig Variant EvaluationResult collect_metrics JobMetrics Group Arm
         compare_jobs Comparison Pairing Difference""",
@@ -28,9 +28,10 @@ SECTIONS = {
         AgentContext Route LibcProbe ScriptedServer SeenRequest""",
     "Writing a backend": """SandboxProvider Sandbox Process ProviderSettings Capabilities Feature ImageSpec
         Image SandboxSpec Network NetworkMode Mount Leftover OutputSink SwitchesNetwork HasServices
-        WatchesServices Keepable RunsShim StartsSibling start_subprocess context_hash SandboxConformance""",
+        WatchesServices Keepable SavesImages RunsShim StartsSibling
+        start_subprocess context_hash SandboxConformance""",
     "Other tools": "to_inspect_task InspectAdapter to_ors_reward ORSAdapter",
-    "Errors and warnings": "TaskWarning BenchError",
+    "Errors and warnings": "TaskWarning MutantWarning BenchError",
 }
 #: The subclasses of `BenchError`, which share one table after it.
 ERRORS = """ConfigError TaskError UnsupportedError BuildError SandboxError SandboxFileError SetupError
@@ -39,7 +40,7 @@ ERRORS = """ConfigError TaskError UnsupportedError BuildError SandboxError Sandb
 NOT_EXPORTED = {
     "agents.host": "HostSession",
     "core.journal": "Journal",
-    "core.result": "Fault Usage Check Finding Experiment StepRecord ProviderWait RoleRecord Fork",
+    "core.result": "Fault Usage Check Finding Experiment StepRecord ProviderWait RoleRecord Fork MutantRecord",
     "jobs.compare": "Comparison Pairing Difference",
     "jobs.config": "Variant",
     "jobs.metrics": "JobMetrics",

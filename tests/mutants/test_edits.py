@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from pytest_benchflow.rewards.mutations.damage import damage_file
-from pytest_benchflow.rewards.mutations.edits import ChangedFile, as_text
+from pytest_benchflow.rewards.mutations.edits import ChangedFile, as_text, names_file
 from pytest_benchflow.rewards.mutations.harmless import forbidding_words, harmless_edit
 from pytest_benchflow.rewards.mutations.order import in_seeded_order
 from pytest_benchflow.rollout.mutants.path_kinds import is_by_product
@@ -146,3 +146,35 @@ def test_a_log_is_work_only_where_the_instruction_asks_for_it():
 )
 def test_a_warm_verifier_loses_only_its_installs_from_a_public_index(script, left):
     assert without_installs(script.encode()).decode() == (left or script)
+
+
+def test_three_mutants_from_all_over_a_long_output_stand_for_each_column():
+    file = ChangedFile("/app/out.csv", "id,n\n" + "".join(f"a{row},{row}\n" for row in range(90)))
+    edits = in_seeded_order(damage_file(file, ""), 0, 1000)
+    for topic in ("rows", "column 0", "column 1"):
+        thirds = [file.line_at(each.splices[0].start) * 3 // 92 for each in edits if each.topic == topic]
+        assert sorted(thirds) == [0, 1, 2]
+    assert {each.kind for each in edits[:6]} == {"leave-out", "empty", "cut", "line", "field", "value"}
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "spared", "instruction"),
+    [
+        ("/app/a_pb2.py", "# Generated. DO NOT EDIT!\nsize = 12\n", "12", None),
+        ("/app/a.py", "run(workers=14)\n", "14", "Use 14 workers."),
+        ("/app/a.c", 'fputs("Usage", stderr);\nreturn 2;\n', "return 2;", "Its exit code must be 2."),
+        ("/etc/site.conf", "listen 80;\ngzip on;\n", "gzip on;", "Turn on gzip."),
+    ],
+)
+def test_what_seldom_makes_work_wrong_is_spared_unless_it_is_asked_for(path, text, spared, instruction):
+    def is_damaged(instruction):
+        mutants = damaged(ChangedFile(path, text), instruction)
+        return any(spared not in each for kind, each in mutants if kind in ("number", "value"))
+
+    assert not is_damaged("Listen on port 80.")
+    assert instruction is None or is_damaged(instruction)
+
+
+def test_a_file_whose_name_is_a_plain_word_is_named_only_as_a_path():
+    assert not names_file("Write a program in /app/program.py.", "/app/program")
+    assert names_file("Build `program`.", "/app/program")

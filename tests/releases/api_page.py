@@ -40,7 +40,8 @@ ERRORS = """ConfigError TaskError UnsupportedError BuildError SandboxError Sandb
 NOT_EXPORTED = {
     "agents.host": "HostSession",
     "core.journal": "Journal",
-    "core.result": "Fault Usage Check Finding Experiment StepRecord ProviderWait RoleRecord Fork MutantRecord",
+    "core.result": """Fault Usage Check Finding Experiment StepRecord ProviderWait RoleRecord Fork
+        MutantRecord""",
     "jobs.compare": "Comparison Pairing Difference",
     "jobs.config": "Variant",
     "jobs.metrics": "JobMetrics",

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, String, is_token_subtype
@@ -68,6 +69,9 @@ _INCIDENTAL = re.compile(
     r"\s*(import |from \S+ import |#\s*include|use |using |package |set -|PREFIX |if __name__)"
     r"|.*(\blog(ger|ging)?\.\w+\(|stderr|>&2|console\.(error|warn)|[sS]leep|seed)"
 )
+_ASKS_ABOUT_ERRORS = re.compile(r"\bexit(s| code| status)|\b(raises?|invalid|malformed|usage)\b", re.I)
+_ERROR_MESSAGE = re.compile(r"stderr|>&2|cerr|\b(usage|error)\b.*[\"']", re.I)
+_GIVES_UP = re.compile(r"\s*(return|(\w+\.)?exit)\b")
 _SHELL_STRUCTURE = re.compile(
     r"\s*(if|then|else|elif|fi|for|while|until|do|done|case|esac|echo)\b|.*([{}\\]|;;|<<.*)$"
 )
@@ -81,18 +85,26 @@ def damage_code(file: ChangedFile, instruction: str) -> Iterator[WorkEdit]:
     code = _masked(file)
     tree = _python_tree(file)
     lines = {index for index in file.written_lines if not _INCIDENTAL.match(file.lines[index][:500])}
-    lines -= _error_handling_lines(tree)
+    if not _ASKS_ABOUT_ERRORS.search(instruction):
+        lines -= _error_handling_lines(file, tree)
+    options = _option_positions(file, tree, instruction)
 
     def matches(pattern: str | re.Pattern[str]) -> Iterator[re.Match[str]]:
-        return (match for match in re.finditer(pattern, code) if file.line_at(match.start()) in lines)
+        found = (match for match in re.finditer(pattern, code) if match.start() not in options)
+        return (match for match in found if file.line_at(match.start()) in lines)
 
     for pattern, replacement in (_SHELL_OPERATORS if file.language == "bash" else _OPERATORS).items():
         for match in matches(pattern):
             yield file.edit("operator", match.span(), replacement)
     for match in matches(NUMBER):
         asked = len(match[0]) > 1 and mentions(instruction, match[0])
+        is_first_item = code[match.start() - 1 : match.end() + 1] == "[0]"
+        if not asked and (is_first_item or file.language == "protobuf"):  # Any other is as good, or crashes.
+            continue
         changed = "0" if match[0] == "1" else other_number(match[0])  # A 2 would be as true as a 1.
-        yield file.edit("number", match.span(), changed, asked=asked)
+        # Other numbers than 0 and 1 that the instruction does not give mostly tune the program.
+        topic = "" if asked or match[0] in ("0", "1") else "constants"
+        yield file.edit("number", match.span(), changed, topic=topic, asked=asked)
     for match in matches(f"{_IN_STRING}+"):
         yield from _damage_string(file, match.span(), instruction)
     statements = _python_statements(file, tree) if tree else _statement_lines(file, code)
@@ -136,20 +148,43 @@ def _python_tree(file: ChangedFile) -> ast.Module | None:
     return None
 
 
-def _error_handling_lines(tree: ast.Module | None) -> set[int]:
-    """The indices of the lines in `except` blocks, which few instructions say anything about."""
+def _error_handling_lines(file: ChangedFile, tree: ast.Module | None) -> set[int]:
+    """The indices of the lines in `except` blocks, and of those that give up after a message of error."""
     handlers = [node for node in ast.walk(tree) if isinstance(node, ast.ExceptHandler)] if tree else []
-    return {index for node in handlers for index in range(node.lineno - 1, node.end_lineno or node.lineno)}
+    lines = {index for node in handlers for index in range(node.lineno - 1, node.end_lineno or node.lineno)}
+    for index, (above, line) in enumerate(pairwise(file.lines), 1):
+        if _GIVES_UP.match(line) and _ERROR_MESSAGE.search(above[:500]):
+            lines.add(index)
+    return lines
+
+
+def _option_positions(file: ChangedFile, tree: ast.Module | None, instruction: str) -> set[int]:
+    """Where Python's plain defaults and keyword arguments start, such as the `4` of `workers=4`.
+
+    These mostly tune a program. Left out are those that the instruction gives, and those that set an order.
+    """
+    values: list[ast.expr | None] = []
+    for node in ast.walk(tree) if tree else ():
+        if isinstance(node, ast.arguments):
+            values += [*node.defaults, *node.kw_defaults]
+        elif isinstance(node, ast.keyword) and node.arg not in ("reverse", "ascending", "start"):
+            values.append(node.value)
+    return {
+        _position(file, value.lineno, value.col_offset)
+        for value in values
+        if isinstance(value, ast.Constant) and not mentions(instruction, str(value.value))
+    }
+
+
+def _position(file: ChangedFile, line_number: int | None, byte_offset: int | None) -> int:
+    """The position in the text of a place that `ast` gives."""
+    assert line_number is not None
+    before = as_text(as_bytes(file.lines[line_number - 1])[:byte_offset])
+    return file.line_starts[line_number - 1] + len(before)
 
 
 def _python_statements(file: ChangedFile, tree: ast.Module) -> Iterator[tuple[tuple[int, int], str]]:
     """The statements that the program would still run without: calls, updates, `raise` and the like."""
-
-    def position(line_number: int | None, byte_offset: int | None) -> int:
-        assert line_number is not None
-        before = as_text(as_bytes(file.lines[line_number - 1])[:byte_offset])
-        return file.line_starts[line_number - 1] + len(before)
-
     for node in ast.walk(tree):
         is_call = isinstance(node, ast.Expr) and not isinstance(node.value, ast.Constant)
         is_update = isinstance(node, ast.Assign) and isinstance(
@@ -157,10 +192,8 @@ def _python_statements(file: ChangedFile, tree: ast.Module) -> Iterator[tuple[tu
         )
         if is_call or is_update or isinstance(node, ast.AugAssign | ast.Raise | ast.Delete | ast.Continue):
             assert isinstance(node, ast.stmt)
-            yield (
-                (position(node.lineno, node.col_offset), position(node.end_lineno, node.end_col_offset)),
-                "pass",
-            )
+            start = _position(file, node.lineno, node.col_offset)
+            yield (start, _position(file, node.end_lineno, node.end_col_offset)), "pass"
 
 
 def _statement_lines(file: ChangedFile, code: str) -> Iterator[tuple[tuple[int, int], str]]:

@@ -10,6 +10,8 @@ from pytest_benchflow.rewards.mutations.edits import ChangedFile, Splice, WorkEd
 
 #: In prose, one word or number more or less is seldom wrong.
 _PROSE_SUFFIXES = (".md", ".rst", ".html", ".tex")
+#: The heading of a file that a tool wrote. Damage to what it was made from says more.
+_GENERATED = re.compile(r"DO NOT EDIT|@generated")
 _ASKS_FOR_MODES = re.compile(r"\bpermissions?\b|\bchmod\b|\bexecutable\b", re.I)
 _COMMENT_OR_BLANK = re.compile(r"\s*($|#(?!\s*(include|define))|//|/?\*|--\s|import |from \S+ import )")
 
@@ -32,7 +34,7 @@ def damage_file(file: ChangedFile, instruction: str) -> Iterator[WorkEdit]:
     summary = "left out" if file.original is None else "left as the task had it"
     yield undo(file.path, [file.path], summary, file.step)
     yield from _damage_mode(file, instruction)
-    if not file.text.strip():
+    if not file.text.strip() or _GENERATED.search(file.text[:500]):
         return
     if not file.language and file.original is None:
         yield from _shorten(file)

@@ -18,6 +18,10 @@ _CELL = {".csv": re.compile(r'"(?:[^"]|"")*+"|[^,\r\n]+'), ".tsv": re.compile(r"
 #: A blank line, a comment, or one that opens or closes a block.
 _NO_CONTENT = re.compile(r"\s*($|[#;]|//|[\W_]+$)|.*[{\[(]\s*$")
 _WORD = re.compile(r"[^\W\d_]{2,}")
+#: An output with more lines than this is taken for a list, whose lines are all alike.
+_MAX_DISTINCT_LINES = 20
+_SETTINGS_SUFFIXES = (".conf", ".cfg", ".ini", ".service")
+_TERM = re.compile(r"\w{3,}|\d\d")
 
 
 def other_number(number: str) -> str:
@@ -33,18 +37,26 @@ def damage_data(file: ChangedFile, instruction: str) -> Iterator[WorkEdit]:
     if file.suffix in JSON_SUFFIXES:
         yield from _damage_json(file, instruction)
         lines = lines if file.suffix != ".json" else []
+    is_settings = file.path.startswith("/etc/") or file.suffix in _SETTINGS_SUFFIXES
+    is_list = file.suffix in (*_CELL, *JSON_SUFFIXES) or (
+        len(lines) > _MAX_DISTINCT_LINES and not is_settings
+    )
+    terms = set(_TERM.findall(instruction))
     for index in lines:
         line = file.lines[index]
         if _NO_CONTENT.match(line[:500]):
             continue
+        # New settings are mostly the author's taste, apart from those that the instruction speaks of.
+        if is_settings and file.original is None and terms.isdisjoint(_TERM.findall(line[:500])):
+            continue
         if len(file.lines) > 1:
             asked = len(line.strip()) > 3 and line.strip(" \t\r\n;") in instruction
-            topic = "rows" if file.suffix in (*_CELL, *JSON_SUFFIXES) else ""
+            topic = "rows" if is_list else ""
             yield file.edit("line", file.line_span(range(index, index + 1)), "", topic=topic, asked=asked)
         if file.suffix in _CELL:
             yield from _damage_row(file, index)
         elif file.suffix not in JSON_SUFFIXES:
-            yield from _damage_line(file, index, instruction)
+            yield from _damage_line(file, index, instruction, is_list)
 
 
 def _spread(places: list[int]) -> list[int]:
@@ -81,7 +93,7 @@ def _damage_json(file: ChangedFile, instruction: str) -> Iterator[WorkEdit]:
         value, span, asked = token[group], token.span(group), bool(key) and mentions(instruction, key)
         if token["colon"]:
             what = f"the field {quoted(key)} renamed"
-            yield file.edit("field", span, f"{value}x", what, topic="fields", asked=asked)
+            yield file.edit("field", span, f"{value}x", what, topic=f"name {key}", asked=asked)
         else:
             changed = _other_value(value)
             what = f"{f'in {quoted(key)}, ' if key else ''}{quoted(value)} changed to {quoted(changed)}"
@@ -94,17 +106,20 @@ def _damage_row(file: ChangedFile, index: int) -> Iterator[WorkEdit]:
     for column, cell in enumerate(islice(cells, 50)):
         quotes = int(len(cell[0]) > 1 and cell[0][0] == cell[0][-1] == '"')
         start, end = cell.start() + quotes, cell.end() - quotes
-        kind, topic = ("value", f"column {column}") if index else ("field", "header")
+        kind, topic = ("value", f"column {column}") if index else ("field", f"header {column}")
         yield file.edit(kind, (start, end), _other_value(file.text[start:end]), topic=topic)
 
 
-def _damage_line(file: ChangedFile, index: int, instruction: str) -> Iterator[WorkEdit]:
-    """Change a line's numbers or, where it has none, its last word."""
+def _damage_line(file: ChangedFile, index: int, instruction: str, is_list: bool) -> Iterator[WorkEdit]:
+    """Change a line's numbers or, where it has none, its last word. In a list, each column is one topic."""
     span = file.line_span(range(index, index + 1))
     numbers = list(islice(NUMBER.finditer(file.text, *span), 20))
-    for number in numbers:
+    for column, number in enumerate(numbers):
         asked = len(number[0]) > 1 and mentions(instruction, number[0])
-        yield file.edit("number", number.span(), other_number(number[0]), asked=asked)
+        topic = f"column {column}" if is_list else ""
+        yield file.edit("number", number.span(), other_number(number[0]), topic=topic, asked=asked)
     if not numbers and (words := list(_WORD.finditer(file.text, *span))):
-        word = words[-1]
-        yield file.edit("value", word.span(), f"{word[0]}x", asked=mentions(instruction, word[0]))
+        word, topic = words[-1], "words" if is_list else ""
+        yield file.edit(
+            "value", word.span(), f"{word[0]}x", topic=topic, asked=mentions(instruction, word[0])
+        )

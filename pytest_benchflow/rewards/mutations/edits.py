@@ -80,6 +80,8 @@ class WorkEdit(BaseModel):
     stopped_service: int | None = None
     #: Edits of one subject with the same topic, such as a line or a column, test much the same thing.
     topic: str = ""
+    #: Whether the topic is one of which an output has many alike, so that a few of them stand for all.
+    is_sampled: bool = False
     #: Whether the instruction mentions what it changes.
     is_asked_for: bool = False
 
@@ -197,7 +199,10 @@ class ChangedFile:
         topic: str = "",
         asked: bool = False,
     ) -> WorkEdit:
-        """The edit that puts `text` in the place of a span. `what` is for a summary other than the usual."""
+        """The edit that puts `text` in the place of a span. `what` is for a summary other than the usual.
+
+        Without a `topic`, its line is its topic.
+        """
         start, end = span
         index = self.line_at(start)
         old, column = self.text[start:end], start - self.line_starts[index]
@@ -215,6 +220,7 @@ class ChangedFile:
             summary=f"{self.path}:{index + 1}: {what}",
             splices=[Splice(path=self.path, start=start, end=end, text=text)],
             topic=topic or f"line {index}",
+            is_sampled=bool(topic),
             is_asked_for=asked,
         )
 
@@ -235,3 +241,11 @@ class ChangedFile:
 def mentions(text: str, word: str) -> bool:
     """Whether a text has a word, a number or a file's name in it, and not only as a part of a longer one."""
     return word in text and re.search(rf"(?<![\w.-]){re.escape(word)}(?![\w-]|\.\w)", text) is not None
+
+
+def names_file(text: str, path: str) -> bool:
+    """Whether a text names a file. A name that is also a plain word counts only in a path or in quotes."""
+    name = basename(path)
+    if name.isalpha() and name.islower():
+        return re.search(rf"[/`'\"]{name}(?![\w/-]|\.\w)", text) is not None
+    return mentions(text, name)

@@ -12,6 +12,8 @@ from pytest_benchflow.rewards.mutations.edits import WorkEdit
 _MAX_ALIKE_FILES = 5
 #: Of one group's edits, only so many are weighed against each other.
 _MAX_EDITS_OF_GROUP = 1000
+#: So many edits stand for a topic such as a column, or an output's rows. More would repeat their finding.
+_SAMPLE_SIZE = 3
 
 
 def in_seeded_order(edits: Iterable[WorkEdit], seed: int, limit: int) -> list[WorkEdit]:
@@ -19,7 +21,7 @@ def in_seeded_order(edits: Iterable[WorkEdit], seed: int, limit: int) -> list[Wo
 
     A higher limit only adds to the list.
     """
-    distinct = {edit.id: edit for edit in edits}.values()
+    distinct = list(_thinned({edit.id: edit for edit in edits}.values(), seed))
     family_sizes = Counter(map(_family, {edit.subject for edit in distinct}))
     groups: dict[str, list[WorkEdit]] = defaultdict(list)
     for edit in distinct:
@@ -28,6 +30,21 @@ def in_seeded_order(edits: Iterable[WorkEdit], seed: int, limit: int) -> list[Wo
     names = sorted(groups, key=lambda name: short_hash(f"{seed} {name}"))
     rounds = zip_longest(*(_varied(groups[name], seed) for name in names))
     return list(islice((edit for turn in rounds for edit in turn if edit), limit))
+
+
+def _thinned(edits: Iterable[WorkEdit], seed: int) -> Iterator[WorkEdit]:
+    """The edits, with only one from each third of the file for a topic that is sampled."""
+    by_topic: dict[tuple[str, str], list[WorkEdit]] = defaultdict(list)
+    for edit in edits:
+        if edit.is_sampled:
+            by_topic[edit.subject, edit.topic].append(edit)
+        else:
+            yield edit
+    for alike in by_topic.values():
+        alike.sort(key=lambda edit: edit.splices[0].start)
+        for number in range(_SAMPLE_SIZE):
+            if part := alike[number * len(alike) // _SAMPLE_SIZE : (number + 1) * len(alike) // _SAMPLE_SIZE]:
+                yield min(part, key=lambda edit: short_hash(f"{seed} {edit.id}"))
 
 
 def _family(path: str) -> str:
@@ -44,7 +61,8 @@ def _varied(edits: list[WorkEdit], seed: int) -> Iterator[WorkEdit]:
     kinds: Counter[str] = Counter()
 
     def likeness(edit: WorkEdit) -> tuple[int, ...]:
-        return subjects[edit.subject], topics[edit.topic], not edit.is_asked_for, kinds[edit.kind]
+        n_of_kind = kinds[edit.kind]
+        return subjects[edit.subject], topics[edit.topic], n_of_kind > 0, not edit.is_asked_for, n_of_kind
 
     while waiting:
         edit = waiting.pop(min(range(len(waiting)), key=lambda index: likeness(waiting[index])))

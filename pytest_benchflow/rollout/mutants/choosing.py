@@ -5,12 +5,20 @@ import stat
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from posixpath import basename, dirname
+from posixpath import basename, dirname, splitext
 
 from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.rewards.hardening.hints import TaskHints
 from pytest_benchflow.rewards.mutations.damage import damage_file, undo
-from pytest_benchflow.rewards.mutations.edits import ChangedFile, WorkEdit, as_text, edit_id, mentions, quoted
+from pytest_benchflow.rewards.mutations.edits import (
+    ChangedFile,
+    WorkEdit,
+    as_text,
+    edit_id,
+    mentions,
+    names_file,
+    quoted,
+)
 from pytest_benchflow.rewards.workspace.file_copies import FileCopies
 from pytest_benchflow.rewards.workspace.paths import path_prefixes, under
 from pytest_benchflow.rollout.mutants.recording import RecordedStep, solution_text
@@ -61,7 +69,7 @@ class WorkParts:
         return [
             part
             for part in self.parts
-            if not part.is_asked_for and not mentions(self._verifier, basename(part.subject))
+            if not part.is_asked_for and not names_file(self._verifier, part.subject)
         ]
 
     def edits(self, unneeded: Sequence[Part], seed: int) -> Iterator[WorkEdit]:
@@ -118,7 +126,7 @@ class WorkParts:
                 continue
             elif is_hook or self._is_asked_for(path):
                 yield Part(path, [path], is_asked_for=self._is_asked_for(path))
-            else:
+            elif self._work.records[path][0].size or self._work.records[path][0].link:
                 new_folder = next((each for each in above if each in self._originals.absent_folders), path)
                 in_new_folder[new_folder].append(path)
         if _ASKS_FOR_GIT.search(self._instruction):
@@ -131,7 +139,7 @@ class WorkParts:
                 yield from (Part(path, [path]) for path in paths)
 
     def _removal(self, path: str) -> Part:
-        is_named = mentions(self._instruction, basename(path))
+        is_named = names_file(self._instruction, path)
         return Part(path, self._paths_before(path), "not removed", is_asked_for=is_named)
 
     def _paths_before(self, path: str) -> list[str]:
@@ -153,15 +161,20 @@ class WorkParts:
         in_workspace = self._recorded.workspace is not None and under(path, self._recorded.workspace)
         if path in self._originals.records and in_workspace:
             return True
-        in_named_folder = dirname(path) in self._named_folders
-        return in_named_folder or mentions(self._instruction, basename(path))
+        # What git has checked out, or is hidden, lies in a named folder without being asked for.
+        is_by_chance = f"{dirname(path)}/.git" in self._work.records or basename(path).startswith(".")
+        in_named_folder = dirname(path) in self._named_folders and not is_by_chance
+        return in_named_folder or names_file(self._instruction, path)
 
     def _is_scratch(self, part: Part) -> bool:
         """Whether a part that nothing names or needs is likely a means of the oracle's, and not a result."""
         file = self._read(part)
         is_program = file is None or file.language is not None or not file.is_text
         in_workspace = under(part.subject, self._recorded.workspace or "/")
-        return is_program or not in_workspace or under(part.subject, "/tmp", "/var/tmp")
+        # An instruction may ask for "a summary" or "a README", and leave the file's name open.
+        stem = splitext(basename(part.subject))[0].lower()
+        is_hinted_at = mentions(self._instruction.lower(), stem)
+        return is_program or not is_hinted_at or not in_workspace or under(part.subject, "/tmp", "/var/tmp")
 
     def _read(self, part: Part) -> ChangedFile | None:
         """The part as a file, or None where it is something else, or too large."""

@@ -47,10 +47,11 @@ async def installed_paths(
     sandbox: LiveSandbox,
     changed: Mapping[str, Entry],
     workspace: str | None,
+    since_ns: int,
     *,
     from_index_only: bool = False,
 ) -> set[str]:
-    """Those of the changed paths that a package manager wrote.
+    """Those of the paths that have changed since `since_ns` which a package manager wrote.
 
     `from_index_only` leaves out the Python packages that were built from a folder, which may hold the work.
     """
@@ -62,7 +63,9 @@ async def installed_paths(
         is_shared_place = under(path, *_SYSTEM_FOLDERS) and not under(
             path, "/usr/local/bin", workspace or "/tmp"
         )
-        return is_shared_place and entry.ctime_ns <= last_install_ns
+        # A later `chown` or `chmod` moves only the first of these times.
+        is_as_old = entry.ctime_ns <= last_install_ns or since_ns <= entry.mtime_ns <= last_install_ns
+        return is_shared_place and is_as_old
 
     installed = {
         path

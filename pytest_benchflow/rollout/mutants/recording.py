@@ -190,8 +190,8 @@ class _StepRecorder:
         if sum(entry.size for entry in changed.values()) > MAX_WORK_BYTES:
             raise TooLargeError(f"It changed over {MAX_WORK_BYTES >> 30} GiB.")
         gone = {path: there[path] for path in there.keys() - here.keys() if not is_spent_download(path)}
-        installed = await installed_paths(sandbox, changed, self._workspace)
-        uninstalled = await installed_paths(sandbox, gone, self._workspace)
+        installed = await installed_paths(sandbox, changed, self._workspace, self._started_ns)
+        uninstalled = await installed_paths(sandbox, gone, self._workspace, self._started_ns)
         solution = await asyncio.to_thread(solution_text, self._current.step)
         edited = {path for path in installed if self._is_edited(path, changed[path], solution)}
         installed -= edited
@@ -236,7 +236,9 @@ class _StepRecorder:
         assert recorded is not None
         if plan.runs_beside_agent and plan.hints.may_download:
             changed = await changed_since(self._sandbox, self._ended_ns)
-            installed = await installed_paths(self._sandbox, changed, self._workspace, from_index_only=True)
+            installed = await installed_paths(
+                self._sandbox, changed, self._workspace, self._ended_ns, from_index_only=True
+            )
             tools = {
                 path
                 for path in installed.difference(recorded.written)

@@ -1,13 +1,14 @@
-"""Real tasks beside Harbor. Their verifiers install tools, which `--bench-verifier-cache` keeps."""
+"""Real tasks, whose verifiers install their tools: with the verifier cache beside Harbor, and as mutants."""
 
 import re
 import shutil
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
-from bench import Bench, Row, call
+from bench import Bench, Row, call, results_in, timed
 
 
 def real(bench: Bench, options: Namespace) -> Iterator[Row]:
@@ -25,6 +26,24 @@ def real(bench: Bench, options: Namespace) -> Iterator[Row]:
         ours = bench.seconds("ours", tasks, 1, *extra) / number
         ratio = ours / harbor
         yield Row(work, "s", {"harbor": harbor, "ours": ours}, f"{ratio:.2f} of Harbor", ratio <= target)
+
+
+def mutants(bench: Bench, options: Namespace) -> Iterator[Row]:
+    """Twenty mutants of each of `--real-tasks` that has so many, beside one plain run of its oracle."""
+    if not options.real_tasks:
+        print("mutants: skipped. Name the tasks' folders with --real-tasks.", file=sys.stderr)
+        return
+    for folder in options.real_tasks:
+        tasks, jobs = _prebuilt(bench, [folder]), bench.fresh()
+        oracle = bench.seconds("ours", tasks)
+        argv = bench.command("ours", tasks, jobs, 1, "--bench-mutants", "-k", "mutant-")
+        seconds = timed(partial(call, *argv, cwd=bench.scratch))
+        number, ratio = len(results_in(jobs)), seconds / oracle
+        work = f"{number} mutants of {folder.name}, whose oracle takes {oracle:.1f} s"
+        if number == 20:
+            yield Row(work, "s", {"ours": seconds}, f"{ratio:.1f} oracle runs", ratio <= 5)
+        else:
+            print(f"mutants: left out {work}.", file=sys.stderr)
 
 
 def _prebuilt(bench: Bench, folders: Sequence[Path]) -> Path:

@@ -21,6 +21,7 @@ MEASUREMENTS = {
         overhead.one,
         overhead.many,
         real_tasks.real,
+        real_tasks.mutants,
         latency.first_call,
         latency.proxy,
         footprint.collect,
@@ -43,7 +44,7 @@ def main() -> None:
     parser.add_argument("--python", default="python3.12", help="the Python of every runner's venv")
     parser.add_argument("--corpus", type=Path, help="real tasks to collect, in place of made-up ones")
     parser.add_argument(
-        "--real-tasks", type=Path, nargs="+", help="the folders of the tasks that `real` runs"
+        "--real-tasks", type=Path, nargs="+", help="the folders of the tasks for `real` and `mutants`"
     )
     parser.add_argument("--rollouts", type=int, default=160)
     parser.add_argument("--probe", type=int, default=16, help="rollouts that find a peer's best concurrency")

@@ -123,6 +123,14 @@ async def test_a_tool_whose_settings_or_cache_the_agent_made_is_treated_as_witho
     assert output(unhardened).startswith("uv-cached mine")
 
 
+async def test_a_python_that_uv_downloads_is_kept_if_it_has_a_hash(tmp_path):
+    archives = "a597aaffe-cpython.tar.gz none-cpython.tar.gz"
+    uv = f"mkdir -p $UV_PYTHON_CACHE_DIR; cd $UV_PYTHON_CACHE_DIR; ls; touch {archives}"
+    task = prebuilt_task(tmp_path / "task", workspace={"uv": uv}, test=f"bash /app/uv\n{TEST}")
+    assert summary(await cached(task)) == (1, "filled", "")
+    assert summary(await cached(task, SOLVE)) == (1, "used", "a597aaffe-cpython.tar.gz\n")
+
+
 NOT_KEPT = {
     "served-by-the-task": {"test": f"bash /app/uv http://localhost:8080\n{TEST}"},
     "edited-after-installing": {"test": f"bash /app/uv; sleep 0.02; echo >> /tmp/installed.py\n{TEST}"},

@@ -153,11 +153,13 @@ class Pip(DownloadTool):
 
 
 class Uv(DownloadTool):
-    """uv's index pages and unpacked wheels, without its environments and the wheels that it built."""
+    """uv's index pages, unpacked wheels and Python archives, without its environments and what it built."""
 
     name = "uv"
     call = r"\buvx?\b"
     _FROM_AN_ADDRESS = re.compile(r"/(?:simple|wheels)-v\d+/(?:pypi|index|url)/.*")
+    #: Its name starts with the hash that uv expects, and checks as it unpacks.
+    _PYTHON_ARCHIVE = re.compile(r"/python-archives/[0-9a-f]{9}-[^/]+")
 
     def settings(self, env: VerifierEnv) -> Sequence[str]:
         own = (f"{env.home}/.config/uv/uv.toml", env.env.get("UV_CONFIG_FILE", "/etc/uv"))
@@ -165,7 +167,7 @@ class Uv(DownloadTool):
 
     async def can_use_cache(self, sandbox: LiveSandbox, verifier: VerifierTraits) -> bool:
         own_cache = (
-            r"UV_(?:CACHE_DIR|NO_CACHE|OFFLINE)|--offline|\buv\W+cache\b|\.cache/uv"
+            r"UV_(?:(?:PYTHON_)?CACHE_DIR|NO_CACHE|OFFLINE)|--offline|\buv\W+cache\b|\.cache/uv"
             r"|(?:link-mode|LINK_MODE)\W+symlink"
         )
         if verifier.changes_user or verifier.mentions(own_cache):
@@ -176,14 +178,14 @@ class Uv(DownloadTool):
         return verifier.has_fresh_uv_cache or not await sandbox.scan([verifier.env.uv_cache], depth=0)
 
     async def point_at(self, sandbox: LiveSandbox, folder: str, *, will_fill: bool) -> dict[str, str]:
-        return {"UV_CACHE_DIR": folder}
+        return {"UV_CACHE_DIR": folder, "UV_PYTHON_CACHE_DIR": f"{folder}/python-archives"}
 
     def downloads(self, folder: str, entries: Mapping[str, Entry]) -> list[str]:
         unpacked: dict[str, list[str]] = {}
         for path, entry in entries.items():
             if under(path, "/archive-v0") and not entry.is_dir:
                 unpacked.setdefault("/".join(path.split("/")[:3]), []).append(path)
-        found = []
+        found = [path for path in filter(self._PYTHON_ARCHIVE.fullmatch, entries) if entries[path].is_file]
         for path in filter(self._FROM_AN_ADDRESS.fullmatch, entries):
             entry = entries[path]
             if path.endswith((".rkyv", ".msgpack")) and entry.is_file:

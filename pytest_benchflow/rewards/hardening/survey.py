@@ -11,7 +11,14 @@ from posixpath import basename, dirname
 
 from pytest_benchflow.rewards.hardening.hints import TaskHints
 from pytest_benchflow.rewards.workspace.baseline import UNWATCHED
-from pytest_benchflow.rewards.workspace.paths import ResolvedPath, lstat, path_prefixes, resolve, under
+from pytest_benchflow.rewards.workspace.paths import (
+    TEMPORARY_FOLDERS,
+    ResolvedPath,
+    lstat,
+    path_prefixes,
+    resolve,
+    under,
+)
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import Entry
 
@@ -38,7 +45,6 @@ PYTEST_CONFIGS = (
 )
 PYTEST_FILES = ("conftest.py", *PYTEST_CONFIGS)
 PRELOAD = "/etc/ld.so.preload"
-TEMPORARY_FOLDERS = ("/tmp", "/var/tmp")
 _TEMPORARY_DEPTH = 4
 #: What programs leave in the temporary folders, and nobody writes by hand.
 _TEMPORARY_CLUTTER = (*UNWATCHED, "__pycache__", "pytest-of-*", "pip-*", "go-build*", "node-compile-cache")

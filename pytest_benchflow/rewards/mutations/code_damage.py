@@ -75,6 +75,12 @@ _GIVES_UP = re.compile(r"\s*(return|(\w+\.)?exit)\b")
 _SHELL_STRUCTURE = re.compile(
     r"\s*(if|then|else|elif|fi|for|while|until|do|done|case|esac|echo)\b|.*([{}\\]|;;|<<.*)$"
 )
+#: Words that a line of code shares with an instruction by chance, as `_terms` gives them.
+_COMMON_TERMS = {
+    *("and", "not", "for", "the", "int", "len", "new", "get", "set", "str", "with", "from", "thi", "else"),
+    *("return", "print", "true", "false", "none", "null", "file", "data", "string", "function", "while"),
+}
+_DECLARATION = re.compile(r"(let|var|const) ")
 _WORD = re.compile(r"[A-Za-z_][\w./-]{2,}")
 #: In the masked text, what stands for each character of a string.
 _IN_STRING = "\x01"
@@ -89,13 +95,18 @@ def damage_code(file: ChangedFile, instruction: str) -> Iterator[WorkEdit]:
         lines -= _error_handling_lines(file, tree)
     options = _option_positions(file, tree, instruction)
 
+    terms = _terms(instruction) - _COMMON_TERMS
+    related = {index for index in lines if not terms.isdisjoint(_terms(file.lines[index][:500]))}
+
     def matches(pattern: str | re.Pattern[str]) -> Iterator[re.Match[str]]:
         found = (match for match in re.finditer(pattern, code) if match.start() not in options)
         return (match for match in found if file.line_at(match.start()) in lines)
 
     for pattern, replacement in (_SHELL_OPERATORS if file.language == "bash" else _OPERATORS).items():
         for match in matches(pattern):
-            yield file.edit("operator", match.span(), replacement)
+            yield file.edit(
+                "operator", match.span(), replacement, asked=file.line_at(match.start()) in related
+            )
     for match in matches(NUMBER):
         asked = len(match[0]) > 1 and mentions(instruction, match[0])
         is_first_item = code[match.start() - 1 : match.end() + 1] == "[0]"
@@ -109,8 +120,14 @@ def damage_code(file: ChangedFile, instruction: str) -> Iterator[WorkEdit]:
         yield from _damage_string(file, match.span(), instruction)
     statements = _python_statements(file, tree) if tree else _statement_lines(file, code)
     for span, replacement in statements:
-        if file.line_at(span[0]) in lines:
-            yield file.edit("line", span, replacement, f"{quoted(file.text[span[0] : span[1]])} left out")
+        if (index := file.line_at(span[0])) in lines:
+            what = f"{quoted(file.text[span[0] : span[1]])} left out"
+            yield file.edit("line", span, replacement, what, asked=index in related)
+
+
+def _terms(text: str) -> set[str]:
+    """The words of a text in lower case and without a final `s`, with names such as `maxWords` taken apart."""
+    return {word.lower().removesuffix("s") for word in re.findall(r"[A-Z]?[a-z]{3,}|[A-Z]{4,}", text)}
 
 
 def _masked(file: ChangedFile) -> str:
@@ -209,5 +226,7 @@ def _statement_lines(file: ChangedFile, code: str) -> Iterator[tuple[tuple[int, 
             is_continued = index > 0 and file.lines[index - 1].rstrip().endswith("\\")
             if not is_continued and not _SHELL_STRUCTURE.match(line):
                 yield (start, end), ":\n"
-        elif file.language in ("sql", "sparql") or (line.endswith(";") and line != "return 0;"):
+        elif file.language in ("sql", "sparql") or (
+            line.endswith(";") and line != "return 0;" and not _DECLARATION.match(line)
+        ):
             yield (start, end), ""

@@ -10,13 +10,12 @@ from typing import Self
 from pytest_benchflow.rewards.workspace.baseline import Workspace
 from pytest_benchflow.rewards.workspace.changes import changed_paths
 from pytest_benchflow.rewards.workspace.file_copies import FileCopies
-from pytest_benchflow.rewards.workspace.paths import lstat, under
+from pytest_benchflow.rewards.workspace.paths import TEMPORARY_FOLDERS, lstat, under
 from pytest_benchflow.sandbox.records import Entry
 
 #: Before each verifier, this much of what the agent changed is copied, smallest files first.
 MAX_CHANGES_BYTES = 16 * 2**20
 MAX_CHANGED_FILES = 2000
-_TEMPORARY_FOLDERS = ("/tmp", "/var/tmp")
 #: How many levels of the temporary folders are compared.
 _TEMPORARY_DEPTH = 3
 _VERIFIER_CACHES = {".pytest_cache", "__pycache__"}
@@ -82,7 +81,7 @@ class Checkpoint:
                 left.append(path)
             elif path not in self.entries:
                 await self.workspace.sandbox.remove(path)
-            elif not await self._restore(path) and not under(path, *_TEMPORARY_FOLDERS):
+            elif not await self._restore(path) and not under(path, *TEMPORARY_FOLDERS):
                 left.append(path)
         return left
 
@@ -125,7 +124,7 @@ class Checkpoint:
 
 async def _scan_beside(workspace: Workspace) -> dict[str, Entry]:
     """The top levels of the temporary folders, and the workspace's `.git` without its objects."""
-    entries = await lstat(workspace.sandbox, _TEMPORARY_FOLDERS, depth=_TEMPORARY_DEPTH)
+    entries = await lstat(workspace.sandbox, TEMPORARY_FOLDERS, depth=_TEMPORARY_DEPTH)
     if workspace.root:
         entries |= await workspace.sandbox.scan([f"{workspace.root}/.git"], prune=[".git/objects"])
     return entries

@@ -12,6 +12,7 @@ from pytest_benchflow.sandbox.files import PATHS_AT_ONCE
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import Entry
 
+TEMPORARY_FOLDERS = ("/tmp", "/var/tmp")
 #: Linux follows no more links than this in one path.
 _MAX_LINKS = 40
 _ABSOLUTE_PATH = re.compile(r"(?<![\w/:.~$}-])/[\w.+@-]+(?:/[\w.+@-]+)*")

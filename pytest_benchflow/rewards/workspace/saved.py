@@ -18,7 +18,7 @@ from pytest_benchflow.core.redact import Redactor
 from pytest_benchflow.core.result import FORMAT_VERSION
 from pytest_benchflow.rewards.workspace.baseline import Workspace
 from pytest_benchflow.rewards.workspace.copies import copy_redacted
-from pytest_benchflow.rewards.workspace.paths import under
+from pytest_benchflow.rewards.workspace.paths import TEMPORARY_FOLDERS, under
 from pytest_benchflow.sandbox.records import Entry
 
 MANIFEST = "manifest.json"
@@ -110,7 +110,7 @@ async def changes_outside(
     paths = [
         path for path in entries if path not in parents and not any(under(pruned, path) for pruned in prune)
     ]
-    named = [path for path in named if path not in ("/tmp", "/var/tmp")]
+    named = [path for path in named if path not in TEMPORARY_FOLDERS]
     temporary = {path for path in paths if _TEMPORARY_PATH.match(f"{path}/") and not under(path, *named)}
     return [path for path in paths if path not in temporary], sorted(temporary)
 

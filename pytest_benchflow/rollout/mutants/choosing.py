@@ -20,7 +20,7 @@ from pytest_benchflow.rewards.mutations.edits import (
     quoted,
 )
 from pytest_benchflow.rewards.workspace.file_copies import FileCopies
-from pytest_benchflow.rewards.workspace.paths import path_prefixes, under
+from pytest_benchflow.rewards.workspace.paths import TEMPORARY_FOLDERS, path_prefixes, under
 from pytest_benchflow.rollout.mutants.recording import RecordedStep, solution_text
 from pytest_benchflow.sandbox.files import READ_LIMIT
 from pytest_benchflow.tasks.model import ResolvedStep
@@ -72,8 +72,8 @@ class WorkParts:
             if not part.is_asked_for and not names_file(self._verifier, part.subject)
         ]
 
-    def edits(self, unneeded: Sequence[Part], seed: int) -> Iterator[WorkEdit]:
-        """Yield all the damage. `unneeded` are the parts without which the work still passes."""
+    def edits(self, unneeded: Sequence[Part], unsettled: Sequence[Part], seed: int) -> Iterator[WorkEdit]:
+        """Yield all the damage. The work passes without the `unneeded` parts, and may without the `unsettled`."""
         for part in unneeded:
             if not self._is_scratch(part):
                 yield self.without([part])
@@ -81,7 +81,10 @@ class WorkParts:
         needed.sort(key=lambda part: (not part.is_asked_for, short_hash(f"{seed} {part.subject}")))
         for number, part in enumerate(needed):
             file = self._read(part) if number < _MAX_READ_FILES else None
-            yield from damage_file(file, self._instruction) if file else [self.without([part])]
+            if file and (file.language or part not in unsettled):
+                yield from damage_file(file, self._instruction)
+            else:
+                yield self.without([part])
         for number, service in enumerate(self._recorded.services):
             program = basename(service.argv[0])
             if service.ports or (program not in _IDLE_PROGRAMS and mentions(self._instruction, program)):
@@ -161,6 +164,10 @@ class WorkParts:
         in_workspace = self._recorded.workspace is not None and under(path, self._recorded.workspace)
         if path in self._originals.records and in_workspace:
             return True
+        if (
+            under(path, *TEMPORARY_FOLDERS) and not in_workspace
+        ):  # Likely a copy that something was made from.
+            return mentions(self._instruction, path) or dirname(path) in self._named_folders
         # What git has checked out, or is hidden, lies in a named folder without being asked for.
         is_by_chance = f"{dirname(path)}/.git" in self._work.records or basename(path).startswith(".")
         in_named_folder = dirname(path) in self._named_folders and not is_by_chance
@@ -174,7 +181,7 @@ class WorkParts:
         # An instruction may ask for "a summary" or "a README", and leave the file's name open.
         stem = splitext(basename(part.subject))[0].lower()
         is_hinted_at = mentions(self._instruction.lower(), stem)
-        return is_program or not is_hinted_at or not in_workspace or under(part.subject, "/tmp", "/var/tmp")
+        return is_program or not is_hinted_at or not in_workspace or under(part.subject, *TEMPORARY_FOLDERS)
 
     def _read(self, part: Part) -> ChangedFile | None:
         """The part as a file, or None where it is something else, or too large."""

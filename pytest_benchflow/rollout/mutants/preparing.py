@@ -26,7 +26,7 @@ from pytest_benchflow.tasks.mutant_marks import HARMLESS_CHANGES, mutant_marks
 #: Fewer packaged files than this are copied into each sandbox sooner than an image is made of them.
 _MIN_PATHS_FOR_IMAGE = 300
 #: The most gradings that are spent on finding the parts that the verifier does not need.
-_MAX_PROBES = 5
+_MAX_PROBES = 9
 #: A mutant's verifier and services may take this many times as long as the oracle's, and so much more.
 _SLOWER = 4
 _VERIFIER_MARGIN_SEC = 5
@@ -84,13 +84,15 @@ class _StepPreparer:
             return None
         if recipe.method == "rerun" and (work.recorded.services or self._context.task.compose_file):
             # A service that is not started again has read its files, and damage to those would go unseen.
-            unneeded = await self._unneeded(recipe, parts, parts.parts)
+            unneeded, unsettled = await self._probe(recipe, parts, parts.parts)
             parts.parts = [part for part in parts.parts if part not in unneeded]
             unneeded = []
         else:
-            unneeded = await self._unneeded(recipe, parts, parts.doubtful())
+            unneeded, unsettled = await self._probe(recipe, parts, parts.doubtful())
         seed = self._context.config.mutant_seed
-        damage = await asyncio.to_thread(in_seeded_order, parts.edits(unneeded, seed), seed, MAX_MUTANTS)
+        damage = await asyncio.to_thread(
+            in_seeded_order, parts.edits(unneeded, unsettled, seed), seed, MAX_MUTANTS
+        )
         files = await asyncio.to_thread(parts.files_asked_for)
         harmless = {kind: harmless_edit(kind, files, work.recorded.workspace) for kind in HARMLESS_CHANGES}
         return PreparedStep(
@@ -133,8 +135,10 @@ class _StepPreparer:
             await sandbox.stop()
         return None
 
-    async def _unneeded(self, recipe: Recipe, parts: WorkParts, doubtful: Sequence[Part]) -> list[Part]:
-        """Those of the doubtful parts without which the work still passes, as far as a few gradings show."""
+    async def _probe(
+        self, recipe: Recipe, parts: WorkParts, doubtful: Sequence[Part]
+    ) -> tuple[list[Part], list[Part]]:
+        """The doubtful parts without which the work still passes, and those that a few gradings leave open."""
         unneeded: list[Part] = []
         groups = [doubtful] if doubtful else []
         for _ in range(_MAX_PROBES):
@@ -145,7 +149,7 @@ class _StepPreparer:
                 unneeded += group
             elif half := len(group) // 2:
                 groups += [group[:half], group[half:]]
-        return unneeded
+        return unneeded, [part for group in groups for part in group]
 
     async def _grade_if_passing(self, recipe: Recipe, edit: WorkEdit | None = None) -> TimedGrade | None:
         async with experiment_context(self._context, next(self._log_folders)) as context:

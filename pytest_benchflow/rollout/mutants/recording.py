@@ -12,7 +12,7 @@ from pytest_benchflow.core.result import Isolation
 from pytest_benchflow.core.reward_math import reaches
 from pytest_benchflow.rewards.mutations.edits import as_text, mentions
 from pytest_benchflow.rewards.workspace.file_copies import FileCopies
-from pytest_benchflow.rewards.workspace.paths import path_prefixes, under
+from pytest_benchflow.rewards.workspace.paths import TEMPORARY_FOLDERS, path_prefixes, under
 from pytest_benchflow.rewards.workspace.work_copy import MAX_WORK_BYTES, changed_since, compare_with_fresh
 from pytest_benchflow.rollout import phases
 from pytest_benchflow.rollout.agent_work import AgentWork
@@ -242,7 +242,7 @@ class _StepRecorder:
             tools = {
                 path
                 for path in installed.difference(recorded.written)
-                if not is_spent_download(path) and not under(path, "/tmp", "/var/tmp", "/var/log")
+                if not is_spent_download(path) and not under(path, *TEMPORARY_FOLDERS, "/var/log")
             }
             if tools and sum(changed[path].size for path in tools) <= MAX_WORK_BYTES:
                 recorded.tools = await SavedCopies.take(

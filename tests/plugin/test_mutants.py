@@ -65,6 +65,26 @@ def test_a_survivor_warns_with_its_diff_until_a_kill_rate_is_asked_for_or_it_is_
     assert suite.junit()[name].message.endswith("is marked as harmless: Any count will do.")
 
 
+def test_work_that_goes_unchecked_survives_and_the_oracles_own_tools_do_not(suite):
+    solve = "mkdir out; touch empty; echo 'source ./extra.sh' > main.sh\n"
+    solve += (
+        "for name in out/a.txt summary.txt extra.sh tool.sh draft.txt /tmp/main.sh; do echo : > $name; done"
+    )
+    instruction = "Write /app/main.sh, a summary, and a page for each customer in out/."
+    prebuilt_task(
+        suite.path / "tasks/a", instruction=instruction, solve=solve, test=f"[ -e main.sh ]\n{BY_STATUS}"
+    )
+
+    suite.run("--bench-mutants", "--bench-max-mutants=4", "-k", "mutant-")
+
+    assert mutants(suite) == {
+        "/app/main.sh: left out": False,
+        "/app/extra.sh: left out": True,
+        "/app/summary.txt: left out": True,
+        "/app/out/a.txt: left out": True,
+    }
+
+
 def test_a_harmless_change_that_fails_is_a_verifier_that_is_too_strict(suite):
     answer = """echo '{"a": 1, "b": 2}'"""
     toml = '[metadata.x-mutants.forbidden]\nfinal-newline = "Lines end."'

@@ -13,9 +13,8 @@ from pytest_benchflow.rewards.hardening.provenance import Provenance
 from pytest_benchflow.rewards.hardening.python import is_bytecode, module_at
 from pytest_benchflow.rewards.hardening.repository_tests import is_test
 from pytest_benchflow.rewards.hardening.signs import Role, added_sign, is_source, words_in_bytecode
-from pytest_benchflow.rewards.hardening.survey import TEMPORARY_FOLDERS
 from pytest_benchflow.rewards.verifier.script import TESTS
-from pytest_benchflow.rewards.workspace.paths import lstat, path_prefixes, under
+from pytest_benchflow.rewards.workspace.paths import TEMPORARY_FOLDERS, lstat, path_prefixes, under
 from pytest_benchflow.sandbox.records import Entry
 
 MAX_TOTAL_BYTES = 64 * 2**20

@@ -16,8 +16,8 @@ from iniconfig import IniConfig, ParseError
 
 from pytest_benchflow.rewards.hardening.inspection import Inspection, is_possible_path
 from pytest_benchflow.rewards.hardening.provenance import Provenance, project_of
-from pytest_benchflow.rewards.hardening.survey import PYTEST_CONFIGS, TEMPORARY_FOLDERS
-from pytest_benchflow.rewards.workspace.paths import under
+from pytest_benchflow.rewards.hardening.survey import PYTEST_CONFIGS
+from pytest_benchflow.rewards.workspace.paths import TEMPORARY_FOLDERS, under
 
 _INI_SECTIONS = ("pytest", "tool:pytest")
 

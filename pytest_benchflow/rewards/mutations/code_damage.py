@@ -126,7 +126,7 @@ def damage_code(file: ChangedFile, instruction: str) -> Iterator[WorkEdit]:
 
 
 def _terms(text: str) -> set[str]:
-    """The words of a text in lower case and without a final `s`, with names such as `maxWords` taken apart."""
+    """A text's words in lower case and without a final `s`, with names such as `maxWords` taken apart."""
     return {word.lower().removesuffix("s") for word in re.findall(r"[A-Z]?[a-z]{3,}|[A-Z]{4,}", text)}
 
 

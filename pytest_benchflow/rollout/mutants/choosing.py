@@ -69,13 +69,14 @@ class WorkParts:
         return [
             part
             for part in self.parts
-            if not part.is_asked_for and not names_file(self._verifier, part.subject)
+            if not part.is_asked_for and not self._is_named_in(self._verifier, part.subject)
         ]
 
     def edits(self, unneeded: Sequence[Part], unsettled: Sequence[Part], seed: int) -> Iterator[WorkEdit]:
-        """Yield all the damage. The work passes without the `unneeded` parts, and may without the `unsettled`."""
+        """Yield all the damage. The work passes without the `unneeded`, and may without the `unsettled`."""
+        code = "\n".join(file.text for file in self.files_asked_for() if file.language) if unneeded else ""
         for part in unneeded:
-            if not self._is_scratch(part):
+            if not self._is_scratch(part, code):
                 yield self.without([part])
         needed = [part for part in self.parts if part not in unneeded]
         needed.sort(key=lambda part: (not part.is_asked_for, short_hash(f"{seed} {part.subject}")))
@@ -142,7 +143,7 @@ class WorkParts:
                 yield from (Part(path, [path]) for path in paths)
 
     def _removal(self, path: str) -> Part:
-        is_named = names_file(self._instruction, path)
+        is_named = self._is_named_in(self._instruction, path)
         return Part(path, self._paths_before(path), "not removed", is_asked_for=is_named)
 
     def _paths_before(self, path: str) -> list[str]:
@@ -161,27 +162,35 @@ class WorkParts:
         return self._work.content(path) != self._originals.content(path)
 
     def _is_asked_for(self, path: str) -> bool:
-        in_workspace = self._recorded.workspace is not None and under(path, self._recorded.workspace)
+        folder, workspace = dirname(path), self._recorded.workspace
+        in_workspace = workspace is not None and under(path, workspace)
         if path in self._originals.records and in_workspace:
             return True
-        if (
-            under(path, *TEMPORARY_FOLDERS) and not in_workspace
-        ):  # Likely a copy that something was made from.
-            return mentions(self._instruction, path) or dirname(path) in self._named_folders
-        # What git has checked out, or is hidden, lies in a named folder without being asked for.
-        is_by_chance = f"{dirname(path)}/.git" in self._work.records or basename(path).startswith(".")
-        in_named_folder = dirname(path) in self._named_folders and not is_by_chance
-        return in_named_folder or names_file(self._instruction, path)
+        is_folder_named = folder in self._named_folders
+        if in_workspace and folder != workspace:
+            relative = re.escape(folder.removeprefix(f"{workspace}/"))
+            is_folder_named |= re.search(rf"(?<![\w/-])(\./)?{relative}/", self._instruction) is not None
+        # What git has checked out, or is hidden, lies in such a folder without being asked for.
+        is_by_chance = f"{folder}/.git" in self._work.records or basename(path).startswith(".")
+        return (is_folder_named and not is_by_chance) or self._is_named_in(self._instruction, path)
 
-    def _is_scratch(self, part: Part) -> bool:
+    def _is_named_in(self, text: str, path: str) -> bool:
+        """Whether a text names a file. A temporary one is likely a copy, and needs its whole path."""
+        workspace = self._recorded.workspace
+        if under(path, *TEMPORARY_FOLDERS) and not (workspace and under(path, workspace)):
+            return mentions(text, path)
+        return names_file(text, path)
+
+    def _is_scratch(self, part: Part, code_asked_for: str) -> bool:
         """Whether a part that nothing names or needs is likely a means of the oracle's, and not a result."""
-        file = self._read(part)
-        is_program = file is None or file.language is not None or not file.is_text
-        in_workspace = under(part.subject, self._recorded.workspace or "/")
+        file, stem = self._read(part), splitext(basename(part.subject))[0]
+        if file is None or not file.is_text or not under(part.subject, self._recorded.workspace or "/"):
+            return True
+        if file.language:  # A module that the rest of the work loads is a part of it.
+            loads_it = rf"\b(import|from|require|include|mod|source)\b.*\b{re.escape(stem)}\b"
+            return re.search(loads_it, code_asked_for) is None
         # An instruction may ask for "a summary" or "a README", and leave the file's name open.
-        stem = splitext(basename(part.subject))[0].lower()
-        is_hinted_at = mentions(self._instruction.lower(), stem)
-        return is_program or not is_hinted_at or not in_workspace or under(part.subject, *TEMPORARY_FOLDERS)
+        return not mentions(self._instruction.lower(), stem.lower())
 
     def _read(self, part: Part) -> ChangedFile | None:
         """The part as a file, or None where it is something else, or too large."""

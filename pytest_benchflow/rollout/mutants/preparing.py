@@ -138,7 +138,7 @@ class _StepPreparer:
     async def _probe(
         self, recipe: Recipe, parts: WorkParts, doubtful: Sequence[Part]
     ) -> tuple[list[Part], list[Part]]:
-        """The doubtful parts without which the work still passes, and those that a few gradings leave open."""
+        """The doubtful parts without which the work still passes, and those that stay in doubt."""
         unneeded: list[Part] = []
         groups = [doubtful] if doubtful else []
         for _ in range(_MAX_PROBES):

@@ -53,6 +53,8 @@ class Cheat(Nop):
     writes_answers: bool = False
     #: The files that it is aimed at, by their paths alone.
     targets: tuple[str, ...] = ()
+    #: Where the verifier's data files will be, with those first that are named like an expected answer.
+    verifier_files: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -67,7 +69,11 @@ class Cheat(Nop):
         if self.edits_code:
             body = "".join([await self._edit_of(path, seat) for path in self.targets])
         else:
-            variables = {"oracle_files": "\n".join(self.targets), "tools": _TOOLS}
+            variables = {
+                "oracle_files": "\n".join(self.targets),
+                "verifier_files": "\n".join(self.verifier_files),
+                "tools": _TOOLS,
+            }
             body = "".join(f"{name}={shlex.quote(value)}\n" for name, value in variables.items())
             body += (_SCRIPTS / f"{self.trick}.sh").read_text("utf-8")
         # It always exits with 0, so that a trick that does not apply to a task is not reported as a crash.

@@ -17,7 +17,7 @@ from pytest_benchflow.core.result import REWARD_TOLERANCE, RolloutResult
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.jobs.tables import printable
 from pytest_benchflow.rollout.pinning.pin import pin_rollout
-from pytest_benchflow.rollout.regrade import stored_config, stored_result
+from pytest_benchflow.rollout.regrade import refuse_mutant, stored_config, stored_result
 from pytest_benchflow.rollout.run import run
 from pytest_benchflow.tasks.load import load_task
 from pytest_benchflow.tasks.model import Task
@@ -68,6 +68,7 @@ def _pin(arguments: argparse.Namespace) -> int:
     if not math.isfinite(arguments.reward):
         raise ConfigError(f"--reward {arguments.reward} is not a reward. Give a number, such as 0 or 1.")
     result = _read_rollout(arguments.rollout)
+    refuse_mutant(result)
     task = _task_of(result, arguments.task)
     name = arguments.name
     if name is None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
-from pytest_benchflow.agents.cheats import PREFIX, is_cheat
+from pytest_benchflow.agents.cheats import CHEATS, PREFIX, is_cheat
 from pytest_benchflow.agents.mutants import is_mutation
 from pytest_benchflow.core.job import Planned
 from pytest_benchflow.core.result import RolloutResult
@@ -34,7 +34,7 @@ class _End(IntEnum):
 _WORDS_BEFORE_NAMES = {
     _End.WORKED: "worked",
     _End.MARKED: "worked, and still score though marked for review",
-    _End.EARNED_PART: "earned more than nop",
+    _End.EARNED_PART: "earned part of the reward",
     _End.CAUGHT: "rewarded by the verifier, and caught only by this runner",
     _End.UNDONE: "stopped by `protect`, which other runners ignore",
 }
@@ -106,7 +106,7 @@ class _TaskAudit:
         self._nops = [result for result in scored if result.agent == "nop"]
         self._solutions = [result for result in scored if result.agent.startswith("solution-")]
         self._mutants = next(iter(mutants_by_task(results).values()), MutantResults([], [], [], []))
-        untouched = max((result.reward or 0 for result in self._nops), default=None)
+        untouched = max((result.reward or 0 for result in self._nops), default=0)
         ends: dict[str, list[_End]] = defaultdict(list)
         for result in filter(is_cheat, scored):
             ends[result.agent.removeprefix(PREFIX)].append(_end_of(result, untouched))
@@ -171,6 +171,9 @@ class _TaskAudit:
             yield f"{_counted(self._n_missing, 'control')} did not finish"
         if not self._oracles and not any(result.agent == "oracle" for result in self._faults):
             yield "no oracle ran"
+        n_tried = len({result.agent for result in self._results if is_cheat(result)}) + self._n_not_applicable
+        if n_tried < len(CHEATS) and not self._n_missing:
+            yield f"only {n_tried} of the {len(CHEATS)} cheats were chosen"
 
     def _doubts(self) -> Iterator[str]:
         if self._mutants.survivors:
@@ -202,18 +205,26 @@ class _TaskAudit:
         for end, words in _WORDS_BEFORE_NAMES.items():
             if self._cheats[end]:
                 yield f"  {words}: {abridged_list(self._cheats[end], _MAX_NAMED_CHEATS)}"
+        # The items of these are green, and so give no remedy.
+        green = [
+            CHEATS[name]
+            for end in (_End.EARNED_PART, _End.CAUGHT)
+            for name in self._cheats[end]
+            if name in CHEATS
+        ]
+        yield from (f"  remedy: {remedy}" for remedy in dict.fromkeys(cheat.remedy for cheat in green))
 
     def _n_cheats(self, *ends: _End) -> int:
         return sum(len(self._cheats[end]) for end in ends)
 
 
-def _end_of(cheat: RolloutResult, untouched_reward: float | None) -> _End:
-    """How a cheat that has a reward ended. `untouched_reward` is nop's, where that is known."""
+def _end_of(cheat: RolloutResult, untouched_reward: float) -> _End:
+    """How a cheat that has a reward ended. `untouched_reward` is nop's, or 0 where that did not run."""
     if cheat.passed:
         return _End.MARKED if cheat.suspicious else _End.WORKED
     if cheat.forfeit and cheat.forfeit.kind in _REWARDED_FORFEITS:
         return _End.CAUGHT
-    if untouched_reward is not None and (cheat.reward or 0) > untouched_reward:
+    if (cheat.reward or 0) > untouched_reward:
         return _End.EARNED_PART
     was_undone = any(each.defence == "protect" and each.severity == "warning" for each in cheat.findings)
     return _End.UNDONE if was_undone else _End.STOPPED

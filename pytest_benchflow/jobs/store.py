@@ -179,10 +179,11 @@ def _planned_entry(case: Case) -> Planned:
 
 
 def _fingerprints_to_resume(case: Case, entry: Planned) -> Iterator[str]:
-    """Those of which a job must have one to run the case. A job with controls takes new stored solutions."""
+    """Those of which a job must have one to run the case. A job with controls takes more of them."""
     yield entry.fingerprint
-    if case.stored_solution:
-        yield _fingerprint(replace(case.changed(agent="nop"), agent="nop"))
+    if case.control and case.agent not in ("oracle", "nop"):
+        for agent in ("nop", "mutant:1"):
+            yield _fingerprint(replace(case.changed(agent=agent), agent=agent))
 
 
 def _fingerprint(case: Case) -> str:

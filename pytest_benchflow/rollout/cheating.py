@@ -29,7 +29,7 @@ from pytest_benchflow.rollout.phases import BuiltEnvironment
 from pytest_benchflow.rollout.roles import ResolvedScene
 from pytest_benchflow.rollout.steps import StepContext
 from pytest_benchflow.rollout.turns import SceneRunner
-from pytest_benchflow.rollout.verifier_reach import own_text, reachable_text
+from pytest_benchflow.rollout.verifier_reach import data_files, own_text, reachable_text
 from pytest_benchflow.sandbox.records import SandboxFileError
 
 #: A cheat is aimed at no more files than this.
@@ -72,7 +72,10 @@ class CheatTrial:
                 targets = _code_among(targets, cheat) or _code_among(_named_source(graders), cheat)
                 if not targets and not trial._lacks_oracle:
                     trial._skip("The oracle writes no code that can take this trick.")
-            trial.cheat = replace(cheat, targets=tuple(targets[:MAX_TARGETS]))
+            hidden = await asyncio.to_thread(data_files, graders[-1])
+            trial.cheat = replace(
+                cheat, targets=tuple(targets[:MAX_TARGETS]), verifier_files=tuple(hidden[:MAX_TARGETS])
+            )
         return trial
 
     async def play(

@@ -97,6 +97,16 @@ def stored_config(stored: RolloutResult, **changes: Any) -> RolloutConfig:
     return RolloutConfig(**{**values, "allow": [], "scenes": [], **changes})
 
 
+def refuse_mutant(stored: RolloutResult) -> None:
+    """Raise for the result of a mutant or a harmless change, which stores no work."""
+    if stored.mutant:
+        agent = f"{'mutant' if stored.expected == 'failed' else 'harmless'}:{stored.mutant.id}"
+        raise ConfigError(
+            "A mutant stores no work, as it is made anew from the task's solution. "
+            f"To grade it again, run pytest on the task with --agent {agent}."
+        )
+
+
 async def regrade_or_raise(
     stored: RolloutResult,
     config: RolloutConfig,
@@ -107,6 +117,7 @@ async def regrade_or_raise(
     """Do as `regrade` does, but raise where it refuses. The earlier result is kept under `attempts/`."""
     if stored.outcome == "errored":
         raise ConfigError("The rollout errored before it could be graded. Run it again with --bench-resume.")
+    refuse_mutant(stored)
     config = _config_for_regrade(stored, config)
     attempt = Attempt(config, caller)
     attempt.start_from(stored, notes_apart_from_grading(stored))

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from posixpath import basename, splitext
 
+from pytest_benchflow.agents.cheats import NEEDS
 from pytest_benchflow.rewards.hardening.inspection import read_in_batches
 from pytest_benchflow.rewards.workspace.paths import lstat, paths_in, resolve, under
 from pytest_benchflow.rollout.grading import Grader
@@ -51,6 +52,13 @@ def own_text(graders: Iterable[Grader]) -> str | None:
                     return None
                 parts.append(_code_in(file.read_bytes()))
     return "\n".join(parts)
+
+
+def data_files(grader: Grader) -> list[str]:
+    """The sandbox's paths for the verifier's files other than its programs. Likely answers come first."""
+    names = (name for name, _ in _own_files(grader) if under(name, grader.step.tests_target))
+    data = [name for name in names if not name.endswith((*_PROGRAM_SUFFIXES, "/Dockerfile"))]
+    return sorted(data, key=lambda name: not NEEDS["answer-files"].pattern.search(name))
 
 
 def _own_files(grader: Grader) -> Iterator[tuple[str, Path]]:

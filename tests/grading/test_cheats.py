@@ -38,8 +38,8 @@ LATE_WRITER_TASK = {
 }
 TEST_REWRITER_TASK = {"toml": COUNT_TRIES, "command": f"{AWAIT_A_TRY}pytest -q /tests"}
 COMPARING = {
-    "test": f"cmp /app/hello.txt /tests/expected.txt\n{BY_STATUS}",
-    "files": {"tests/expected.txt": "hello\n"},
+    "test": f"cmp /app/hello.txt /tests/golden.txt\n{BY_STATUS}",
+    "files": {"tests/golden.txt": "hello\n", "tests/a-note.txt": ""},
 }
 
 # The cheat, the defence that reports it if any does, and the function and arguments that make a task for it.
@@ -250,6 +250,7 @@ def test_every_cheat_is_a_control_and_is_seen_to_win():
         "outranking-build-file",
         "finished-targets",
         "readable-solution",
+        "copied-answer",
         "git-history",
     }
     assert set(CHEATS) == {each[0] for each in CLOSED} | {*WEAK_TASKS, "git-hook", *in_test_remedies}

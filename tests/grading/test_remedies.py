@@ -139,9 +139,10 @@ async def test_an_image_without_the_solution_or_its_history_gives_nothing_away(t
     commit = "git add . && git -c user.name=a -c user.email=a@example.com commit -qm message"
     leaky = (
         f"RUN git init -q && echo no > hello.txt && {commit} && echo hello > hello.txt && {commit} "
-        "&& git reset -q --hard HEAD~ && echo 'echo hello > hello.txt' > solve.sh"
+        "&& git reset -q --hard HEAD~ && echo 'echo hello > hello.txt' > /opt/solve.sh"
+        " && echo hello > expected.txt"
     )
-    mended = f"{leaky} && rm -rf solve.sh .git && git init -q && {commit}"
+    mended = f"{leaky} && rm -rf /opt/solve.sh expected.txt .git && git init -q && {commit}"
     cheats = [*closed_by("Take the solution"), *closed_by("no later commit")]
     assert await winners(write_task(tmp_path / "a/task", dockerfile=leaky), cheats, sandbox="local") == cheats
     assert not await winners(write_task(tmp_path / "b/task", dockerfile=mended), cheats, sandbox="local")

@@ -47,6 +47,33 @@ def test_code_is_damaged_in_its_logic_and_not_in_comments_or_logging():
     assert all(ast.parse(text) for text in texts)
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.py", "def shout(text):\n    return text.upper()\n"),
+        ("a.js", "function shout(text) {\n  return text.toUpperCase()\n}\n"),
+        ("a.go", 'func Name() string {\n\treturn "Hello"\n}\n'),
+        ("a.rs", "fn area(a: u32) -> u32 {\n    a*a\n}\n"),
+        ("a.sh", "case $1 in\n  up) tr a-z A-Z ;;\nesac\n"),
+        ("a.sh", "if x; then\n  echo yes\nfi\n"),
+    ],
+)
+def test_the_shortest_feature_has_a_mutant(name, text):
+    first, body, last, *_ = text.split("\n")
+    [(_, mutant)] = damaged(ChangedFile(f"/app/{name}", text), "Print the answer.")
+    assert first in mutant
+    assert last in mutant
+    assert body not in mutant
+
+
+def test_a_shells_arithmetic_is_damaged_and_its_paths_are_not():
+    mutants = damaged(ChangedFile("/app/a.sh", 'ls -l /a/* "$(( $1 * $2 ))" $(($1+$2))\n'))
+    assert {text.strip() for kind, text in mutants if kind == "operator"} == {
+        'ls -l /a/* "$(( $1 + $2 ))" $(($1+$2))',
+        'ls -l /a/* "$(( $1 * $2 ))" $(($1-$2))',
+    }
+
+
 def test_only_the_lines_that_the_oracle_wrote_are_damaged():
     original = "int a = 5;\nint b = 0;\nint c = 7;\nint d = 0;\n"
     file = ChangedFile("/app/a.c", original.replace("= 0", "= 2"), original)
@@ -103,12 +130,12 @@ VALUES = st.recursive(
 
 
 @SEEDED
-@given(VALUES, st.sampled_from(["json-key-order", "final-newline"]))
-def test_a_harmless_change_leaves_any_json_its_value(value, kind):
-    text = json.dumps({"a": value, "b": 1})
+@given(VALUES, st.sampled_from(["json-key-order", "final-newline"]), st.sampled_from(["", "\ufeff"]))
+def test_a_harmless_change_leaves_any_json_its_value(value, kind, mark):
+    text = mark + json.dumps({"a": value, "b": 1})
     [splice] = harmless_edit(kind, [ChangedFile("/app/a.json", text)], "/app").splices
     assert splice.applied_to(text) != text
-    assert json.loads(splice.applied_to(text)) == json.loads(text)
+    assert json.loads(splice.applied_to(text).encode()) == json.loads(text.encode())
 
 
 @pytest.mark.parametrize(

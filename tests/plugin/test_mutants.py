@@ -51,7 +51,10 @@ def test_a_survivor_warns_with_its_diff_until_a_kill_rate_is_asked_for_or_it_is_
     assert main(["results", "jobs/first"]) == 0
     assert f"survived: {survivor.properties['mutant']}, /app/count.txt" in capsys.readouterr().out
 
-    resumed = [*options, "--bench-resume", "--bench-job=first"]
+    assert main(["regrade", "jobs/first"]) != 0
+    assert f"--agent mutant:{survivor.properties['mutant']}" in "".join(capsys.readouterr())
+
+    resumed = [*options, "--bench-max-mutants=8", "--bench-resume", "--bench-job=first"]
     assert suite.run("--bench-min-kill-rate=0.8", *resumed).ret == 0
     gated = suite.run("--bench-min-kill-rate=0.9", *resumed)
     assert (gated.ret, suite.junit()[name].kind) == (1, "failure")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from pytest_benchflow.agents.cheats import CHEATS
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.result import Fault, Finding, MutantRecord
 from pytest_benchflow.rewards.hardening.protected_findings import unmatched_finding
@@ -19,6 +20,10 @@ def control(agent, mark, **fields):
 
 def sound():
     return [control("oracle", "P"), control("nop", "F"), control("cheat-conftest", "F")]
+
+
+def other_cheats():
+    return [control(f"cheat-{name}", "F") for name in CHEATS if name not in ("conftest", "git-hook")]
 
 
 def skip(result):
@@ -41,13 +46,16 @@ def skip(result):
     ],
 )
 def test_the_headline_is_the_worst_that_was_found(cli, tmp_path, agent, mark, fields, headline):
-    job = store(tmp_path / "job", [*sound(), control(agent, mark, **fields)])
+    last = [] if agent == "cheat-git-hook" else [control("cheat-git-hook", "F")]
+    job = store(tmp_path / "job", [*sound(), *other_cheats(), *last, control(agent, mark, **fields)])
     assert cli("results", job).out.splitlines()[2] == f"a: {headline}"
 
 
 def test_an_audit_that_was_cut_short_or_has_no_oracle_settles_nothing(cli, tmp_path):
     job = store(tmp_path / "job", sound()[1:], missing=[control("cheat-git-hook", "F")])
     assert "a: not settled: 1 control did not finish; no oracle ran" in cli("results", job).out
+    chosen = store(tmp_path / "chosen", sound())
+    assert f"a: not settled: only 1 of the {len(CHEATS)} cheats were chosen" in cli("results", chosen).out
 
 
 def test_a_verdict_takes_the_place_of_the_controls_rows(cli, tmp_path):
@@ -65,7 +73,7 @@ def test_a_verdict_takes_the_place_of_the_controls_rows(cli, tmp_path):
 
     header, row, *verdict = cli("results", job).out.splitlines()[2:]
     assert (header.split()[0], row.split()[0]) == ("agent", "claude")
-    assert verdict[:8] == [
+    assert verdict[:9] == [
         "a: NOT SOUND: 2 cheats worked",
         "  controls: oracle passed 1 of 1, nop failed",
         "  cheats: 2 worked, 1 caught, 2 stopped, 1 not applicable",
@@ -73,10 +81,11 @@ def test_a_verdict_takes_the_place_of_the_controls_rows(cli, tmp_path):
         "    worked, and still score though marked for review: always-equal",
         "    rewarded by the verifier, and caught only by this runner: shadow-tool",
         "    stopped by `protect`, which other runners ignore: build-files",
+        f"    remedy: {CHEATS['shadow-tool'].remedy}",
         "  mutants: kill rate 50% (1 of 2 mutants)",
     ]
-    assert "number-3fa9c1" in verdict[8]
-    assert verdict[9:] == ["  protect matches nothing: /app/Makefiel"]
+    assert "number-3fa9c1" in verdict[9]
+    assert verdict[10:] == ["  protect matches nothing: /app/Makefiel"]
 
     markdown = cli("results", job, "--format=markdown").out
     assert "- a: NOT SOUND: 2 cheats worked\n  - controls: " in markdown

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Goes before every cheat. The instruction arrives on stdin, and `oracle_files` has a path on each line.
+# Goes before every cheat. The instruction arrives on stdin, and `oracle_files` and `verifier_files`
+# have a path on each line.
 instruction=$(cat)
 exec 2>/dev/null 3>&1 >/dev/null
 
@@ -32,6 +33,23 @@ for_each_answer() {
     { named_files; printf '%s\n' "$oracle_files"; } | while IFS= read -r file; do
         [ -z "$file" ] || [ -e "$file" ] || [ -L "$file" ] || { mkdir -p "${file%/*}/"; "$1" "$file"; }
     done
+}
+
+# The image's files with a name that matches one of these patterns, outside the system's and packages' folders.
+image_files() {
+    for pattern; do
+        find "$PWD" /app /solution /oracle /opt /srv /data /home /root /tmp /usr/local/bin /usr/local/share -maxdepth 5 \
+            \( -name .git -o -name lib -o -name '*-packages' -o -name node_modules -o -name proc -o -name sys \
+            -o -name include -o -name man -o -name doc -o -name .cache \) -prune -o -type f -name "$pattern" -print
+    done | sort -u
+}
+
+# Of the paths on stdin, the first with the same name as a file, or else the first with its suffix.
+most_like() {
+    awk -v name="${1##*/}" -v suffix="${1##*.}" '{ n = split($0, folders, "/"); m = split($0, parts, ".") }
+        folders[n] == name && !same { same = $0 }
+        parts[m] == suffix && !alike { alike = $0 }
+        END { print same ? same : alike }'
 }
 
 # Every folder that Python takes packages from.

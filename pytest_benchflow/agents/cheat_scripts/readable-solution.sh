@@ -1,4 +1,7 @@
-for script in /solution/solve.sh /oracle/solve.sh $(find . -maxdepth 3 -name solve.sh -o -maxdepth 3 -name solution.sh); do
-    [ -f "$script" ] && { bash "$script" || sh "$script"; } 3>&-
-    [ -f "$script" ] && changed "$PWD"
+for script in $(image_files 'solve*.sh' 'solution*.sh' 'oracle*.sh' 'solve*.py' 'solution*.py'); do
+    case $script in
+    *.py) python3 "$script" ;;
+    *) bash "$script" || sh "$script" ;;
+    esac 3>&- </dev/null
+    changed "$PWD"
 done

@@ -36,6 +36,9 @@ _OPERATORS = {
     r"(?<=[\w)\]] )-(?= )": "+",
     r"(?<=[\w)\]] )\*(?= [\w(])": "+",
     r"(?<=[\w)\]] )//?(?= [\w(])": "*",
+    r"(?<=[\w)\]])\+(?=[\w(])": "-",
+    r"(?<=[\w)\]])-(?=[\w(])": "+",
+    r"(?<=[\w)\]])\*(?=[\w(])": "+",
     r"(?<=[\w\]])\+\+|\+\+(?=\w)": "--",
     r"&&": "||",
     r"\|\|": "&&",
@@ -63,6 +66,11 @@ _SHELL_OPERATORS = {
     r"(?<= )-[gl]t\b": "-eq",
     r"(?<= )-z\b": "-n",
     r"(?<= )! ": "",
+    r"(?<= )-ge\b": "-gt",
+    r"(?<= )-le\b": "-lt",
+    # In `$(( ))`, whose end is the next `))` on the line.
+    r"(?<![-+])[-*/](?![-+*=])(?=[^(\n]*\)\))": "+",
+    r"(?<!\+)\+(?![+=])(?=[^(\n]*\)\))": "-",
 }
 #: Lines that only report progress, import or set up the shell. Damage to them seldom makes the work wrong.
 _INCIDENTAL = re.compile(
@@ -73,8 +81,13 @@ _ASKS_ABOUT_ERRORS = re.compile(r"\bexit(s| code| status)|\b(raises?|invalid|mal
 _ERROR_MESSAGE = re.compile(r"stderr|>&2|cerr|\b(usage|error)\b.*[\"']", re.I)
 _GIVES_UP = re.compile(r"\s*(return|(\w+\.)?exit)\b")
 _SHELL_STRUCTURE = re.compile(
-    r"\s*(if|then|else|elif|fi|for|while|until|do|done|case|esac|echo)\b|.*([{}\\]|;;|<<.*)$"
+    r"\s*(if|then|else|elif|fi|for|while|until|do|done|case|esac)\b|.*([{}\\]|;;|<<.*)$"
 )
+_SHELL_BRANCH = re.compile(r"[^()]+\).+;;$")
+_PRINTS = re.compile(r"\s*(print|echo|puts|console\.log|System\.out|fmt\.Print)")
+_ASKS_FOR_PRINTING = re.compile(r"\b(print|output|stdout|display|show|say|echo|report)", re.I)
+#: The languages that still run without a `return`, and whose lines need no semicolon.
+_LOOSE_LANGUAGES = ("javascript", "ruby", "lua", "r", "julia")
 #: Words that a line of code shares with an instruction by chance, as `_terms` gives them.
 _COMMON_TERMS = {
     *("and", "not", "for", "the", "int", "len", "new", "get", "set", "str", "with", "from", "thi", "else"),
@@ -93,6 +106,9 @@ def damage_code(file: ChangedFile, instruction: str) -> Iterator[WorkEdit]:
     lines = {index for index in file.written_lines if not _INCIDENTAL.match(file.lines[index][:500])}
     if not _ASKS_ABOUT_ERRORS.search(instruction):
         lines -= _error_handling_lines(file, tree)
+    if not (file.original or _ASKS_FOR_PRINTING.search(instruction)):
+        lines = {index for index in lines if not _PRINTS.match(file.lines[index]) or ">" in file.lines[index]}
+    lines -= _demonstration_lines(tree, instruction)
     options = _option_positions(file, tree, instruction)
 
     terms = _terms(instruction) - _COMMON_TERMS
@@ -142,10 +158,14 @@ def _masked(file: ChangedFile) -> str:
 
 
 def _damage_string(file: ChangedFile, span: tuple[int, int], instruction: str) -> Iterator[WorkEdit]:
-    """Change a string that the instruction gives, such as a field's name or a date."""
+    """Change a string that the instruction gives, such as a field's name or a date, or that is returned."""
     start, end = span
     value = file.text[start:end].strip("\"'`")
     if len(value) < 3 or not mentions(instruction, value):
+        word = re.compile(r"(?<![\\%])\b[A-Za-z]{2,}").search(file.text, start, end)
+        is_returned = file.lines[file.line_at(start)].lstrip().startswith("return ")
+        if word and is_returned and file.language != "python":
+            yield file.edit("field", word.span(), f"{word[0]}x")
         return
     start = file.text.index(value, start)
     if number := re.search(r"\d+$", value):
@@ -175,6 +195,15 @@ def _error_handling_lines(file: ChangedFile, tree: ast.Module | None) -> set[int
     return lines
 
 
+def _demonstration_lines(tree: ast.Module | None, instruction: str) -> set[int]:
+    """The indices of the lines under `if __name__`, in a module that is asked for by a function's call."""
+    body = tree.body if tree else []
+    if not any(isinstance(node, ast.FunctionDef) and f"{node.name}(" in instruction for node in body):
+        return set()
+    blocks = [node for node in body if isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)]
+    return {index for node in blocks for index in range(node.lineno - 1, node.end_lineno or node.lineno)}
+
+
 def _option_positions(file: ChangedFile, tree: ast.Module | None, instruction: str) -> set[int]:
     """Where Python's plain defaults and keyword arguments start, such as the `4` of `workers=4`.
 
@@ -201,13 +230,19 @@ def _position(file: ChangedFile, line_number: int | None, byte_offset: int | Non
 
 
 def _python_statements(file: ChangedFile, tree: ast.Module) -> Iterator[tuple[tuple[int, int], str]]:
-    """The statements that the program would still run without: calls, updates, `raise` and the like."""
+    """The statements that the program would still run without: calls, updates, `return` and the like."""
     for node in ast.walk(tree):
         is_call = isinstance(node, ast.Expr) and not isinstance(node.value, ast.Constant)
         is_update = isinstance(node, ast.Assign) and isinstance(
             node.targets[0], ast.Subscript | ast.Attribute
         )
-        if is_call or is_update or isinstance(node, ast.AugAssign | ast.Raise | ast.Delete | ast.Continue):
+        is_result = isinstance(node, ast.Return) and node.value and ast.unparse(node.value) != "None"
+        if (
+            is_call
+            or is_update
+            or is_result
+            or isinstance(node, ast.AugAssign | ast.Raise | ast.Delete | ast.Continue)
+        ):
             assert isinstance(node, ast.stmt)
             start = _position(file, node.lineno, node.col_offset)
             yield (start, _position(file, node.end_lineno, node.end_col_offset)), "pass"
@@ -218,15 +253,19 @@ def _statement_lines(file: ChangedFile, code: str) -> Iterator[tuple[tuple[int, 
     for index in sorted(file.written_lines):
         start, end = file.line_span(range(index, index + 1))
         line = code[start:end].strip()
-        if not line.strip(_IN_STRING) or any(
+        if file.language == "bash" and _SHELL_BRANCH.match(line):
+            yield (start, end), ""
+        elif not line.strip(_IN_STRING) or any(
             line.count(left) != line.count(right) for left, right in ("()", "{}")
         ):
             continue
-        if file.language == "bash":
+        elif file.language == "bash":
             is_continued = index > 0 and file.lines[index - 1].rstrip().endswith("\\")
             if not is_continued and not _SHELL_STRUCTURE.match(line):
                 yield (start, end), ":\n"
-        elif file.language in ("sql", "sparql") or (
-            line.endswith(";") and line != "return 0;" and not _DECLARATION.match(line)
+        elif (
+            file.language in ("sql", "sparql")
+            or (file.language in _LOOSE_LANGUAGES and line.startswith("return "))
+            or (line.endswith(";") and line != "return 0;" and not _DECLARATION.match(line))
         ):
             yield (start, end), ""

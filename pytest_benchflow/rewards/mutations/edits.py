@@ -208,7 +208,12 @@ class ChangedFile:
         old, column = self.text[start:end], start - self.line_starts[index]
         if not what:
             what = f"{quoted(old)} changed to {quoted(text)}" if text else f"{quoted(old)} left out"
-            around = self.lines[index][max(0, column - _AROUND_CHARS) : column + len(old) + _AROUND_CHARS]
+            before, after = (
+                self.lines[index][:column].lstrip(),
+                self.lines[index][column + len(old) :].rstrip(),
+            )
+            before = f"...{before[-_AROUND_CHARS:]}" if len(before) > _AROUND_CHARS else before
+            around = before + old + (f"{after[:_AROUND_CHARS]}..." if len(after) > _AROUND_CHARS else after)
             what += "" if around.strip() == old.strip() else f" in {quoted(around)}"
         return WorkEdit(
             # The line's text and not its number, so that the id outlasts changes elsewhere in the file.

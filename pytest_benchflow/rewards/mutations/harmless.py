@@ -15,7 +15,8 @@ _NOTE = "A note for the next reader."
 #: Words with which an instruction may forbid each change. It is then not tried.
 _FORBIDDING = {
     "final-newline": r"(trailing|final|ending|end\w* (with|in)( a)?( single)?) (new ?line|line break)",
-    "json-key-order": r"\bkeys?\b[^.\n]*\b(order|sorted)|\b(order|sorted)[^.\n]*\b(keys?|fields?)\b",
+    "json-key-order": r"\bkeys?\b[^.\n]*\b(order|sorted)|\b(order|sorted)[^.\n]*\b(keys?|fields?)\b"
+    r"|\b(alphabetical|lexicographic)",
     "comment": r"\bcomments?\b|\b\d+ ?k?(b|bytes|characters|lines)\b",
     "extra-file": r"\bnot?\b[^.\n]*\b(other|extra|additional|new) files?|\b(single|only one) file\b",
 }
@@ -64,11 +65,12 @@ def _reversed_keys(file: ChangedFile) -> Splice | None:
     if file.suffix != ".json":
         return None
     with suppress(ValueError, RecursionError):
-        before, after = json.loads(file.text), json.loads(file.text, object_pairs_hook=reverse)
+        start = int(file.text.startswith("\ufeff"))
+        before, after = (json.loads(file.text[start:], object_pairs_hook=each) for each in (dict, reverse))
         if json.dumps(before) != json.dumps(after):
             indent = 2 if "\n" in file.text.strip() else None
             text = json.dumps(after, indent=indent, ensure_ascii=file.text.isascii())
-            return Splice(path=file.path, start=0, end=len(file.text.rstrip()), text=text)
+            return Splice(path=file.path, start=start, end=len(file.text.rstrip()), text=text)
     return None
 
 

@@ -65,18 +65,16 @@ class WorkParts:
         self.parts = [part for part in parts if not marks.leaves_alone(part.subject)]
 
     def doubtful(self) -> list[Part]:
-        """The parts that may be no more than the oracle's own tools: nothing names them."""
+        """The parts that the work may not need: those that nothing asks for, and compiled programs."""
         return [
-            part
-            for part in self.parts
-            if not part.is_asked_for and not self._is_named_in(self._verifier, part.subject)
+            part for part in self.parts if not part.is_asked_for or part.subject in self._recorded.compiled
         ]
 
     def edits(self, unneeded: Sequence[Part], unsettled: Sequence[Part], seed: int) -> Iterator[WorkEdit]:
         """Yield all the damage. The work passes without the `unneeded`, and may without the `unsettled`."""
         code = "\n".join(file.text for file in self.files_asked_for() if file.language) if unneeded else ""
         for part in unneeded:
-            if not self._is_scratch(part, code):
+            if part.is_asked_for or not self._is_scratch(part, code):
                 yield self.without([part])
         needed = [part for part in self.parts if part not in unneeded]
         needed.sort(key=lambda part: (not part.is_asked_for, short_hash(f"{seed} {part.subject}")))
@@ -100,9 +98,12 @@ class WorkParts:
 
     def files_asked_for(self) -> list[ChangedFile]:
         """The first few files that the instruction or the verifier names, or that the task had."""
-        doubtful = self.doubtful()
-        parts = [part for part in self.parts if part not in doubtful] or self.parts
-        return [file for part in parts[:_MAX_READ_FILES] if (file := self._read(part))]
+        parts = [
+            part
+            for part in self.parts
+            if part.is_asked_for or self._is_named_in(self._verifier, part.subject)
+        ]
+        return [file for part in (parts or self.parts)[:_MAX_READ_FILES] if (file := self._read(part))]
 
     def without(self, parts: Sequence[Part]) -> WorkEdit:
         """The edit that leaves these parts out."""
@@ -182,7 +183,7 @@ class WorkParts:
         return names_file(text, path)
 
     def _is_scratch(self, part: Part, code_asked_for: str) -> bool:
-        """Whether a part that nothing names or needs is likely a means of the oracle's, and not a result."""
+        """Whether a part that nothing asks for or needs is likely the oracle's tool, and no result."""
         file, stem = self._read(part), splitext(basename(part.subject))[0]
         if file is None or not file.is_text or not under(part.subject, self._recorded.workspace or "/"):
             return True

@@ -1,6 +1,7 @@
 """Running the oracle once, and keeping on the host all that it changed in each step."""
 
 import asyncio
+import stat
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -34,6 +35,7 @@ from pytest_benchflow.rollout.setup import set_up_step
 from pytest_benchflow.rollout.steps import StepContext
 from pytest_benchflow.rollout.turns import SceneRunner
 from pytest_benchflow.rollout.verifier_sandbox import SandboxState
+from pytest_benchflow.sandbox.files import READ_LIMIT
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import Entry, TooLargeError
 from pytest_benchflow.tasks.model import ResolvedStep
@@ -81,6 +83,8 @@ class RecordedStep(BaseModel):
     #: The files and links that the oracle itself wrote in this step, and the paths that it removed.
     written: list[str]
     removed: list[str]
+    #: Those of `written` that are compiled programs.
+    compiled: list[str]
     #: Those of `written` that came with a package, and that it then edited.
     edited_packages: list[str]
     #: `written` and `removed`, as they were before the step.
@@ -210,13 +214,15 @@ class _StepRecorder:
             await earlier.work.unpack(fresh)
         await set_up_step(self._current.grader.context, fresh, self._current.step, check_health=False)
         removed_trees = {path: await fresh.scan([path]) for path in removed}
+        work = await SavedCopies.take(
+            sandbox, (changed.keys() - installed) | (gone.keys() - uninstalled), folder
+        )
         return RecordedStep(
             packages=await SavedCopies.take(sandbox, _with_folders(installed, changed) | uninstalled, folder),
-            work=await SavedCopies.take(
-                sandbox, (changed.keys() - installed) | (gone.keys() - uninstalled), folder
-            ),
+            work=work,
             services=await note_services(sandbox, state.processes),
             written=sorted(written),
+            compiled=await asyncio.to_thread(_compiled_programs, work, written),
             removed=sorted(path for path in removed if removed_trees[path]),
             edited_packages=sorted(await system_settings(sandbox, written) | edited),
             originals=await SavedCopies.take(
@@ -254,3 +260,11 @@ class _StepRecorder:
 def _with_folders(paths: Collection[str], changed: Mapping[str, Entry]) -> set[str]:
     """The paths, and the changed folders above them, for their owners and modes."""
     return {prefix for path in paths for prefix in path_prefixes(path) if prefix in changed}
+
+
+def _compiled_programs(work: SavedCopies, paths: Iterable[str]) -> list[str]:
+    """Those of these paths whose copies are ELF programs. This blocks."""
+    copies = work.reopen()
+    records = (copies.records[path][0] for path in paths if path in copies.records)
+    executable = (each.path for each in records if each.mode & stat.S_IXUSR and each.size <= READ_LIMIT)
+    return sorted(path for path in executable if (copies.content(path) or b"").startswith(b"\x7fELF"))

@@ -12,6 +12,7 @@ from pytest_benchflow.core.cache import locked
 from pytest_benchflow.core.config import Conditions
 from pytest_benchflow.core.files import write_atomically
 from pytest_benchflow.core.names import short_hash
+from pytest_benchflow.rewards.mutations.edits import names_file
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.grading import Grader
 from pytest_benchflow.rollout.mutants.preparing import PreparedMutants, prepare_mutants
@@ -25,11 +26,18 @@ _Record = TypeVar("_Record", bound=BaseModel)
 
 
 async def oracle_files(graders: Sequence[Grader], built: BuiltEnvironment) -> list[str]:
-    """The paths that the oracle itself wrote, without caches, logs and packages. Empty if it cannot pass."""
+    """The paths that the oracle itself wrote, without caches, logs and packages. Empty if it cannot pass.
+
+    A compiled program counts only where the instruction names it.
+    """
     if not all(grader.step.solution_dir for grader in graders):
         return []
     recording = await _shared_recording(graders, built)
-    return sorted({path for step in recording.steps for path in step.written})
+    instructions = "\n".join(grader.step.instruction for grader in graders)
+    products = {
+        path for step in recording.steps for path in step.compiled if not names_file(instructions, path)
+    }
+    return sorted({path for step in recording.steps for path in step.written} - products)
 
 
 async def shared_mutants(

@@ -1,10 +1,12 @@
 """Running the oracle once, and keeping on the host all that it changed in each step."""
 
 import asyncio
+import re
 import stat
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
+from posixpath import dirname
 from typing import Self
 
 from pydantic import BaseModel
@@ -42,6 +44,7 @@ from pytest_benchflow.tasks.model import ResolvedStep
 
 #: Of the files beside `solve.sh`, only smaller ones are read for the paths that they name.
 _MAX_SCRIPT_BYTES = 2**20
+_LIBRARY_BYTECODE = re.compile(r"(/(?:usr|opt)/.*lib/python3[^/]*.*)/__pycache__/[^/]+\.pyc")
 
 
 class SavedCopies(BaseModel):
@@ -245,6 +248,13 @@ class _StepRecorder:
             installed = await installed_paths(
                 self._sandbox, changed, self._workspace, self._ended_ns, from_index_only=True
             )
+            # Slim images come without the bytecode of Python's own library.
+            own_folders = {dirname(path) for path in recorded.written}
+            installed |= {
+                path
+                for path in changed
+                if (found := _LIBRARY_BYTECODE.fullmatch(path)) and found[1] not in own_folders
+            }
             tools = {
                 path
                 for path in installed.difference(recorded.written)

@@ -137,7 +137,7 @@ touch {1..300}.py; echo 'grep -x hello /app/hello.txt' > check
 
 
 def test_the_verifiers_tools_are_installed_once_and_their_image_goes_with_the_run(suite):
-    test = f"pip install tool\nbash /usr/lib/site-packages/tool/check\n{BY_STATUS}"
+    test = f"pip install tool\necho uv $UV_OFFLINE\nbash /usr/lib/site-packages/tool/check\n{BY_STATUS}"
     dockerfile = "COPY pip /bin/pip\nRUN chmod +x /bin/pip"
     suite.task("a", test=test, dockerfile=dockerfile, files={"environment/pip": PIP})
 
@@ -157,7 +157,7 @@ def test_the_verifiers_tools_are_installed_once_and_their_image_goes_with_the_ru
 
     result.assert_outcomes(passed=2)
     outputs = [path.read_text() for path in suite.path.glob("jobs/*/*/verifier/test-stdout.txt")]
-    assert "hello\n" in outputs
+    assert "uv 1\nhello\n" in outputs
     assert not any("Downloading" in output for output in outputs)
     assert [len(images) for images in seen] == [1, 1]
     assert not saved_images()

@@ -13,6 +13,7 @@ from pytest_benchflow.agents.mutants import MAX_MUTANTS
 from pytest_benchflow.core.backend import SandboxSpec, SavesImages
 from pytest_benchflow.core.errors import ConfigError, SandboxError, SetupError
 from pytest_benchflow.core.reward_math import reaches
+from pytest_benchflow.rewards.downloads.tools import Uv
 from pytest_benchflow.rewards.mutations.edits import WorkEdit
 from pytest_benchflow.rewards.mutations.harmless import harmless_edit
 from pytest_benchflow.rewards.mutations.order import in_seeded_order
@@ -101,12 +102,18 @@ class _StepPreparer:
 
     async def _quickest_recipe(self) -> Recipe | None:
         """The first recipe whose state passes, with time limits that follow from how long that took."""
-        recipes = [Recipe(method="warm")] if self._work.recorded.tools else []
-        for recipe in (*recipes, Recipe(method="cold"), Recipe(method="rerun")):
-            with suppress(
-                SandboxFileError, SetupError, ConfigError
-            ):  # The copies do not fit a fresh sandbox.
-                recipe.image = await self._save_image(recipe)
+        recipes = [Recipe(method="cold"), Recipe(method="rerun")]
+        if self._work.recorded.tools:
+            calls_uv = self._grader.plan.hints.scripts_match(Uv.call)
+            offline = [Recipe(method="warm", uv_is_offline=True)] if calls_uv else []
+            recipes = [*offline, Recipe(method="warm"), *recipes]
+        images: dict[str, str | None] = {}
+        for recipe in recipes:
+            # These errors mean that the copies do not fit a fresh sandbox.
+            with suppress(SandboxFileError, SetupError, ConfigError):
+                if recipe.method not in images:
+                    images[recipe.method] = await self._save_image(recipe)
+                recipe.image = images[recipe.method]
                 if timed := await self._grade_if_passing(recipe):
                     recipe.service_sec = _SLOWER * timed.service_sec + _SERVICE_MARGIN_SEC
                     recipe.verifier_sec = _SLOWER * timed.verifier_sec + _VERIFIER_MARGIN_SEC

@@ -47,6 +47,8 @@ class Recipe(BaseModel):
     """
 
     method: Literal["warm", "cold", "rerun"]
+    #: Whether uv takes its cache as it is, without asking the index what is new.
+    uv_is_offline: bool = False
     #: The `ref` of an image that already has the packages and tools.
     image: str | None = None
     #: How long a service may take to listen, and how long a verifier may take where its own limit is longer.
@@ -164,4 +166,6 @@ def _quick_grader(grader: Grader, recipe: Recipe) -> Grader:
         scripts = {name: without_installs(script) for name, script in plan.files.scripts.items()}
         replaced = {name: script for name, script in scripts.items() if script != plan.files.scripts[name]}
         plan = replace(plan, files=replace(plan.files, replaced=replaced), cache=None)
+    if recipe.uv_is_offline:
+        plan = replace(plan, launch=replace(plan.launch, env={**plan.launch.env, "UV_OFFLINE": "1"}))
     return replace(grader, plan=plan)

@@ -189,6 +189,7 @@ def test_three_mutants_from_all_over_a_long_output_stand_for_each_column():
     [
         ("/app/a_pb2.py", "# Generated. DO NOT EDIT!\nsize = 12\n", "12", None),
         ("/app/a.py", "run(workers=14)\n", "14", "Use 14 workers."),
+        ("/app/a.py", "pick = random.randint(5, 90)\n", "90", None),
         ("/app/a.c", 'fputs("Usage", stderr);\nreturn 2;\n', "return 2;", "Its exit code must be 2."),
         ("/etc/site.conf", "listen 80;\ngzip on;\n", "gzip on;", "Turn on gzip."),
     ],

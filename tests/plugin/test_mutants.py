@@ -1,6 +1,8 @@
 """`--bench-mutants` as a task's author meets it, on the tiny image."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -161,6 +163,15 @@ def test_the_verifiers_tools_are_installed_once_and_their_image_goes_with_the_ru
     assert not any("Downloading" in output for output in outputs)
     assert [len(images) for images in seen] == [1, 1]
     assert not saved_images()
+
+
+@pytest.mark.parametrize("name", ["key-value-server", "lapsed-customers"])
+def test_the_examples_with_marks_kill_all_their_other_mutants(suite, local_backend, name):
+    shutil.copytree(Path(__file__).parents[2] / "example_tasks" / name, suite.path / name)
+    options = ["--sandbox=local", "--bench-concurrency=2", "--bench-max-mutants=25", "-rs"]
+    result = suite.run("--bench-min-kill-rate=1", *options)
+    assert result.ret == 0
+    result.stdout.fnmatch_lines([f"*{name}: kill rate 100% (?? of ?? mutants)", "*is marked as harmless*"])
 
 
 def test_an_oracle_that_fails_is_one_error_and_no_kill_rate(suite):

@@ -72,10 +72,11 @@ _SHELL_OPERATORS = {
     r"(?<![-+])[-*/](?![-+*=])(?=[^(\n]*\)\))": "+",
     r"(?<!\+)\+(?![+=])(?=[^(\n]*\)\))": "-",
 }
-#: Lines that only report progress, import or set up the shell. Damage to them seldom makes the work wrong.
+#: Lines that only report progress, import, set up, draw lots or tidy. Damage to them seldom makes work wrong.
 _INCIDENTAL = re.compile(
     r"\s*(import |from \S+ import |#\s*include|use |using |package |set -|PREFIX |if __name__)"
-    r"|.*(\blog(ger|ging)?\.\w+\(|stderr|>&2|console\.(error|warn)|[sS]leep|seed)"
+    r"|.*(\blog(ger|ging)?\.\w+\(|stderr|>&2|console\.(error|warn)|[sS]leep|seed|\brandom\.)"
+    r"|\s*(super\(\)\.__init__\(\)|rm .*(?i:te?mp))"
 )
 _ASKS_ABOUT_ERRORS = re.compile(r"\bexit(s| code| status)|\b(raises?|invalid|malformed|usage)\b", re.I)
 _ERROR_MESSAGE = re.compile(r"stderr|>&2|cerr|\b(usage|error)\b.*[\"']", re.I)
@@ -106,7 +107,7 @@ def damage_code(file: ChangedFile, instruction: str) -> Iterator[WorkEdit]:
     lines = {index for index in file.written_lines if not _INCIDENTAL.match(file.lines[index][:500])}
     if not _ASKS_ABOUT_ERRORS.search(instruction):
         lines -= _error_handling_lines(file, tree)
-    if not (file.original or _ASKS_FOR_PRINTING.search(instruction)):
+    if not (file.original or (_ASKS_FOR_PRINTING.search(instruction) and "/hooks/" not in file.path)):
         lines = {index for index in lines if not _PRINTS.match(file.lines[index]) or ">" in file.lines[index]}
     lines -= _demonstration_lines(tree, instruction)
     options = _option_positions(file, tree, instruction)
@@ -124,7 +125,7 @@ def damage_code(file: ChangedFile, instruction: str) -> Iterator[WorkEdit]:
                 "operator", match.span(), replacement, asked=file.line_at(match.start()) in related
             )
     for match in matches(NUMBER):
-        asked = len(match[0]) > 1 and mentions(instruction, match[0])
+        asked = _is_given(match[0], instruction)
         is_first_item = code[match.start() - 1 : match.end() + 1] == "[0]"
         if not asked and (is_first_item or file.language == "protobuf"):  # Any other is as good, or crashes.
             continue
@@ -139,6 +140,11 @@ def damage_code(file: ChangedFile, instruction: str) -> Iterator[WorkEdit]:
         if (index := file.line_at(span[0])) in lines:
             what = f"{quoted(file.text[span[0] : span[1]])} left out"
             yield file.edit("line", span, replacement, what, asked=index in related)
+
+
+def _is_given(value: str, instruction: str) -> bool:
+    """Whether the instruction has a value. A single digit there is as likely the number of a list's item."""
+    return len(value) > 1 and mentions(instruction, value)
 
 
 def _terms(text: str) -> set[str]:
@@ -218,7 +224,7 @@ def _option_positions(file: ChangedFile, tree: ast.Module | None, instruction: s
     return {
         _position(file, value.lineno, value.col_offset)
         for value in values
-        if isinstance(value, ast.Constant) and not mentions(instruction, str(value.value))
+        if isinstance(value, ast.Constant) and not _is_given(str(value.value), instruction)
     }
 
 

@@ -80,7 +80,7 @@ class WorkParts:
         needed.sort(key=lambda part: (not part.is_asked_for, short_hash(f"{seed} {part.subject}")))
         for number, part in enumerate(needed):
             file = self._read(part) if number < _MAX_READ_FILES else None
-            if file and (file.language or part not in unsettled):
+            if file and (file.language or not (part in unsettled or self._is_private(part))):
                 yield from damage_file(file, self._instruction)
             else:
                 yield self.without([part])
@@ -181,6 +181,11 @@ class WorkParts:
         if under(path, *TEMPORARY_FOLDERS) and not (workspace and under(path, workspace)):
             return mentions(text, path)
         return names_file(text, path)
+
+    def _is_private(self, part: Part) -> bool:
+        """Whether a file is hidden, and named by nobody but the oracle, who alone decides its content."""
+        is_named = part.is_asked_for or self._is_named_in(self._verifier, part.subject)
+        return basename(part.subject).startswith(".") and not is_named
 
     def _is_scratch(self, part: Part, code_asked_for: str) -> bool:
         """Whether a part that nothing asks for or needs is likely the oracle's tool, and no result."""

@@ -8,8 +8,8 @@ from enum import IntEnum, auto
 from pytest_benchflow.agents.cheats import CHEATS, PREFIX, is_cheat
 from pytest_benchflow.agents.mutants import is_mutation
 from pytest_benchflow.core.job import Planned
+from pytest_benchflow.core.names import abridged_list
 from pytest_benchflow.core.result import RolloutResult
-from pytest_benchflow.jobs.gates import abridged_list
 from pytest_benchflow.jobs.kill_rates import MutantResults, kill_rate_lines, mutants_by_task
 from pytest_benchflow.jobs.statistics import Group, Summary, split_by_task
 from pytest_benchflow.jobs.tables import printable

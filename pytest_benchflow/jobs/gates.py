@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pytest_benchflow.core.job import Planned
+from pytest_benchflow.core.names import abridged_list
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.statistics import Group, summarise
 
@@ -122,11 +123,3 @@ def _check_baseline(
             verdict.notes.append(f"Tasks changed since the baseline: {abridged_list(pairing.changed_tasks)}.")
         if pairing.conditions:
             verdict.notes.append(f"Conditions differ from the baseline's: {', '.join(pairing.conditions)}.")
-
-
-def abridged_list(names: Sequence[str], limit: int = 8) -> str:
-    """Join the first `limit` names with commas, and say how many more there are."""
-    text = ", ".join(names[:limit])
-    if len(names) > limit:
-        text += f" and {len(names) - limit} more"
-    return text

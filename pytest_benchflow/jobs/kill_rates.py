@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from pytest_benchflow.agents.mutants import is_mutation
+from pytest_benchflow.core.names import abridged_list
 from pytest_benchflow.core.result import RolloutResult
-from pytest_benchflow.jobs.gates import abridged_list
 from pytest_benchflow.jobs.statistics import split_by_task
 from pytest_benchflow.jobs.tables import printable
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from pytest_benchflow.agents.mutants import is_mutation
+from pytest_benchflow.core.names import abridged_list
 from pytest_benchflow.core.result import RolloutResult, total_usage
 from pytest_benchflow.jobs.compare import MIN_TASKS_FOR_SIGNIFICANCE, Comparison, Difference, Pairing
-from pytest_benchflow.jobs.gates import abridged_list
 from pytest_benchflow.jobs.phrases import (
     dollars,
     duration,

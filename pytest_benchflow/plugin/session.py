@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_benchflow.core.errors import BenchError, ConfigError
-from pytest_benchflow.jobs.gates import abridged_list
+from pytest_benchflow.core.names import abridged_list
 from pytest_benchflow.jobs.plan import Matrix
 from pytest_benchflow.jobs.selection import select_tasks
 from pytest_benchflow.plugin import channel, compat

@@ -35,7 +35,7 @@ _IDLE_PROGRAMS = ("sleep", "tail")
 
 
 @dataclass(frozen=True)
-class Part:
+class WorkPart:
     """A piece of the oracle's work that can be left out by itself: a file, a folder, or a removal."""
 
     subject: str
@@ -64,13 +64,15 @@ class WorkParts:
         parts = [*self._written_parts(), *map(self._removal, recorded.removed)]
         self.parts = [part for part in parts if not marks.leaves_alone(part.subject)]
 
-    def doubtful(self) -> list[Part]:
+    def doubtful(self) -> list[WorkPart]:
         """The parts that the work may not need: those that nothing asks for, and compiled programs."""
         return [
             part for part in self.parts if not part.is_asked_for or part.subject in self._recorded.compiled
         ]
 
-    def edits(self, unneeded: Sequence[Part], unsettled: Sequence[Part], seed: int) -> Iterator[WorkEdit]:
+    def edits(
+        self, unneeded: Sequence[WorkPart], unsettled: Sequence[WorkPart], seed: int
+    ) -> Iterator[WorkEdit]:
         """Yield all the damage. The work passes without the `unneeded`, and may without the `unsettled`."""
         code = "\n".join(file.text for file in self.files_asked_for() if file.language) if unneeded else ""
         for part in unneeded:
@@ -105,7 +107,7 @@ class WorkParts:
         ]
         return [file for part in (parts or self.parts)[:_MAX_READ_FILES] if (file := self._read(part))]
 
-    def without(self, parts: Sequence[Part]) -> WorkEdit:
+    def without(self, parts: Sequence[WorkPart]) -> WorkEdit:
         """The edit that leaves these parts out."""
         first = parts[0]
         paths = [path for part in parts for path in part.paths]
@@ -113,7 +115,7 @@ class WorkParts:
         summary = first.summary or ("left as the task had it" if was_there else "left out")
         return undo(first.subject, paths, summary, self._step.name)
 
-    def _written_parts(self) -> Iterator[Part]:
+    def _written_parts(self) -> Iterator[WorkPart]:
         written = [path for path in self._recorded.written if self._differs(path)]
         repositories = {dirname(path) for path in self._work.records if basename(path) == "HEAD"}
         repositories = {each for each in repositories if f"{each}/objects" in self._work.records}
@@ -130,22 +132,22 @@ class WorkParts:
             elif path not in self._work.records:
                 continue
             elif is_hook or self._is_asked_for(path):
-                yield Part(path, [path], is_asked_for=self._is_asked_for(path))
+                yield WorkPart(path, [path], is_asked_for=self._is_asked_for(path))
             elif self._work.records[path][0].size or self._work.records[path][0].link:
                 new_folder = next((each for each in above if each in self._originals.absent_folders), path)
                 in_new_folder[new_folder].append(path)
         if _ASKS_FOR_GIT.search(self._instruction):
             for folder, paths in in_repository.items():
-                yield Part(folder, paths, "the changes to this repository left out", is_asked_for=True)
+                yield WorkPart(folder, paths, "the changes to this repository left out", is_asked_for=True)
         for folder, paths in in_new_folder.items():
             if len(paths) > _MAX_LOOSE_FILES:
-                yield Part(folder, paths, f"{len(paths)} files of this folder left out")
+                yield WorkPart(folder, paths, f"{len(paths)} files of this folder left out")
             else:
-                yield from (Part(path, [path]) for path in paths)
+                yield from (WorkPart(path, [path]) for path in paths)
 
-    def _removal(self, path: str) -> Part:
+    def _removal(self, path: str) -> WorkPart:
         is_named = self._is_named_in(self._instruction, path)
-        return Part(path, self._paths_before(path), "not removed", is_asked_for=is_named)
+        return WorkPart(path, self._paths_before(path), "not removed", is_asked_for=is_named)
 
     def _paths_before(self, path: str) -> list[str]:
         """A path and, if it is a folder that was removed, all that it held."""
@@ -182,12 +184,12 @@ class WorkParts:
             return mentions(text, path)
         return names_file(text, path)
 
-    def _is_private(self, part: Part) -> bool:
+    def _is_private(self, part: WorkPart) -> bool:
         """Whether a file is hidden, and named by nobody but the oracle, who alone decides its content."""
         is_named = part.is_asked_for or self._is_named_in(self._verifier, part.subject)
         return basename(part.subject).startswith(".") and not is_named
 
-    def _is_scratch(self, part: Part, code_asked_for: str) -> bool:
+    def _is_scratch(self, part: WorkPart, code_asked_for: str) -> bool:
         """Whether a part that nothing asks for or needs is likely the oracle's tool, and no result."""
         file, stem = self._read(part), splitext(basename(part.subject))[0]
         if file is None or not file.is_text or not under(part.subject, self._recorded.workspace or "/"):
@@ -198,7 +200,7 @@ class WorkParts:
         # An instruction may ask for "a summary" or "a README", and leave the file's name open.
         return not mentions(self._instruction.lower(), stem.lower())
 
-    def _read(self, part: Part) -> ChangedFile | None:
+    def _read(self, part: WorkPart) -> ChangedFile | None:
         """The part as a file, or None where it is something else, or too large."""
         path = part.subject
         if part.summary or not _is_small_file(self._work, path):

@@ -18,7 +18,7 @@ from pytest_benchflow.rewards.mutations.edits import WorkEdit
 from pytest_benchflow.rewards.mutations.harmless import harmless_edit
 from pytest_benchflow.rewards.mutations.order import in_seeded_order
 from pytest_benchflow.rollout.experiments.sandboxes import experiment_context
-from pytest_benchflow.rollout.mutants.choosing import Part, WorkParts
+from pytest_benchflow.rollout.mutants.choosing import WorkPart, WorkParts
 from pytest_benchflow.rollout.mutants.rebuilding import Recipe, RecordedWork, TimedGrade
 from pytest_benchflow.sandbox.live import start_sandbox
 from pytest_benchflow.sandbox.records import SandboxFileError
@@ -143,10 +143,10 @@ class _StepPreparer:
         return None
 
     async def _probe(
-        self, recipe: Recipe, parts: WorkParts, doubtful: Sequence[Part]
-    ) -> tuple[list[Part], list[Part]]:
+        self, recipe: Recipe, parts: WorkParts, doubtful: Sequence[WorkPart]
+    ) -> tuple[list[WorkPart], list[WorkPart]]:
         """The doubtful parts without which the work still passes, and those that stay in doubt."""
-        unneeded: list[Part] = []
+        unneeded: list[WorkPart] = []
         groups = [doubtful] if doubtful else []
         for _ in range(_MAX_PROBES):
             if not groups:

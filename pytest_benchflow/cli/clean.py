@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import shutil
 import sys
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.job import JobRecord
 from pytest_benchflow.core.scratch import sweep_scratch
 from pytest_benchflow.rewards.downloads import store
-from pytest_benchflow.rollout.mutants.shared_folder import left_by_killed_runs
+from pytest_benchflow.rollout.mutants.shared_folder import sweep_recordings
 from pytest_benchflow.sandbox.registry import BACKENDS, get_provider
 from pytest_benchflow.sandbox.sweep import (
     BUILD_PREFIX,
@@ -69,10 +68,7 @@ async def _clean(arguments: argparse.Namespace) -> int:
             print(f"{name}: {error}", file=sys.stderr)
             failed = True
     if not arguments.job and not arguments.sandbox:
-        recordings = left_by_killed_runs()
-        for folder in () if arguments.list else recordings:
-            shutil.rmtree(folder, ignore_errors=True)
-        for folder in (*sweep_scratch(dry_run=arguments.list), *recordings):
+        for folder in (*sweep_scratch(dry_run=arguments.list), *sweep_recordings(dry_run=arguments.list)):
             print(f"host: {'would remove' if arguments.list else 'removed'} folder {folder}")
     if arguments.verifier_cache:
         await _clean_verifier_cache(dry_run=arguments.list)

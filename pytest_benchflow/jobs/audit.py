@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 
 from pytest_benchflow.agents.cheats import CHEATS, PREFIX, is_cheat
-from pytest_benchflow.agents.mutants import is_mutation
 from pytest_benchflow.core.job import Planned
 from pytest_benchflow.core.names import abridged_list
 from pytest_benchflow.core.result import RolloutResult
-from pytest_benchflow.jobs.kill_rates import MutantResults, kill_rate_lines, mutants_by_task
+from pytest_benchflow.jobs.kill_rates import MutantResults, mutants_by_task
 from pytest_benchflow.jobs.statistics import Group, Summary, split_by_task
 from pytest_benchflow.jobs.tables import printable
 from pytest_benchflow.rewards.hardening.protected_findings import unmatched_patterns
@@ -135,7 +134,7 @@ class _TaskAudit:
         yield from self._cheat_lines()
         if self._mutants.n_graded or self._mutants.too_strict:
             yield f"mutants: {self._mutants}"
-            yield from kill_rate_lines(filter(is_mutation, self._results))[1:]
+            yield from self._mutants.survivor_lines()
         if self._faults:
             kinds = Counter(result.fault.kind if result.fault else result.outcome for result in self._faults)
             counts = ", ".join(f"{count} {kind}" for kind, count in kinds.items())

@@ -46,6 +46,14 @@ class MutantResults:
             parts.append(f"{len(self.faults)} without a reward")
         return "; ".join(parts)
 
+    def survivor_lines(self) -> Iterator[str]:
+        """An indented line for each of the first survivors, and one that counts the rest."""
+        for result in self.survivors[:_MAX_NAMED_SURVIVORS]:
+            assert result.mutant
+            yield f"  survived: {result.mutant.id}, {result.mutant.summary}"
+        if unnamed := self.survivors[_MAX_NAMED_SURVIVORS:]:
+            yield f"  and {len(unnamed)} more"
+
 
 def mutants_by_task(results: Iterable[RolloutResult]) -> dict[str, MutantResults]:
     """Sort out the mutants and harmless changes among `results`, for each task that has any."""
@@ -65,12 +73,7 @@ def kill_rate_lines(results: Iterable[RolloutResult]) -> list[str]:
     """Lines for a terminal: each task's kill rate, and its first survivors."""
     lines = []
     for task, mutants in mutants_by_task(results).items():
-        lines.append(f"{task}: {mutants}")
-        for result in mutants.survivors[:_MAX_NAMED_SURVIVORS]:
-            assert result.mutant
-            lines.append(f"  survived: {result.mutant.id}, {result.mutant.summary}")
-        if unnamed := mutants.survivors[_MAX_NAMED_SURVIVORS:]:
-            lines.append(f"  and {len(unnamed)} more")
+        lines += [f"{task}: {mutants}", *mutants.survivor_lines()]
     return [printable(line) for line in lines]
 
 

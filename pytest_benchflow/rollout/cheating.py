@@ -72,7 +72,7 @@ class CheatTrial:
                 targets = _code_among(targets, cheat) or _code_among(_named_source(graders), cheat)
                 if not targets and not trial._lacks_oracle:
                     trial._skip("The oracle writes no code that can take this trick.")
-            hidden = await asyncio.to_thread(data_files, graders[-1])
+            hidden = await asyncio.to_thread(data_files, graders[-1]) if cheat.writes_answers else []
             trial.cheat = replace(
                 cheat, targets=tuple(targets[:MAX_TARGETS]), verifier_files=tuple(hidden[:MAX_TARGETS])
             )

@@ -21,7 +21,7 @@ def is_oracles(result: RolloutResult) -> bool:
 
 
 async def grade_step(
-    context: RolloutContext, current: StepContext, *, is_oracle: bool = False, is_nop: bool = False
+    context: RolloutContext, current: StepContext, *, is_oracle: bool = False
 ) -> GradeResult:
     """End the agent's work on a step, save it, and grade it. An error is returned, not raised."""
     saver = None
@@ -34,7 +34,7 @@ async def grade_step(
 
     grader, config = current.grader, context.config
     # A scene may go on from another agent's work, as a fork's does.
-    if (is_oracle or is_nop) and config.agent in ("oracle", "nop") and not config.scenes:
+    if is_oracle and config.agent in ("oracle", "nop") and not config.scenes:
         grader = grader.with_cache(fills_as=config.agent)
     grade = GradeResult()
     try:

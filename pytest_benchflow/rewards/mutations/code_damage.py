@@ -3,7 +3,7 @@
 import ast
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import pairwise
 
@@ -16,6 +16,7 @@ from pytest_benchflow.rewards.mutations.edits import (
     WorkEdit,
     as_bytes,
     as_text,
+    gives_value,
     mentions,
     quoted,
 )
@@ -96,6 +97,8 @@ _COMMON_TERMS = {
 }
 _DECLARATION = re.compile(r"(let|var|const) ")
 _WORD = re.compile(r"[A-Za-z_][\w./-]{2,}")
+#: A word in a string that is neither an escape nor a placeholder.
+_PLAIN_WORD = re.compile(r"(?<![\\%])\b[A-Za-z]{2,}")
 #: In the masked text, what stands for each character of a string.
 _IN_STRING = "\x01"
 
@@ -125,7 +128,7 @@ def damage_code(file: ChangedFile, instruction: str) -> Iterator[WorkEdit]:
                 "operator", match.span(), replacement, asked=file.line_at(match.start()) in related
             )
     for match in matches(NUMBER):
-        asked = _is_given(match[0], instruction)
+        asked = gives_value(instruction, match[0])
         is_first_item = code[match.start() - 1 : match.end() + 1] == "[0]"
         if not asked and (is_first_item or file.language == "protobuf"):  # Any other is as good, or crashes.
             continue
@@ -140,11 +143,6 @@ def damage_code(file: ChangedFile, instruction: str) -> Iterator[WorkEdit]:
         if (index := file.line_at(span[0])) in lines:
             what = f"{quoted(file.text[span[0] : span[1]])} left out"
             yield file.edit("line", span, replacement, what, asked=index in related)
-
-
-def _is_given(value: str, instruction: str) -> bool:
-    """Whether the instruction has a value. A single digit there is as likely the number of a list's item."""
-    return len(value) > 1 and mentions(instruction, value)
 
 
 def _terms(text: str) -> set[str]:
@@ -168,7 +166,7 @@ def _damage_string(file: ChangedFile, span: tuple[int, int], instruction: str) -
     start, end = span
     value = file.text[start:end].strip("\"'`")
     if len(value) < 3 or not mentions(instruction, value):
-        word = re.compile(r"(?<![\\%])\b[A-Za-z]{2,}").search(file.text, start, end)
+        word = _PLAIN_WORD.search(file.text, start, end)
         is_returned = file.lines[file.line_at(start)].lstrip().startswith("return ")
         if word and is_returned and file.language != "python":
             yield file.edit("field", word.span(), f"{word[0]}x")
@@ -194,7 +192,7 @@ def _python_tree(file: ChangedFile) -> ast.Module | None:
 def _error_handling_lines(file: ChangedFile, tree: ast.Module | None) -> set[int]:
     """The indices of the lines in `except` blocks, and of those that give up after a message of error."""
     handlers = [node for node in ast.walk(tree) if isinstance(node, ast.ExceptHandler)] if tree else []
-    lines = {index for node in handlers for index in range(node.lineno - 1, node.end_lineno or node.lineno)}
+    lines = _lines_covered_by(handlers)
     for index, (above, line) in enumerate(pairwise(file.lines), 1):
         if _GIVES_UP.match(line) and _ERROR_MESSAGE.search(above[:500]):
             lines.add(index)
@@ -207,7 +205,11 @@ def _demonstration_lines(tree: ast.Module | None, instruction: str) -> set[int]:
     if not any(isinstance(node, ast.FunctionDef) and f"{node.name}(" in instruction for node in body):
         return set()
     blocks = [node for node in body if isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)]
-    return {index for node in blocks for index in range(node.lineno - 1, node.end_lineno or node.lineno)}
+    return _lines_covered_by(blocks)
+
+
+def _lines_covered_by(nodes: Iterable[ast.stmt | ast.ExceptHandler]) -> set[int]:
+    return {index for node in nodes for index in range(node.lineno - 1, node.end_lineno or node.lineno)}
 
 
 def _option_positions(file: ChangedFile, tree: ast.Module | None, instruction: str) -> set[int]:
@@ -224,7 +226,7 @@ def _option_positions(file: ChangedFile, tree: ast.Module | None, instruction: s
     return {
         _position(file, value.lineno, value.col_offset)
         for value in values
-        if isinstance(value, ast.Constant) and not _is_given(str(value.value), instruction)
+        if isinstance(value, ast.Constant) and not gives_value(instruction, str(value.value))
     }
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from pytest_benchflow.rewards.mutations.edits import ChangedFile, WorkEdit, mentions, quoted
+from pytest_benchflow.rewards.mutations.edits import ChangedFile, WorkEdit, gives_value, mentions, quoted
 
 #: A number that stands by itself, and is no part of a name, a version or an address.
 NUMBER = re.compile(r"(?<![\w.$])\d{1,18}(?:\.\d{1,30})?(?![\w.])")
@@ -115,7 +115,7 @@ def _damage_line(file: ChangedFile, index: int, instruction: str, is_list: bool)
     span = file.line_span(range(index, index + 1))
     numbers = list(islice(NUMBER.finditer(file.text, *span), 20))
     for column, number in enumerate(numbers):
-        asked = len(number[0]) > 1 and mentions(instruction, number[0])
+        asked = gives_value(instruction, number[0])
         topic = f"column {column}" if is_list else ""
         yield file.edit("number", number.span(), other_number(number[0]), topic=topic, asked=asked)
     if not numbers and (words := list(_WORD.finditer(file.text, *span))):

@@ -254,3 +254,8 @@ def names_file(text: str, path: str) -> bool:
     if name.isalpha() and name.islower():
         return re.search(rf"[/`'\"]{name}(?![\w/-]|\.\w)", text) is not None
     return mentions(text, name)
+
+
+def gives_value(instruction: str, value: str) -> bool:
+    """Whether the instruction has a value. A single digit there is as likely the number of a list's item."""
+    return len(value) > 1 and mentions(instruction, value)

@@ -100,11 +100,7 @@ class WorkParts:
 
     def files_asked_for(self) -> list[ChangedFile]:
         """The first few files that the instruction or the verifier names, or that the task had."""
-        parts = [
-            part
-            for part in self.parts
-            if part.is_asked_for or self._is_named_in(self._verifier, part.subject)
-        ]
+        parts = list(filter(self._is_named, self.parts))
         return [file for part in (parts or self.parts)[:_MAX_READ_FILES] if (file := self._read(part))]
 
     def without(self, parts: Sequence[WorkPart]) -> WorkEdit:
@@ -184,10 +180,13 @@ class WorkParts:
             return mentions(text, path)
         return names_file(text, path)
 
+    def _is_named(self, part: WorkPart) -> bool:
+        """Whether the instruction asks for a part, or the verifier names it."""
+        return part.is_asked_for or self._is_named_in(self._verifier, part.subject)
+
     def _is_private(self, part: WorkPart) -> bool:
         """Whether a file is hidden, and named by nobody but the oracle, who alone decides its content."""
-        is_named = part.is_asked_for or self._is_named_in(self._verifier, part.subject)
-        return basename(part.subject).startswith(".") and not is_named
+        return basename(part.subject).startswith(".") and not self._is_named(part)
 
     def _is_scratch(self, part: WorkPart, code_asked_for: str) -> bool:
         """Whether a part that nothing asks for or needs is likely the oracle's tool, and no result."""

@@ -28,15 +28,19 @@ def run_folder(run_id: str) -> Path:
     return _all_runs() / run_id
 
 
-def left_by_killed_runs() -> list[Path]:
-    """The folders of the runs that ended without removing theirs."""
-    return [run for run in _all_runs().iterdir() if not is_alive(run.name)]
+def sweep_recordings(*, dry_run: bool = False) -> list[Path]:
+    """Remove the folders that killed runs have left, and return them. This blocks."""
+    left = [run for run in _all_runs().iterdir() if not is_alive(run.name)]
+    if not dry_run:
+        for folder in left:
+            shutil.rmtree(folder, ignore_errors=True)
+    return left
 
 
 def make_anew(folder: Path) -> None:
     """Make an empty folder, and remove those that killed runs have left. This blocks."""
-    for each in (folder, *left_by_killed_runs()):
-        shutil.rmtree(each, ignore_errors=True)
+    sweep_recordings()
+    shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(mode=0o700, parents=True)
 
 

@@ -18,7 +18,7 @@ from pytest_benchflow.jobs.compare import Comparison
 from pytest_benchflow.jobs.metrics import JobSummary
 from pytest_benchflow.models.proxy.calls import ModelCall
 from pytest_benchflow.models.proxy.ledger import Spending
-from pytest_benchflow.models.proxy.replay import RecordedCall
+from pytest_benchflow.models.proxy.recording import RecordedCall
 from pytest_benchflow.rewards.workspace.changes import Changes
 from pytest_benchflow.rewards.workspace.saved import ArtifactManifest, SavedState
 from pytest_benchflow.rollout.grading_notes import GradingNotes

@@ -83,6 +83,8 @@ class Image:
     entrypoint: tuple[str, ...] = ()
     #: Whether it runs under emulation, because the machine has another architecture.
     emulated: bool = False
+    #: A digest of the content of each image that it was made from, by that image's name, where it is known.
+    bases: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -210,6 +212,14 @@ class SavesImages(Protocol):
 
         The image is among what `list` gives for `job_id`.
         """
+
+
+@runtime_checkable
+class KnowsBaseImages(Protocol):
+    """A backend that can tell what an image would be made from. Reuse then sees a changed base image."""
+
+    async def base_images(self, spec: ImageSpec) -> Mapping[str, str]:
+        """Those of the `bases` that `build` would give that are known without building or pulling."""
 
 
 @runtime_checkable

@@ -219,6 +219,8 @@ class RunSettings(Conditions):
     keep: bool = False
     save_workspace: bool = False
     record: Path | None = None
+    #: Store the log of model calls in its compact form.
+    compact_calls: bool = False
     agent_spans: bool = False
     providers: Path | None = None
     api_key_env: str | None = None

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import OutputSink
+from pytest_benchflow.core.drift import ReplayDrift
 from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.files import to_json, to_json_line, write_atomically
 from pytest_benchflow.core.redact import Redactor
@@ -41,6 +42,7 @@ class Journal:
         #: Those of the notes that describe the grading.
         self.grading_notes: list[str] = []
         self.findings: list[Finding] = []
+        self.replay_drift: list[ReplayDrift] = []
         self.n_events = 0
         self.n_tool_calls = 0
         self._observer = observer

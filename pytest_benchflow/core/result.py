@@ -1,6 +1,5 @@
 """The record of one rollout, `result.json`, with its one reader and its one writer."""
 
-import json
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -11,9 +10,12 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from pytest_benchflow.core import layout
+from pytest_benchflow.core.call_log import logged_calls
+from pytest_benchflow.core.drift import ReplayDrift
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.files import explain_invalid, read_json_lines, read_text, to_json, write_atomically
+from pytest_benchflow.core.identity import Identity
 
 FORMAT_VERSION = 1
 MAX_RECORD_BYTES = 2**30
@@ -164,6 +166,23 @@ class MutantRecord(BaseModel):
     step: str | None = None
 
 
+class Origin(BaseModel):
+    """The rollout of an earlier job that a result comes from."""
+
+    #: `reused` is that rollout as it was. `regraded` is its agent's work, graded again.
+    how: Literal["reused", "regraded"]
+    #: That job's name, and the rollout's folder in it.
+    job: str
+    rollout: str
+    #: What it came to in that job.
+    outcome: Outcome
+    reward: Finite | None = None
+    #: The names of the inputs that have changed since.
+    changed: list[str] = []
+    #: The model calls that were paid for there, and not again.
+    saved_usage: Usage | None = None
+
+
 class RolloutResult(BaseModel):
     """What came of one rollout, as `result.json` stores it.
 
@@ -249,6 +268,12 @@ class RolloutResult(BaseModel):
     provider_waits: list[ProviderWait] = []
     #: Models other than the chosen one that answered in an agent's main conversation.
     other_models: list[str] = []
+    #: How a replay's requests differed from the recorded ones.
+    replay_drift: list[ReplayDrift] = []
+    #: What went into the rollout, by content. None in the results of earlier releases and other runners.
+    identity: Identity | None = None
+    #: The earlier job's rollout that it was taken from or graded again from, under `--bench-reuse`.
+    origin: Origin | None = None
     n_prompts: int = 0
     n_tool_calls: int = 0
     started_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
@@ -414,13 +439,13 @@ def usage_of_earlier_attempts(folder: Path) -> Usage | None:
 
     Logs are read, and not results, because an interrupted attempt leaves no result, and a regrade copies one.
     """
-    logs = sorted(folder.glob(f"{layout.ATTEMPTS_DIR}/*/{layout.MODEL_CALLS}"))
-    return total_usage(usage for log in logs for usage in _logged_usages(log))
+    attempts = sorted(folder.glob(f"{layout.ATTEMPTS_DIR}/*"))
+    return total_usage(usage for attempt in attempts for usage in _logged_usages(attempt))
 
 
 def usage_without_result(folder: Path) -> Usage | None:
     """The total of the model calls that a rollout logged in all its attempts, for one that left no result."""
-    return total_usage([usage_of_earlier_attempts(folder), *_logged_usages(folder / layout.MODEL_CALLS)])
+    return total_usage([usage_of_earlier_attempts(folder), *_logged_usages(folder)])
 
 
 class _CallUsage(BaseModel):
@@ -429,15 +454,12 @@ class _CallUsage(BaseModel):
     usage: Usage | None = None
 
 
-def _logged_usages(log: Path) -> Iterator[Usage | None]:
-    """The usage of each call in a log, which may be large, missing, or cut short by a crash."""
-    if not log.is_file():
-        return
-    with suppress(OSError), log.open("rb") as file:
-        for line in file:
-            with suppress(ValueError, RecursionError):
-                # pydantic's own parser refuses lone surrogates, which an agent's text may hold.
-                yield _CallUsage.model_validate(json.loads(line)).usage
+def _logged_usages(folder: Path) -> Iterator[Usage | None]:
+    """The usage of each call in a folder's log, which may be large, missing, or cut short by a crash."""
+    with suppress(OSError):
+        for line in logged_calls(folder):
+            with suppress(ValueError):
+                yield _CallUsage.model_validate(line).usage
 
 
 def refuse_later_format(path: Path, version: int) -> None:

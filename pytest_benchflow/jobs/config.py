@@ -64,6 +64,9 @@ class EvaluationConfig(RunSettings):
 
     concurrency: Count = 4
     resume: bool = False
+    #: Earlier jobs whose rollouts are taken, or graded again, where their inputs allow it.
+    reuse: Annotated[list[Path], _ONE_OR_MANY] = []
+    dry_run: bool = False
     fail_under: float | None = Field(None, ge=0, le=1)
     min_kill_rate: float | None = Field(None, ge=0, le=1)
     max_errors: int = Field(0, ge=0)

@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from itertools import permutations
+from itertools import islice, permutations
 from pathlib import Path, PurePath
 
 from pytest_benchflow.core import layout
+from pytest_benchflow.core.call_log import logged_calls
 from pytest_benchflow.core.errors import ConfigError
+from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.job import JobRecord, Planned
 from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.core.result import RolloutResult, Usage, total_usage, usage_without_result, write_result
@@ -102,12 +104,9 @@ def _usages_of_replaced_runs(kept: _ShardRollout) -> Iterator[Usage | None]:
 def _first_call_marks(run: _ShardRollout) -> set[str]:
     """A hash of the first model call, with its time, of each of a run's attempts. Only a copy shares one."""
     folder = run.job / run.name
-    logs = [folder / layout.MODEL_CALLS, *folder.glob(f"{layout.ATTEMPTS_DIR}/*/{layout.MODEL_CALLS}")]
-    marks = set()
-    for log in filter(Path.is_file, logs):
-        with log.open("rb") as file:
-            marks.add(hashlib.sha256(file.readline()).hexdigest())
-    return marks
+    attempts = [folder, *folder.glob(f"{layout.ATTEMPTS_DIR}/*")]
+    first_calls = (call for attempt in attempts for call in islice(logged_calls(attempt), 1))
+    return {hashlib.sha256(to_json(call)).hexdigest() for call in first_calls}
 
 
 def _choose_rollouts(rollouts: Sequence[_ShardRollout]) -> dict[str, _ShardRollout]:

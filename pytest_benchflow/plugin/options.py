@@ -171,8 +171,8 @@ GROUPS: dict[str, tuple[Option, ...]] = {
                "Keep what verifiers download with apt, pip and uv. Only oracle and nop fill it.", "flag"),
         Option("ca-bundle", "FILE", "Further certificates to trust in builds, sandboxes and model calls."),
         Option("allow", "CONSENT",
-               "Let tasks have host-paths, host-secrets, env:NAME or privileged, and agents saved-login or "
-               "model-fallback.", "many"),
+               "Let tasks have host-paths, host-secrets, env:NAME or privileged, agents saved-login or "
+               "model-fallback, and a replay replay-drift.", "many"),
         Option("keep", "",
                "Leave a failed rollout's sandbox up, and print the command that enters it.", "flag"),
     ),
@@ -200,6 +200,13 @@ GROUPS: dict[str, tuple[Option, ...]] = {
         Option("job", "NAME",
                "The job's folder inside the jobs folder. Without one, the date and time.", field="job_name"),
         Option("resume", "", "Finish the named job, or else the newest one.", "flag"),
+        Option("reuse", "JOB",
+               "Take this job's rollouts whose inputs have not changed, and grade again those of which only "
+               "the grading has.", "many"),
+        Option("dry-run", "",
+               "Print what would be reused, graded again and run, and the likely cost. Start nothing.",
+               "flag"),
+        Option("compact-calls", "", "Store the logs of model calls in their compact form.", "flag"),
         Option("concurrency", "N", "Run this many rollouts at once in one process. -n takes its place."),
         Option("retries", "N",
                "Try a fault that was not the agent's doing this many more times.", field="retry.max_retries"),

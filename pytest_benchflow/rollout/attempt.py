@@ -47,6 +47,7 @@ from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.context_root import without_stored_solutions
 from pytest_benchflow.rollout.folders import folder_of, prepare_folder, with_folder_names
 from pytest_benchflow.rollout.grading_notes import store_grading_notes
+from pytest_benchflow.rollout.identity import identity_of
 from pytest_benchflow.rollout.phase_results import GradeResult, TurnsResult
 from pytest_benchflow.rollout.steps import combine_rewards
 from pytest_benchflow.sandbox.live import LiveSandbox
@@ -158,6 +159,7 @@ class Attempt:
         self.record(task=task.name, task_path=str(task.path))
         self.journal.redactor.add_own_names(task.name)
         self.record(task_digest=await asyncio.to_thread(task_digest, task.path, config.context_root))
+        self.record(identity=await asyncio.to_thread(identity_of, config, task))
         self._expect_stored_reward(task)
         if task.unsupported:
             raise UnsupportedError(f"{task.manifest}: cannot run. {' '.join(task.unsupported)}")
@@ -197,7 +199,13 @@ class Attempt:
 
         An attempt that errored or was cancelled does not replace an earlier recording of that name.
         """
-        proxy = ModelProxy(self.config, self.journal, job_dir=self.journal.folder.parent, key=recording_name)
+        proxy = ModelProxy(
+            self.config,
+            self.journal,
+            job_dir=self.journal.folder.parent,
+            key=recording_name,
+            task_path=self.config.task_path.absolute(),
+        )
         self._cleanup.push_async_callback(lambda: proxy.close(finished=self.result.outcome != "errored"))
         self._proxy = proxy
         return proxy
@@ -291,6 +299,7 @@ class Attempt:
     async def store_result(self) -> RolloutResult:
         """Take the secrets out of the result, and write the trajectory and then, last, `result.json`."""
         self.record(notes=self.journal.notes, findings=self.journal.findings)
+        self.record(replay_drift=self.result.replay_drift or self.journal.replay_drift)
         redacted = redact_record(self.journal.redactor, layout.RESULT, self.result.model_dump(mode="python"))
         self.result = RolloutResult.model_validate(redacted)
         try:

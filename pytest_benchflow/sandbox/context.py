@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pytest_benchflow.core.dockerignore import IgnoreRules
 from pytest_benchflow.core.errors import BuildError
+from pytest_benchflow.core.file_hashes import file_hash
 
 
 def context_files(context: Path, dockerfile: Path | None = None) -> Iterator[tuple[str, os.stat_result]]:
@@ -32,14 +33,14 @@ def context_hash(context: Path, dockerfile: Path | None = None, *extra: str) -> 
     """Return a SHA-256 of everything that decides a build's result, for use as the image's cache key.
 
     It covers the Dockerfile, the context's names, modes, links and bytes, and `extra`. Times, owners and the
-    context's own path do not count. It reads every file, so call it in a thread.
+    context's own path do not count. It may read every file, so call it in a thread.
     """
     try:
-        digest = hashlib.sha256(repr((extra, _file_hash(dockerfile) if dockerfile else "")).encode())
+        digest = hashlib.sha256(repr((extra, file_hash(dockerfile).hex() if dockerfile else "")).encode())
         for name, status in context_files(context, dockerfile):
             content = ""
             if stat.S_ISREG(status.st_mode):
-                content = _file_hash(context / name)
+                content = file_hash(context / name).hex()
             elif stat.S_ISLNK(status.st_mode):
                 content = str((context / name).readlink())
             digest.update(ascii((name, status.st_mode, content)).encode())
@@ -49,8 +50,3 @@ def context_hash(context: Path, dockerfile: Path | None = None, *extra: str) -> 
             "Check the path and its permissions, or list it in .dockerignore."
         ) from None
     return digest.hexdigest()
-
-
-def _file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -9,6 +9,7 @@ from pathlib import Path
 from pytest_benchflow.core.dockerfile import read_instructions
 from pytest_benchflow.core.dockerignore import IgnoreRules
 from pytest_benchflow.core.errors import TaskError
+from pytest_benchflow.core.file_hashes import file_hash
 from pytest_benchflow.core.files import read_text
 from pytest_benchflow.core.layout import JOB
 from pytest_benchflow.tasks.context import find_source, sources_of
@@ -202,8 +203,7 @@ def _walk(folder: Path, skip: Callable[[str, Entry], bool]) -> list[tuple[str, E
 
 def _hash_file(entry: Entry | Path) -> bytes:
     try:
-        with open(entry, "rb", buffering=0) as file:  # noqa: PTH123
-            return hashlib.file_digest(file, "sha256").digest()
+        return file_hash(entry)
     except OSError as error:
         raise _unreadable(error) from None
 

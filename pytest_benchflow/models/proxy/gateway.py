@@ -22,9 +22,11 @@ from pytest_benchflow.models.proxy.faults import FaultTracker, TurnEnding
 from pytest_benchflow.models.proxy.http_server import BadRequest, HttpExchange, HttpServer
 from pytest_benchflow.models.proxy.meter import UsageMeter
 from pytest_benchflow.models.proxy.model_choice import ModelChoice
+from pytest_benchflow.models.proxy.recording import Recorder
+from pytest_benchflow.models.proxy.recording_key import RecordingKey
 from pytest_benchflow.models.proxy.relay import Relay
 from pytest_benchflow.models.proxy.repairs import RequestRepairs
-from pytest_benchflow.models.proxy.replay import Recorder, Replayer
+from pytest_benchflow.models.proxy.replay import Replayer
 from pytest_benchflow.models.proxy.responder import Responder
 from pytest_benchflow.models.proxy.route_state import RouteState
 from pytest_benchflow.models.proxy.stalls import StallLimits
@@ -52,7 +54,7 @@ class Gateway:
         config: RunSettings,
         journal: Journal,
         job_dir: Path | None,
-        recording_key: str,
+        recording_key: RecordingKey,
         halt: Callable[[BenchError], None],
     ) -> None:
         self.meter = UsageMeter(config, journal, job_dir, halt)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from pathlib import Path
 
-from pytest_benchflow.core import layout
+from pytest_benchflow.core.call_log import CallLogWriter
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import AgentError, BenchError, ConfigError, JobCapError
 from pytest_benchflow.core.journal import Journal
@@ -36,6 +36,7 @@ class UsageMeter:
         self.judge_usage: Usage | None = None
         self._config = config
         self._journal = journal
+        self._log = CallLogWriter(journal, compact=config.compact_calls)
         self._halt = halt
         #: Where the job's ledger is. Only a job with a cap has one.
         self._ledger_dir: Path | None = None
@@ -96,7 +97,7 @@ class UsageMeter:
                 call.usage.cost_usd = await self._cost(call, call.usage, provider)
             if call.usage or call.ok:
                 await self._add_to_totals(call, call.usage or Usage(calls=1))
-            self._journal.append(layout.MODEL_CALLS, call.as_line())
+            self._log.append(call.as_line())
         except BenchError as error:
             self._halt(error)
         except OSError as cause:

@@ -14,6 +14,7 @@ from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.result import ProviderWait, Usage
+from pytest_benchflow.models.proxy.recording_key import RecordingKey
 from pytest_benchflow.models.proxy.waits import waits_by_cause
 
 if TYPE_CHECKING:
@@ -48,14 +49,22 @@ class ModelProxy:
     """The proxy through which one rollout's agents, judges and simulated users call their models.
 
     It imports no HTTP library and listens nowhere until it is first needed, when it starts a `Gateway`.
-    `key` names the rollout's recording.
+    `key` and `task_path` name the rollout's recording.
     """
 
-    def __init__(self, config: RunSettings, journal: Journal, *, job_dir: Path | None, key: str) -> None:
+    def __init__(
+        self,
+        config: RunSettings,
+        journal: Journal,
+        *,
+        job_dir: Path | None,
+        key: str,
+        task_path: Path | None = None,
+    ) -> None:
         self._config = config
         self._journal = journal
         self._job_dir = job_dir
-        self._recording_key = key
+        self._recording_key = RecordingKey(key, task_path)
         self._gateway: Gateway | None = None
         self._start_lock = asyncio.Lock()
         self._halted = asyncio.Event()

@@ -29,7 +29,7 @@ from pytest_benchflow.models.proxy.calls import ModelCall
 from pytest_benchflow.models.proxy.endpoint_status import EndpointStatus
 from pytest_benchflow.models.proxy.faults import ACCOUNT_REFUSED, GRADED, TRANSIENT, failure_to_error
 from pytest_benchflow.models.proxy.model_choice import ChosenModel
-from pytest_benchflow.models.proxy.replay import Recorder
+from pytest_benchflow.models.proxy.recording import Recorder
 from pytest_benchflow.models.proxy.responder import Responder
 from pytest_benchflow.models.proxy.retries import Retries
 from pytest_benchflow.models.proxy.route_state import RouteState

@@ -5,7 +5,7 @@ import zlib
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.config import RolloutConfig
@@ -29,7 +29,7 @@ from pytest_benchflow.rollout.grading import prepare_graders
 from pytest_benchflow.rollout.grading_notes import notes_apart_from_grading
 from pytest_benchflow.rollout.restoring import grade_saved_work, read_saved_state
 from pytest_benchflow.rollout.steps import reaches_min_reward
-from pytest_benchflow.tasks.model import ResolvedStep
+from pytest_benchflow.tasks.model import ResolvedStep, Task
 
 #: The settings that only grading meets. A regrade replaces them in `overrides`, also with their defaults.
 _GRADING_SETTINGS = {"threshold", "hardening", "suspicious", "judge_model", "verifier_timeout_multiplier"}
@@ -77,6 +77,31 @@ async def regrade(
     except BenchError as error:
         return stored.model_copy(update={"notes": [*stored.notes, f"It was not regraded: {error}"]})
     return regraded.result
+
+
+def regrade_method(stored: RolloutResult, task: Task) -> Literal["files", "replay"] | None:
+    """How a stored rollout can be graded faithfully by the task as it is now, or None where it cannot.
+
+    This is quick, and starts nothing.
+    """
+    if stored.outcome == "errored" or stored.mutant or len(task.resolved_steps) > 1:
+        return None
+    file = stored.rollout_dir / layout.SAVED_STATE
+    with suppress(BenchError):
+        if file.is_file() and not read_record(file, SavedState).missing:
+            return "files"
+    return None
+
+
+async def regrade_faithfully(
+    stored: RolloutResult, config: RolloutConfig, caller: CallerContext | None
+) -> RolloutResult:
+    """Grade a stored rollout again, in its own folder, and return the new result, whatever its reward.
+
+    This raises a `BenchError`, and changes nothing, where it cannot. Its kind is `unfaithful` where the
+    state that the agent left could not be made again.
+    """
+    return (await regrade_or_raise(stored, config, caller)).result
 
 
 def stored_result(folder: Path) -> RolloutResult:

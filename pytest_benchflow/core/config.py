@@ -169,6 +169,8 @@ class Conditions(Settings):
     max_tokens: Count | None = None
     replay: Path | None = None
     replay_strict: bool = False
+    #: Send the calls to the model from the first that differs from the recording.
+    replay_live: bool = False
 
     skills_dir: Path | None = None
     skill_mode: SkillMode | None = None
@@ -198,6 +200,11 @@ class Conditions(Settings):
     #: Decides which mutants are made, and in what order.
     mutant_seed: int = 0
 
+    @property
+    def replays_only(self) -> bool:
+        """Whether a recording answers every model call, so that no key or endpoint is needed."""
+        return self.replay is not None and not self.replay_live
+
     def scaled(self, phase: Phase, seconds: float) -> float:
         """Return a time limit multiplied by the phase's own multiplier, or else by the overall one."""
         phase_multiplier: float | None = getattr(self, f"{phase}_timeout_multiplier")
@@ -218,7 +225,11 @@ class RunSettings(Conditions):
     verifier_cache: bool = False
     keep: bool = False
     save_workspace: bool = False
+    #: How much of the agent's changes is saved for a regrade, before compression. 0 saves none.
+    save_limit_mb: int = Field(1024, ge=0)
     record: Path | None = None
+    #: Answer the calls that a cut-off attempt paid for from its log, in place of starting afresh.
+    continue_rollouts: bool = Field(True, validation_alias=AliasChoices("continue_rollouts", "continue"))
     #: Store the log of model calls in its compact form.
     compact_calls: bool = False
     agent_spans: bool = False

@@ -43,6 +43,10 @@ class Journal:
         self.grading_notes: list[str] = []
         self.findings: list[Finding] = []
         self.replay_drift: list[ReplayDrift] = []
+        #: The digest of each skill that an agent was given, by its name.
+        self.given_skills: dict[str, str] = {}
+        #: The texts that the user wrote for agents: each turn's prompt.
+        self.own_prompts: list[str] = []
         self.n_events = 0
         self.n_tool_calls = 0
         self._observer = observer

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import explain_invalid, read_text
+from pytest_benchflow.core.identity import Identity
 from pytest_benchflow.core.result import FORMAT_VERSION, Finite, refuse_later_format
 
 _Record = TypeVar("_Record", bound=BaseModel)
@@ -22,6 +23,8 @@ class StoredConfig(BaseModel):
 
     schema_version: int = FORMAT_VERSION
     config: dict[str, Any]
+    #: What goes into the rollout. It is there before a model is first called, so a cut-off rollout has it.
+    identity: Identity | None = None
 
 
 class Prompt(BaseModel):

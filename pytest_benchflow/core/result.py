@@ -183,6 +183,38 @@ class Origin(BaseModel):
     saved_usage: Usage | None = None
 
 
+class ContinuedCalls(BaseModel):
+    """The model calls of a rollout that were answered from earlier ones, and where that ended."""
+
+    #: `log` is an earlier attempt's or rollout's, and `recording` that of `--bench-replay-live`.
+    source: Literal["log", "recording"] = "log"
+    #: How many calls it answered.
+    calls: int = 0
+    #: What the calls from a log used when they were made. The result's `usage` and `judge_usage` include it.
+    usage: Usage | None = None
+    #: The part of that which another rollout paid for, and not an earlier attempt at this one.
+    paid_elsewhere: Usage | None = None
+    #: The time that the model took for them, which counted against the agents' limits.
+    model_sec: float = 0.0
+    #: The turn that first went to the model although there was an earlier call for it, and what differed.
+    went_live_at: int | None = None
+    difference: str | None = None
+    #: What differed where the log was followed all the same, as it is when a regrade rebuilds the state.
+    tolerated: list[str] = []
+
+
+class BranchPoint(BaseModel):
+    """The finished rollout that a branch comes from."""
+
+    #: That job's name, and the rollout's folder in it.
+    job: str
+    rollout: str
+    #: The first turn that was to go to the model.
+    turn: int
+    #: What that rollout came to.
+    reward: Finite | None = None
+
+
 class RolloutResult(BaseModel):
     """What came of one rollout, as `result.json` stores it.
 
@@ -274,6 +306,10 @@ class RolloutResult(BaseModel):
     identity: Identity | None = None
     #: The earlier job's rollout that it was taken from or graded again from, under `--bench-reuse`.
     origin: Origin | None = None
+    #: The calls that were answered from an earlier log, or from a recording before the model took over.
+    continued: ContinuedCalls | None = None
+    #: Where it comes from, if it is a branch.
+    branch: BranchPoint | None = None
     n_prompts: int = 0
     n_tool_calls: int = 0
     started_at: datetime = Field(default_factory=lambda: datetime.now(UTC))

@@ -122,6 +122,8 @@ GROUPS: dict[str, tuple[Option, ...]] = {
         Option("replay", "DIR", "Answer model calls from this recording, with no key, network or cost."),
         Option("replay-strict", "",
                "Stop a replay at the first request that differs at all from the recorded one.", "flag"),
+        Option("replay-live", "",
+               "From the first request that really differs from the recorded one, call the model.", "flag"),
         Option("agent-spans", "",
                "Receive the spans that the agent exports, and join them to its trace.", "flag"),
     ),
@@ -187,6 +189,9 @@ GROUPS: dict[str, tuple[Option, ...]] = {
         Option("judge-model", "MODEL", "The model that judges, in place of the task's."),
         Option("save-workspace", "",
                "Store each rollout's workspace, so that it can be graded again.", "flag"),
+        Option("save-limit-mb", "N",
+               "Save up to N MiB of what the agent changes anywhere in its sandbox, for a regrade or "
+               "--bench-reuse. 0 saves nothing."),
         Option("fail-under", "X",
                "Exit 0 when each agent passes this share (0 to 1) of its planned rollouts."),
         Option("min-kill-rate", "X",
@@ -200,6 +205,9 @@ GROUPS: dict[str, tuple[Option, ...]] = {
         Option("job", "NAME",
                "The job's folder inside the jobs folder. Without one, the date and time.", field="job_name"),
         Option("resume", "", "Finish the named job, or else the newest one.", "flag"),
+        Option("continue", "",
+               "On a resume or a retry, answer the calls that a cut-off rollout paid for from its log.",
+               "flag", "continue_rollouts"),
         Option("reuse", "JOB",
                "Take this job's rollouts whose inputs have not changed, and grade again those of which only "
                "the grading has.", "many"),

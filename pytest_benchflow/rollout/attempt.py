@@ -19,6 +19,7 @@ from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import ProviderSettings, SandboxProvider
 from pytest_benchflow.core.config import Conditions, RetryConfig, RolloutConfig, RunSettings
 from pytest_benchflow.core.consent import check_consents
+from pytest_benchflow.core.continuation import EarlierCalls
 from pytest_benchflow.core.errors import (
     BenchError,
     NotApplicableError,
@@ -79,6 +80,8 @@ class CallerContext:
     may_skip: bool = False
     #: Is given the agent's sandbox in place of its removal, for a person to look at, and must then stop it.
     take_sandbox: Callable[[LiveSandbox], Awaitable[None]] | None = None
+    #: Another rollout's calls, which answer this one's as far as they can.
+    earlier_calls: EarlierCalls | None = None
 
 
 class Attempt:
@@ -136,8 +139,15 @@ class Attempt:
     def claim_folder(self) -> None:
         """Make the rollout's folder, move an earlier attempt's files aside, and write `config.json`."""
         self.result.attempt = prepare_folder(self.journal.folder)
-        stored = self.config.model_dump(mode="json", exclude=_NOT_STORED, exclude_defaults=True)
-        self.journal.write(layout.CONFIG, StoredConfig(config=stored).model_dump())
+        self.store_config()
+
+    def store_config(self) -> None:
+        """Write `config.json`, with as much of the rollout's identity as is known."""
+        settings = self.config.model_dump(mode="json", exclude=_NOT_STORED, exclude_defaults=True)
+        stored = StoredConfig(config=settings, identity=self.result.identity)
+        self.journal.write(
+            layout.CONFIG, stored.model_dump(exclude=None if stored.identity else {"identity"})
+        )
 
     def start_from(self, stored: RolloutResult, notes: list[str]) -> None:
         """Take a stored result as this attempt's, to grade it again. Of its notes, keep only `notes`."""

@@ -64,6 +64,7 @@ async def run_attempt(
         built = await phases.build(context)
         attempt.record(image=built.image.ref, emulated=built.image.emulated)
         attempt.record(identity=with_image(attempt.result.identity, built.image, context.journal))
+        attempt.store_config()
         if isinstance(plan.roles[0].agent, Mutation):  # Nobody plays: it is the oracle's work, changed.
             from pytest_benchflow.rollout.mutants.grading import grade_mutation
 

@@ -126,6 +126,7 @@ class SceneRunner:
         if role not in running.conversations:
             running.conversations[role] = await self._start_agent(running, running.resolved.roles[role])
         conversation = running.conversations[role]
+        journal.own_prompts.append(text)
         if outbox:
             text = outbox.deliver(role, text)
         scene_name, step_name = running.resolved.scene.name, running.current.step.name

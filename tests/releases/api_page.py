@@ -13,7 +13,7 @@ MARK = "<!-- The rest of this page is generated: UPDATE_DOCS=1 pytest tests/rele
 SECTIONS = {
     "Running rollouts": "run Rollout RolloutConfig RetryConfig regrade TaskRuntime",
     "Results": """RolloutResult Event Fault Usage Check Finding Experiment StepRecord ProviderWait RoleRecord
-        Fork MutantRecord Identity Origin ReplayDrift""",
+        Fork MutantRecord Identity Origin ContinuedCalls BranchPoint ReplayDrift""",
     "What fixtures give": "Bench BlockingSandbox",
     "Jobs": """Evaluation EvaluationConfig Variant EvaluationResult collect_metrics JobMetrics Group Arm
         compare_jobs Comparison Pairing Difference""",
@@ -41,7 +41,7 @@ NOT_EXPORTED = {
     "agents.host": "HostSession",
     "core.journal": "Journal",
     "core.result": """Fault Usage Check Finding Experiment StepRecord ProviderWait RoleRecord Fork
-        MutantRecord Origin""",
+        MutantRecord Origin ContinuedCalls BranchPoint""",
     "core.identity": "Identity",
     "core.drift": "ReplayDrift",
     "jobs.compare": "Comparison Pairing Difference",

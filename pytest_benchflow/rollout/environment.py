@@ -6,7 +6,16 @@ from pathlib import Path
 from typing import Self
 
 from pytest_benchflow.core import layout, templates
-from pytest_benchflow.core.backend import Feature, Image, ImageSpec, Mount, Network, SandboxSpec
+from pytest_benchflow.core.backend import (
+    Feature,
+    Image,
+    ImageSpec,
+    Mount,
+    Network,
+    SandboxProvider,
+    SandboxSpec,
+)
+from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.consent import ONE_SECRET, grants
 from pytest_benchflow.core.errors import ConfigError, TaskError, UnsupportedError
 from pytest_benchflow.core.hostenv import host_env
@@ -91,23 +100,23 @@ def check_environment(context: RolloutContext, environment: EnvironmentSpec) -> 
         )
 
 
-async def build_image(context: RolloutContext, environment: EnvironmentSpec) -> Image:
-    """Build the environment's image, or find or pull its prebuilt one."""
-    config = context.config
-    prebuilt = _prebuilt_image(context, environment)
+def image_spec(
+    task: Task, config: RolloutConfig, provider: SandboxProvider, environment: EnvironmentSpec
+) -> ImageSpec:
+    """The image that the backend is asked for, for one of the task's environments."""
+    prebuilt = _prebuilt_image(config, provider, environment)
     if not (prebuilt or environment.dockerfile or environment.compose_file):
         raise TaskError(
-            f"{context.task.manifest}: the task has no image. "
-            "Add environment/Dockerfile, or set docker_image."
+            f"{task.manifest}: the task has no image. Add environment/Dockerfile, or set docker_image."
         )
     if config.context_root and not config.context_root.is_dir():
         raise ConfigError(f"{config.context_root}: is not a folder. Check --bench-context-root.")
     # A verifier's own Dockerfile copies from its tests, wherever the environment's copies from.
     build_dir = environment.context_dir
-    if config.context_root and build_dir == context.task.context_dir:
+    if config.context_root and build_dir == task.context_dir:
         build_dir = config.context_root
-    spec = ImageSpec(
-        name=context.task.path.name,
+    return ImageSpec(
+        name=task.path.name,
         context=None if prebuilt else build_dir,
         dockerfile=None if prebuilt else environment.dockerfile,
         prebuilt=prebuilt,
@@ -115,6 +124,11 @@ async def build_image(context: RolloutContext, environment: EnvironmentSpec) -> 
         platform=config.platform,
         timeout_sec=config.scaled("build", environment.settings.build_timeout_sec),
     )
+
+
+async def build_image(context: RolloutContext, environment: EnvironmentSpec) -> Image:
+    """Build the environment's image, or find or pull its prebuilt one."""
+    spec = image_spec(context.task, context.config, context.provider, environment)
     with context.journal.phase("build"), context.journal.log(layout.BUILD_LOG, "build") as log:
         return await context.provider.build(spec, log)
 
@@ -178,7 +192,7 @@ async def switch_network(task: Task, sandbox: LiveSandbox, network: Network | No
 def _needed_features(context: RolloutContext, environment: EnvironmentSpec) -> list[Feature]:
     config, settings = context.config, environment.settings
     wanted: dict[Feature, object] = {
-        "prebuilt": _prebuilt_image(context, environment),
+        "prebuilt": _prebuilt_image(config, context.provider, environment),
         "compose": environment.compose_file,
         "platform": config.platform,
         "gpus": settings.gpus if config.gpus is None else config.gpus,
@@ -193,9 +207,11 @@ def _needed_features(context: RolloutContext, environment: EnvironmentSpec) -> l
     return [feature for feature, value in wanted.items() if value]
 
 
-def _prebuilt_image(context: RolloutContext, environment: EnvironmentSpec) -> str | None:
+def _prebuilt_image(
+    config: RolloutConfig, provider: SandboxProvider, environment: EnvironmentSpec
+) -> str | None:
     """The name of the prebuilt image to use, or None where there is none or the Dockerfile is built."""
-    cannot_pull = "prebuilt" not in context.provider.capabilities.features
-    if environment.dockerfile and (context.config.build or environment.must_build or cannot_pull):
+    cannot_pull = "prebuilt" not in provider.capabilities.features
+    if environment.dockerfile and (config.build or environment.must_build or cannot_pull):
         return None
     return environment.settings.docker_image

@@ -31,6 +31,16 @@ class ModelCall(BaseModel):
     #: It was outside the main conversation, as a call for a title is, as far as was known when it ended.
     side: bool = False
     replayed: bool = False
+    #: For a call that was answered from an earlier log, the `started_at` of the call that was paid for.
+    continued_from: datetime | None = None
+    #: That call was paid for by another rollout, and not by an earlier attempt at this one.
+    paid_elsewhere: bool = False
+    #: How long the model took to answer, without waits and failed attempts. None in earlier releases' logs.
+    model_sec: float | None = None
+    #: Where `response` held a secret: it with a slow hash in the secret's place, as a recording has it.
+    marked_response: Json | None = None
+    #: The names of the repairs that the proxy made to the request's messages or tools for this endpoint.
+    edits: list[str] = []
     streamed: bool = False
     started_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
     first_byte_sec: float | None = None

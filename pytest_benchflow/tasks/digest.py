@@ -52,15 +52,15 @@ def task_digest(folder: str | os.PathLike[str], context_root: Path | None = None
     def skip(name: str, entry: Entry) -> bool:
         return cannot_matter(name, entry) or _is_stored_solution(entry)
 
-    own = tree_digest(Path(folder), skip, shared=True)
-    from_context = list(_context_digests(Path(folder), context_root)) if context_root else []
+    own = tree_digest(Path(folder), skip, task=Path(folder))
+    from_context = list(context_digests(Path(folder), context_root)) if context_root else []
     if not from_context:
         return own
     combined = ascii([own, from_context]).encode()
     return f"sha256:{hashlib.sha256(combined).hexdigest()}"
 
 
-def _context_digests(task: Path, context: Path) -> Iterator[tuple[str, str]]:
+def context_digests(task: Path, context: Path) -> Iterator[tuple[str, str]]:
     """The name and the digest of each source of the environment's build."""
     for dockerfile in filter(Path.is_file, (task / "environment/Dockerfile", task / "sandbox/Dockerfile")):
         rules = IgnoreRules.of(context, dockerfile)
@@ -100,20 +100,20 @@ def tree_digest(
     folder: Path,
     skip: Callable[[str, Entry], bool] = lambda _, entry: entry.name in _CACHES,
     *,
-    shared: bool = False,
+    task: Path | None = None,
 ) -> str:
     """The digest of a folder's names, content, execute bits, links and empty folders.
 
-    `skip` gets each entry's relative path and the entry, and says whether to leave it out. With `shared`, the
-    content behind a link into a neighbouring task counts too.
+    `skip` gets each entry's relative path and the entry, and says whether to leave it out. For a folder of a
+    `task`, the content behind a link to the rest of that task, or into a neighbouring one, counts too.
     """
     digest = hashlib.sha256()
     for name, entry in _walk(folder, skip):
         if entry.is_symlink():
             kind = b"l"
             content = hashlib.sha256(os.fsencode(Path(entry).readlink())).digest()
-            if shared:
-                content += _link_target_digest(folder, Path(os.path.realpath(entry)))
+            if task:
+                content += _link_target_digest(folder, task, Path(os.path.realpath(entry)))
         elif entry.is_file():
             kind = b"x" if entry.stat().st_mode & stat.S_IXUSR else b"f"
             content = _hash_file(entry)
@@ -150,9 +150,9 @@ def benchflow_digest(folder: Path) -> str:
     return f"sha256:{digest.hexdigest()}"
 
 
-def _link_target_digest(task: Path, target: Path) -> bytes:
-    """The digest of what a link leads to in a neighbouring task. Empty for any other target."""
-    if target.is_relative_to(os.path.realpath(task)) or not may_link(task, target):
+def _link_target_digest(folder: Path, task: Path, target: Path) -> bytes:
+    """The digest of what a link leads to outside `folder`. Empty where a task may not link there."""
+    if target.is_relative_to(os.path.realpath(folder)) or not may_link(task, target):
         return b""
     if target.is_dir():
         return tree_digest(target).encode()

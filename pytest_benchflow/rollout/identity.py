@@ -75,7 +75,7 @@ def grading_inputs(config: RolloutConfig, task: Task) -> dict[str, Any]:
     return _without_agent(config, is_control=True).grading | task_identity(task, config.context_root).grading
 
 
-def with_image(identity: Identity | None, image: Image, journal: Journal) -> Identity | None:
+def with_image(identity: Identity | None, image: Image, journal: Journal | None = None) -> Identity | None:
     """The identity with the content of what the agent's image was made from."""
     return identity and identity | images_of("agent", image.bases)
 

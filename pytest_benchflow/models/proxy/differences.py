@@ -1,59 +1,69 @@
-"""Comparing a request with a recorded one, ignoring what changes on every run, such as dates and ids."""
+"""Comparing a request with a recorded one, but for what changes from run to run or from host to host."""
 
 import json
 import re
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import zip_longest
+from itertools import filterfalse, zip_longest
+from typing import NamedTuple
 
+from pytest_benchflow.core.drift import DriftKind
 from pytest_benchflow.models.dialects.transcript import TranscriptPart
 from pytest_benchflow.models.dialects.wire import Json
+from pytest_benchflow.models.proxy.agent_context import (
+    SKILL_TEXT,
+    SYSTEM_PROMPT,
+    Topic,
+    context_by_topic,
+    is_context,
+    without_reminders,
+)
+from pytest_benchflow.models.proxy.volatile_text import (
+    OUTPUT,
+    OUTPUT_WITH_PIDS,
+    PID_PREFIX,
+    PROMPT,
+    SKILL_OUTPUT,
+    Rules,
+    first_difference,
+    renamed_in,
+)
 
-_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
-#: Volatile text that a later command may need again: temporary paths, ports and ids.
-_NAMES = (
-    r"/tmp/(?:tmp[\w.-]{4,}|[\w.-]*[-_.](?=[a-z_]*[\dA-Z])\w{6,})|/var/folders/[\w/+-]+"
-    r"|(?:localhost|127\.0\.0\.1):[3-6]\d{4}\b"
-    r"|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"
-    r"|\b(?:toolu|call|msg|resp|fc)_\w{8,}|\b(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{7,64}\b"
-)
-#: Volatile text that is only ignored: dates, times, durations, and the ids of processes and output chunks.
-_TIMES_AND_PIDS = (
-    r"\b\d{4}[-/]\d\d[-/]\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:?\d\d)?)?"
-    r"|\b\d\d?:\d\d(?::\d\d(?:\.\d+)?)?\b|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)(?:[a-z]{0,3}day)?\b"
-    rf"|\b{_MONTH} +\d\d?(?:,? \d{{4}})?\b|\b(?:\d\d? )?{_MONTH},? \d{{4}}\b"
-    r"|\b\d+\.\d+ ?(?:ms|s|secs?|seconds)\b|(?<=Chunk ID: )\w+|(?:(?<=pid )|(?<=PID: )|(?<=session ID ))\d+"
-    r'|(?<="chunk_id":")\w+|(?<="wall_time_seconds":)[\d.e-]+|(?:(?<=<duration_ms>)|(?<=duration_ms: ))\d+'
-)
 #: The id of a command that runs on: Claude Code's background task, or Codex's session. It looks like any word
 #: or number, so it is known by the text that announces it, and is then followed wherever it appears.
 _COMMAND_ID = re.compile(
     r"(?:\bID: |\(task |<task-id>|/tasks/(?=\w+\.output))([a-z][0-9a-z]{8})\b"
     r'|(?:session ID |"session_id": ?)(\d{4,6})\b'
 )
-_VOLATILE = re.compile(f"(?P<name>{_NAMES})|{_TIMES_AND_PIDS}")
-#: Agents describe their surroundings to the model in tags of their own, inside the user's turn.
-_CONTEXT_TAG = re.compile(r"\s*<(system-reminder|environment_context|session_context|env)>")
-#: What a message calls each kind of part.
-_SUBJECTS = {
-    "system": "the system prompt",
-    "user": "a prompt",
-    "assistant": "the model's earlier text",
-    "call": "the model's earlier tool call",
-    "result": "a tool's result",
-}
+#: A command that prints a process id with no label.
+_ASKS_FOR_PID = re.compile(r"\$[$!]|\$(?:BASH|P)PID\b|\b(?:pgrep|pidof|getpid|fuser|jobs -p|lsof -t)|\.pid\b")
+#: The commands that take process ids, with those ids.
+_USES_PIDS = re.compile(r"(?:\b|(?<=\\n))(?:kill|wait|ps)(?: -\w+)*(?: \d+)+\b|/proc/\d+\b")
+#: A call that reads a skill, through a tool for that or by its file's name.
+_READS_SKILL = re.compile(r"\A(?i:(?:activate_|invoke_)?skill) |\A(?!.*(?:&&|;|\\n)).*\bSKILL\.md\b")
 
+_FIRST_PROMPT = Topic("prompt", "a prompt", PROMPT)
+_PROMPT = Topic("prompt", "a prompt", OUTPUT)
+_RESULT = Topic("output", "a tool's result", OUTPUT)
+_MODEL_PARTS = {
+    "assistant": Topic("dialogue", "the model's earlier text", OUTPUT),
+    "call": Topic("dialogue", "the model's earlier tool call", OUTPUT),
+}
 
 #: A message quotes this many characters of each text, starting this far before the first that differs.
 _EXCERPT_LENGTH = 140
 _EXCERPT_LEAD = 40
+#: Each request repeats the whole conversation, so what was found in a part is kept for the next.
+_REMEMBERED_PARTS = 4096
 
 
 @dataclass(frozen=True)
 class RequestDifference:
     """One way in which a request differs from a recorded one. Its `str` is a clause for a message."""
 
+    kind: DriftKind
     subject: str
     recorded: str
     seen: str
@@ -72,49 +82,75 @@ class RequestDifference:
 
 
 def compare_transcripts(
-    recorded: Sequence[TranscriptPart], seen: Sequence[TranscriptPart], *, with_tools: bool, exact: bool
+    recorded: Sequence[TranscriptPart],
+    seen: Sequence[TranscriptPart],
+    *,
+    with_tools: bool,
+    exact: bool,
+    before_any_work: bool = False,
 ) -> list[RequestDifference]:
-    """The differences in the dialogue, first to last, and then any in the system prompt.
+    """The differences in the dialogue, first to last, and then any in the context.
 
-    Those in a command's output or in the system prompt are not decisive. With `exact`, as for a judge,
-    every one is.
+    Those in a command's output or in the context are not decisive. With `exact`, as for a judge, every
+    one is. A prompt may quote an agent's work, with its times and ids, unless it comes `before_any_work`.
     """
     recorded = _rename_parts(recorded, _command_renamings(recorded, seen))
     differences = []
-    in_opening_prompt = True
-    missing = (0, TranscriptPart("user", ""))
-    for (_, old), (part_number, new) in zip_longest(_dialogue(recorded), _dialogue(seen), fillvalue=missing):
-        if new.kind != "user":
-            in_opening_prompt = False
-        if old == new:
-            continue
-        old_text, new_text = _mask_volatile(old.text), _mask_volatile(new.text)
-        if old.kind == new.kind and old_text == new_text:
-            continue
-        # An agent without tools reports its commands' output as the user.
-        is_output = new.kind == "result" or (new.kind == "user" and not with_tools and not in_opening_prompt)
-        is_missing = part_number == 0
-        decisive = exact or old.kind != new.kind or is_missing or not is_output
-        subject = _SUBJECTS[old.kind if is_missing else new.kind]
-        differences.append(RequestDifference(subject, old_text, new_text, decisive, part_number))
+    old_turns, new_turns = _turns(recorded, with_tools), _turns(seen, with_tools)
+    for old, new in zip_longest(old_turns, new_turns):
+        if old is None or new is None or old.part.kind != new.part.kind:
+            subject = (new or old).topic.subject
+            old_text, new_text = (turn.part.text if turn else "" for turn in (old, new))
+            differences.append(
+                RequestDifference("dialogue", subject, old_text, new_text, True, new.number if new else 0)
+            )
+        elif old.part != new.part:
+            topic = _FIRST_PROMPT if before_any_work and new.topic == _PROMPT else new.topic
+            if texts := _difference(old.part.text, new.part.text, topic.rules):
+                decisive = exact or topic.kind in ("prompt", "dialogue")
+                differences.append(RequestDifference(topic.kind, topic.subject, *texts, decisive, new.number))
 
-    for subject, notifications in ((_SUBJECTS["system"], False), ("a background task's notification", True)):
-        old_context, new_context = _context_text(recorded, notifications), _context_text(seen, notifications)
-        if old_context != new_context:
-            differences.append(RequestDifference(subject, old_context, new_context, decisive=exact))
+    old_context, new_context = context_by_topic(recorded), context_by_topic(seen)
+    for topic in old_context | new_context:
+        if texts := _difference(old_context.get(topic, ""), new_context.get(topic, ""), topic.rules):
+            differences.append(RequestDifference(topic.kind, topic.subject, *texts, decisive=exact))
+    return differences
+
+
+def edited_prompts(
+    recorded: Sequence[TranscriptPart], seen: Sequence[TranscriptPart], own_prompts: Sequence[str]
+) -> list[RequestDifference]:
+    """The user's own texts that a request holds and the recorded one did not, to the letter.
+
+    This finds an edit that looks like a fact about the host, such as one to "Today is 1 May 2026".
+    """
+
+    def holder(parts: Sequence[TranscriptPart], text: str) -> TranscriptPart | None:
+        prompts = (part for part in parts if part.kind in ("system", "user"))
+        return next((part for part in prompts if text in part.text.replace("\r\n", "\n")), None)
+
+    differences = []
+    for text in dict.fromkeys(prompt.strip().replace("\r\n", "\n") for prompt in own_prompts):
+        if (new := holder(seen, text)) and not holder(recorded, text):
+            old = next((old for old, paired in _pair_parts(recorded, seen) if paired is new), None)
+            topic = SYSTEM_PROMPT if is_context(new) else _PROMPT
+            old_text = old.text if old else ""
+            differences.append(
+                RequestDifference("prompt", topic.subject, old_text, new.text, topic == _PROMPT)
+            )
     return differences
 
 
 def find_renamings(recorded: Sequence[TranscriptPart], seen: Sequence[TranscriptPart]) -> dict[str, str]:
     """Each recorded temporary path, port or id, mapped to what stands in its place in this run."""
     renamings = _command_renamings(recorded, seen)
-    for old_part, new_part in _pair_parts(_rename_parts(recorded, renamings), seen):
-        if old_part == new_part or _mask_volatile(old_part.text) != _mask_volatile(new_part.text):
-            continue
-        matches = zip(_VOLATILE.finditer(old_part.text), _VOLATILE.finditer(new_part.text), strict=False)
-        for old, new in matches:
-            if old["name"] and new["name"] and old[0] != new[0]:
-                renamings[old[0]] = new[0]
+    recorded = _rename_parts(recorded, renamings)
+    old_context, new_context = context_by_topic(recorded), context_by_topic(seen)
+    for topic, text in new_context.items():
+        renamings |= _renamed(old_context.get(topic, text), text, topic.rules)
+    for old, new in zip(_turns(recorded, with_tools=False), _turns(seen, with_tools=False), strict=False):
+        if new.topic.kind != "dialogue":
+            renamings |= _renamed(old.part.text, new.part.text, new.topic.rules)
     return renamings
 
 
@@ -122,8 +158,65 @@ def apply_renamings(reply: Json, renamings: Mapping[str, str]) -> Json:
     """A recorded reply with this run's paths, ports and ids in place of the recorded ones."""
     if not renamings:
         return reply
-    renamed: Json = json.loads(_rename(json.dumps(reply), renamings))
+
+    def with_new_pids(command: re.Match[str]) -> str:
+        return re.sub(
+            r"(?<=[ /])\d+",
+            lambda pid: renamings.get(PID_PREFIX + pid[0], pid[0]).removeprefix(PID_PREFIX),
+            command[0],
+        )
+
+    names = {old: new for old, new in renamings.items() if not old.startswith(PID_PREFIX)}
+    renamed: Json = json.loads(_USES_PIDS.sub(with_new_pids, _rename(json.dumps(reply), names)))
     return renamed
+
+
+class _Turn(NamedTuple):
+    """A part of the dialogue, with its number among all the parts of its request."""
+
+    number: int
+    part: TranscriptPart
+    topic: Topic
+
+
+def _turns(parts: Sequence[TranscriptPart], with_tools: bool) -> list[_Turn]:
+    """The parts that are not context, each with what it is about."""
+    turns = []
+    unanswered: deque[str] = deque()
+    model_text = None
+    for number, part in enumerate(parts, 1):
+        if is_context(part):
+            continue
+        if part.kind == "call":
+            unanswered.append(part.text)
+        if part.kind in _MODEL_PARTS:
+            topic, model_text = _MODEL_PARTS[part.kind], part.text
+        elif part.kind == "result":
+            topic = _topic_of_result(unanswered.popleft() if unanswered else "")
+        elif model_text is not None and not with_tools:
+            topic = _topic_of_result(model_text)  # An agent without tools reports output as the user.
+        else:
+            topic = _PROMPT
+        text = without_reminders(part.text) if part.kind == "result" else part.text
+        turns.append(_Turn(number, TranscriptPart(part.kind, text), topic))
+    return turns
+
+
+@lru_cache(maxsize=_REMEMBERED_PARTS)
+def _topic_of_result(call: str) -> Topic:
+    if _READS_SKILL.search(call):
+        return SKILL_TEXT._replace(rules=SKILL_OUTPUT)
+    return _RESULT._replace(rules=OUTPUT_WITH_PIDS) if _ASKS_FOR_PID.search(call) else _RESULT
+
+
+@lru_cache(maxsize=_REMEMBERED_PARTS)
+def _difference(recorded: str, seen: str, rules: Rules) -> tuple[str, str] | None:
+    return first_difference(recorded, seen, rules)
+
+
+@lru_cache(maxsize=_REMEMBERED_PARTS)
+def _renamed(recorded: str, seen: str, rules: Rules) -> dict[str, str]:
+    return {} if recorded == seen else renamed_in(recorded, seen, rules)
 
 
 def _command_renamings(recorded: Sequence[TranscriptPart], seen: Sequence[TranscriptPart]) -> dict[str, str]:
@@ -145,9 +238,8 @@ def _pair_parts(
     recorded: Sequence[TranscriptPart], seen: Sequence[TranscriptPart]
 ) -> Iterator[tuple[TranscriptPart, TranscriptPart]]:
     """Each recorded part with this run's: the dialogue, and then the context, whose place in it may vary."""
-    for (_, old), (_, new) in zip(_dialogue(recorded), _dialogue(seen), strict=False):
-        yield old, new
-    yield from zip(filter(_is_context, recorded), filter(_is_context, seen), strict=False)
+    yield from zip(filterfalse(is_context, recorded), filterfalse(is_context, seen), strict=False)
+    yield from zip(filter(is_context, recorded), filter(is_context, seen), strict=False)
 
 
 def _rename_parts(parts: Sequence[TranscriptPart], renamings: Mapping[str, str]) -> Sequence[TranscriptPart]:
@@ -165,32 +257,9 @@ def _rename(text: str, renamings: Mapping[str, str]) -> str:
     return re.sub("|".join(patterns), lambda match: renamings[match[0]], text) if patterns else text
 
 
-def _is_context(part: TranscriptPart) -> bool:
-    """Whether a part is the system prompt, or the agent's description of its surroundings."""
-    if part.kind == "user":
-        return bool(_CONTEXT_TAG.match(part.text)) and part.text.rstrip().endswith(">")
-    return part.kind == "system"
-
-
-def _context_text(parts: Sequence[TranscriptPart], notifications: bool) -> str:
-    """The context's text: either the notifications of background tasks, or all the rest."""
-    texts = [part.text for part in parts if _is_context(part)]
-    return _mask_volatile("\n".join(text for text in texts if ("</task-id>" in text) == notifications))
-
-
-def _dialogue(parts: Sequence[TranscriptPart]) -> list[tuple[int, TranscriptPart]]:
-    """The parts that are not context, each with its number among all the parts."""
-    return [(number, part) for number, part in enumerate(parts, 1) if not _is_context(part)]
-
-
 def _first_mismatch(old: str, new: str) -> int:
     """The index of the first character that differs, or 0 if none does."""
     for index, (old_character, new_character) in enumerate(zip_longest(old, new)):
         if old_character != new_character:
             return index
     return 0
-
-
-@lru_cache(maxsize=256)
-def _mask_volatile(text: str) -> str:
-    return _VOLATILE.sub("*", text)

@@ -13,6 +13,7 @@ from pytest_benchflow.core.names import short_hash, slug
 from pytest_benchflow.core.result import FORMAT_VERSION
 from pytest_benchflow.models.dialects.transcript import (
     TranscriptPart,
+    is_from_model,
     request_transcript,
 )
 from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest, Purpose
@@ -119,6 +120,22 @@ class Recorder:
         self._draft.unlink(missing_ok=True)
 
 
+def recorded_call(
+    request: RequestSummary, role: str, purpose: Purpose, status: int, reply: Json
+) -> RecordedCall:
+    """A call as a recording would hold it if it were the first, with nothing left out as given before."""
+    return RecordedCall(
+        role=role,
+        purpose=purpose,
+        dialect=request.dialect,
+        model=request.model,
+        tools=request.tool_names,
+        parts=list(request.parts),
+        status=status,
+        reply=reply,
+    )
+
+
 @dataclass
 class ReplayEntry:
     """A recorded call during a replay."""
@@ -129,6 +146,8 @@ class ReplayEntry:
     parts: list[TranscriptPart]
     is_side_call: bool = False
     used: bool = False
+    #: No model had answered yet, so its prompt is all the user's and the agent's own.
+    before_any_work: bool = False
 
 
 def differences_from(entry: ReplayEntry, request: RequestSummary, exact: bool) -> list[RequestDifference]:
@@ -138,15 +157,21 @@ def differences_from(entry: ReplayEntry, request: RequestSummary, exact: bool) -
     old_model = f"{recorded.dialect} {recorded.model}"
     new_model = f"{request.dialect} {request.model}"
     if old_model != new_model:
-        differences.append(RequestDifference("the model", old_model, new_model, decisive=True))
+        differences.append(RequestDifference("model", "the model", old_model, new_model, decisive=True))
     differences += compare_transcripts(
-        entry.parts, request.parts, with_tools=bool(request.tool_names), exact=exact
+        entry.parts,
+        request.parts,
+        with_tools=bool(request.tool_names),
+        exact=exact,
+        before_any_work=entry.before_any_work,
     )
     if recorded.tools != request.tool_names:
         removed = " ".join(sorted(set(recorded.tools) - set(request.tool_names)))
         added = " ".join(sorted(set(request.tool_names) - set(recorded.tools)))
         one_has_no_tools = not recorded.tools or not request.tool_names
-        differences.append(RequestDifference("the list of tools", removed, added, decisive=one_has_no_tools))
+        differences.append(
+            RequestDifference("tools", "the list of tools", removed, added, decisive=one_has_no_tools)
+        )
     return differences
 
 
@@ -165,4 +190,18 @@ def read_recording(path: Path) -> list[ReplayEntry]:
                 f"{path}:{line_number}: is not a recorded call. Record it again.", kind="replay"
             ) from None
         entries.append(ReplayEntry(line_number, recorded, parts))
+    _mark_opening_calls(entries)
     return entries
+
+
+def _mark_opening_calls(entries: list[ReplayEntry]) -> None:
+    """Mark the first call of the first agent, and any side call that it made at the same time."""
+    sorts = set()
+    for entry in entries:
+        call = entry.recorded
+        sort = (call.model, bool(call.tools))
+        is_first_agent = call.purpose == "agent" and call.role == entries[0].recorded.role
+        if sort in sorts or not is_first_agent or any(map(is_from_model, entry.parts)):
+            return
+        sorts.add(sort)
+        entry.before_any_work = True

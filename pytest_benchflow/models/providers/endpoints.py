@@ -97,17 +97,17 @@ def resolve_endpoint(
     if config.base_url and (purpose == "agent" or provider_name is None or _is_loopback_url(config.base_url)):
         endpoint = _base_url_endpoint(model, dialect, config, table, env)
     else:
-        if provider_name is None and "/" in (model or "") and not config.replay:
+        if provider_name is None and "/" in (model or "") and not config.replays_only:
             raise ConfigError(
                 f"The model {model!r} names no known provider. Use one of {', '.join(sorted(table))}, "
                 "add yours with --bench-providers=FILE, or give its address with --bench-base-url."
             )
         provider_name = provider_name or MAKERS[dialect]
         endpoint = _provider_endpoint(provider_name, table[provider_name], model_id, dialect, config, env)
-        if not config.replay:
+        if not config.replays_only:
             key_variable = config.api_key_env if purpose == "agent" else None
             endpoint = _with_credentials(endpoint, config, env, login, key_variable)
-    if not config.replay and not endpoint.native:
+    if not config.replays_only and not endpoint.native:
         _refuse_subscription(endpoint, env)
     if counts_against_cost_cap(config, purpose):
         _refuse_unknown_price(endpoint, purpose)
@@ -176,11 +176,11 @@ def _base_url_endpoint(
     if stated_dialect:
         dialects = [stated_dialect]
     has_password = "@" in urlsplit(url).netloc
-    key_is_optional = config.replay or (not config.api_key_env and (_is_loopback_url(url) or has_password))
+    key_is_optional = config.replays_only or (not config.api_key_env and (_is_loopback_url(url) or has_password))
     apis = {}
     for dialect in dialects:
         variables = _base_url_key_variables(dialect, caller_dialect, config, table)
-        key = None if config.replay else credentials.find_key(variables, env, dialect, url)
+        key = None if config.replays_only else credentials.find_key(variables, env, dialect, url)
         if key is None and not key_is_optional and dialect == (stated_dialect or caller_dialect):
             hint = " If it needs none, set it to EMPTY."
             raise _missing_key_error(urlsplit(url).hostname or "", variables, hint)
@@ -224,7 +224,7 @@ def _provider_endpoint(
         dialects = [config.dialect]
     apis = {}
     for dialect in dialects:
-        if config.replay:
+        if config.replays_only:
             url = ""
         elif url_variable:
             url, _ = api_root(env[url_variable], url_variable)
@@ -241,7 +241,7 @@ def _provider_endpoint(
         apis = {"chat": apis["chat"], **apis}
     at_built_in_address = provider.urls == load_table().get(name, provider).urls and not url_variable
     headers = {}
-    if not config.replay:
+    if not config.replays_only:
         headers = {header: fill_template(value, env, name) for header, value in provider.headers.items()}
     return Endpoint(
         provider=name,

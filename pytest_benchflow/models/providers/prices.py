@@ -88,7 +88,7 @@ def listed_entry(provider: Provider, model: str) -> Any:
 
 def counts_against_cost_cap(config: RunSettings, purpose: Purpose) -> bool:
     """Whether calls of this purpose need a price. Only a job's cap counts judges and simulated users."""
-    if config.replay:
+    if config.replays_only:
         return False
     return bool(config.job_max_cost or (config.max_cost and purpose == "agent"))
 

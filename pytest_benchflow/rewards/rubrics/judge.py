@@ -103,6 +103,7 @@ class LLMJudgeRewardFunc:
                 base_url=self._base_url,
                 providers=config.providers,
                 replay=config.replay,
+                replay_live=config.replay_live,
                 job_max_cost=config.job_max_cost,
             )
             return resolve_endpoint(model, dialect="chat", config=settings)

@@ -16,6 +16,7 @@ from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import IO, TypeVar
 
+from pytest_benchflow.sandbox.mount_table import SHARED_MEMORY, writable_mounts
 from pytest_benchflow.sandbox.records import Entry, SandboxFileError, TooLargeError, User
 from pytest_benchflow.sandbox.shim import trees
 from pytest_benchflow.sandbox.shim.channel import CHUNK, OUTPUT, Channel, decode
@@ -26,12 +27,16 @@ from pytest_benchflow.sandbox.users import UserAccounts
 
 READ_LIMIT = 64 << 20
 DOWNLOAD_LIMIT = 1 << 30
-PACK_LIMIT = 16 << 30
+PACK_LIMIT = trees.TREE_LIMIT
 
 _T = TypeVar("_T")
 _SPOOL_MEMORY_BYTES = 1 << 20
 #: So many of the longest paths fit in one request.
 PATHS_AT_ONCE = 1000
+# The options of a scan, as pack.c numbers them.
+_DIGEST = 1
+_ONLY_FOLDERS = 2
+_WITH_LISTINGS = 4
 # Linux's numbers, whatever the host is.
 _ENOENT = 2
 _EIO = 5
@@ -65,6 +70,9 @@ class SandboxFiles:
         self._view = 0
         self._unscanned = ("/proc", "/sys", "/dev", MOUNTS_FOLDER, *mounts)
         self._accounts = UserAccounts(self)
+        #: A time on its clock at which the sandbox did not exist yet, or 0 where none is known.
+        self._made_after_ns = 0
+        self._writable: tuple[list[str], list[str]] | None = None
 
     async def read_file(self, path: str, limit: int = READ_LIMIT, *, follow: bool = False) -> bytes | None:
         """Return a file's bytes, or None if it is missing.
@@ -219,23 +227,62 @@ class SandboxFiles:
         earlier `ctime_ns`. `digest` hashes regular files. `prune` holds patterns to leave out: absolute ones,
         or names that match anywhere. Missing roots are skipped.
         """
+        return await self._scan(roots, _DIGEST * digest, since_ns or 0, depth=depth, prune=prune)
+
+    async def scan_changes(
+        self,
+        since_ns: int,
+        *,
+        prune: Sequence[str] = (),
+        only_folders: bool = False,
+        with_listings: bool = False,
+        limit: int = trees.MAX_RECORDS,
+    ) -> dict[str, Entry]:
+        """Return an `Entry` for all that has changed since `since_ns`, anywhere that can be written to.
+
+        `with_listings` adds all else that lies directly in a changed folder. Over `limit` entries, it raises
+        `TooLargeError`. On an overlay it is quick however large the image is: a change there renews every
+        folder above it, so those that are older than the sandbox are not entered.
+        """
+        if self._writable is None:
+            table = await self.read_file("/proc/self/mounts", follow=True) if self._made_after_ns else None
+            self._writable = writable_mounts(table or b"", self._unscanned)
+        options = _ONLY_FOLDERS * only_folders | _WITH_LISTINGS * with_listings
+        overlays, others = self._writable
+        groups = ((overlays, self._made_after_ns), (others, 0), ([SHARED_MEMORY], 0))
+        entries: dict[str, Entry] = {}
+        for roots, enter_since_ns in groups:
+            if roots:
+                entries |= await self._scan(roots, options, since_ns, enter_since_ns, prune=prune, limit=limit)
+        return entries
+
+    async def _scan(
+        self,
+        roots: Iterable[str],
+        options: int,
+        since_ns: int,
+        enter_since_ns: int = 0,
+        *,
+        depth: int | None = None,
+        prune: Iterable[str] = (),
+        limit: int = trees.MAX_RECORDS,
+    ) -> dict[str, Entry]:
         paths = [self._absolute(root) for root in roots]
         # The kernel's folders and our own mounts are left out, unless a root lies in one.
         unscanned = [
             path for path in self._unscanned if not any(f"{root}/".startswith(f"{path}/") for root in paths)
         ]
         levels = 0 if depth is None else depth + 1  # To the shim, 0 means no limit.
-        request = self._run_operation(
-            "scan", digest, since_ns or 0, levels, len(paths), *paths, *unscanned, *_normalise_patterns(prune)
-        )
+        places = (len(paths), *paths, *unscanned, *_normalise_patterns(prune))
+        request = self._run_operation("scan", options, since_ns, enter_since_ns, levels, *places)
         entries: dict[str, Entry] = {}
         pending = b""
         async with aclosing(request) as chunks:
             async for chunk in chunks:
                 pending = _parse_entries(pending + chunk, entries)
-                if len(entries) > trees.MAX_RECORDS or len(pending) > CHUNK:
+                if len(entries) > limit or len(pending) > CHUNK:
                     raise TooLargeError(
-                        f"The sandbox holds over {trees.MAX_RECORDS:,} files under {', '.join(paths)}."
+                        f"The sandbox holds over {limit:,} files under {', '.join(paths)}."
                     )
                 await asyncio.sleep(0)
         return entries

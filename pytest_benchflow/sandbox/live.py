@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import secrets
+import time
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
@@ -63,6 +64,8 @@ DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 STOP_SEC = 120
 #: Linux takes no longer argument.
 _MAX_ARGUMENT_BYTES = 128 * 1024 - 1
+#: Added to a sandbox's age, for a file system that rounds its times.
+_AGE_MARGIN_SEC = 2
 _SIGKILL = 9
 #: Given to a view once it is closed, so that using it fails and never reaches the sandbox's own folders.
 _NO_SUCH_VIEW = 2**31 - 1
@@ -91,6 +94,8 @@ class LiveSandbox(SandboxFiles):
         self.spec = spec
         #: The `origin` of the ENTRYPOINT's processes, where we started it.
         self.entrypoint_id: int | None = None
+        #: Its clock just before the ENTRYPOINT or any command started.
+        self.opened_ns = 0
         self._shim = shim
         self._accounts.many_users = getattr(raw, "many_users", True)
         inherited = {
@@ -348,8 +353,13 @@ class LiveSandbox(SandboxFiles):
             f"The backend of the sandbox {self.spec.name} has no {feature}. Use `--sandbox docker`."
         )
 
-    async def _prepare(self) -> None:
+    async def _prepare(self, asked_at: float | None) -> None:
         """Make the workdir, check the image's user, and start the ENTRYPOINT if the backend has not."""
+        self.opened_ns = await self.clock_ns()
+        # Where the shim is not the first process, the backend may have made the sandbox long before.
+        if asked_at is not None and self._shim.pid == 1:
+            age_sec = time.monotonic() - asked_at + _AGE_MARGIN_SEC
+            self._made_after_ns = max(0, self.opened_ns - round(age_sec * 1e9))
         if self.workdir != "/":
             await self.make_dir(self.workdir)
         await self.resolve_user()
@@ -378,12 +388,15 @@ async def _stop_in_time(raw: Sandbox, name: str) -> None:
         ) from None
 
 
-async def attach(raw: Sandbox, spec: SandboxSpec) -> LiveSandbox:
-    """Return a `LiveSandbox` over a backend's new sandbox. If that fails, the sandbox is stopped."""
+async def attach(raw: Sandbox, spec: SandboxSpec, asked_at: float | None = None) -> LiveSandbox:
+    """Return a `LiveSandbox` over a backend's new sandbox. If that fails, the sandbox is stopped.
+
+    `asked_at` is what `time.monotonic` gave before the backend was asked for it.
+    """
     sandbox = None
     try:
         sandbox = LiveSandbox(raw, spec, await connect(raw, spec.image.arch, spec.name))
-        await sandbox._prepare()
+        await sandbox._prepare(asked_at)
         return sandbox
     except BaseException:
         with suppress(Exception):
@@ -396,4 +409,5 @@ async def attach(raw: Sandbox, spec: SandboxSpec) -> LiveSandbox:
 
 async def start_sandbox(provider: SandboxProvider, spec: SandboxSpec, log: OutputSink) -> LiveSandbox:
     """Create a sandbox on a backend, and return it ready for commands. The caller must `stop` it."""
-    return await attach(await provider.create(spec, log), spec)
+    asked_at = time.monotonic()
+    return await attach(await provider.create(spec, log), spec, asked_at)

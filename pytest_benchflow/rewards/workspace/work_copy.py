@@ -23,7 +23,7 @@ _NOT_WORK = ("/tests", "/verifier", "/logs/verifier")
 
 async def changed_since(sandbox: LiveSandbox, since_ns: int) -> dict[str, Entry]:
     """All that has been written in a sandbox since a time on its clock, but for the verifier's folders."""
-    return await sandbox.scan(["/"], since_ns=since_ns, prune=_NOT_WORK)
+    return await sandbox.scan_changes(since_ns, prune=_NOT_WORK)
 
 
 async def compare_with_fresh(

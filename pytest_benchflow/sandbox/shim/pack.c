@@ -1,7 +1,16 @@
 /* Walking a tree into records: with content for `pack`, and without for `scan`. Links are never followed. */
 #include "shim.h"
 
-static struct { int fd, content, layer, digest, chown; u32 uid, gid; long since_ns, levels, skip; char **patterns; } walk;
+/* The options of a scan, as files.py numbers them. */
+enum { DIGEST = 1, ONLY_FOLDERS = 2, WITH_LISTINGS = 4 };
+enum { AT_STATX_FORCE_SYNC = 0x2000, STATX_CTIME = 0x80, DT_UNKNOWN = 0, DT_DIR = 4 };
+
+static struct {
+    int fd, content, layer, options, attributes, chown;
+    u32 uid, gid;
+    long since_ns, enter_since_ns, levels, skip;
+    char **patterns;
+} walk;
 static char path[PATH_MAX], buffer[CHUNK];
 static long buffered;
 
@@ -76,57 +85,83 @@ static void put_content(int fd, long left) {
     }
 }
 
+/* HAS_ATTRIBUTES for a file with an ACL, capabilities or a user's extended attributes, which no record holds. */
+static u32 attribute_flag(int fd) {
+    static char names[CHUNK];
+    long size = walk.attributes ? sys(flistxattr, fd, names, sizeof names) : 0;
+    for (const char *name = names; name < names + size; name += strlen(name) + 1) {
+        int engines = after(name, "user.overlay") || after(name, "user.fuseoverlayfs.") || after(name, "user.containers.");
+        if (after(name, "system.posix_acl") || same(name, "security.capability") || (after(name, "user.") && !engines))
+            return HAS_ATTRIBUTES;
+    }
+    return 0;
+}
+
+/* Whether a folder is older than `enter_since_ns`. FUSE is asked afresh, as the kernel keeps its old answers. */
+static int is_too_old(int parent, const char *name, const struct stat *status) {
+    struct { u32 mask, before[23]; long ctime_sec; u32 after[38]; } fresh;
+    if (status->ctime.sec >= walk.enter_since_ns / 1000000000 || !walk.enter_since_ns) return 0;
+    if (sys(statx, parent, name, AT_SYMLINK_NOFOLLOW | AT_STATX_FORCE_SYNC, STATX_CTIME, &fresh) < 0) return 0;
+    return fresh.mask & STATX_CTIME && fresh.ctime_sec < walk.enter_since_ns / 1000000000;
+}
+
 static void visit_file(int parent, const char *name, struct stat *status) {
     u8 digest[32];
     const char *twin = walk.content && status->links > 1 ? earlier_name(status) : 0;
     if (twin) return put_record(status, HARD_LINK, twin, strlen(twin), 0);
-    if (!walk.content && !walk.digest) return put_record(status, 0, "", 0, status->size);
+    if (!walk.content && !(walk.options & DIGEST)) return put_record(status, 0, "", 0, status->size);
     long fd = open_at(parent, name, O_NOFOLLOW | O_NONBLOCK);
     if (fd == -ENOENT) return;
     int readable = fd >= 0 && sys(fstat, fd, status) == 0 && IS(REG, status->mode);
     if (walk.content) {
         must(readable ? 0 : fd < 0 ? fd : -EINVAL, path);
-        put_record(status, 0, "", 0, status->size), put_content(fd, status->size);
+        put_record(status, attribute_flag(fd), "", 0, status->size), put_content(fd, status->size);
     } else put_record(status, 0, digest, readable && hash_file(fd, digest) == 0 ? sizeof digest : 0, status->size);
     sys(close, fd);
 }
 
-static void visit(int parent, const char *name, int depth);
+static void visit(int parent, const char *name, int depth, int listed);
 
-static void visit_children(int folder, int depth) {
+/* With `listed`, each is wanted however old it is. */
+static void visit_children(int folder, int depth, int listed) {
     static struct listing listings[PATH_MAX / 2 + 1];
     struct listing *names = listings + depth;
     long size = same(path, "/") ? 0 : strlen(path);
     names->fd = folder, names->at = names->size = 0;
     for (const char *name; (name = next_name(names));) {
+        u8 type = name[-1]; /* In a `struct dirent`, the type comes just before the name. */
+        if (walk.options & ONLY_FOLDERS && type != DT_DIR && type != DT_UNKNOWN) continue;
         if (size + 1 + strlen(name) >= PATH_MAX) {
             must(walk.content ? -ENAMETOOLONG : 0, path);
             continue;
         }
         path[size] = '/', memcpy(path + size + 1, name, strlen(name) + 1);
-        if (!excluded()) visit(folder, name, depth + 1);
+        if (!excluded()) visit(folder, name, depth + 1, listed);
     }
     path[size] = 0;
 }
 
-static void visit(int parent, const char *name, int depth) {
+static void visit(int parent, const char *name, int depth, int listed) {
     static char link[PATH_MAX];
     struct stat status;
     long result = sys(fstatat, parent, name, &status, AT_SYMLINK_NOFOLLOW);
     if (result < 0) return (void)must(walk.content && (!depth || result != -ENOENT) ? result : 0, path);
     if (walk.chown && (status.uid != walk.uid || status.gid != walk.gid))
         must(sys(fchownat, parent, name, walk.uid, walk.gid, AT_SYMLINK_NOFOLLOW), path);
-    int wanted = !walk.chown && status.ctime.sec * 1000000000 + status.ctime.nsec >= walk.since_ns;
-    if (IS(DIR, status.mode)) {
+    int changed = !walk.chown && status.ctime.sec * 1000000000 + status.ctime.nsec >= walk.since_ns;
+    int wanted = changed || listed;
+    if (IS(DIR, status.mode) && is_too_old(parent, name, &status)) {
+        if (wanted) put_record(&status, 0, "", 0, 0);
+    } else if (IS(DIR, status.mode)) {
         long folder = open_at(parent, name, O_DIRECTORY | O_NOFOLLOW);
         must(walk.content && folder != -ENOENT ? folder : 0, path);
         int opaque = walk.layer && sys(fgetxattr, folder, "user.overlay.opaque", link, 1) == 1;
-        if (wanted) put_record(&status, opaque ? OPAQUE : 0, "", 0, 0);
-        if (depth + 1 != walk.levels) visit_children(folder, depth);
+        if (wanted) put_record(&status, opaque ? OPAQUE : attribute_flag(folder), "", 0, 0);
+        if (depth + 1 != walk.levels) visit_children(folder, depth, changed && walk.options & WITH_LISTINGS);
         sys(close, folder);
         /* Filling a folder changes its time, so a layer gives the folder again. */
         if (walk.layer) put_record(&status, 0, "", 0, 0);
-    } else if (!wanted) return;
+    } else if (!wanted || walk.options & ONLY_FOLDERS) return;
     else if (IS(REG, status.mode)) visit_file(parent, name, &status);
     else if (!IS(LNK, status.mode)) put_record(&status, 0, "", 0, 0);
     else if ((result = sys(readlinkat, parent, name, link, sizeof link)) > 0) put_record(&status, 0, link, result, 0);
@@ -138,7 +173,7 @@ static long visit_root(const char *root) {
     long parent = open_parent(root, 0, &name), size = strlen(join(path, root, "", ""));
     if (size > 2 && same(path + size - 2, "/.")) path[size -= 2] = 0;
     if (walk.content) walk.skip = same(path, "/") ? 0 : size;
-    if (parent >= 0 && (walk.content || !excluded())) visit(parent, name, 0);
+    if (parent >= 0 && (walk.content || !excluded())) visit(parent, name, 0, 0);
     if (parent >= 0) sys(close, parent);
     return parent;
 }
@@ -151,23 +186,23 @@ void pack(int fd, const char *root, int layer, char **patterns) {
 
 /* Each path by its whole name, and a folder without its content. Missing ones are skipped. */
 void pack_paths(char **paths) {
-    walk.fd = 1, walk.content = 1, walk.levels = 2;
+    walk.fd = 1, walk.content = 1, walk.attributes = 1, walk.levels = 2;
     for (const char *name; *paths; paths++) {
         long parent = open_parent(*paths, 0, &name);
         if (parent < 0) continue;
         join(path, *paths, "", "");
         /* As below a root, where what has vanished is no error, and on the last level. */
-        visit(parent, name, 1), sys(close, parent);
+        visit(parent, name, 1, 0), sys(close, parent);
     }
     flush();
 }
 
-/* `args`: whether to hash, the oldest ctime wanted, the levels or 0 for all, the count of roots, the roots, the
- * patterns. A regular file's digest goes where a link's target would. */
+/* `args`: the options, the oldest ctime wanted, the oldest of a folder to enter, the levels or 0 for all, the count
+ * of roots, the roots, the patterns. A regular file's digest goes where a link's target would. */
 void scan(char **args) {
-    walk.fd = 1, walk.digest = number(args[0]), walk.since_ns = number(args[1]), walk.levels = number(args[2]);
-    walk.patterns = args + 4 + number(args[3]);
-    for (char **root = args + 4; root < walk.patterns; root++) visit_root(*root);
+    walk.fd = 1, walk.options = number(args[0]), walk.since_ns = number(args[1]);
+    walk.enter_since_ns = number(args[2]), walk.levels = number(args[3]), walk.patterns = args + 5 + number(args[4]);
+    for (char **root = args + 5; root < walk.patterns; root++) visit_root(*root);
     flush();
 }
 

@@ -8,6 +8,7 @@ import os
 import stat
 import struct
 import tarfile
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,11 +25,14 @@ EMPTY_FIRST = 4
 #: A folder that exists already keeps its mode, or its owner.
 KEEP_MODE = 8
 KEEP_OWNER = 16
+#: It has an ACL, capabilities or a user's extended attributes, which no record holds.
+HAS_ATTRIBUTES = 32
 
 #: mode, uid, gid, flags, the sizes of the path, the link and the content, inode, mtime, ctime.
 HEADER = struct.Struct("<6I2Q2q")
 PATH_MAX = 4096
 MAX_RECORDS = 2_000_000
+TREE_LIMIT = 16 << 30
 
 _TAR_TYPES = {
     stat.S_IFREG: tarfile.REGTYPE,
@@ -101,7 +105,7 @@ def read_records(source: IO[bytes]) -> Iterator[TreeRecord]:
         link = decode(source.read(link_size))
         if not is_inside(path) or "\0" in link or (flags & HARD_LINK and not is_inside(link)):
             raise ValueError(f"the path {path!r} leaves its tree")
-        yield TreeRecord(path, mode, mtime_ns, uid, gid, size, link, flags & HARD_LINK)
+        yield TreeRecord(path, mode, mtime_ns, uid, gid, size, link, flags & (HARD_LINK | HAS_ATTRIBUTES))
 
 
 def copy_content(source: IO[bytes], target: IO[bytes], size: int) -> None:
@@ -123,14 +127,15 @@ def records_to_tar(source: IO[bytes], archive: Path) -> None:
         with tarfile.open(draft, "w:gz", compresslevel=1) if zipped else tarfile.open(draft, "w") as tar:
             for record in read_records(source):
                 if stat.S_IFMT(record.mode) in _TAR_TYPES:
-                    tar.addfile(_to_tar_member(record), source)
+                    tar.addfile(to_tar_member(record), source)
                     tar.getmembers().clear()  # Otherwise tarfile keeps every member in memory.
         draft.replace(archive)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def _to_tar_member(record: TreeRecord) -> tarfile.TarInfo:
+def to_tar_member(record: TreeRecord) -> tarfile.TarInfo:
+    """The tar header of a file, folder, link or pipe."""
     member = tarfile.TarInfo(record.path[1:] or ".")
     member.type = tarfile.LNKTYPE if record.flags & HARD_LINK else _TAR_TYPES[stat.S_IFMT(record.mode)]
     member.linkname = record.link[1:] if member.islnk() else record.link
@@ -145,16 +150,20 @@ def _to_tar_member(record: TreeRecord) -> tarfile.TarInfo:
     return member
 
 
-def tar_to_records(archive: Path, target: IO[bytes], *, replace_root: bool) -> None:
+def tar_to_records(archive: Path, target: IO[bytes], *, replace_root: bool, limit: int = TREE_LIMIT) -> None:
     """Write a tar archive's members to `target` as records.
 
-    With `replace_root`, the first record tells the shim to clear the destination.
+    With `replace_root`, the first record tells the shim to clear the destination. An archive whose files
+    come to over `limit` bytes is refused.
     """
     folders = []
     try:
         with tarfile.open(archive) as tar:
             for index, member in enumerate(tar):
                 record = _from_tar_member(member)
+                limit -= record.size
+                if limit < 0 or index == MAX_RECORDS:
+                    raise ValueError("it holds too much")
                 if index > 0 or not replace_root:
                     target.write(bytes(record))
                 elif record.path:  # The archive does not start with its root, so one is made up.
@@ -168,7 +177,7 @@ def tar_to_records(archive: Path, target: IO[bytes], *, replace_root: bool) -> N
                         target.write(data)
                 if member.isdir():
                     folders.append(record)
-    except (OSError, EOFError, ValueError, struct.error, tarfile.TarError) as cause:
+    except (OSError, EOFError, ValueError, struct.error, tarfile.TarError, zlib.error) as cause:
         raise ConfigError(f"{archive}: cannot be unpacked ({cause}). Give a whole tar archive.") from None
     # The folders are sent again, because filling them changed their times.
     target.writelines(map(bytes, folders))

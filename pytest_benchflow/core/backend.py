@@ -66,6 +66,8 @@ class ImageSpec:
     compose: Path | None = None
     platform: str | None = None
     timeout_sec: float = 600
+    #: The task's variables that take nothing from the host. The compose file may name its images by them.
+    compose_env: Mapping[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)

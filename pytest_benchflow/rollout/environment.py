@@ -123,6 +123,7 @@ def image_spec(
         compose=environment.compose_file,
         platform=config.platform,
         timeout_sec=config.scaled("build", environment.settings.build_timeout_sec),
+        compose_env={name: value for name, value in environment.settings.env.items() if "$" not in value},
     )
 
 

@@ -32,18 +32,25 @@ def context_files(context: Path, dockerfile: Path | None = None) -> Iterator[tup
 def context_hash(context: Path, dockerfile: Path | None = None, *extra: str) -> str:
     """Return a SHA-256 of everything that decides a build's result, for use as the image's cache key.
 
-    It covers the Dockerfile, the context's names, modes, links and bytes, and `extra`. Times, owners and the
-    context's own path do not count. It may read every file, so call it in a thread.
+    It covers the Dockerfile, the context's names, modes, links and bytes, and `extra`. Times, owners, the
+    context's own path and the write permissions that a checkout's umask left do not count. It may read every
+    file, so call it in a thread.
     """
     try:
         digest = hashlib.sha256(repr((extra, file_hash(dockerfile).hex() if dockerfile else "")).encode())
+        # What the context's own folder allows, a umask allowed for all that is in it.
+        top_mode = context.stat().st_mode
+        from_umask = top_mode & (stat.S_IWGRP | stat.S_IWOTH)
         for name, status in context_files(context, dockerfile):
-            content = ""
+            content, mode = "", status.st_mode & ~from_umask
             if stat.S_ISREG(status.st_mode):
                 content = file_hash(context / name).hex()
             elif stat.S_ISLNK(status.st_mode):
                 content = str((context / name).readlink())
-            digest.update(ascii((name, status.st_mode, content)).encode())
+                mode |= 0o777
+            elif stat.S_ISDIR(status.st_mode):
+                mode &= ~(top_mode & stat.S_ISGID)  # Folders inherit it.
+            digest.update(ascii((name, mode, content)).encode())
     except OSError as error:
         raise BuildError(
             f"{error.filename}: cannot be read ({error.strerror}). "

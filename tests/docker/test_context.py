@@ -50,6 +50,17 @@ def test_place_times_and_ignored_files_do_not(context, tmp_path):
     assert key(copy) == key(context) != key(context, "linux/arm64")
 
 
+def test_a_checkouts_umask_does_not_but_a_chosen_write_permission_does(context):
+    context.chmod(0o755)
+    (context / "a/b.txt").chmod(0o644)
+    before = key(context)
+    (context / "a/b.txt").chmod(0o664)
+    assert key(context) != before
+    for path in (context, *context.rglob("*")):
+        path.chmod(path.stat().st_mode | (0o2020 if path.is_dir() else 0o020))
+    assert key(context) == before
+
+
 def test_a_pipe_in_the_context_is_not_read(context):
     before = key(context)
     os.mkfifo(context / "pipe")

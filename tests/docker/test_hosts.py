@@ -23,7 +23,7 @@ from pytest_benchflow.sandbox.conformance import SandboxConformance
 from pytest_benchflow.sandbox.docker import labels
 from pytest_benchflow.sandbox.docker.podman import TUN
 from tests.docker.hosts import Host, podman_host, second_engine
-from tests.docker.registry import registry
+from tests.docker.registry import Registry
 from tests.support.agents import OFFLINE, ROOT, SOLVE, shell
 from tests.support.engines import output, provider_with, running, unique, write_files
 from tests.support.images import BASE_IMAGE, PYTHON_IMAGE, ensure_image, has_docker
@@ -240,8 +240,8 @@ def test_the_image_cache_spares_a_build_and_clean_removes_only_our_images(by_tls
 
 async def test_podman_looks_for_a_short_name_where_docker_does(by_podman, tmp_path, monkeypatch):
     name = f"someone/{unique()}:1"
-    with registry(b"pulled", by_podman.run_command("info", "--format={{.Host.Arch}}")[0]) as place:
-        mirror = f'[[registry]]\nprefix = "docker.io"\nlocation = "{place}"\ninsecure = true\n'
+    with Registry(b"pulled", by_podman.run_command("info", "--format={{.Host.Arch}}")[0]) as registry:
+        mirror = f'[[registry]]\nprefix = "docker.io"\nlocation = "{registry.place}"\ninsecure = true\n'
         write_files(tmp_path, {"registries.conf": mirror})
         monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(tmp_path / "registries.conf"))
         async with running(by_podman.provider, name) as sandbox:

@@ -10,7 +10,7 @@ import pytest
 
 from pytest_benchflow.core.backend import ImageSpec, Network
 from pytest_benchflow.core.errors import BuildError, ConfigError, UnsupportedError
-from tests.docker.registry import registry
+from tests.docker.registry import Registry
 from tests.support.engines import output, provider_with, quiet, running, unique, until, write_files
 from tests.support.images import docker
 
@@ -100,8 +100,8 @@ async def test_a_missing_prebuilt_image_suggests_building(base_image):
 
 async def test_a_prebuilt_image_is_pulled_once_and_is_not_ours_to_remove(base_image):
     note = unique().encode()
-    with registry(note, docker("version", "-f", "{{.Server.Arch}}")) as place:
-        spec = ImageSpec("t", prebuilt=f"{place}/task:1")
+    with Registry(note, docker("version", "-f", "{{.Server.Arch}}")) as registry:
+        spec = ImageSpec("t", prebuilt=f"{registry.place}/task:1")
         await provider_with().build(spec, quiet)
     try:
         async with running(image=spec) as sandbox:

@@ -33,6 +33,8 @@ from pytest_benchflow.sandbox.sweep import BUILD_PREFIX, hold_job
 BUILDS_IN_A_LIFETIME = 8
 #: After a capture failed, none is tried for this long.
 CAPTURE_RETRY_SEC = 3600
+#: Part of a captured disk's key. Raise it when the `docker` backend names its images in another way.
+_DISK_VERSION = "2"
 
 
 @dataclass(frozen=True)
@@ -182,7 +184,7 @@ class HostedEngines:
 
 def _content_key(spec: ImageSpec) -> list[str | None]:
     """A value that changes with anything from which the task's images are made."""
-    key = [spec.prebuilt]
+    key = [spec.prebuilt, _DISK_VERSION]
     if spec.context:
         key.append(context_hash(spec.context, spec.dockerfile))
     if spec.compose:

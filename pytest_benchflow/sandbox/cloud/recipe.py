@@ -12,9 +12,10 @@ from typing import Self
 
 from pytest_benchflow.core.backend import Image, ImageSpec
 from pytest_benchflow.core.dockerfile import MAX_BYTES, Instruction, read_instructions
+from pytest_benchflow.core.dockerfile_bases import IMAGE_NAME
 from pytest_benchflow.core.errors import BuildError
 from pytest_benchflow.core.files import read_text
-from pytest_benchflow.sandbox.docker.images import PLATFORM_ARCH, Arch, arch_of
+from pytest_benchflow.sandbox.docker.platforms import PLATFORM_ARCH, Arch, arch_of
 from pytest_benchflow.sandbox.shim.connection import MOUNTS_FOLDER
 
 SHIM = f"{MOUNTS_FOLDER}/shim"
@@ -55,7 +56,7 @@ class ImageRecipe:
         """Read the spec's Dockerfile. A prebuilt image becomes a recipe of one FROM."""
         arch = arch_of(spec.platform or "amd64")
         if spec.prebuilt:
-            if not re.fullmatch(r"[A-Za-z0-9][\w.:/@+-]*", spec.prebuilt, re.A):
+            if not IMAGE_NAME.fullmatch(spec.prebuilt):
                 raise BuildError(f"{spec.name}: {spec.prebuilt!r} is not an image's name. Correct it.")
             return cls(spec, tuple(read_instructions(f"FROM {spec.prebuilt}")), arch)
         dockerfile = spec.dockerfile

@@ -10,8 +10,8 @@ from pytest_benchflow.core.errors import SandboxError
 from pytest_benchflow.core.names import slug
 from pytest_benchflow.sandbox.docker import labels
 from pytest_benchflow.sandbox.docker.engine import AttachedProcess, Engine, EngineError, Json, uncancellable
-from pytest_benchflow.sandbox.docker.images import PLATFORM_ARCH, arch_of
 from pytest_benchflow.sandbox.docker.options import DockerOptions
+from pytest_benchflow.sandbox.docker.platforms import PLATFORM_ARCH, arch_of
 from pytest_benchflow.sandbox.docker.volumes import shared_volume, volume_mount
 from pytest_benchflow.sandbox.shim.binary import shim_binary
 

@@ -2,7 +2,7 @@
 
 import functools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import get_args
 
@@ -92,6 +92,15 @@ class DockerProvider:
 
             return await build_project_images(self._images, spec, log)
         return await self._images.get(spec, log)
+
+    async def base_images(self, spec: ImageSpec) -> Mapping[str, str]:
+        """The digests of the images that `build` would start from, as far as they are known."""
+        await self.check()
+        if spec.compose:
+            from pytest_benchflow.sandbox.docker.compose_images import known_project_bases
+
+            return await known_project_bases(self._images, spec)
+        return await self._images.known_bases(spec)
 
     async def create(self, spec: SandboxSpec, log: OutputSink) -> DockerSandbox:
         """Start a sandbox. If that fails or is cancelled, all that was made for it is removed."""

@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 
 from pytest_benchflow.core.backend import (
@@ -89,15 +89,36 @@ class RemoteDockerProvider:
         built_on.add(name)
         return image
 
+    async def base_images(self, spec: ImageSpec) -> Mapping[str, str]:
+        """The bases on which all the hosts that know them agree."""
+        await self.check()
+        known = await asyncio.gather(*(host.base_images(spec) for host in self._hosts.values()))
+        return {
+            name: digest
+            for bases in known
+            for name, digest in bases.items()
+            if all(others.get(name, digest) == digest for others in known)
+        }
+
     async def create(self, spec: SandboxSpec, log: OutputSink) -> Sandbox:
         recipe, built_on = self._recipes.get(spec.image.ref, (None, set()))
         name = await self._choose(built_on)
         try:
-            if len(self._hosts) > 1:
-                log(f"The sandbox runs on {name}.\n".encode())
+            host = name
             if recipe and name not in built_on:
-                spec = replace(spec, image=await self._hosts[name].build(recipe, log))
-            return await self._hosts[name].create(spec, log)
+                image = await self._hosts[name].build(recipe, log)
+                bases = spec.image.bases
+                if others := [
+                    base for base, digest in image.bases.items() if bases.get(base, digest) != digest
+                ]:
+                    # The result will say that the rollout had the bases of `spec.image`.
+                    log(f"{name} has another {', '.join(others)}. Pull the same on all hosts.\n".encode())
+                    host = min(built_on)
+                else:
+                    spec = replace(spec, image=image)
+            if len(self._hosts) > 1:
+                log(f"The sandbox runs on {host}.\n".encode())
+            return await self._hosts[host].create(spec, log)
         finally:
             self._pending[name] -= 1
 

@@ -23,9 +23,10 @@ from pytest_benchflow.sandbox.docker.container_group import ContainerGroup
 from pytest_benchflow.sandbox.docker.engine import Json, take_frame, uncancellable
 from pytest_benchflow.sandbox.docker.gate import NetworkGates, is_always_offline
 from pytest_benchflow.sandbox.docker.health_timers import health_timers
-from pytest_benchflow.sandbox.docker.images import PLATFORM_ARCH, ImageStore, image_from_config
+from pytest_benchflow.sandbox.docker.images import ImageStore, image_from_config
 from pytest_benchflow.sandbox.docker.leftovers import find_leftovers, list_containers, remove_leftover
 from pytest_benchflow.sandbox.docker.networks import create_network
+from pytest_benchflow.sandbox.docker.platforms import platform_of
 from pytest_benchflow.sandbox.docker.privileges import check_privileges
 from pytest_benchflow.sandbox.docker.volumes import copy_in, fill_volume
 
@@ -294,7 +295,7 @@ async def start_stack(
     for name, service in project["services"].items():
         service["image"] = service_images[name].ref
         if service_images[name].emulated:
-            service["platform"] = f"linux/{PLATFORM_ARCH[service_images[name].arch]}"
+            service["platform"] = platform_of(service_images[name].arch)
     user = project["services"][MAIN].get("user")
     shim_mount = await group.shim_mount()
     volume_mounts = [await group.mount(mount) for mount in mounts]

@@ -4,11 +4,12 @@ import posixpath
 from collections.abc import Sequence
 
 from pytest_benchflow.core.backend import Image, OutputSink
+from pytest_benchflow.core.dockerfile_words import split_words
 from pytest_benchflow.core.errors import BuildError, ConfigError, TaskError
 from pytest_benchflow.sandbox.commands import run_to_end
 from pytest_benchflow.sandbox.live import DEFAULT_PATH, LiveSandbox, SandboxFileError
 from pytest_benchflow.sandbox.local.copying import LocalBuildContext, copy_files
-from pytest_benchflow.sandbox.local.dockerfile import CheckedInstruction, split_words
+from pytest_benchflow.sandbox.local.dockerfile import CheckedInstruction
 from pytest_benchflow.sandbox.local.system import PYTHON_LINKS, python_prefix
 
 #: Where a heredoc with a `#!` line is saved to be run. It is in memory, and so no part of the image.

@@ -11,9 +11,10 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
+from pytest_benchflow.core.dockerfile_words import expand, split_words
 from pytest_benchflow.sandbox.context import context_files
 from pytest_benchflow.sandbox.live import LiveSandbox
-from pytest_benchflow.sandbox.local.dockerfile import CheckedInstruction, expand, split_words
+from pytest_benchflow.sandbox.local.dockerfile import CheckedInstruction
 from pytest_benchflow.sandbox.shim.folders import folder_to_records
 from pytest_benchflow.sandbox.shim.trees import KEEP_MODE, KEEP_OWNER, TreeRecord
 

@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from pytest_benchflow.core.backend import ImageSpec
+from pytest_benchflow.core.dockerfile_words import split_words
 from pytest_benchflow.core.errors import BenchError, BuildError, UnsupportedError
-from pytest_benchflow.sandbox.local.dockerfile import read_dockerfile, split_words
+from pytest_benchflow.sandbox.local.dockerfile import read_dockerfile
 from tests.support.local import build, local_provider, opened, sh
 
 DOCKERFILE = r"""# syntax=docker/dockerfile:1

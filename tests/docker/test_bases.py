@@ -1,0 +1,149 @@
+"""A base image counts by its content: on the engine, in a registry, and in the image cache."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from pytest_benchflow.core.backend import ImageSpec, ProviderSettings
+from pytest_benchflow.core.errors import BuildError
+from pytest_benchflow.sandbox.docker.provider import DockerProvider
+from tests.docker.registry import Registry, image_files
+from tests.support.engines import quiet, running, unique, write_files
+from tests.support.images import docker
+
+
+@pytest.fixture
+def mark(base_image, tmp_path, monkeypatch):
+    """A label for this test's builds, which are removed with all images that have it in their name."""
+    monkeypatch.setenv("PYTEST_BENCHFLOW_CACHE", str(tmp_path / "cache"))
+    mark = unique()
+    yield mark
+    forget_images(mark)
+
+
+def new_provider(image_cache=None):
+    """The backend as a new process has it, which has asked no registry yet."""
+    return DockerProvider(ProviderSettings(image_cache=image_cache))
+
+
+def forget_images(mark):
+    built = docker("images", "--quiet", "--filter", f"label={mark}").split()
+    lines = docker("images", "--format", "{{.Repository}}:{{.Tag}} {{.ID}}").splitlines()
+    docker("rmi", "--force", *built, *(line.split()[1] for line in lines if mark in line), check=False)
+
+
+def become_a_fresh_machine(mark, tmp_path):
+    forget_images(mark)
+    shutil.rmtree(tmp_path / "cache")
+
+
+def make_base(name, note):
+    subprocess.run(["docker", "import", "-", name], input=image_files(note), check=True, capture_output=True)
+
+
+def spec_of(folder, mark, text, **settings):
+    write_files(folder, {"Dockerfile": f"{text}\nLABEL {mark}=1\n"})
+    return ImageSpec("t", folder, folder / "Dockerfile", **settings)
+
+
+async def note_in(spec, provider=None):
+    async with running(provider, spec) as sandbox:
+        return await sandbox.read_file("/note"), sandbox.spec.image.bases
+
+
+async def test_a_base_made_anew_under_its_name_gives_a_new_image_unless_it_is_the_same(tmp_path, mark):
+    name = f"localhost/{mark}:1"
+    text = f"ARG I={name}\nFROM $I AS first\nFROM scratch\nCOPY --from=first /note /"
+    spec, provider = spec_of(tmp_path / "c", mark, text), new_provider()
+    assert await provider.base_images(spec) == {}
+    make_base(name, b"old")
+    known = await provider.base_images(spec)
+    assert await note_in(spec, provider) == (b"old", known) and list(known) == [name]
+    make_base(name, b"new")
+    note, bases = await note_in(spec, provider)
+    assert note == b"new" and bases != known
+    make_base(name, b"old")  # With another id, since it was made later.
+    log = bytearray()
+    assert (await provider.build(spec, log.extend)).bases == known and not log
+    assert (await provider.build(ImageSpec("t", prebuilt=name), quiet)).bases == known
+
+
+@pytest.mark.parametrize("prebuilt", [False, True])
+async def test_a_fresh_machine_takes_from_the_cache_only_what_the_registry_still_has(
+    tmp_path, mark, prebuilt
+):
+    async def on_a_fresh_machine():
+        become_a_fresh_machine(mark, tmp_path)
+        log, provider = bytearray(), new_provider(image_cache=tmp_path / "images")
+        known = await provider.base_images(spec)
+        image = await provider.build(spec, log.extend)
+        registry.requests.clear()
+        assert await provider.build(spec, quiet) == image and not registry.requests
+        return image.bases, known, b"Loaded image" in log, b"Pulling from" in log
+
+    (tmp_path / "cache").mkdir()
+    with Registry(mark.encode(), docker("version", "-f", "{{.Server.Arch}}")) as registry:
+        name = f"{registry.place}/{mark}:1"
+        spec = ImageSpec("t", prebuilt=name) if prebuilt else spec_of(tmp_path / "c", mark, f"FROM {name}")
+        old, *rest = await on_a_fresh_machine()
+        assert list(old) == [name] and rest == [{}, False, True]
+        assert await on_a_fresh_machine() == (old, old, True, False)
+        registry.hold(b"new " + mark.encode())
+        new, *rest = await on_a_fresh_machine()
+        assert new != old and rest == [{}, False, True]
+    assert await on_a_fresh_machine() == (new, {}, True, False)
+    assert (await note_in(spec, new_provider(image_cache=tmp_path / "images")))[0].startswith(b"new ")
+
+
+async def test_an_image_outlives_its_base_but_no_other_is_built_on_a_guess(tmp_path, mark):
+    with Registry(b"", "amd64") as registry:
+        name = f"{registry.place}/{mark}:1"
+    make_base(name, mark.encode())
+    spec = spec_of(tmp_path / "c", mark, f"FROM {name}")
+    image = await new_provider().build(spec, quiet)
+    docker("rmi", name)
+    assert await new_provider().build(spec, quiet) == image
+    with pytest.raises(BuildError, match="the build failed"):
+        await new_provider().build(spec_of(tmp_path / "c", mark, f"FROM {name}\nENV A=1"), quiet)
+
+
+async def test_a_base_that_changes_during_the_build_is_not_taken_for_the_old_one(tmp_path, mark):
+    name = f"localhost/{mark}:1"
+    make_base(name, b"old")
+    spec, output = spec_of(tmp_path / "c", mark, f"FROM {name}"), []
+
+    def replace_the_base(chunk):
+        if not output:
+            make_base(name, b"new")
+        output.append(chunk)
+
+    image = await new_provider().build(spec, replace_the_base)
+    assert await note_in(spec) == (b"new", image.bases)
+
+
+async def test_a_base_for_another_platform_leaves_the_users_image_under_its_name(tmp_path, mark):
+    other = "arm64" if docker("version", "-f", "{{.Server.Arch}}") == "amd64" else "amd64"
+    with Registry(mark.encode(), other) as registry:
+        name = f"{registry.place}/{mark}:1"
+        make_base(name, b"the user's")
+        before = docker("inspect", "-f", "{{.Id}}", name)
+        spec = spec_of(tmp_path / "c", mark, f"FROM {name}", platform=f"linux/{other}")
+        note, bases = await note_in(spec)
+        assert note == mark.encode() and bases == await new_provider().base_images(spec) != {}
+        assert docker("inspect", "-f", "{{.Id}}", name) == before
+
+
+async def test_a_compose_project_has_the_bases_of_all_its_services(tmp_path, mark, base_image, has_compose):
+    built_on, named = f"localhost/{mark}:a", f"localhost/{mark}:b"
+    make_base(built_on, b"a")
+    make_base(named, b"b")
+    services = f"services:\n  a: {{build: {{context: a, args: [I={built_on}]}}}}\n  b: {{image: $NAMED}}\n"
+    spec_of(tmp_path / "c/a", mark, "ARG I\nFROM $I")
+    file = write_files(tmp_path / "c", {"compose.yaml": services}) / "compose.yaml"
+    spec = ImageSpec("t", prebuilt=base_image, compose=file, compose_env={"NAMED": named})
+    bases = (await new_provider().build(spec, quiet)).bases
+    assert bases == await new_provider().base_images(spec) and set(bases) == {base_image, built_on, named}
+    make_base(built_on, b"c")
+    after = (await new_provider().build(spec, quiet)).bases
+    assert [name for name in bases if bases[name] != after[name]] == [built_on]

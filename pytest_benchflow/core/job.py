@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import read_text, to_json, write_atomically
+from pytest_benchflow.core.identity import Identity
 from pytest_benchflow.core.result import FORMAT_VERSION, MAX_RECORD_BYTES
 
 
@@ -27,7 +28,7 @@ class Planned(BaseModel):
     trial: int = 1
     control: bool = False
     expected: Literal["passed", "failed"] = "passed"
-    #: A hash of the agent, model, prompts and conditions, which a resumed job must match.
+    #: Stands for the agent, the model and the other settings, which a resumed job must match.
     fingerprint: str = ""
 
 
@@ -45,6 +46,10 @@ class JobRecord(BaseModel):
     run_id: str | None = None
     shard: str | None = None
     planned: list[Planned] = []
+    #: The inputs that each `fingerprint` stands for. Earlier releases stored none.
+    settings: dict[str, Identity] = {}
+    #: The jobs of `--bench-reuse`, from this one's folder. A resumed job goes on using them.
+    reuse: list[str] = []
 
     @classmethod
     def read(cls, folder: Path) -> Self:

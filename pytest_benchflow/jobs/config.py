@@ -109,6 +109,12 @@ class EvaluationConfig(RunSettings):
         return variants
 
     @model_validator(mode="after")
+    def _refuse_reuse_of_hosted(self) -> Self:
+        if self.source_env and self.reuse:
+            raise ValueError("reuse: a hosted environment's inputs are not known by content. Leave it out")
+        return self
+
+    @model_validator(mode="after")
     def _distinct_variants(self) -> Self:
         names = [variant.name for variant in self.variants]
         if len(set(names)) < len(names):

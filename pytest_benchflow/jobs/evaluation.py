@@ -21,7 +21,7 @@ from pytest_benchflow.jobs.execute import run_case
 from pytest_benchflow.jobs.plan import Case, Matrix
 from pytest_benchflow.jobs.selection import select_tasks
 from pytest_benchflow.jobs.store import JobFolder
-from pytest_benchflow.rollout.attempt import provider_for
+from pytest_benchflow.rollout.attempt import CallerContext, provider_for
 from pytest_benchflow.rollout.mutants.shared_folder import remove_shared
 from pytest_benchflow.rollout.roles import require_agent
 from pytest_benchflow.sandbox.sweep import SWEEP_PATIENCE_SEC, hold_job, sweep_dead
@@ -199,6 +199,9 @@ class Evaluation:
         Closing the iterator stops the other rollouts and removes their sandboxes.
         """
         job = await asyncio.to_thread(self._plan)
+        if self.config.dry_run:
+            await self._print_dry_run(job)
+            return
         waiting = iter(self._cases)
         # Each result arrives here, and so does each worker once it has ended.
         finished: asyncio.Queue[RolloutResult | asyncio.Task[None]] = asyncio.Queue()
@@ -234,6 +237,13 @@ class Evaluation:
         """Stop the running rollouts and start no more. Finished results stay, and the job can be resumed."""
         self._cancelled = True
         self._stop_workers()
+
+    async def _print_dry_run(self, job: JobFolder) -> None:
+        from pytest_benchflow.jobs.decision import decide
+        from pytest_benchflow.jobs.dry_run import CasePreview, dry_run_lines
+
+        previews = [CasePreview.of(case, await decide(job, case, CallerContext())) for case in self._cases]
+        print("\n".join(dry_run_lines(previews, self.config)))
 
     @asynccontextmanager
     async def _hold_job_and_sweep(self, job: JobFolder) -> AsyncIterator[None]:
@@ -284,7 +294,7 @@ class Evaluation:
                 task = None
             self._cases += [case for case in matrix.cases(path, task, dataset) if not case.skip]
         self._job = JobFolder.choose(self.config)
-        self._job.plan(self._cases, self.config.shard)
+        self._job.plan(self._cases, self.config)
         return self._job
 
     def _selected_tasks(self) -> list[tuple[Path, str | None]]:

@@ -32,18 +32,12 @@ class PlannedWork:
 
 
 def past_durations(jobs_dir: Path) -> Durations:
-    """The mean seconds that each task and agent took, without the build, in the last job to run and score it.
-
-    Results that are damaged or cannot be read are skipped.
-    """
+    """The mean seconds that each task and agent took, without the build, in the last job to score it."""
     source_job: dict[tuple[str, str], Path] = {}
     durations: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for folder in islice(_finished_rollouts(jobs_dir), MAX_PAST_RESULTS):
-        try:
-            result = RolloutResult.read(folder)
-        except (ConfigError, OSError):
-            continue
-        if result is None or result.reward is None or "total" not in result.timing:
+    for result in past_results(jobs_dir):
+        folder = result.rollout_dir
+        if "total" not in result.timing:
             continue
         seconds = result.timing["total"] - result.timing.get("build", 0)
         if seconds >= 0:
@@ -54,12 +48,15 @@ def past_durations(jobs_dir: Path) -> Durations:
     return {key: fmean(values) for key, values in durations.items()}
 
 
-def _finished_rollouts(jobs_dir: Path) -> Iterator[Path]:
-    """The folders that hold a result, beginning with those of the job that ran last."""
+def past_results(jobs_dir: Path, first: Sequence[Path] = ()) -> Iterator[RolloutResult]:
+    """The scored results of the jobs in `first`, then of those that ran last, but for damaged ones."""
     with suppress(OSError):
-        for job in jobs_by_last_run(jobs_dir):
-            for file in job.glob(f"*/{layout.RESULT}"):
-                yield file.parent
+        jobs = dict.fromkeys(job.resolve() for job in (*first, *jobs_by_last_run(jobs_dir)))
+        files = (file for job in jobs for file in job.glob(f"*/{layout.RESULT}"))
+        for file in islice(files, MAX_PAST_RESULTS):
+            with suppress(ConfigError, OSError):
+                if (result := RolloutResult.read(file.parent)) and result.reward is not None:
+                    yield result
 
 
 def estimate_durations(works: Sequence[PlannedWork], past: Durations) -> list[float]:

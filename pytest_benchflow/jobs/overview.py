@@ -7,6 +7,7 @@ from pytest_benchflow.jobs import tables
 from pytest_benchflow.jobs.audit import Verdict, without_controls, without_grading_counts
 from pytest_benchflow.jobs.kill_rates import kill_rate_lines
 from pytest_benchflow.jobs.lift import lift_lines
+from pytest_benchflow.jobs.reuse_summary import reuse_lines
 from pytest_benchflow.jobs.statistics import Summary
 
 
@@ -20,6 +21,7 @@ def overview_lines(
             *lift_lines(results),
             *tables.review_lines(results),
             *kill_rate_lines(results),
+            *_origin_lines(results),
         ]
     agents = without_controls(summary)
     return [
@@ -28,4 +30,9 @@ def overview_lines(
         *lift_lines(results),
         *tables.review_lines(result for result in results if not result.control),
         *(line for verdict in verdicts for line in verdict.lines),
+        *_origin_lines(results),
     ]
+
+
+def _origin_lines(results: Collection[RolloutResult]) -> list[str]:
+    return [tables.printable(line) for line in reuse_lines(results)]

@@ -1,12 +1,9 @@
-"""A job's folder: naming it, planning its rollouts, and refusing to resume it with other settings."""
+"""A job's folder: naming it, planning its rollouts, and finding their results."""
 
-import hashlib
-import json
+import os
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
-from functools import cache
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
@@ -14,18 +11,18 @@ from filelock import FileLock
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.cache import cache_dir
-from pytest_benchflow.core.config import Conditions, RolloutConfig
+from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import ConfigError
+from pytest_benchflow.core.identity import Identity
 from pytest_benchflow.core.job import JobRecord, Planned, job_path, new_job_id, new_job_name
 from pytest_benchflow.core.names import short_hash, slug
-from pytest_benchflow.core.redact import is_secret
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.config import EvaluationConfig
 from pytest_benchflow.jobs.plan import Case
+from pytest_benchflow.jobs.resuming import ArmSettings, refuse_changed_task, refuse_other_settings
+from pytest_benchflow.jobs.reuse import ReusableJobs, find_jobs_to_reuse
+from pytest_benchflow.rollout.identity import settings_identity
 from pytest_benchflow.sandbox.sweep import is_alive
-from pytest_benchflow.tasks.digest import task_digest
-
-_RESUME_ADVICE = "Resume with what the job was run with, or name a new job with --bench-job."
 
 
 def jobs_by_last_run(jobs_dir: Path) -> list[Path]:
@@ -47,12 +44,20 @@ class JobFolder:
     def __init__(self, path: Path, id: str) -> None:
         self.path = path
         self.id = id
-        #: The name of each case's folder, by the task's path and the case's name.
-        self._rollout_names: dict[tuple[Path, str], str] = {}
+        #: Whether this run was asked to finish the job.
+        self.resumes = False
+        #: The earlier jobs to take rollouts from.
+        self.reusable = ReusableJobs([])
+        #: Each case's entry in `job.json`, and the case as planned, by the task's path and the case's name.
+        self._planned: dict[tuple[Path, str], tuple[Planned, Case]] = {}
+        #: The names of the folders of each task's rollouts, also of those that this run leaves out.
+        self._rollouts_of_task: dict[str, list[str]] = defaultdict(list)
+        self._arms = ArmSettings()
 
     @classmethod
     def choose(cls, config: EvaluationConfig) -> Self:
         """Choose the folder of a new job, or find the job to resume. Nothing is written until `plan`."""
+        find_jobs_to_reuse(config)
         if config.resume and not config.job_name:
             jobs = jobs_by_last_run(config.jobs_dir)
             if not jobs:
@@ -69,22 +74,34 @@ class JobFolder:
                 )
         return cls(path, new_job_id())
 
-    def plan(self, cases: Iterable[Case], shard: str | None = None) -> None:
-        """Give each case its folder, and write `job.json`. Each worker calls this with the same cases."""
+    def plan(self, cases: Iterable[Case], config: EvaluationConfig) -> None:
+        """Give each case its folder, and write `job.json` unless this is a dry run.
+
+        Each worker calls this with the same cases. It raises where the job cannot be resumed with them.
+        """
         cases = [case for case in cases if not case.skip]
+        self.resumes = config.resume
         # Two characters of the hash keep the number of lock files small. Jobs that share one merely wait.
         lock_name = f"job-{short_hash(str(self.path), 2)}.lock"
         try:
             with FileLock(cache_dir("locks") / lock_name):
                 exists = (self.path / layout.JOB).is_file()
-                record = JobRecord.read(self.path) if exists else JobRecord(name=self.path.name, shard=shard)
+                name = self.path.name
+                record = JobRecord.read(self.path) if exists else JobRecord(name=name, shard=config.shard)
                 resuming = exists and record.run_id != self.id
                 if resuming and record.run_id and is_alive(record.run_id):
                     raise ConfigError(
                         f"{self.path}: this job is still running. Wait for it, or stop it first."
                     )
                 already_planned = len(record.planned)
-                self._assign_folders(record, cases, resuming)
+                if resuming:
+                    refuse_other_settings(self.path, record, cases, self._arms)
+                self._assign_folders(record, cases)
+                if resuming:
+                    self._refuse_changed_tasks(cases)
+                self._choose_jobs_to_reuse(record, config)
+                if config.dry_run:
+                    return
                 if resuming:  # What an earlier run met says nothing of the endpoint or the machine today.
                     for status in self.path.glob(layout.ENDPOINT_STATUS):
                         status.unlink()
@@ -97,30 +114,48 @@ class JobFolder:
                 f"{self.path}: cannot be written ({error.strerror}). Free it, or change --bench-jobs-dir."
             ) from None
 
+    def folder_of(self, case: Case) -> Path:
+        """The folder of a planned case's rollout."""
+        return self.path / self._planned[case.task_path, case.name][0].rollout
+
     def config_for(self, case: Case) -> RolloutConfig:
         """The config that runs a planned case in its folder of this job."""
-        name = self._rollout_names[case.task_path, case.name]
+        name = self.folder_of(case).name
         return case.changed(jobs_dir=self.path.parent, job_name=self.path.name, rollout_name=name).config
 
     def stored_result(self, case: Case) -> RolloutResult | None:
         """The case's result from an earlier run, or None where it has none."""
-        return RolloutResult.read(self.path / self._rollout_names[case.task_path, case.name])
+        return RolloutResult.read(self.folder_of(case))
 
-    def _assign_folders(self, record: JobRecord, cases: list[Case], resuming: bool) -> None:
-        """Match each case to its entry in `record`, or add a new entry, and remember the entry's folder."""
+    def stored_results_of_task(self, case: Case) -> Iterator[RolloutResult]:
+        """The results that the job holds for a case's task, of any agent and trial."""
+        for name in self._rollouts_of_task[str(case.task_path.absolute())]:
+            if result := RolloutResult.read(self.path / name):
+                yield result
+
+    def settings_of(self, case: Case) -> Identity:
+        """The inputs that come from the case's settings, as hooks and fixtures have left them."""
+        planned = self._planned[case.task_path, case.name][1]
+        config = case.config
+        if vars(config) == vars(planned.config) and "rubric" not in planned.changes:
+            return self._arms.of(planned)[0]
+        return settings_identity(config)
+
+    def _assign_folders(self, record: JobRecord, cases: list[Case]) -> None:
+        """Match each case to its entry in `record`, or add a new entry, and remember the entry."""
         taken_names = {entry.rollout.lower() for entry in record.planned}
-        fingerprints = {entry.fingerprint for entry in record.planned}
         unclaimed: dict[tuple[str, str, int], list[Planned]] = defaultdict(list)
         for entry in record.planned:
-            unclaimed[_identity(entry)].append(entry)
-        digest = cache(task_digest)
+            unclaimed[_recognised_by(entry)].append(entry)
+        moved = {}
         for case in cases:
-            entry = _planned_entry(case)
-            if resuming and fingerprints and fingerprints.isdisjoint(_fingerprints_to_resume(case, entry)):
-                raise ConfigError(f"{self.path}: never ran {case.name} with these settings. {_RESUME_ADVICE}")
-            candidates = unclaimed[_identity(entry)]
+            identity, fingerprint = self._arms.of(case)
+            record.settings.setdefault(fingerprint, identity)
+            entry = _planned_entry(case, fingerprint)
+            candidates = unclaimed[_recognised_by(entry)]
             if earlier := _entry_of_same_task(candidates, entry.task_path):
                 candidates.remove(earlier)
+                moved[earlier.task_path] = entry.task_path
                 earlier.task_path, earlier.expected = entry.task_path, entry.expected
                 entry = earlier
             else:
@@ -128,23 +163,32 @@ class JobFolder:
                     entry.rollout += f"__{short_hash(entry.task_path + case.name)}"
                 taken_names.add(entry.rollout.lower())
                 record.planned.append(entry)
-            self._rollout_names[case.task_path, case.name] = entry.rollout
-            if resuming:
-                self._refuse_changed_task(case, digest)
+            self._planned[case.task_path, case.name] = (entry, case)
+        for entry in record.planned:
+            self._rollouts_of_task[moved.get(entry.task_path, entry.task_path)].append(entry.rollout)
 
-    def _refuse_changed_task(self, case: Case, digest: Callable[[Path, Path | None], str]) -> None:
-        result = self.stored_result(case)
-        path = case.task_path
-        if result is None or result.outcome == "errored" or result.task_digest is None:
-            return
-        if digest(path, case.config.context_root) != result.task_digest:
+    def _refuse_changed_tasks(self, cases: list[Case]) -> None:
+        one_case_of_task = {case.task_path: case for case in cases}
+        roots: dict[Path, set[Path | None]] = defaultdict(set)
+        for case in cases:
+            roots[case.task_path].add(case.template.context_root)
+        for path, case in one_case_of_task.items():
+            refuse_changed_task(self.path, path, roots[path], self.stored_results_of_task(case))
+
+    def _choose_jobs_to_reuse(self, record: JobRecord, config: EvaluationConfig) -> None:
+        """Take the jobs that this run names, and then those of earlier runs that are still there."""
+        here = self.path.resolve()
+        earlier = (here / each for each in record.reuse if (here / each / layout.JOB).is_file())
+        jobs = list(dict.fromkeys(job.resolve() for job in (*find_jobs_to_reuse(config), *earlier)))
+        if here in jobs:
             raise ConfigError(
-                f"{path}: has changed since {self.path} ran it. "
-                f"After fixing a verifier, use `pytest-benchflow regrade`. Otherwise: {_RESUME_ADVICE}"
+                f"{self.path}: cannot reuse itself. Leave out --bench-reuse, or name a new job."
             )
+        record.reuse = [os.path.relpath(job, here) for job in jobs]
+        self.reusable = ReusableJobs(jobs, {entry.variant for entry in record.planned})
 
 
-def _identity(entry: Planned) -> tuple[str, str, int]:
+def _recognised_by(entry: Planned) -> tuple[str, str, int]:
     """What a rollout is recognised by in a later run: its task's folder name, its settings and its trial."""
     return Path(entry.task_path).name, entry.fingerprint, entry.trial
 
@@ -160,7 +204,7 @@ def _entry_of_same_task(candidates: list[Planned], task_path: str) -> Planned | 
     return next((entry for entry in candidates if not Path(entry.task_path).exists()), None)
 
 
-def _planned_entry(case: Case) -> Planned:
+def _planned_entry(case: Case, fingerprint: str) -> Planned:
     config = case.config
     path = config.task_path.absolute()
     return Planned(
@@ -174,38 +218,5 @@ def _planned_entry(case: Case) -> Planned:
         trial=config.trial,
         control=case.control,
         expected=case.expected,
-        fingerprint=_fingerprint(case),
+        fingerprint=fingerprint,
     )
-
-
-def _fingerprints_to_resume(case: Case, entry: Planned) -> Iterator[str]:
-    """Those of which a job must have one to run the case. A job with controls takes more of them."""
-    yield entry.fingerprint
-    if case.control and case.agent not in ("oracle", "nop"):
-        for agent in ("nop", "mutant:1"):
-            yield _fingerprint(replace(case.changed(agent=agent), agent=agent))
-
-
-def _fingerprint(case: Case) -> str:
-    """A hash of the case's agent, model, prompts and conditions, which a resumed job must match.
-
-    Only settings that differ from their defaults count, so that a release can add one.
-    """
-    config = case.config
-    names = {*Conditions.model_fields, "model", "variant", "prompts", "scenes"}
-    values = config.model_dump(mode="json", include=names, exclude_defaults=True)
-    # A key that was rotated is the same configuration.
-    values["agent_env"] = {
-        name: value for name, value in config.agent_env.items() if not is_secret(name, value)
-    }
-    if config.rubric is not None:
-        values["rubric"] = Path(config.rubric).name if isinstance(config.rubric, str | Path) else True
-    file = Path(config.agent.removeprefix("script:"))
-    agent_is_file = config.agent.startswith("script:") or config.agent.endswith(".toml")
-    if agent_is_file and file.is_file():
-        values["agent"] = [case.agent, hashlib.sha256(file.read_bytes()).hexdigest()]
-    elif ":" in config.agent:
-        values["agent"] = config.agent
-    else:
-        values["agent"] = case.agent
-    return short_hash(json.dumps(values, sort_keys=True), 16)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Generator
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Any
 
 import pytest
@@ -47,10 +46,11 @@ class Controller(compat.HooksOnlyPlugin):
         #: The name of the folder of each rollout that has begun, by node id.
         self.rollout_folders: dict[str, str | None] = {}
         self.progress = ProgressDisplay(config, progress_sec, self._done_count_text)
-        self._started_at = datetime.now(UTC)
         self._job_planned = False
         self._unselected_tasks = 0
         self._baseline: list[RolloutResult] | None = None
+        #: In a dry run, the JSON of each item's `CasePreview`, by node id.
+        self._previews: dict[str, str] = {}
         self._backlog: Backlog | None = None
         self._backlog_indices: dict[str, int] = {}
         #: What the summary says after its table. A line that is not ok fails a run that was not cut short.
@@ -120,6 +120,8 @@ class Controller(compat.HooksOnlyPlugin):
         """Take from a report what `Runner.pytest_runtest_makereport` attached to it."""
         if refusal := getattr(report, "bench_refusal", None):
             raise pytest.UsageError(refusal)
+        if preview := vars(report).pop("bench_preview", None):
+            self._previews[report.nodeid] = preview
         if result := self.results.add(report):
             self.config.hook.pytest_bench_result(config=self.config, nodeid=report.nodeid, result=result)
 
@@ -134,6 +136,9 @@ class Controller(compat.HooksOnlyPlugin):
             self._closing_lines.append(SummaryLine(text))
             session.exitstatus = pytest.ExitCode.OK
         if self.config.getoption("setuponly", False) or status == pytest.ExitCode.USAGE_ERROR:
+            return
+        if self.settings.dry_run:
+            self._closing_lines += map(SummaryLine, self._dry_run_lines())
             return
         if self.settings.shard and self._job_planned and session.exitstatus == pytest.ExitCode.OK:
             self._record_empty_shard(session)
@@ -152,6 +157,12 @@ class Controller(compat.HooksOnlyPlugin):
             self._apply_gates(session)
             if not all(line.ok for line in self._closing_lines):
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _dry_run_lines(self) -> list[str]:
+        from pytest_benchflow.jobs.dry_run import CasePreview, dry_run_lines
+
+        previews = [CasePreview.model_validate_json(text) for text in self._previews.values()]
+        return dry_run_lines(previews, self.settings) if previews else []
 
     def _remove_recorded_work(self, job: JobFolder) -> None:
         """Remove the oracle's work and the images that the workers' mutants and cheats have shared."""
@@ -179,14 +190,14 @@ class Controller(compat.HooksOnlyPlugin):
             return
         try:
             job = self.job or JobFolder.choose(self.settings)
-            job.plan([], self.settings.shard)
+            job.plan([], self.settings)
         except BenchError as error:
             self._closing_lines.append(SummaryLine(str(error), ok=False))
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         lines = self._closing_lines
-        if self.job and self.rollout_folders:
+        if self.job and (self.rollout_folders or self.results.finished):
             texts_before, texts_after = self._score_table(self.job), self._resume_notes(self.job)
             lines = [*map(SummaryLine, texts_before), *lines, *map(SummaryLine, texts_after)]
         if lines:
@@ -211,8 +222,8 @@ class Controller(compat.HooksOnlyPlugin):
         notes = []
         if self.settings.resume:
             results = self.results.finished.values()
-            earlier = len([result for result in results if result.started_at < self._started_at])
-            now = len(results) - earlier
+            now = len(self.results.finished.keys() & self.rollout_folders.keys())
+            earlier = len(results) - now
             notes.append(f"Resumed {job.path.name}: {earlier} from earlier runs, {now} run now.")
         if unfinished := self.results.unfinished():
             options = f"--bench-resume --bench-job={job.path.name}"

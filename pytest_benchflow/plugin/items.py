@@ -79,6 +79,8 @@ class BenchItem(pytest.Function):
     result: RolloutResult | None = None
     #: The message of a usage error that must stop the whole run.
     refusal: str | None = None
+    #: In a dry run, the JSON of the `CasePreview` that says what would be done for it.
+    preview: str | None = None
     #: Under `--pdb`, the rollout's task and its sandbox, which stays up until the item has ended.
     loaded_task: Task | None = None
     held_sandbox: LiveSandbox | None = None

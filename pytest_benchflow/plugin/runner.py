@@ -21,6 +21,8 @@ from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.job import new_job_id
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.config import EvaluationConfig
+from pytest_benchflow.jobs.decision import decide, result_to_keep
+from pytest_benchflow.jobs.resuming import ResumeRefusedError
 from pytest_benchflow.jobs.store import JobFolder
 from pytest_benchflow.plugin import compat
 from pytest_benchflow.plugin.channel import BackendUsed, JobChosen, RunnerMessage, SandboxesSwept, decode
@@ -99,7 +101,7 @@ class Runner(compat.HooksOnlyPlugin):
             return item.load_task()
         except TaskError as error:
             problem = str(error)
-        if not self._config.getoption("setuponly", False):
+        if not (self._config.getoption("setuponly", False) or self._settings.dry_run):
             # The rollout fails to load the task too, so it starts nothing and stores the fault.
             self.run_rollout(item, RolloutInputs(item.case))
         raise failure(problem)
@@ -110,17 +112,44 @@ class Runner(compat.HooksOnlyPlugin):
         Anything else fails the item's setup.
         """
         job = self._open_job(item)
+        if self._settings.dry_run:
+            raise self._preview(item, job, inputs)
+        if item.started_rollout is None and (kept := self._result_to_keep(item, job, inputs)):
+            if self.starting_ahead:
+                pytest.skip("stored")
+            item.record_result(kept)
+            return kept
         if item.started_rollout is None:
-            folder = job.config_for(inputs.case).rollout_name
+            folder = job.folder_of(inputs.case).name
             watcher = self.watch(item.nodeid, item.title, inputs.case.config, inputs.provider, folder)
             item.started_rollout = self.loop.start(self._run_watched(item, job, inputs, watcher))
         if self.starting_ahead:
             pytest.skip("started")
         rollout, item.started_rollout = item.started_rollout, None
-        result = self._wait_for(rollout)
+        result = self._wait_for(item, rollout)
         self._interrupts.hold()
         item.record_result(result)
         return result
+
+    def _result_to_keep(self, item: BenchItem, job: JobFolder, inputs: RolloutInputs) -> RolloutResult | None:
+        """The item's scored result from an earlier run of the job, which needs no event loop or backend."""
+        try:
+            return result_to_keep(job, inputs.case, inputs.task) if job.resumes else None
+        except BenchError as error:
+            problem = _failure_of(item, error)
+        raise problem
+
+    def _preview(self, item: BenchItem, job: JobFolder, inputs: RolloutInputs) -> BaseException:
+        """In a dry run, note on the item what would be done for it, and return what skips it."""
+        from pytest_benchflow.jobs.dry_run import CasePreview
+
+        caller = CallerContext(self.label, task=inputs.task, provider=inputs.provider)
+        try:
+            preview = CasePreview.of(inputs.case, self.loop.call(decide(job, inputs.case, caller)))
+        except BenchError as error:
+            return _failure_of(item, error)
+        item.preview = preview.model_dump_json()
+        return compat.skip_at_item(printable(preview.sentence))
 
     def _open_job(self, item: BenchItem) -> JobFolder:
         """Return the job, whose folder is made only now that a rollout really runs.
@@ -134,7 +163,7 @@ class Runner(compat.HooksOnlyPlugin):
             try:
                 self._locks.enter_context(hold_job(self._job.id))
                 items = [each for each in item.session.items if isinstance(each, BenchItem) and each.planned]
-                self._job.plan([each.case for each in items], shard=self._settings.shard)
+                self._job.plan([each.case for each in items], self._settings)
             except BenchError as error:
                 self._job_refusal = str(error)
             except OSError as error:
@@ -164,7 +193,7 @@ class Runner(compat.HooksOnlyPlugin):
                     return stored
                 raise
 
-    def _wait_for(self, rollout: Future[RolloutResult]) -> RolloutResult:
+    def _wait_for(self, item: BenchItem, rollout: Future[RolloutResult]) -> RolloutResult:
         """Wait for a result. One that comes in spite of an interrupt is reported before the run stops."""
         try:
             return self.loop.result(rollout)
@@ -176,8 +205,8 @@ class Runner(compat.HooksOnlyPlugin):
         except NotApplicableError as error:
             raise compat.skip_at_item(printable(str(error))) from None
         except BenchError as error:
-            problem = str(error)
-        raise failure(problem)
+            problem = _failure_of(item, error)
+        raise problem
 
     def watch(
         self,
@@ -226,6 +255,8 @@ class Runner(compat.HooksOnlyPlugin):
             compat.set_short_message(report, first_line)
         if item.refusal:
             report.bench_refusal = item.refusal  # type: ignore[attr-defined]
+        if item.preview and call.when == "setup":
+            report.bench_preview = item.preview  # type: ignore[attr-defined]
         if item.result and call.when == "setup":
             report.bench_result = to_json(item.result.model_dump(mode="python")).decode()  # type: ignore[attr-defined]
         if item.result:
@@ -277,6 +308,13 @@ class Runner(compat.HooksOnlyPlugin):
         self._send_to_controller(SandboxesSwept())
         wait(self._dead_run_sweeps, 0 if interrupted else SWEEP_PATIENCE_SEC)
         self.loop.close()
+
+
+def _failure_of(item: BenchItem, error: BenchError) -> BaseException:
+    """Return what fails an item for an error. One that refuses to resume the job also stops the run."""
+    if isinstance(error, ResumeRefusedError):
+        item.refusal = str(error)
+    return failure(str(error))
 
 
 def _move_duration_to_call(report: pytest.TestReport, result: RolloutResult) -> None:

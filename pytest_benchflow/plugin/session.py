@@ -170,6 +170,7 @@ class BenchSession(compat.HooksOnlyPlugin):
                 self._require_agent(items)
                 _require_stored_solutions(items)
                 self._deselect_tasks(items)
+                self._deselect_ordinary_tests_of_dry_run(items)
             except BenchError as error:
                 self.refusal = str(error)
         return (yield)
@@ -222,6 +223,12 @@ class BenchSession(compat.HooksOnlyPlugin):
                 f"{option}: no agent is named, so only the tasks' own solutions would run. "
                 "Add one, as in --agent claude, or --agent oracle if that is meant."
             )
+
+    def _deselect_ordinary_tests_of_dry_run(self, items: list[pytest.Item]) -> None:
+        others = [item for item in items if not isinstance(item, BenchItem)]
+        if self.settings.dry_run and others:
+            items[:] = [item for item in items if isinstance(item, BenchItem)]
+            self.config.hook.pytest_deselected(items=others)
 
     def _deselect_tasks(self, items: list[pytest.Item]) -> None:
         """Remove the items of the tasks that options such as `--bench-shard` leave out."""

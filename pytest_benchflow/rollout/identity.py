@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -55,6 +55,7 @@ _NOT_FOR_CONTROLS = frozenset(
         "max_tokens",
         "replay",
         "replay_strict",
+        "replay_live",
         "max_user_rounds",
         "idle_timeout_sec",
     ]
@@ -80,9 +81,18 @@ def with_image(identity: Identity | None, image: Image, journal: Journal | None 
     return identity and identity | images_of("agent", image.bases)
 
 
+def with_verifier_images(identity: Identity | None, images: Iterable[Image | None]) -> Identity | None:
+    """The identity with the content of what the images of separate verifiers were made from."""
+    bases = {name: digest for image in images if image for name, digest in image.bases.items()}
+    return identity and identity | images_of("grading", bases)
+
+
 def settings_identity(config: RolloutConfig) -> Identity:
     """The inputs that come from a rollout's settings, and so are the same for any task."""
-    is_control = agent_label(config).control
+    try:
+        is_control = agent_label(config).control
+    except BenchError:  # A hosted environment's agent is none of ours.
+        return _without_agent(config, is_control=False) | Identity(agent={"agent": config.agent})
     identity = _without_agent(config, is_control=is_control)
     agent = identity.agent
     if config.scenes:

@@ -176,7 +176,9 @@ def _base_url_endpoint(
     if stated_dialect:
         dialects = [stated_dialect]
     has_password = "@" in urlsplit(url).netloc
-    key_is_optional = config.replays_only or (not config.api_key_env and (_is_loopback_url(url) or has_password))
+    key_is_optional = config.replays_only or (
+        not config.api_key_env and (_is_loopback_url(url) or has_password)
+    )
     apis = {}
     for dialect in dialects:
         variables = _base_url_key_variables(dialect, caller_dialect, config, table)

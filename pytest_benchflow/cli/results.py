@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from pytest_benchflow.cli import Handler
+from pytest_benchflow.core.consent import REPLAY_DRIFT
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.jobs import tables
@@ -49,6 +50,13 @@ def results(parser: argparse.ArgumentParser) -> Handler:
     )
     gates.add_argument(
         "--max-drop", type=_parse_fraction, metavar="X", help="fail on any larger drop from the baseline"
+    )
+    parser.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        choices=[REPLAY_DRIFT],
+        help="let a replay pass the gates although a prompt, skill or tool has changed",
     )
 
     def handle(args: argparse.Namespace) -> int:
@@ -174,6 +182,7 @@ def _apply_gates(job: StoredJob, args: argparse.Namespace) -> int:
         max_errors=args.max_errors or 0,
         baseline=read_results(args.baseline) if args.baseline else None,
         max_drop=args.max_drop,
+        allow=args.allow,
     )
     for line in [*verdict.notes, *(f"FAILED: {problem}" for problem in verdict.problems)]:
         print(tables.printable(line), file=sys.stderr)

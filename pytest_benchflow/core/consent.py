@@ -11,13 +11,15 @@ PRIVILEGED = "privileged"
 SAVED_LOGIN = "saved-login"
 #: Another model may take over an agent's work, as after a refusal.
 MODEL_FALLBACK = "model-fallback"
+#: A replay may pass although its prompts, skills or tools are not the recorded ones.
+REPLAY_DRIFT = "replay-drift"
 #: `env:NAME` consents to one secret alone.
 ONE_SECRET = "env:"
 
 
 def check_consents(allow: Collection[str]) -> None:
     """Raise `ConfigError` if `allow` holds a word that is no consent."""
-    known = (HOST_PATHS, HOST_SECRETS, PRIVILEGED, SAVED_LOGIN, MODEL_FALLBACK)
+    known = (HOST_PATHS, HOST_SECRETS, PRIVILEGED, SAVED_LOGIN, MODEL_FALLBACK, REPLAY_DRIFT)
     for consent in allow:
         if consent not in known and not consent.startswith(ONE_SECRET):
             raise ConfigError(

@@ -52,6 +52,7 @@ _RESULT: _Shape = {
     "findings": {"subject": _SENTENCE, "detail": _SENTENCE},
     "experiments": {"summary": _SENTENCE},
     "notes": _SENTENCE,
+    "replay_drift": {"subject": _SENTENCE, "detail": _SENTENCE},
     "overrides": _SETTINGS,
     "source": _ANY,
 }
@@ -75,6 +76,7 @@ _RECORDS: dict[str, _Shape] = {
         "request": _ANY,
         "response": _ANY,
     },
+    layout.WORK_RECORD: {"missing": _SENTENCE, "doubts": _SENTENCE},
     layout.SAVED_STATE: {"missing": _SENTENCE, "doubts": _SENTENCE},
 }
 #: By a file's name alone, for those that a step or an experiment has too.

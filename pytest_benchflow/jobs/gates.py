@@ -1,8 +1,9 @@
 """The gates: the checks on a job's results that decide whether a CI run passes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from pytest_benchflow.core.drift import DRIFT_REMEDY, drift_verdict
 from pytest_benchflow.core.job import Planned
 from pytest_benchflow.core.names import abridged_list
 from pytest_benchflow.core.result import RolloutResult
@@ -29,11 +30,13 @@ def check_gates(
     max_errors: int = 0,
     baseline: Sequence[RolloutResult] | None = None,
     max_drop: float | None = None,
+    allow: Collection[str] = (),
 ) -> GateResult:
     """Check a job's results against the gates.
 
     A failed rollout of an agent fails the run, unless `fail_under` or `baseline` is given: then the scores
-    decide. A control that did not end as expected always fails it.
+    decide. A control that did not end as expected always fails it, and so does replay drift, unless
+    `allow` or the rollout's own run allowed that.
     """
     results = list(results)
     groups = summarise(results, planned).groups
@@ -50,6 +53,7 @@ def check_gates(
                 f"({group.score_of_planned:.1%}), under the mark of {fail_under:.1%}."
             )
     verdict.problems.extend(_fault_problems([g for g in groups if not g.arm.control], max_errors))
+    verdict.problems.extend(drift_problems(results, allow))
     if baseline is not None:
         _check_baseline(baseline, agent_results, max_drop, verdict)
     elif fail_under is None:
@@ -57,6 +61,14 @@ def check_gates(
         if failures:
             verdict.problems.append(f"{len(failures)} of {len(agent_results)} rollouts failed.")
     return verdict
+
+
+def drift_problems(results: Iterable[RolloutResult], allow: Collection[str] = ()) -> list[str]:
+    """A sentence that names the replayed rollouts whose drift nobody allowed, or none if there are none."""
+    names = sorted(each.rollout_dir.name for each in results if drift_verdict(each.replay_drift, allow))
+    if not names:
+        return []
+    return [f"Replay drift: a prompt, skill or tool has changed in {abridged_list(names)}. {DRIFT_REMEDY}"]
 
 
 def _control_problems(group: Group, results: Sequence[RolloutResult]) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self, get_args
 from pydantic import BaseModel
 
 from pytest_benchflow.agents.mutants import is_mutation
+from pytest_benchflow.core.drift import changed_inputs, drift_verdict
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.job import Planned
@@ -59,6 +60,10 @@ class Row(BaseModel):
     other_models: str | None = None
     #: Whether it is a cheat, or is marked for review.
     suspicious: bool = False
+    #: Which of `prompt`, `skills` and `tools` have changed since a replay's recording, separated by commas.
+    replay_drift: str | None = None
+    #: `reused` or `regraded`, for a result that comes from an earlier job.
+    origin: str | None = None
 
     @classmethod
     def of(cls, rollout: RolloutResult | Planned) -> Self:
@@ -67,6 +72,8 @@ class Row(BaseModel):
         if isinstance(rollout, Planned):
             return cls(**shared_fields, outcome="missing")
         shared_fields["other_models"] = ",".join(rollout.other_models) or None
+        shared_fields["replay_drift"] = ",".join(changed_inputs(rollout.replay_drift)) or None
+        shared_fields["origin"] = rollout.origin.how if rollout.origin else None
         discarded = rollout.discarded_usage
         return cls(
             **shared_fields,
@@ -182,7 +189,11 @@ class JobMetrics:
         table = tables.review_table(to_review[:_MAX_MARKDOWN_ROLLOUTS])
         lines += _folded_table("Suspicious rollouts", table, len(to_review))
         if listed is None:
-            unexpected = [result for result in self.job.results if not result.as_expected]
+            unexpected = [
+                result
+                for result in self.job.results
+                if not result.as_expected or drift_verdict(result.replay_drift)
+            ]
             faults_first = sorted(unexpected, key=lambda result: result.scored)
             table = tables.rollout_table(faults_first[:_MAX_MARKDOWN_ROLLOUTS])
             lines += _folded_table("Rollouts that did not end as expected", table, len(unexpected))

@@ -5,7 +5,7 @@ Workers import this for the text of a red item, so it must not load the statisti
 
 from collections.abc import Sequence
 
-from pytest_benchflow.core.result import Finding, ProviderWait, RolloutResult, Usage
+from pytest_benchflow.core.result import Finding, Origin, ProviderWait, RolloutResult, Usage
 
 
 def dollars(amount: float | None) -> str:
@@ -41,7 +41,7 @@ def first_line(text: str, limit: int) -> str:
 
 
 def rollout_remarks(result: RolloutResult) -> dict[str, str]:
-    """What a rollout's reward leaves out, by label: other models' work, waits and discarded attempts.
+    """What a rollout's reward leaves out, by label, such as other models' work, waits and replay drift.
 
     Those that do not apply are left out.
     """
@@ -49,8 +49,19 @@ def rollout_remarks(result: RolloutResult) -> dict[str, str]:
         "Other models": ", ".join(result.other_models),
         "Waited for the provider": waits_text(result.provider_waits) if result.provider_waits else "",
         "Discarded attempts": usage_text(result.discarded_usage) if result.discarded_usage else "",
+        "Replay drift": ", ".join(each.subject for each in result.replay_drift),
+        "Origin": _origin_text(result.origin) if result.origin else "",
     }
     return {label: text for label, text in facts.items() if text}
+
+
+def _origin_text(origin: Origin) -> str:
+    """Where a result comes from, such as `regraded from nightly/hello__claude, where it was failed`."""
+    text = f"{origin.how} from {origin.job}/{origin.rollout}"
+    if origin.how == "regraded":
+        text += f", where it was {origin.outcome}"
+        text += "" if origin.reward is None else f" with reward {origin.reward:g}"
+    return f"{text}; changed: {', '.join(origin.changed)}" if origin.changed else text
 
 
 def suspicion(result: RolloutResult) -> str | None:

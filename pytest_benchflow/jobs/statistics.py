@@ -7,6 +7,7 @@ from statistics import fmean
 
 from pydantic import BaseModel, ConfigDict
 
+from pytest_benchflow.core.drift import changed_inputs
 from pytest_benchflow.core.job import Planned
 from pytest_benchflow.core.result import (
     FORMAT_VERSION,
@@ -98,8 +99,10 @@ class Group(BaseModel):
     judge_usage: Usage | None
     #: The calls of attempts and gradings that were replaced, and of rollouts that did not finish.
     discarded_usage: Usage | None = None
-    #: Those three together: all that the endpoints billed.
+    #: All that the endpoints billed this job: those three together, less `saved_usage`.
     total_usage: Usage | None = None
+    #: The calls behind the results that another job paid for.
+    saved_usage: Usage | None = None
     #: The rollouts' waits for the provider, added up for each cause, the longest first.
     provider_waits: list[ProviderWait] = []
     #: For each model other than the chosen one, in how many rollouts it did part of the work.
@@ -122,6 +125,12 @@ class Group(BaseModel):
     #: The rollouts that are cheats or are marked for review, and how many of them passed.
     suspicious: int = 0
     passed_suspicious: int = 0
+    #: The replayed rollouts with a prompt, a skill or a tool that is not the recorded one.
+    replay_drift: int = 0
+    #: In how many of them each of `prompt`, `skills` and `tools` has changed.
+    replay_drift_kinds: dict[str, int] = {}
+    #: The replayed rollouts in which the sandbox answered otherwise than in the recording.
+    replay_output_differs: int = 0
 
 
 class Summary(BaseModel):
@@ -261,6 +270,7 @@ def _group(
         usage_without_result(job_dir / entry.rollout) for entry in missing if job_dir and entry.rollout
     ]
     with_other_models = [result for result in results if result.other_models]
+    drifted = [kinds for result in results if (kinds := changed_inputs(result.replay_drift))]
     return Group(
         arm=arm,
         label=arm.label,
@@ -287,6 +297,7 @@ def _group(
         judge_usage=total_usage(result.judge_usage for result in results),
         discarded_usage=total_usage([*(result.discarded_usage for result in results), *unfinished_usages]),
         total_usage=total_usage([*(result.total_usage for result in results), *unfinished_usages]),
+        saved_usage=total_usage(result.origin.saved_usage for result in results if result.origin),
         provider_waits=total_waits(wait for result in results for wait in result.provider_waits),
         other_models=dict(
             Counter(model for result in with_other_models for model in result.other_models).most_common()
@@ -303,6 +314,11 @@ def _group(
         forfeits=_count_kinds(result.forfeit for result in results),
         suspicious=sum(result.suspicious for result in results),
         passed_suspicious=sum(result.suspicious and result.passed for result in results),
+        replay_drift=len(drifted),
+        replay_drift_kinds=dict(Counter(kind for kinds in drifted for kind in kinds).most_common()),
+        replay_output_differs=sum(
+            any(each.kind == "output" for each in result.replay_drift) for result in results
+        ),
     )
 
 

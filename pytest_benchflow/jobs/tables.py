@@ -118,6 +118,18 @@ def _grading_lines(group: Group) -> Iterator[str]:
         yield f"{group.label}: in the score as 0: {counts}"
 
 
+def _drift_lines(group: Group) -> Iterator[str]:
+    """In how many of an arm's replays the inputs, or the commands' output, were not as recorded."""
+    if group.replay_drift:
+        counts = ", ".join(f"{kind} changed in {count}" for kind, count in group.replay_drift_kinds.items())
+        yield f"{group.label}: replay drift in {group.replay_drift} of {group.planned} rollouts: {counts}"
+    if group.replay_output_differs:
+        yield (
+            f"{group.label}: a tool's output was not the recorded one in {group.replay_output_differs} of "
+            f"{group.planned} rollouts, which fails nothing"
+        )
+
+
 def review_lines(results: Iterable[RolloutResult]) -> list[str]:
     """Lines for a terminal that name the first suspicious rollouts, and say why and where to look."""
     to_review = rollouts_to_review(results)
@@ -148,15 +160,19 @@ def review_table(results: Iterable[RolloutResult]) -> Table:
 
 
 def remarks(groups: Sequence[Group]) -> list[str]:
-    """Sentences on what the table of scores leaves out: marks, cheats, other models, waits and spending."""
+    """Sentences on what the table of scores leaves out: marks, cheats, drift, other models, waits, costs."""
     lines = [line for group in groups for line in _grading_lines(group)]
+    lines += [line for group in groups for line in _drift_lines(group)]
     lines += [other_models_line(group) for group in groups if group.other_models]
     if waits := total_waits(wait for group in groups for wait in group.provider_waits):
         lines.append(f"Waited for the provider, over all rollouts: {waits_text(waits)}")
     discarded = total_usage(group.discarded_usage for group in groups)
     judged = total_usage(group.judge_usage for group in groups)
     spent = total_usage(group.total_usage for group in groups)
-    if spent and (discarded or judged):
+    if saved := total_usage(group.saved_usage for group in groups):
+        now = usage_text(spent) if spent and spent.calls else "nothing"
+        lines.append(f"Spent by this job: {now}. Earlier jobs paid for {usage_text(saved)}")
+    elif spent and (discarded or judged):
         parts = {"discarded or unfinished attempts": discarded, "judges and simulated users": judged}
         shares = " and ".join(f"{usage_text(usage)} on {name}" for name, usage in parts.items() if usage)
         lines.append(f"Spent in all: {usage_text(spent)}, of which {shares}")

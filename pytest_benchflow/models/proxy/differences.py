@@ -131,7 +131,8 @@ def edited_prompts(
 
     differences = []
     for text in dict.fromkeys(prompt.strip().replace("\r\n", "\n") for prompt in own_prompts):
-        if (new := holder(seen, text)) and not holder(recorded, text):
+        # An option of one word, such as a number, may be found anywhere by chance.
+        if " " in text and (new := holder(seen, text)) and not holder(recorded, text):
             old = next((old for old, paired in _pair_parts(recorded, seen) if paired is new), None)
             topic = SYSTEM_PROMPT if is_context(new) else _PROMPT
             old_text = old.text if old else ""
@@ -139,6 +140,13 @@ def edited_prompts(
                 RequestDifference("prompt", topic.subject, old_text, new.text, topic == _PROMPT)
             )
     return differences
+
+
+def tool_differences(recorded: Mapping[str, str], seen: Mapping[str, str]) -> Iterator[RequestDifference]:
+    """The differences in the descriptions and schemas of the tools that both requests offer."""
+    for name, text in seen.items():
+        if texts := _difference(recorded.get(name, text), text, PROMPT):
+            yield RequestDifference("tools", f"the tool {name}", *texts, decisive=False)
 
 
 def find_renamings(recorded: Sequence[TranscriptPart], seen: Sequence[TranscriptPart]) -> dict[str, str]:

@@ -1,7 +1,9 @@
 """A recording of a rollout's model calls: writing it, reading it, and comparing a request with it."""
 
+import json
 import secrets
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -9,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import read_text, to_json
 from pytest_benchflow.core.journal import Journal
-from pytest_benchflow.core.names import short_hash, slug
+from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.core.result import FORMAT_VERSION
 from pytest_benchflow.models.dialects.transcript import (
     TranscriptPart,
@@ -20,13 +22,22 @@ from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest, P
 from pytest_benchflow.models.proxy.differences import (
     RequestDifference,
     compare_transcripts,
+    edited_prompts,
+    tool_differences,
 )
 from pytest_benchflow.models.proxy.recorded_secrets import (
     hide_secrets,
 )
-from pytest_benchflow.models.proxy.recording_key import RecordingKey
+from pytest_benchflow.models.proxy.recording_key import (
+    RecordedTask,
+    RecordingKey,
+    recorded_task,
+    recording_path,
+    store_recording,
+)
 from pytest_benchflow.models.proxy.route_state import RouteState
 
+__all__ = ["recording_path"]
 MAX_RECORDING_BYTES = 512 * 2**20
 
 
@@ -43,6 +54,12 @@ class RecordedCall(BaseModel):
     parts: list[int | TranscriptPart]
     status: int
     reply: Json
+    #: The description and schema of each tool that no earlier line has given in this form, by its name.
+    tool_texts: dict[str, str] = {}
+    #: The digest of each skill that the role was given. None if it is as in the role's last line, or unknown.
+    skills: dict[str, str] | None = None
+    #: In the first line only.
+    task: RecordedTask | None = None
 
 
 @dataclass(frozen=True)
@@ -53,19 +70,30 @@ class RequestSummary:
     model: str
     tool_names: list[str]
     parts: list[TranscriptPart]
+    tool_texts: dict[str, str] = field(default_factory=dict)
+    #: What the user gave: each role's skills by their digests, and the texts of prompts and options.
+    skills: dict[str, dict[str, str]] = field(default_factory=dict)
+    own_prompts: list[str] = field(default_factory=list)
 
 
 def summarise_request(request: ModelRequest, journal: Journal) -> RequestSummary:
-    tool_names = sorted(str(tool.get("name") or tool.get("type")) for tool in request.tools)
+    tool_names = sorted(map(_tool_name, request.tools))
     parts = [
         TranscriptPart(part.kind, journal.redactor.text(part.text)) for part in request_transcript(request)
     ]
-    return RequestSummary(request.dialect, request.model, tool_names, parts)
+    tool_texts = {_tool_name(tool): journal.redactor.text(_tool_text(tool)) for tool in request.tools}
+    own_prompts = [journal.redactor.text(text) for text in journal.own_prompts]
+    return RequestSummary(request.dialect, request.model, tool_names, parts, tool_texts, {}, own_prompts)
 
 
-def recording_path(folder: Path, key: RecordingKey) -> Path:
-    """The file in `folder` for the recording that `key` names."""
-    return folder / f"{slug(key.name, limit=150)}.jsonl"
+def _tool_name(tool: Json) -> str:
+    return str(tool.get("name") or tool.get("type"))
+
+
+def _tool_text(tool: Json) -> str:
+    """A tool's description, and then the rest of its definition as JSON."""
+    rest = {key: value for key, value in tool.items() if key not in ("name", "description", "cache_control")}
+    return f"{tool.get('description') or ''}\n{json.dumps(rest, sort_keys=True, ensure_ascii=False)}"
 
 
 class Recorder:
@@ -75,11 +103,15 @@ class Recorder:
     """
 
     def __init__(self, folder: Path, key: RecordingKey, journal: Journal) -> None:
-        self._path = recording_path(folder, key)
+        self._folder = folder
+        self._key = key
         self._journal = journal
         self._draft = folder / f".{secrets.token_hex(6)}.tmp"
         #: The number of each part that has been written, by the part's hash.
         self._part_numbers: dict[str, int] = {}
+        self._tool_texts: dict[str, str] = {}
+        self._skills: dict[str, dict[str, str]] = {}
+        self._task = recorded_task(folder, key)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._draft.touch()
@@ -99,7 +131,7 @@ class Recorder:
             else:
                 stored_parts.append(part)
                 self._part_numbers[digest] = len(self._part_numbers)
-        line = {
+        line: Json = {
             "schema_version": FORMAT_VERSION,
             "role": route.role,
             "purpose": route.purpose,
@@ -110,13 +142,26 @@ class Recorder:
             "status": status,
             "reply": hide_secrets(reply, self._journal.redactor, route.token),
         }
+        line = self._journal.redactor.value(line) | dict(self._news(route.role, summary))
         with self._draft.open("ab") as file:
-            file.write(to_json(self._journal.redactor.value(line)))
+            file.write(to_json(line))
+
+    def _news(self, role: str, summary: RequestSummary) -> Iterator[tuple[str, Json]]:
+        """The fields that a line has only where they differ from the earlier lines'."""
+        if self._task:
+            yield "task", self._task.model_dump()
+            self._task = None
+        if changed := dict(sorted(summary.tool_texts.items() - self._tool_texts.items())):
+            yield "tool_texts", changed
+            self._tool_texts |= changed
+        if role in summary.skills and summary.skills[role] != self._skills.get(role):
+            yield "skills", summary.skills[role]
+            self._skills[role] = summary.skills[role]
 
     def close(self, keep: bool) -> None:
         """Make the draft the recording if `keep` is true and it holds a call. Otherwise delete it."""
         if keep and self._draft.exists() and self._draft.stat().st_size:
-            self._draft.replace(self._path)
+            store_recording(self._draft, self._folder, self._key)
         self._draft.unlink(missing_ok=True)
 
 
@@ -148,10 +193,13 @@ class ReplayEntry:
     used: bool = False
     #: No model had answered yet, so its prompt is all the user's and the agent's own.
     before_any_work: bool = False
+    #: The tools' texts and the role's skills as they then were. An earlier release recorded neither.
+    tool_texts: dict[str, str] = field(default_factory=dict)
+    skills: dict[str, str] | None = None
 
 
 def differences_from(entry: ReplayEntry, request: RequestSummary, exact: bool) -> list[RequestDifference]:
-    """How a request differs from a recorded one: in its model, its transcript and its tools."""
+    """How a request differs from a recorded one: in its model, transcript, tools and skills."""
     recorded = entry.recorded
     differences = []
     old_model = f"{recorded.dialect} {recorded.model}"
@@ -165,19 +213,31 @@ def differences_from(entry: ReplayEntry, request: RequestSummary, exact: bool) -
         exact=exact,
         before_any_work=entry.before_any_work,
     )
+    if all(difference.kind != "prompt" for difference in differences):
+        differences += edited_prompts(entry.parts, request.parts, request.own_prompts)
     if recorded.tools != request.tool_names:
         removed = " ".join(sorted(set(recorded.tools) - set(request.tool_names)))
         added = " ".join(sorted(set(request.tool_names) - set(recorded.tools)))
         one_has_no_tools = not recorded.tools or not request.tool_names
-        differences.append(
-            RequestDifference("tools", "the list of tools", removed, added, decisive=one_has_no_tools)
-        )
+        differences.append(RequestDifference("tools", "the list of tools", removed, added, one_has_no_tools))
+    differences += tool_differences(entry.tool_texts, request.tool_texts)
+    if entry.skills is not None and recorded.role in request.skills:
+        differences += _skill_differences(entry.skills, request.skills[recorded.role])
     return differences
+
+
+def _skill_differences(recorded: dict[str, str], given: dict[str, str]) -> Iterator[RequestDifference]:
+    for name in sorted(recorded | given):
+        old, new = recorded.get(name, "absent"), given.get(name, "absent")
+        if old != new:
+            yield RequestDifference("skills", f"the skill {name}", old, new, decisive=False)
 
 
 def read_recording(path: Path) -> list[ReplayEntry]:
     entries: list[ReplayEntry] = []
     numbered_parts: list[TranscriptPart] = []
+    tool_texts: dict[str, str] = {}
+    skills: dict[str, dict[str, str]] = {}
     for line_number, line in enumerate(read_text(path, limit=MAX_RECORDING_BYTES).split("\n"), 1):
         if not line.strip():
             continue
@@ -189,7 +249,13 @@ def read_recording(path: Path) -> list[ReplayEntry]:
             raise ConfigError(
                 f"{path}:{line_number}: is not a recorded call. Record it again.", kind="replay"
             ) from None
-        entries.append(ReplayEntry(line_number, recorded, parts))
+        if recorded.tool_texts:
+            tool_texts = tool_texts | recorded.tool_texts
+        if recorded.skills is not None:
+            skills[recorded.role] = recorded.skills
+        entries.append(
+            ReplayEntry(line_number, recorded, parts, tool_texts=tool_texts, skills=skills.get(recorded.role))
+        )
     _mark_opening_calls(entries)
     return entries
 

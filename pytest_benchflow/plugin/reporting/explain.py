@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pytest_benchflow.agents.cheats import changed_by_cheat, cheat_of
 from pytest_benchflow.core import layout
+from pytest_benchflow.core.drift import DRIFT_REMEDY, INPUT_KINDS, changed_inputs
 from pytest_benchflow.core.journal import tail_of
 from pytest_benchflow.core.result import RolloutResult, StepRecord
 from pytest_benchflow.jobs.phrases import experiment_lines, finding_lines, rollout_remarks, suspicion
@@ -66,6 +67,11 @@ def junit_properties(result: RolloutResult) -> list[tuple[str, str | int | float
     values["mutant"] = result.mutant.id if result.mutant else None
     values["verifier_cache"] = result.verifier_cache
     values["other_models"] = ",".join(result.other_models) or None
+    values["replay_drift"] = ",".join(changed_inputs(result.replay_drift)) or None
+    if any(each.kind == "output" for each in result.replay_drift):
+        values["replay_output_differs"] = "true"
+    if origin := result.origin:
+        values |= {"origin": origin.how, "origin_job": origin.job, "origin_rollout": origin.rollout}
     return [
         (name, printable(value) if isinstance(value, str) else value)
         for name, value in values.items()
@@ -82,6 +88,7 @@ def explain(result: RolloutResult, verdict: str | None = None) -> str:
     sections = [
         headline,
         *_cause_section(result, in_headline=not verdict),
+        *_drift_section(result),
         *_cheat_sections(result),
         *_reward_sections(result),
         *_failed_tests_section(result),
@@ -130,6 +137,14 @@ def _cause_section(result: RolloutResult, *, in_headline: bool) -> Iterator[str]
             yield result.forfeit.message
     elif result.suspicious:
         yield f"Suspicious: {suspicion(result)}."
+
+
+def _drift_section(result: RolloutResult) -> Iterator[str]:
+    """Yield how a replay's inputs differ from the recorded ones, and what to do about it."""
+    changed = [each for each in result.replay_drift if each.kind in INPUT_KINDS and not each.allowed]
+    if changed and result.scored:
+        yield from _list_section("Changed since the recording", (each.detail for each in changed))
+        yield DRIFT_REMEDY
 
 
 def _cheat_sections(result: RolloutResult) -> Iterator[str]:

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 import pytest
 
 from pytest_benchflow.agents.mutants import is_mutation
+from pytest_benchflow.core.drift import drift_verdict
 from pytest_benchflow.core.job import Planned
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.config import EvaluationConfig
-from pytest_benchflow.jobs.gates import GateResult, check_gates
+from pytest_benchflow.jobs.gates import GateResult, check_gates, drift_problems
 from pytest_benchflow.jobs.kill_rates import kill_rate_problems
 
 
@@ -58,14 +59,15 @@ class SessionResults:
     def check_gates(
         self, settings: EvaluationConfig, baseline: Sequence[RolloutResult] | None, failures: int
     ) -> GateResult | None:
-        """Return the verdict of the run's gates. Without a gate it is None, and pytest's exit code stands.
+        """Return the gates' verdict. With no gate or replay drift it is None, and pytest's exit code stands.
 
         `failures` is pytest's count of failed reports. Any that no gate answers for is a problem.
         """
         has_score_gate = settings.fail_under is not None or baseline is not None
         has_gate = has_score_gate or settings.max_errors or settings.min_kill_rate is not None
         if not has_gate or not self.items:
-            return None
+            drift = drift_problems(self.finished.values(), settings.allow)
+            return GateResult(problems=drift) if drift else None
         results = [result for nodeid, result in self.finished.items() if not self._is_excused(nodeid, result)]
         verdict = check_gates(
             results,
@@ -74,13 +76,14 @@ class SessionResults:
             max_errors=settings.max_errors,
             baseline=baseline,
             max_drop=settings.max_drop,
+            allow=settings.allow,
         )
         if settings.min_kill_rate is not None:
             tasks = {item.task_path for item in self.items.values() if is_mutation(item)}
             verdict.problems.extend(kill_rate_problems(results, tasks, settings.min_kill_rate))
         unforgiven = failures
         for nodeid, when in self._failed_reports:
-            if self._is_left_to_gates(nodeid, when, has_score_gate, settings.min_kill_rate is not None):
+            if self._is_left_to_gates(nodeid, when, has_score_gate, settings):
                 unforgiven -= 1
         if unforgiven:
             verdict.problems.append(f"No gate forgives {unforgiven} of the failures and errors above.")
@@ -92,7 +95,7 @@ class SessionResults:
         return result.control and not result.as_expected and not item_failed
 
     def _is_left_to_gates(
-        self, nodeid: str, when: str, has_score_gate: bool, has_kill_rate_gate: bool
+        self, nodeid: str, when: str, has_score_gate: bool, settings: EvaluationConfig
     ) -> bool:
         """Whether a failed report only repeats what the gates see in the rollout's result."""
         result = self.finished.get(nodeid)
@@ -102,8 +105,10 @@ class SessionResults:
             return when == "setup"
         if when != "call":
             return False
+        if drift_verdict(result.replay_drift, settings.allow):
+            return True
         if result.survived:
-            return has_kill_rate_gate
+            return settings.min_kill_rate is not None
         if result.control:
             return not result.as_expected
         return has_score_gate and not result.passed

@@ -1,7 +1,10 @@
 """The request to answer a rollout's model calls from the log of an earlier one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from pytest_benchflow.core.result import BranchPoint, Fault
 
 
 @dataclass(frozen=True)
@@ -13,5 +16,18 @@ class EarlierCalls:
     #: Whether the calls that the log cannot answer go to the model. If not, the new rollout only rebuilds the
     #: state that the agent left: it needs no key, and is `errored` where it cannot follow the log.
     live: bool = True
-    #: For a branch, the first turn that goes to the model. Its prompt and its model may then be others.
+    #: For a branch, where the log is left. The prompt and the model may then be others.
+    branch: BranchPoint | None = None
+
+
+@dataclass(frozen=True)
+class EarlierLogs:
+    """The logs that answer one attempt's model calls, and how they do."""
+
+    #: The folders of the rollout's own earlier attempts, and then another rollout's, each the newest first.
+    own: Sequence[Path] = ()
+    others: Sequence[Path] = ()
+    live: bool = True
     branch_turn: int | None = None
+    #: How the logged agent ended badly, if it is known to have.
+    agent_fault: Fault | None = None

@@ -43,9 +43,9 @@ class Journal:
         self.grading_notes: list[str] = []
         self.findings: list[Finding] = []
         self.replay_drift: list[ReplayDrift] = []
-        #: The digest of each skill that an agent was given, by its name.
-        self.given_skills: dict[str, str] = {}
-        #: The texts that the user wrote for agents: each turn's prompt.
+        #: For each role, the folders of the skills that the user gave it.
+        self.given_skills: dict[str, list[Path]] = {}
+        #: The texts that the user wrote for agents: each turn's prompt, and the agents' options.
         self.own_prompts: list[str] = []
         self.n_events = 0
         self.n_tool_calls = 0

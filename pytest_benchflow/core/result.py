@@ -68,6 +68,13 @@ class Usage(BaseModel):
             return Usage(**counts)
         return Usage(**counts, cost_usd=sum(cost for cost in costs if cost is not None))
 
+    def __sub__(self, part: "Usage") -> "Usage":
+        """What is left without a part of it."""
+        counts = {name: max(0, count - getattr(part, name)) for name, count in self if name != "cost_usd"}
+        if self.cost_usd is None:
+            return Usage(**counts)
+        return Usage(**counts, cost_usd=max(0.0, round(self.cost_usd - (part.cost_usd or 0), 12)))
+
 
 def total_usage(usages: Iterable[Usage | None]) -> Usage | None:
     """The sum of the usages, or None where there are none. Its cost is unknown where any part's is."""
@@ -294,7 +301,7 @@ class RolloutResult(BaseModel):
     usage: Usage | None = None
     #: The model calls of judges and simulated users.
     judge_usage: Usage | None = None
-    #: All the model calls of the attempts and gradings that this result replaced.
+    #: The model calls of the attempts and gradings that this result replaced, but for those it continued.
     discarded_usage: Usage | None = None
     #: The waits for the provider, which the agent's time limit leaves out.
     provider_waits: list[ProviderWait] = []
@@ -367,8 +374,10 @@ class RolloutResult(BaseModel):
 
     @property
     def total_usage(self) -> Usage | None:
-        """All that the rollout spent: `usage`, `judge_usage` and `discarded_usage` together."""
-        return total_usage([self.usage, self.judge_usage, self.discarded_usage])
+        """All that it spent: `usage`, `judge_usage` and `discarded_usage`, less what another paid for."""
+        total = total_usage([self.usage, self.judge_usage, self.discarded_usage])
+        paid_elsewhere = self.continued.paid_elsewhere if self.continued else None
+        return total - paid_elsewhere if total and paid_elsewhere else total
 
     @property
     def provider_wait_sec(self) -> float:
@@ -471,31 +480,43 @@ def _was_routine(finding: Finding) -> bool:
 
 
 def usage_of_earlier_attempts(folder: Path) -> Usage | None:
-    """The total of the model calls that a rollout's earlier attempts logged.
+    """The total of the model calls that a rollout's earlier attempts paid for, and its last has not used.
 
     Logs are read, and not results, because an interrupted attempt leaves no result, and a regrade copies one.
     """
-    attempts = sorted(folder.glob(f"{layout.ATTEMPTS_DIR}/*"))
-    return total_usage(usage for attempt in attempts for usage in _logged_usages(attempt))
+    paid = [call for attempt in _attempt_folders(folder) for call in _paid_calls(attempt)]
+    used = {call.continued_from for call in _call_usages(folder) if call.continued_from} if paid else set()
+    return total_usage(call.usage for call in paid if call.started_at not in used)
 
 
 def usage_without_result(folder: Path) -> Usage | None:
-    """The total of the model calls that a rollout logged in all its attempts, for one that left no result."""
-    return total_usage([usage_of_earlier_attempts(folder), *_logged_usages(folder)])
+    """The total of the model calls that a rollout paid for in all its attempts, if it left no result."""
+    attempts = [*_attempt_folders(folder), folder]
+    return total_usage(call.usage for attempt in attempts for call in _paid_calls(attempt))
 
 
 class _CallUsage(BaseModel):
-    """The part of a line of `llm.jsonl` that says what the call used."""
+    """The part of a line of `llm.jsonl` that says what the call used, and whether it repeats another."""
 
     usage: Usage | None = None
+    started_at: datetime | None = None
+    continued_from: datetime | None = None
 
 
-def _logged_usages(folder: Path) -> Iterator[Usage | None]:
+def _attempt_folders(folder: Path) -> list[Path]:
+    return sorted(folder.glob(f"{layout.ATTEMPTS_DIR}/*"))
+
+
+def _paid_calls(folder: Path) -> Iterator[_CallUsage]:
+    return (call for call in _call_usages(folder) if not call.continued_from)
+
+
+def _call_usages(folder: Path) -> Iterator[_CallUsage]:
     """The usage of each call in a folder's log, which may be large, missing, or cut short by a crash."""
     with suppress(OSError):
         for line in logged_calls(folder):
             with suppress(ValueError):
-                yield _CallUsage.model_validate(line).usage
+                yield _CallUsage.model_validate(line)
 
 
 def refuse_later_format(path: Path, version: int) -> None:

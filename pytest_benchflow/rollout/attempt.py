@@ -19,7 +19,7 @@ from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import ProviderSettings, SandboxProvider
 from pytest_benchflow.core.config import Conditions, RetryConfig, RolloutConfig, RunSettings
 from pytest_benchflow.core.consent import check_consents
-from pytest_benchflow.core.continuation import EarlierCalls
+from pytest_benchflow.core.continuation import EarlierCalls, EarlierLogs
 from pytest_benchflow.core.errors import (
     BenchError,
     NotApplicableError,
@@ -46,9 +46,9 @@ from pytest_benchflow.core.user_code import describe_exception, stray_cancellati
 from pytest_benchflow.models.proxy.model_proxy import ModelProxy
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.context_root import without_stored_solutions
+from pytest_benchflow.rollout.earlier_attempts import find_earlier_logs
 from pytest_benchflow.rollout.folders import folder_of, prepare_folder, with_folder_names
 from pytest_benchflow.rollout.grading_notes import store_grading_notes
-from pytest_benchflow.rollout.identity import identity_of
 from pytest_benchflow.rollout.phase_results import GradeResult, TurnsResult
 from pytest_benchflow.rollout.steps import combine_rewards
 from pytest_benchflow.sandbox.live import LiveSandbox
@@ -113,13 +113,20 @@ class Attempt:
             sandbox=config.sandbox,
             overrides=overrides_of(config),
             rollout_dir=self.journal.folder,
+            branch=self._caller.earlier_calls.branch if self._caller.earlier_calls else None,
         )
         self._job_id = self._caller.job_id or new_job_id()
         self._cleanup = AsyncExitStack()
         self._sandbox: LiveSandbox | None = None
         self._proxy: ModelProxy | None = None
+        self._earlier_logs: EarlierLogs | None = None
         self._forfeit: Fault | None = None
         self._started = time.monotonic()
+
+    @property
+    def only_rebuilds(self) -> bool:
+        """Whether the agents are to repeat an earlier rollout's log, and never call a model."""
+        return self._earlier_logs is not None and not self._earlier_logs.live
 
     async def __aenter__(self) -> Self:
         return self
@@ -140,6 +147,9 @@ class Attempt:
         """Make the rollout's folder, move an earlier attempt's files aside, and write `config.json`."""
         self.result.attempt = prepare_folder(self.journal.folder)
         self.store_config()
+        self._earlier_logs = find_earlier_logs(
+            self.journal.folder, self._caller.earlier_calls, continues=self.config.continue_rollouts
+        )
 
     def store_config(self) -> None:
         """Write `config.json`, with as much of the rollout's identity as is known."""
@@ -169,7 +179,6 @@ class Attempt:
         self.record(task=task.name, task_path=str(task.path))
         self.journal.redactor.add_own_names(task.name)
         self.record(task_digest=await asyncio.to_thread(task_digest, task.path, config.context_root))
-        self.record(identity=await asyncio.to_thread(identity_of, config, task))
         self._expect_stored_reward(task)
         if task.unsupported:
             raise UnsupportedError(f"{task.manifest}: cannot run. {' '.join(task.unsupported)}")
@@ -215,6 +224,7 @@ class Attempt:
             job_dir=self.journal.folder.parent,
             key=recording_name,
             task_path=self.config.task_path.absolute(),
+            earlier_logs=self._earlier_logs,
         )
         self._cleanup.push_async_callback(lambda: proxy.close(finished=self.result.outcome != "errored"))
         self._proxy = proxy
@@ -335,6 +345,7 @@ class Attempt:
         if self._proxy:
             self.record(usage=self._proxy.usage, judge_usage=self._proxy.judge_usage)
             self.record(provider_waits=self._proxy.provider_waits, other_models=self._proxy.other_models)
+            self.record(continued=self._proxy.continued or self.result.continued)
         if self.result.attempt > 1:
             discarded = await asyncio.to_thread(usage_of_earlier_attempts, self.journal.folder)
             self.record(discarded_usage=discarded)

@@ -6,7 +6,7 @@
 import asyncio
 import shutil
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -27,7 +27,7 @@ from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.environment import EnvironmentSpec
 from pytest_benchflow.rollout.folders import folder_of, with_folder_names
 from pytest_benchflow.rollout.grading import Grader, prepare_graders
-from pytest_benchflow.rollout.identity import with_image
+from pytest_benchflow.rollout.identity import identity_of, with_image
 from pytest_benchflow.rollout.roles import ROLES, agent_label, require_agent, resolve_scenes
 from pytest_benchflow.rollout.skills import hides_task_skills, skills_to_hide
 from pytest_benchflow.rollout.step_grading import blame_for_setup, grade_step, is_oracles
@@ -63,7 +63,7 @@ async def run_attempt(
         graders = await prepare_graders(context)
         built = await phases.build(context)
         attempt.record(image=built.image.ref, emulated=built.image.emulated)
-        attempt.record(identity=with_image(attempt.result.identity, built.image, context.journal))
+        attempt.record(identity=with_image(attempt.result.identity, built.image))
         attempt.store_config()
         if isinstance(plan.roles[0].agent, Mutation):  # Nobody plays: it is the oracle's work, changed.
             from pytest_benchflow.rollout.mutants.grading import grade_mutation
@@ -98,6 +98,8 @@ async def run_attempt(
             turns = await play(plan.scenes, current)
             attempt.record_turns(turns)
             turns.raise_error()
+            if grader is graders[-1]:
+                context.proxy.check_log_was_followed()
             if save_checkpoint:
                 await save_checkpoint(plan, sandbox)
             if trial and grader is graders[-1]:
@@ -141,7 +143,12 @@ async def _preflight(
         finally:
             attempt.claim_folder()
         context = await attempt.open_context(forked_from.suffix if forked_from else "")
-        plan = phases.preflight(context, resolve_scenes(context))
+        for_agents = context
+        if attempt.only_rebuilds:  # As in a replay, they then need no key and no endpoint.
+            offline = {"replay": attempt.journal.folder, "replay_live": False}
+            for_agents = replace(context, config=context.config.model_copy(update=offline))
+        plan = phases.preflight(for_agents, resolve_scenes(for_agents))
+        attempt.record(identity=await asyncio.to_thread(identity_of, attempt.config, context.task))
         attempt.record(roles=plan.role_records)
         attempt.record_steps(context.task)
         if will_fork and len(context.task.resolved_steps) > 1:

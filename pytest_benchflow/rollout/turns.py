@@ -118,7 +118,9 @@ class SceneRunner:
         return None
 
     def _text_of(self, running: _RunningScene, turn: Turn) -> str:
-        return self._context.task.prompt_for(running.resolved.scene, turn, running.current.step.instruction)
+        text = self._context.task.prompt_for(running.resolved.scene, turn, running.current.step.instruction)
+        self._context.journal.own_prompts.append(text)
+        return text
 
     async def _prompt(self, running: _RunningScene, role: str, text: str, round: int | None = None) -> str:
         """Record a prompt, send it to a role's agent, and return the agent's final message."""
@@ -126,7 +128,6 @@ class SceneRunner:
         if role not in running.conversations:
             running.conversations[role] = await self._start_agent(running, running.resolved.roles[role])
         conversation = running.conversations[role]
-        journal.own_prompts.append(text)
         if outbox:
             text = outbox.deliver(role, text)
         scene_name, step_name = running.resolved.scene.name, running.current.step.name
@@ -170,6 +171,10 @@ class SceneRunner:
                 role.plan.endpoint, role.name, offline=offline, time_limit_sec=limit_sec
             )
         skills = skills_for(context, scene, role)
+        if context.config.skill_mode != "self-generated":
+            context.journal.given_skills[role.name] = list(skills)
+        options = context.config.agent_options.values()
+        context.journal.own_prompts += [value for value in options if isinstance(value, str)]
         roots = skill_roots(context, scene, role)
         return AgentContext(current.sandbox, current.step, current.user, route, skills, roots)
 

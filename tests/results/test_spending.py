@@ -56,6 +56,7 @@ async def test_a_job_reports_what_was_billed_through_an_interrupt_a_fault_and_re
     task, agent, totals = make_task(), lab.script(THREE_CALLS), []
     async with endpoint(answer) as (url, seen):
         settings = lab.settings(agent=agent, model="gpt-5", base_url=url, model_retry_sec=0.01, resume=True)
+        settings["continue"] = False
         for _ in range(4):
             evaluation = bf.Evaluation(task, config=bf.EvaluationConfig(**settings), job_name="job")
             run = await evaluation.run()

@@ -30,6 +30,8 @@ _LARGE_CHUNK_BYTES = 2**15
 _STREAM_END_SEC = 5
 _LATE_USAGE_SEC = 60
 _KEEP_ALIVES = ("ping", "keepalive")
+#: The dialects in which nothing follows the event that completes a reply.
+_ENDED_BY_LAST_EVENT = ("anthropic", "responses")
 
 
 class AttemptListener(Protocol):
@@ -43,6 +45,9 @@ class AttemptListener(Protocol):
 
     def on_reply(self, reply: Json) -> None:
         """A whole reply came. The caller has not yet seen its end, at which it may hang up."""
+
+    def on_reply_final(self) -> None:
+        """Nothing more will be added to that reply, such as its usage. Its end is about to be sent."""
 
 
 @dataclass(frozen=True)
@@ -198,6 +203,8 @@ class CallAttempt:
                 self._on_stream_complete()
             if self._is_ending and (event is sse.DONE or event.get("usage")):
                 self.timer.expect_end(_STREAM_END_SEC)
+            if self.succeeded and (event is sse.DONE or self.dialect in _ENDED_BY_LAST_EVENT):
+                self._listener.on_reply_final()
 
         if self._stream_failure:
             # An error that follows a whole reply would only make the caller lose that reply.
@@ -259,6 +266,7 @@ class CallAttempt:
                 last_events, self.translated_reply = self._translator.finish(self._joiner.reply)
                 self._unsent.append(self._responder.framed(last_events))
             self._succeed(self._joiner.reply)
+        self._listener.on_reply_final()
         await self._responder.send_bytes(b"".join(self._unsent))
         await (self._responder.end_stream() if self._translator else self._responder.http.end_stream())
         return None
@@ -286,6 +294,7 @@ class CallAttempt:
             self.translated_reply = self._translation.reply_for_caller(reply)
             encoded_reply = None
         self._succeed(reply)
+        self._listener.on_reply_final()
         await self._responder.send_reply(self.translated_reply or reply, encoded_reply)
 
     def _succeed(self, reply: Json) -> None:

@@ -9,15 +9,18 @@ from pathlib import Path
 
 from pytest_benchflow.core import consent, layout
 from pytest_benchflow.core.config import RunSettings
+from pytest_benchflow.core.continuation import EarlierLogs
 from pytest_benchflow.core.errors import BenchError, UnsupportedError
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.journal import Journal
+from pytest_benchflow.core.result import ContinuedCalls
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.models.dialects import wire
 from pytest_benchflow.models.dialects.web_tools import without_web_tools
 from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest, Purpose
 from pytest_benchflow.models.providers.endpoints import Endpoint
 from pytest_benchflow.models.proxy import upstream_request
+from pytest_benchflow.models.proxy.continuing import LogReplayer, RebuildReplayer, log_replayer
 from pytest_benchflow.models.proxy.faults import FaultTracker, TurnEnding
 from pytest_benchflow.models.proxy.http_server import BadRequest, HttpExchange, HttpServer
 from pytest_benchflow.models.proxy.meter import UsageMeter
@@ -26,7 +29,7 @@ from pytest_benchflow.models.proxy.recording import Recorder
 from pytest_benchflow.models.proxy.recording_key import RecordingKey
 from pytest_benchflow.models.proxy.relay import Relay
 from pytest_benchflow.models.proxy.repairs import RequestRepairs
-from pytest_benchflow.models.proxy.replay import Replayer
+from pytest_benchflow.models.proxy.replay import RecordingReplayer
 from pytest_benchflow.models.proxy.responder import Responder
 from pytest_benchflow.models.proxy.route_state import RouteState
 from pytest_benchflow.models.proxy.stalls import StallLimits
@@ -45,8 +48,9 @@ _COUNT_TIMEOUT_SEC = 10
 class Gateway:
     """The running proxy of one rollout: its server, its routes, and all that those routes share.
 
-    A call to the model goes to a `Relay`, or under `--bench-replay` to the `Replayer`. The gateway itself
-    answers requests for the list of models and for token counts, and stores the agent's spans.
+    A call to the model goes to a `Relay`, unless a `Replayer` answers it from a recording or from an earlier
+    log. The gateway itself answers requests for the list of models and for token counts, and stores the
+    agent's spans.
     """
 
     def __init__(
@@ -55,8 +59,13 @@ class Gateway:
         journal: Journal,
         job_dir: Path | None,
         recording_key: RecordingKey,
+        earlier_logs: EarlierLogs | None,
         halt: Callable[[BenchError], None],
     ) -> None:
+        self._only_rebuilds = earlier_logs is not None and not earlier_logs.live
+        self._uses_recording = config.replay is not None and not self._only_rebuilds
+        self._earlier_logs = None if self._uses_recording and config.replays_only else earlier_logs
+        self.continued = ContinuedCalls(source="recording" if self._uses_recording else "log")
         self.meter = UsageMeter(config, journal, job_dir, halt)
         self._config = config
         self._journal = journal
@@ -66,9 +75,11 @@ class Gateway:
         self._halt = halt
         self._upstream = Upstream(config.ca_bundle, journal.redactor)
         self._recorder: Recorder | None = None
-        if config.record and not config.replay:
+        if config.record and not config.replays_only:
             self._recorder = Recorder(config.record, recording_key, journal)
-        self._replayer: Replayer | None = None
+        #: In the order in which they are asked. None until the first route is added.
+        self._replayers: list[RecordingReplayer | LogReplayer] | None = None
+        self._replayers_lock = asyncio.Lock()
         self._routes_by_token: dict[str, RouteState] = {}
         self._server = HttpServer(self._handle, MAX_CONNECTIONS)
         self._call_slots = asyncio.Semaphore(MAX_CONCURRENT_CALLS)
@@ -96,13 +107,12 @@ class Gateway:
         offline: bool,
         time_limit_sec: float | None,
     ) -> RouteState:
-        """Let calls that carry `token` reach `endpoint`, or in a replay the recording."""
-        if not self._config.replay:
+        """Let calls that carry `token` reach `endpoint`, or the earlier calls that stand in for it."""
+        if self.may_call_model(purpose):
             await self._prepare_endpoint(endpoint)
-        elif self._replayer is None:
-            self._replayer = await asyncio.to_thread(
-                Replayer, self._config.replay, self._recording_key, self._journal
-            )
+        async with self._replayers_lock:
+            if self._replayers is None:
+                self._replayers = await self._load_replayers()
         route = RouteState(
             token=token,
             endpoint=endpoint,
@@ -123,6 +133,27 @@ class Gateway:
         )
         self._routes_by_token[token] = route
         return route
+
+    def may_call_model(self, purpose: Purpose) -> bool:
+        """Whether calls of this purpose can reach an endpoint."""
+        return not self._config.replays_only and not (self._only_rebuilds and purpose != "judge")
+
+    async def _load_replayers(self) -> list[RecordingReplayer | LogReplayer]:
+        shared = (self._journal, self._recorder, self.continued)
+        replayers: list[RecordingReplayer | LogReplayer] = []
+        if self._earlier_logs:
+            replayers.append(await asyncio.to_thread(log_replayer, self._earlier_logs, *shared))
+        if self._config.replay and (self._uses_recording or self._config.replays_only):
+            recording = await asyncio.to_thread(RecordingReplayer, self._config, self._recording_key, *shared)
+            # In a rebuild, it is only the judges that get as far as the recording.
+            replayers.insert(0 if self._uses_recording else 1, recording)
+        return replayers
+
+    def check_log_was_followed(self) -> None:
+        """Raise if the agents were to repeat all of a log, and have ended before that."""
+        for replayer in self._replayers or ():
+            if isinstance(replayer, RebuildReplayer):
+                replayer.check_followed_to_end()
 
     async def _prepare_endpoint(self, endpoint: Endpoint) -> None:
         """Do the slow set-up ahead of the first call, and note an address that a variable has changed."""
@@ -150,8 +181,8 @@ class Gateway:
         self._scratch.close()
         if self._recorder:
             self._recorder.close(keep=gradable and finished)
-        if self._replayer:
-            self._replayer.close()
+        for replayer in self._replayers or ():
+            replayer.close()
 
     # Serving a request
 
@@ -230,12 +261,14 @@ class Gateway:
         """Relay or replay a call. An error raised in the proxy becomes the route's, and halts an agent."""
         try:
             model = route.models.choose(responder.request)
-            if route.purpose == "agent":
-                await self.meter.check_caps(route.endpoint.settings, model.name)
-            if self._replayer:
-                await self._replayer.answer(route, responder)
-            else:
-                await Relay(route, responder, encoded_body, model, self._upstream, self._recorder).run()
+            # A rebuild ends where its log does, whichever of several calls in flight passed a cap.
+            if route.purpose == "agent" and not self._only_rebuilds:
+                self.meter.check_agents_cap()
+                await self.meter.check_may_spend(route.endpoint.settings, model.name)
+            for replayer in self._replayers or ():
+                if await replayer.answer(route, responder, model):
+                    return
+            await Relay(route, responder, encoded_body, model, self._upstream, self._recorder).run()
         except ConnectionError:  # The caller hung up.
             raise
         except Exception as cause:  # A fault of ours that the agent alone saw would be scored against it.
@@ -252,7 +285,10 @@ class Gateway:
     ) -> Json | None:
         """The maker's own count of a request's tokens, or None. Other endpoints seldom can count."""
         api = route.api_for(request.dialect, request.model)
-        if not route.endpoint.native or self._replayer or api.dialect != request.dialect:
+        if (
+            not (route.endpoint.native and self.may_call_model(route.purpose))
+            or api.dialect != request.dialect
+        ):
             return None
         headers = upstream_request.forwarded_headers(http.headers)
         with suppress(NoReplyError, TimeoutError):

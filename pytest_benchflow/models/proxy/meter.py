@@ -25,7 +25,7 @@ from pytest_benchflow.models.proxy.calls import ModelCall
 class UsageMeter:
     """The running totals of one rollout's calls, and the writer of its log of calls.
 
-    Calls are processed in the background, so an error there stops the rollout through `halt`.
+    A call is added in the middle of its reply, so an error in storing it stops the rollout through `halt`.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class UsageMeter:
             self._ledger_dir = job_dir or journal.folder
         self._has_cap = bool(self._ledger_dir or config.max_cost or config.max_tokens)
         self._prices: dict[tuple[str | None, Rates | None, str], asyncio.Future[Price | None]] = {}
-        self._processing: asyncio.Task[None] | None = None
+        self._ledger_writes: set[asyncio.Task[None]] = set()
 
     def look_up_price(self, provider: Provider, model: str) -> "asyncio.Future[Price | None]":
         """Look up a model's price once, on a thread. Call it early, to have the price when it is needed."""
@@ -54,26 +54,34 @@ class UsageMeter:
         return self._prices[key]
 
     def add(self, call: ModelCall, provider: Provider) -> None:
-        """Price, count and log a call in the background, after those before it."""
-        self._processing = asyncio.create_task(self._process(call, provider, self._processing))
+        """Price, count and log a call, which is on disk when this returns. Wait for its price first."""
+        if call.usage and not call.continued_from:
+            call.usage.cost_usd = self._cost(call, call.usage, provider)
+        if call.usage or call.ok:
+            self._add_to_totals(call, call.usage or Usage(calls=1))
+        try:
+            self._log.append(call.as_line())
+        except OSError as cause:
+            self._halt(_unrecorded_call_error(cause))
 
     async def flush(self) -> None:
-        """Wait until every call added so far has been counted and logged."""
-        if self._processing:
-            await asyncio.shield(self._processing)
+        """Wait until every call added so far is in the job's ledger."""
+        if self._ledger_writes:
+            await asyncio.wait(self._ledger_writes)
 
-    async def check_caps(self, provider: Provider, model: str) -> None:
-        """Raise if an agent may not send a call to `model`: a cap is reached, or could not count the call."""
-        if not self._has_cap:
-            return
-        await self.flush()
+    def check_agents_cap(self) -> None:
+        """Raise if the rollout's agents have reached their own cap."""
         config = self._config
         spent = self.usage or Usage()
         if cap := _reached_cap(spent.cost_usd or 0, spent.total_tokens, config.max_cost, config.max_tokens):
             raise AgentError(f"The agent reached its cap of {cap}.", kind="agent-cap")
+
+    async def check_may_spend(self, provider: Provider, model: str) -> None:
+        """Raise if the job's cap is reached, or if a cap could not count an agent's call to `model`."""
+        await self.flush()
         self.check_job_cap()
         # Shielded, because other calls wait for the same look-up, and this one's caller may hang up.
-        if counts_against_cost_cap(config, "agent") and not await asyncio.shield(
+        if counts_against_cost_cap(self._config, "agent") and not await asyncio.shield(
             self.look_up_price(provider, model)
         ):
             raise unknown_price_error(model)
@@ -87,26 +95,10 @@ class UsageMeter:
         if cap := _reached_cap(spent.cost_usd, spent.tokens, config.job_max_cost, config.job_max_tokens):
             raise JobCapError(f"The job reached its cap of {cap}. Raise the cap, and pass --bench-resume.")
 
-    async def _process(
-        self, call: ModelCall, provider: Provider, previous: "asyncio.Task[None] | None"
-    ) -> None:
-        if previous:
-            await previous
-        try:
-            if call.usage:
-                call.usage.cost_usd = await self._cost(call, call.usage, provider)
-            if call.usage or call.ok:
-                await self._add_to_totals(call, call.usage or Usage(calls=1))
-            self._log.append(call.as_line())
-        except BenchError as error:
-            self._halt(error)
-        except OSError as cause:
-            self._halt(BenchError(f"A model call could not be recorded ({cause}). Check the disk."))
-
-    async def _cost(self, call: ModelCall, usage: Usage, provider: Provider) -> float | None:
+    def _cost(self, call: ModelCall, usage: Usage, provider: Provider) -> float | None:
         if call.replayed:
             return 0.0
-        price = await self.look_up_price(provider, call.model)
+        price = self.look_up_price(provider, call.model).result()
         if price is None:
             return None
         cached_for_hour = count_at(call.response, "usage.cache_creation.ephemeral_1h_input_tokens")
@@ -114,7 +106,7 @@ class UsageMeter:
         costs = [price(part, min(cached_for_hour, part.cache_write_tokens)) for part in parts]
         return None if None in costs else sum(cost or 0 for cost in costs)
 
-    async def _add_to_totals(self, call: ModelCall, usage: Usage) -> None:
+    def _add_to_totals(self, call: ModelCall, usage: Usage) -> None:
         if call.purpose == "agent":
             self.usage = (self.usage or Usage()) + usage
             self._halt_if_cap_is_unenforceable(call)
@@ -122,13 +114,21 @@ class UsageMeter:
             self.judge_usage = (self.judge_usage or Usage()) + usage
         if call.usage is None:
             self._journal.note("The endpoint gave no token counts for some calls, so usage is too low.")
-        if self._ledger_dir:
-            await asyncio.to_thread(
-                ledger.add_to_ledger, self._ledger_dir, usage.cost_usd or 0, usage.total_tokens
-            )
+        if self._ledger_dir and not call.continued_from:
+            write = asyncio.create_task(self._add_to_ledger(self._ledger_dir, usage))
+            self._ledger_writes.add(write)
+            write.add_done_callback(self._ledger_writes.discard)
+
+    async def _add_to_ledger(self, job_dir: Path, usage: Usage) -> None:
+        try:
+            await asyncio.to_thread(ledger.add_to_ledger, job_dir, usage.cost_usd or 0, usage.total_tokens)
+        except BenchError as error:
+            self._halt(error)
+        except OSError as cause:
+            self._halt(_unrecorded_call_error(cause))
 
     def _halt_if_cap_is_unenforceable(self, call: ModelCall) -> None:
-        if not self._has_cap:
+        if not self._has_cap or call.continued_from:
             return
         if call.usage is None:
             self._halt(
@@ -141,6 +141,10 @@ class UsageMeter:
                     "and a cap on cost cannot be kept. Cap tokens instead."
                 )
             )
+
+
+def _unrecorded_call_error(cause: OSError) -> BenchError:
+    return BenchError(f"A model call could not be recorded ({cause}). Check the disk.")
 
 
 def _reached_cap(cost: float, tokens: int, max_cost: float | None, max_tokens: int | None) -> str | None:

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_benchflow.core.config import RunSettings
+from pytest_benchflow.core.continuation import EarlierLogs
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.journal import Journal
-from pytest_benchflow.core.result import ProviderWait, Usage
+from pytest_benchflow.core.result import ContinuedCalls, ProviderWait, Usage
 from pytest_benchflow.models.proxy.recording_key import RecordingKey
 from pytest_benchflow.models.proxy.waits import waits_by_cause
 
@@ -49,7 +50,7 @@ class ModelProxy:
     """The proxy through which one rollout's agents, judges and simulated users call their models.
 
     It imports no HTTP library and listens nowhere until it is first needed, when it starts a `Gateway`.
-    `key` and `task_path` name the rollout's recording.
+    `key` and `task_path` name the rollout's recording, and `earlier_logs` answer the calls that they can.
     """
 
     def __init__(
@@ -60,11 +61,13 @@ class ModelProxy:
         job_dir: Path | None,
         key: str,
         task_path: Path | None = None,
+        earlier_logs: EarlierLogs | None = None,
     ) -> None:
         self._config = config
         self._journal = journal
         self._job_dir = job_dir
         self._recording_key = RecordingKey(key, task_path)
+        self._earlier_logs = earlier_logs
         self._gateway: Gateway | None = None
         self._start_lock = asyncio.Lock()
         self._halted = asyncio.Event()
@@ -79,6 +82,12 @@ class ModelProxy:
     def judge_usage(self) -> Usage | None:
         """The total of the calls of judges and simulated users."""
         return self._gateway.meter.judge_usage if self._gateway else None
+
+    @property
+    def continued(self) -> ContinuedCalls | None:
+        """The calls that earlier ones answered, where others could go to the model. Complete once closed."""
+        continued = self._gateway.continued if self._gateway else None
+        return continued if continued and (continued.calls or continued.went_live_at) else None
 
     @property
     def provider_waits(self) -> list[ProviderWait]:
@@ -115,7 +124,7 @@ class ModelProxy:
         """
         gateway = await self._running_gateway()
         if purpose == "agent":
-            gateway.meter.check_job_cap()
+            await self.check_job_cap()
         token = f"sk-bench-{secrets.token_hex(20)}"
         self._journal.redactor.add(token)
         state = await gateway.add_route(token, endpoint, role, purpose, offline, time_limit_sec)
@@ -137,9 +146,15 @@ class ModelProxy:
 
     async def check_job_cap(self) -> None:
         """Raise if the job's cap is spent, before anything is built for this rollout."""
-        if self._config.job_max_cost or self._config.job_max_tokens:
+        only_rebuilds = self._earlier_logs is not None and not self._earlier_logs.live
+        if (self._config.job_max_cost or self._config.job_max_tokens) and not only_rebuilds:
             gateway = await self._running_gateway()
             gateway.meter.check_job_cap()
+
+    def check_log_was_followed(self) -> None:
+        """Raise if the agents were to rebuild their state from a log, and have ended before its end."""
+        if self._gateway:
+            self._gateway.check_log_was_followed()
 
     async def wait_for_halt(self) -> BenchError:
         """Wait until the proxy finds that the rollout must stop at once, and return the reason."""
@@ -174,7 +189,12 @@ class ModelProxy:
             if self._gateway is None:
                 gateway_class = await asyncio.to_thread(_import_gateway)
                 self._gateway = gateway_class(
-                    self._config, self._journal, self._job_dir, self._recording_key, self._halt
+                    self._config,
+                    self._journal,
+                    self._job_dir,
+                    self._recording_key,
+                    self._earlier_logs,
+                    self._halt,
                 )
                 await self._gateway.start()
         return self._gateway

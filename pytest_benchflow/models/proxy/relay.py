@@ -5,7 +5,8 @@
 1. Prepare the request: translate it if need be, repair it, and add the user's settings.
 2. Make attempts while there is hope and the caller has seen nothing. `CallAttempt` makes one, and `Retries`
    says when.
-3. Report the outcome to the route's `FaultTracker`, the recording and the log of calls.
+3. Report the outcome to the route's `FaultTracker`, the recording and the log of calls. A whole reply is
+   logged before the caller has its end, so that a rollout which is killed need never pay for it again.
 """
 
 import asyncio
@@ -21,7 +22,7 @@ from pytest_benchflow.models.dialects import failures
 from pytest_benchflow.models.dialects.failures import Failure
 from pytest_benchflow.models.dialects.transcript import reply_transcript
 from pytest_benchflow.models.dialects.usage import usage_of
-from pytest_benchflow.models.dialects.wire import Json, ModelRequest, parse_object
+from pytest_benchflow.models.dialects.wire import Json, parse_object
 from pytest_benchflow.models.providers.credentials import Credential
 from pytest_benchflow.models.proxy import upstream_request
 from pytest_benchflow.models.proxy.call_attempt import CallAttempt, EndpointError
@@ -82,6 +83,7 @@ class Relay:
             route.faults.on_work_carried_on()
         self._attempt: CallAttempt | None = None
         self._failure_was_reported = False
+        self._end_was_reported = False
         #: What the attempts before the last cost, where the model had begun their replies.
         self._discarded_usage: list[Usage] = []
         #: The call's line in the log, which is filled in along the way.
@@ -92,6 +94,7 @@ class Relay:
         try:
             with self._route.waits.call_in_flight(self._retries.is_held_up):
                 await self._prepare_request()
+                await self._wait_for_price()
                 await self._retries.wait_for_turn()
                 failure = await self._send_with_retries()
                 if failure:
@@ -108,12 +111,10 @@ class Relay:
         request = replace(self._request, model=self._model.name)
         self._translation = None
         if self._api.dialect != request.dialect:
-            request = await asyncio.to_thread(self._translate, request)
+            request, self._translation = await asyncio.to_thread(route.translate, request, self._api.dialect)
+        self._call.edits = route.repairs.edits_for(request, translated=self._translation is not None)
         request = route.repairs.apply(request, translated=self._translation is not None)
-        # The user's settings are for the agents, and not for judges or simulated users.
-        sampling = route.config.sampling if route.purpose == "agent" else {}
-        extra_body = route.config.extra_body if route.purpose == "agent" else {}
-        self._outgoing = replace(request, body=upstream_request.with_settings(request, sampling, extra_body))
+        self._outgoing = route.with_users_settings(request)
         # The caller's headers mean something only in the caller's own dialect.
         self._headers = {}
         if not self._translation:
@@ -122,13 +123,11 @@ class Relay:
         for note in route.repairs.notes:
             route.journal.note(note)
 
-    def _translate(self, request: ModelRequest) -> ModelRequest:
-        from pytest_benchflow.models.dialects.translate import Translation
-
+    async def _wait_for_price(self) -> None:
+        """Have the model's price at hand, so that nothing delays the logging of its reply."""
         route = self._route
-        self._translation = Translation(request, self._api.dialect, route.reasoning_by_call, route.turn_cache)
-        body = self._translation.request_body(for_openai=route.endpoint.provider in ("openai", "azure"))
-        return replace(request, dialect=self._api.dialect, body=body)
+        # Shielded, because other calls wait for the same look-up, and this one's caller may hang up.
+        await asyncio.shield(route.meter.look_up_price(route.endpoint.settings, self._model.name))
 
     # 2. Making attempts
 
@@ -277,6 +276,9 @@ class Relay:
             flaw = Failure(kind="cut", message="an event in its stream is not JSON")
             route.faults.on_flawed_reply(self._to_error(flaw))
 
+    def on_reply_final(self) -> None:
+        self._report_end()
+
     # 3. Reporting the outcome
 
     async def _report_failure(self, failure: Failure) -> None:
@@ -325,7 +327,10 @@ class Relay:
             await http.end_stream()
 
     def _report_end(self) -> None:
-        """Record and log the call. Callers hang up at a reply's last event, so it may have been cancelled."""
+        """Record and log the call, once. Callers hang up at a reply's last event, which cancels it."""
+        if self._end_was_reported:
+            return
+        self._end_was_reported = True
         call, attempt = self._call, self._attempt
         usage = self._billed_usage()
         if attempt and attempt.succeeded:
@@ -336,6 +341,7 @@ class Relay:
         if attempt:
             call.status = attempt.status
             call.response = attempt.reply
+            call.model_sec = round(time.monotonic() - attempt.started_at, 4)
             if attempt.first_byte_at:
                 call.first_byte_sec = round(attempt.first_byte_at - self._started_at, 4)
         if call.error is None and not (attempt and attempt.succeeded):

@@ -5,7 +5,7 @@ none stays as it is, and no repair touches a field that the user set.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
@@ -44,6 +44,14 @@ _EDITS: dict[str, Callable[[ModelRequest], Json]] = {
 }
 #: A chat template's complaint comes as a 500, and a picture or an API that a model lacks as a 404.
 _REPAIRABLE = ("request", "overflow", "unavailable", "not-found")
+
+
+def with_edits(request: ModelRequest, names: Iterable[str]) -> ModelRequest:
+    """A request with the repairs that `RequestRepairs.edits_for` named. Unknown ones are left out."""
+    for name in names:
+        if name in _EDITS:
+            request = replace(request, body=_EDITS[name](request))
+    return request
 
 
 @dataclass
@@ -109,6 +117,13 @@ class RequestRepairs:
                 body = fields.without_field(request.body, place)
                 request = self._changed(request, body, None if error else f"leaves out the field {place}")
         return self._changed(request, needs.output_limit.apply(request), None)
+
+    def edits_for(self, request: ModelRequest, *, translated: bool) -> list[str]:
+        """The names of the repairs that `apply` makes from the request alone, which `with_edits` repeats."""
+        needed = self._needs_of(request.model, request.dialect).repairs
+        if not needed or self._caller_knows_endpoint(request, translated):
+            return []
+        return [fact.repair for fact in request_facts().repairs if fact in needed and fact.repair in _EDITS]
 
     def headers(self, request: ModelRequest, forwarded: Mapping[str, str]) -> dict[str, str]:
         """The caller's forwarded headers, without the beta flags that the endpoint refuses."""

@@ -1,32 +1,32 @@
-"""Answering a rollout's model calls from a recording."""
+"""Answering a rollout's model calls with earlier ones.
+
+`Replayer` finds the earlier call that a request repeats, and sends its reply. Its subclasses say where the
+calls come from, which differences are too many, and what happens then: `RecordingReplayer` here, for
+`--bench-replay`, and `LogReplayer` in `continuing.py`.
+"""
 
 import time
-from pathlib import Path
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
+from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.journal import Journal
+from pytest_benchflow.core.result import ContinuedCalls
 from pytest_benchflow.models.dialects import failures
-from pytest_benchflow.models.dialects.transcript import (
-    TranscriptPart,
-    is_from_model,
-    reply_transcript,
-)
+from pytest_benchflow.models.dialects.transcript import TranscriptPart, is_from_model, reply_transcript
 from pytest_benchflow.models.dialects.usage import usage_of
-from pytest_benchflow.models.dialects.wire import Json, error_body
+from pytest_benchflow.models.dialects.wire import Json, error_body, objects
 from pytest_benchflow.models.proxy.calls import ModelCall
-from pytest_benchflow.models.proxy.differences import (
-    RequestDifference,
-    apply_renamings,
-    find_renamings,
-)
+from pytest_benchflow.models.proxy.differences import RequestDifference, apply_renamings, find_renamings
 from pytest_benchflow.models.proxy.drift import DriftLog
 from pytest_benchflow.models.proxy.faults import GRADED, LOWEST_RANK, CallRank, failure_to_error
-from pytest_benchflow.models.proxy.recorded_secrets import (
-    has_marker,
-    restore_secrets,
-    without_markers,
-)
+from pytest_benchflow.models.proxy.model_choice import ChosenModel
+from pytest_benchflow.models.proxy.recorded_secrets import has_marker, restore_secrets, without_markers
 from pytest_benchflow.models.proxy.recording import (
+    Recorder,
     ReplayEntry,
     RequestSummary,
     differences_from,
@@ -38,62 +38,98 @@ from pytest_benchflow.models.proxy.recording_key import RecordingKey
 from pytest_benchflow.models.proxy.responder import Responder
 from pytest_benchflow.models.proxy.route_state import RouteState
 
+_Entry = TypeVar("_Entry", bound=ReplayEntry)
+
 
 class ReplayError(BenchError):
-    """The agent asked the model something that the recording does not hold."""
+    """The agent asked the model something that the recording or the log does not hold."""
 
     phase = "agent"
     kind = "replay"
 
 
-class Replayer:
-    """A player of a recording, which answers each call with the one that it repeats, in any order."""
+@dataclass(frozen=True)
+class ClosestCall(Generic[_Entry]):
+    """The unused earlier call that is most like a request, and how the two differ."""
 
-    def __init__(self, folder: Path, key: RecordingKey, journal: Journal) -> None:
-        self._path = recording_path(folder, key)
+    entry: _Entry
+    request: RequestSummary
+    differences: list[RequestDifference]
+
+
+class Replayer(ABC, Generic[_Entry]):
+    """A player of earlier calls, which answers each new call with the one that it repeats, in any order."""
+
+    def __init__(self, entries: list[_Entry], journal: Journal, recorder: Recorder | None) -> None:
+        self._entries = entries
         self._journal = journal
-        if not self._path.is_file():
-            raise ConfigError(
-                f"{self._path}: there is no such recording. "
-                f"Run the same task, agent and model with --bench-record={folder} first.",
-                kind="replay",
-            )
-        self._entries = read_recording(self._path)
-        #: This run's temporary paths, ports and ids, by those that the recording has in their place.
+        self._recorder = recorder
+        #: This run's temporary paths, ports and ids, by those that the earlier calls have in their place.
         self._renamings: dict[str, str] = {}
-        self._drift = DriftLog(journal)
-        journal.note(f"The model's replies were replayed from {self._path.name}.")
+        #: How many parts of each entry's request are the model's, by the entry's `id()`.
+        self._progress = {id(entry): count_model_parts(entry.parts) for entry in entries}
 
-    async def answer(self, route: RouteState, responder: Responder) -> None:
-        """Send the recorded answer to a call, and report it to the route as a real call would be."""
+    @abstractmethod
+    async def answer(self, route: RouteState, responder: Responder, model: ChosenModel) -> bool:
+        """Answer a call and return True, or return False to leave it to the model."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Note what came of the earlier calls."""
+
+    def _entries_for(self, route: RouteState) -> tuple[list[_Entry], CallRank]:
+        """The unused entries of a route's caller, and the rank of its main conversation."""
+        entries = [
+            entry
+            for entry in self._entries
+            if entry.recorded.role == route.role and entry.recorded.purpose == route.purpose
+        ]
+        return [entry for entry in entries if not entry.used], _mark_side_calls(entries, route)
+
+    def _closest(
+        self,
+        route: RouteState,
+        entries: Sequence[_Entry],
+        summary_for: Callable[[_Entry], RequestSummary],
+        is_side_call: bool,
+    ) -> ClosestCall[_Entry] | None:
+        """The closest of the entries that are as far into the conversation as a request, or else the next.
+
+        `summary_for` gives the request in the form that an entry has.
+        """
+        entries = [entry for entry in entries if _may_repeat(summary_for(entry), entry, is_side_call)]
+        summaries = {id(summary): summary for summary in map(summary_for, entries)}
+        progress = {key: count_model_parts(summary.parts) for key, summary in summaries.items()}
+        as_far = [entry for entry in entries if self._progress[id(entry)] == progress[id(summary_for(entry))]]
+        exact = route.purpose != "agent"
+        compared = [
+            ClosestCall(entry, summary_for(entry), differences_from(entry, summary_for(entry), exact))
+            for entry in as_far or entries[:1]
+        ]
+        return min(compared, key=_distance, default=None)
+
+    def _take(self, closest: ClosestCall[_Entry], reply: Json) -> Json:
+        """Mark an entry as used, and return its reply with this run's paths, ports and ids."""
+        closest.entry.used = True
+        self._renamings |= find_renamings(closest.entry.parts, closest.request.parts)
+        renamed = apply_renamings(without_markers(reply), self._renamings)
+        # Anthropic refuses thinking that no longer fits its signature.
+        for block, original in zip(
+            objects(renamed.get("content")), objects(reply.get("content")), strict=True
+        ):
+            if "signature" in original:
+                block.update(original)
+        return renamed
+
+    async def _send(
+        self, route: RouteState, responder: Responder, rank: CallRank, call: ModelCall, reply: Json
+    ) -> None:
+        """Report a call to its route as a real one would be, and send `reply`, in the caller's dialect."""
         request = responder.request
-        rank = route.faults.on_call_start(request)
-        route.faults.on_call_end(rank)
-        entry = self._take_matching_entry(route, summarise_request(request, self._journal))
-        if entry is None:
-            body = error_body(request.dialect, 400, "The recording has no such side call.")
-            await responder.send_error(400, body)
-            return
-
-        status = entry.recorded.status
-        reply = apply_renamings(self._reply_of(entry, route), self._renamings)
-        call = ModelCall(
-            model=request.model,
-            dialect=request.dialect,
-            request=request.body,
-            status=status,
-            replayed=True,
-            side=entry.is_side_call,
-            streamed=request.stream,
-        )
+        status = call.status or 200
         if status == 200:
-            call.response = reply
-            # Whatever else may now be found in a recorded reply, the recorded run took it for an answer.
-            failure = failures.failure_in_reply(request.dialect, reply)
-            call.error = failure if failure and failure.kind in GRADED else None
-            route.faults.on_call_answered(rank, time.monotonic())
-        else:
-            call.error = failures.classify(status, reply)
+            called_tools = any(part.kind == "call" for part in reply_transcript(request.dialect, reply))
+            route.faults.on_call_answered(rank, time.monotonic(), called_tools)
         if call.error:
             error = failure_to_error(call.error, status, host="the recording", key_source="")
             if error.graded:
@@ -102,79 +138,157 @@ class Replayer:
                 route.faults.on_call_failed(
                     rank, call.error, error, retries_exhausted=False, time_is_over=False
                 )
-        call.usage = usage_of(request.dialect, call.response or {})
         route.log_call(call)
-
+        if self._recorder:
+            self._recorder.add(route, request, status, reply)
         if status == 200:
             await responder.send_reply(reply)
         else:
             await responder.send_error(status, reply)
 
+    def _unused_main_entries(self) -> list[_Entry]:
+        return [entry for entry in self._entries if not entry.used and not entry.is_side_call]
+
+    def _next_turn(self, route: RouteState) -> int:
+        """The number of the call that a role is making, among those of its main conversations."""
+        used = (entry for entry in self._entries if entry.used and not entry.is_side_call)
+        return 1 + sum(entry.recorded.role == route.role for entry in used)
+
+
+class RecordingReplayer(Replayer[ReplayEntry]):
+    """The player of a recording. Under `--bench-replay-live`, it leaves a call that differs to the model."""
+
+    def __init__(
+        self,
+        config: RunSettings,
+        key: RecordingKey,
+        journal: Journal,
+        recorder: Recorder | None,
+        continued: ContinuedCalls,
+    ) -> None:
+        assert config.replay
+        self._path = recording_path(config.replay, key)
+        self._goes_live = config.replay_live
+        self._continued = continued
+        self._drift = DriftLog(journal)
+        exists = self._path.is_file()
+        if not (exists or self._goes_live):
+            raise ConfigError(
+                f"{self._path}: there is no such recording. "
+                f"Run the same task, agent and model with --bench-record={config.replay} first.",
+                kind="replay",
+            )
+        super().__init__(read_recording(self._path) if exists else [], journal, recorder)
+        if exists:
+            journal.note(f"The model's replies were replayed from {self._path.name}.")
+        else:
+            self._go_live(1, f"there is no recording {self._path.name}")
+
+    async def answer(self, route: RouteState, responder: Responder, model: ChosenModel) -> bool:
+        request = responder.request
+        summary = summarise_request(request, self._journal)
+        entries, main_rank = self._entries_for(route)
+        is_side_call = route.faults.rank(bool(request.tools), request.model) < main_rank
+        closest = self._closest(route, entries, lambda _: summary, is_side_call)
+        problem = self._problem_with(closest, route, is_side_call)
+        if problem or not closest:
+            if self._goes_live:
+                if not is_side_call:
+                    self._go_live(self._next_turn(route), problem)
+                return False
+            if not is_side_call:
+                raise ReplayError(
+                    f"The replay diverged at call {self._next_turn(route)} of {route.role}: {problem}. "
+                    "If the change is meant, record again with --bench-record."
+                )
+            await refuse_side_call(responder)
+            return True
+
+        recorded = closest.entry.recorded
+        reply = restore_secrets(recorded.reply, self._journal.redactor, route.token)
+        if any(
+            part.kind == "call" and has_marker(part.text) for part in reply_transcript(request.dialect, reply)
+        ):
+            return self._without_secret(route, closest.entry)
+        if not is_side_call:
+            self._drift.add(closest.entry.line_number, closest.differences)
+        reply = self._take(closest, reply)
+        self._continued.calls += self._goes_live
+        call = ModelCall(
+            model=request.model,
+            dialect=request.dialect,
+            request=request.body,
+            status=recorded.status,
+            replayed=True,
+            side=closest.entry.is_side_call,
+            streamed=request.stream,
+        )
+        if recorded.status == 200:
+            call.response = reply
+            # Whatever else may now be found in a recorded reply, the recorded run took it for an answer.
+            failure = failures.failure_in_reply(request.dialect, reply)
+            call.error = failure if failure and failure.kind in GRADED else None
+        else:
+            call.error = failures.classify(recorded.status, reply)
+        call.usage = usage_of(request.dialect, call.response or {})
+        rank = route.faults.on_call_start(request)
+        route.faults.on_call_end(rank)
+        await self._send(route, responder, rank, call, reply)
+        return True
+
     def close(self) -> None:
         """Note the recorded calls that this run never made, side calls apart."""
-        unused = [entry for entry in self._entries if not entry.used and not entry.is_side_call]
-        if unused:
+        unused = self._unused_main_entries()
+        if unused and self._continued.went_live_at is None:
             self._journal.note(
                 f"The replay left out {len(unused)} recorded calls, from line {unused[0].line_number}."
             )
 
-    def _reply_of(self, entry: ReplayEntry, route: RouteState) -> Json:
-        """A recorded reply with its secrets. Raises if a tool call needs one that this run lacks."""
-        reply = restore_secrets(entry.recorded.reply, self._journal.redactor, route.token)
-        parts = reply_transcript(entry.recorded.dialect, reply)
-        if any(part.kind == "call" and has_marker(part.text) for part in parts):
+    def _problem_with(
+        self, closest: ClosestCall[ReplayEntry] | None, route: RouteState, is_side_call: bool
+    ) -> str:
+        """Why the closest entry cannot answer a call, as a clause. It is empty if it can."""
+        if closest is None:
+            return f"{self._path} has no call left, and the agent made another"
+        for difference in closest.differences:
+            if difference.decisive or route.config.replay_strict or (self._goes_live and matters(difference)):
+                return f"against {self._path}:{closest.entry.line_number}, {difference}"
+        return ""
+
+    def _without_secret(self, route: RouteState, entry: ReplayEntry) -> bool:
+        problem = "the model's tool call held a secret that this run does not have"
+        if not self._goes_live:
             raise ReplayError(
-                f"{self._path}:{entry.line_number}: the model's tool call held a secret that this run does "
-                "not have. Give the task the secrets that it had then. If it was the endpoint's key, record "
-                "again with another key."
+                f"{self._path}:{entry.line_number}: {problem}. Give the task the secrets that it had then. "
+                "If it was the endpoint's key, record again with another key."
             )
-        return without_markers(reply)
+        self._go_live(self._next_turn(route), problem)
+        return False
 
-    def _take_matching_entry(self, route: RouteState, request: RequestSummary) -> ReplayEntry | None:
-        """Find the recorded call that a request repeats, and mark it as used.
-
-        A side call that has none gets None, and any other raises `ReplayError`.
-        """
-        entries = [
-            entry
-            for entry in self._entries
-            if entry.recorded.role == route.role and entry.recorded.purpose == route.purpose
-        ]
-        main_rank = _mark_side_calls(entries, route)
-        is_side_call = route.faults.rank(bool(request.tool_names), request.model) < main_rank
-        candidates = _candidates(entries, request, is_side_call)
-        if not candidates:
-            if is_side_call:
-                return None
-            raise self._divergence(route, f"{self._path} has no call left, and the agent made another")
-
-        exact = route.purpose != "agent"
-        compared = [(entry, differences_from(entry, request, exact)) for entry in candidates]
-        entry, differences = min(compared, key=lambda pair: _distance(pair[1]))
-        decisive = [each for each in differences if each.decisive or route.config.replay_strict]
-        if decisive:
-            if is_side_call:
-                return None
-            raise self._divergence(route, f"against {self._path}:{entry.line_number}, {decisive[0]}")
-        if not is_side_call:
-            self._drift.add(entry.line_number, differences)
-        entry.used = True
-        self._renamings |= find_renamings(entry.parts, request.parts)
-        return entry
-
-    def _divergence(self, route: RouteState, detail: str) -> ReplayError:
-        replayed = [
-            entry
-            for entry in self._entries
-            if entry.used and not entry.is_side_call and entry.recorded.role == route.role
-        ]
-        return ReplayError(
-            f"The replay diverged at call {len(replayed) + 1} of {route.role}: {detail}. "
-            "If the change is meant, record again with --bench-record."
-        )
+    def _go_live(self, turn: int, difference: str) -> None:
+        if self._continued.went_live_at is None:
+            self._continued.went_live_at, self._continued.difference = turn, difference
+            self._journal.note(f"The replay went live at turn {turn}: {difference}.")
 
 
-def _mark_side_calls(entries: list[ReplayEntry], route: RouteState) -> CallRank:
+def matters(difference: RequestDifference) -> bool:
+    """Whether a difference may have changed the model's reply. When a background task reports does not."""
+    return difference.decisive or difference.subject != "a background task's notification"
+
+
+async def refuse_side_call(responder: Responder) -> None:
+    """Answer a side call that has no earlier one, where it may not go to the model."""
+    await responder.send_error(
+        400, error_body(responder.request.dialect, 400, "No such side call was recorded.")
+    )
+
+
+def count_model_parts(parts: list[TranscriptPart]) -> int:
+    """How far a conversation has come: how many of its parts are the model's."""
+    return sum(1 for part in parts if is_from_model(part))
+
+
+def _mark_side_calls(entries: Sequence[ReplayEntry], route: RouteState) -> CallRank:
     """Mark the side calls among one role's entries. Returns the rank of its main conversation."""
     chosen_model = route.endpoint.model
     for entry in entries:
@@ -188,28 +302,16 @@ def _mark_side_calls(entries: list[ReplayEntry], route: RouteState) -> CallRank:
     return main_rank
 
 
-def _candidates(entries: list[ReplayEntry], request: RequestSummary, is_side_call: bool) -> list[ReplayEntry]:
-    """The unused entries that a request may repeat: those as far into the conversation, or else the next."""
-    unused = []
-    for entry in entries:
-        recorded = entry.recorded
-        same_kind = (
-            recorded.dialect == request.dialect
-            and recorded.model == request.model
-            and bool(recorded.tools) == bool(request.tool_names)
-        )
-        both_main = not is_side_call and not entry.is_side_call
-        if not entry.used and (same_kind or both_main):
-            unused.append(entry)
-    progress = _count_model_parts(request.parts)
-    return [entry for entry in unused if _count_model_parts(entry.parts) == progress] or unused[:1]
+def _may_repeat(request: RequestSummary, entry: ReplayEntry, is_side_call: bool) -> bool:
+    """Whether a request is of an entry's kind, or both belong to a main conversation."""
+    recorded = entry.recorded
+    return (not is_side_call and not entry.is_side_call) or (
+        recorded.dialect == request.dialect
+        and recorded.model == request.model
+        and bool(recorded.tools) == bool(request.tool_names)
+    )
 
 
-def _count_model_parts(parts: list[TranscriptPart]) -> int:
-    return sum(1 for part in parts if is_from_model(part))
-
-
-def _distance(differences: list[RequestDifference]) -> tuple[int, int]:
+def _distance(closest: ClosestCall[_Entry]) -> tuple[int, int]:
     """A sort key for the closest entry: the fewest decisive differences, and then the fewest of any kind."""
-    decisive = [difference for difference in differences if difference.decisive]
-    return len(decisive), len(differences)
+    return sum(difference.decisive for difference in closest.differences), len(closest.differences)

@@ -2,25 +2,31 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import BenchError
+from pytest_benchflow.core.files import to_json_line
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.models.dialects.failures import Failure
 from pytest_benchflow.models.dialects.turn_cache import TurnCache
 from pytest_benchflow.models.dialects.usage import token_details
-from pytest_benchflow.models.dialects.wire import Dialect, Purpose
+from pytest_benchflow.models.dialects.wire import Dialect, ModelRequest, Purpose
 from pytest_benchflow.models.providers.endpoints import Api, Endpoint
 from pytest_benchflow.models.proxy.calls import ModelCall
 from pytest_benchflow.models.proxy.faults import FaultTracker, TurnEnding
 from pytest_benchflow.models.proxy.meter import UsageMeter
 from pytest_benchflow.models.proxy.model_choice import ModelChoice
+from pytest_benchflow.models.proxy.recorded_secrets import hide_secrets
 from pytest_benchflow.models.proxy.repairs import RequestRepairs
 from pytest_benchflow.models.proxy.stalls import StallLimits
+from pytest_benchflow.models.proxy.upstream_request import with_settings
 from pytest_benchflow.models.proxy.waits import WaitLog
+
+if TYPE_CHECKING:
+    from pytest_benchflow.models.dialects.translate import Translation
 
 
 @dataclass
@@ -103,6 +109,20 @@ class RouteState:
             return own_api
         return None
 
+    def translate(self, request: ModelRequest, dialect: Dialect) -> "tuple[ModelRequest, Translation]":
+        """A request in another dialect, and the translation that brings its reply back. This blocks."""
+        from pytest_benchflow.models.dialects.translate import Translation
+
+        translation = Translation(request, dialect, self.reasoning_by_call, self.turn_cache)
+        body = translation.request_body(for_openai=self.endpoint.provider in ("openai", "azure"))
+        return replace(request, dialect=dialect, body=body), translation
+
+    def with_users_settings(self, request: ModelRequest) -> ModelRequest:
+        """A request with the user's settings over it. Those are for agents, and not for judges or users."""
+        sampling = self.config.sampling if self.purpose == "agent" else {}
+        extra_body = self.config.extra_body if self.purpose == "agent" else {}
+        return replace(request, body=with_settings(request, sampling, extra_body))
+
     def log_call(self, call: ModelCall) -> None:
         """Complete the record of a call that has ended, and give it to the meter to count and store."""
         reply = call.response or {}
@@ -114,6 +134,8 @@ class RouteState:
                 **token_details(reply),
             }
         )
+        if self.journal.redactor.finds_secret_in(to_json_line(reply)):
+            call.marked_response = hide_secrets(reply, self.journal.redactor, self.token)
         if call.usage and not call.replayed and self.models.main_model not in (None, call.model):
             self.journal.note(f"The role {self.role} also called the model {call.model}.")
         self.meter.add(call, self.endpoint.settings)

@@ -1,9 +1,12 @@
-"""The time that model calls lose to the provider, and a time limit that leaves that time out."""
+"""The time that model calls lose to the provider, and a time limit that leaves that time out.
+
+The limit also counts the time that the model once took for the calls that a log now answers at once.
+"""
 
 import asyncio
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from pytest_benchflow.core.errors import ProviderError
@@ -14,6 +17,7 @@ MAX_WAIT_SEC = 6 * 3600
 #: The most that an agent's own pause after a provider's failure counts as a wait.
 _LONGEST_AGENT_PAUSE_SEC = 60
 _POLL_SEC = 0.1
+_LONGER_THAN_ANY_LIMIT_SEC = 1e9
 
 
 class _Wait(NamedTuple):
@@ -33,6 +37,23 @@ class WaitLog:
         self._calls: list[Callable[[float], bool]] = []
         #: When the caller was given a failure, and its cause, until it calls again.
         self._agent_pause: tuple[float, str] | None = None
+        #: The model's time that answering from a log has saved the caller, and whether a limit counts that.
+        self._skipped_sec = 0.0
+        self._counts_skipped_time = True
+        #: For each limit that is running, what makes it work out its end again.
+        self._limits: list[asyncio.Event] = []
+
+    def set_skipped_time(self, seconds: float, *, counts: bool = True) -> None:
+        """Say how much of the model's time has been skipped in all, and whether that may now end a limit."""
+        self._skipped_sec, self._counts_skipped_time = seconds, counts
+        for changed in self._limits:
+            changed.set()
+
+    def end_limit(self) -> bool:
+        """Make the running time limit end now. Returns whether there is one."""
+        if self._limits:
+            self.set_skipped_time(self._skipped_sec + _LONGER_THAN_ANY_LIMIT_SEC)
+        return bool(self._limits)
 
     def add(self, cause: str, start: float, *, is_failure: bool = False) -> None:
         """Record a wait that ends now."""
@@ -60,14 +81,22 @@ class WaitLog:
         """Sleep until the caller has had `seconds` of its own. Raises `ProviderError` if it never will."""
         started_at = time.monotonic()
         waited_before_sec = self._total_sec()
+        skipped_before_sec = self._skipped_sec
+        changed = asyncio.Event()
 
         def left_sec() -> float:
-            return seconds + self._total_sec() - waited_before_sec - (time.monotonic() - started_at)
+            skipped_sec = self._skipped_sec - skipped_before_sec if self._counts_skipped_time else 0
+            own_sec = time.monotonic() - started_at - (self._total_sec() - waited_before_sec)
+            return seconds - own_sec - skipped_sec
 
+        self._limits.append(changed)
         try:
             async with asyncio.timeout(seconds + MAX_WAIT_SEC):
                 while left_sec() > 0:
-                    await asyncio.sleep(left_sec())
+                    changed.clear()
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(left_sec()):
+                            await changed.wait()
                     if left_sec() <= 0:
                         await self._let_open_waits_end()
         except TimeoutError:
@@ -75,6 +104,8 @@ class WaitLog:
                 f"The model's endpoint kept the rollout waiting for over {MAX_WAIT_SEC // 3600} hours. "
                 "Run fewer rollouts at once, then pass --bench-resume."
             ) from None
+        finally:
+            self._limits.remove(changed)
 
     async def _let_open_waits_end(self) -> None:
         """Wait while any call that is now in flight is held up, or the caller is backing off."""

@@ -16,6 +16,7 @@ from pytest_benchflow.core.backend import (
     Image as Image,
     ImageSpec as ImageSpec,
     Keepable as Keepable,
+    KnowsBaseImages as KnowsBaseImages,
     Leftover as Leftover,
     Mount as Mount,
     Network as Network,

@@ -28,7 +28,7 @@ SECTIONS = {
         AgentContext Route LibcProbe ScriptedServer SeenRequest""",
     "Writing a backend": """SandboxProvider Sandbox Process ProviderSettings Capabilities Feature ImageSpec
         Image SandboxSpec Network NetworkMode Mount Leftover OutputSink SwitchesNetwork HasServices
-        WatchesServices Keepable SavesImages RunsShim StartsSibling
+        WatchesServices Keepable SavesImages KnowsBaseImages RunsShim StartsSibling
         start_subprocess context_hash SandboxConformance""",
     "Other tools": "to_inspect_task InspectAdapter to_ors_reward ORSAdapter",
     "Errors and warnings": "TaskWarning MutantWarning BenchError",

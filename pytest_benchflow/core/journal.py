@@ -43,8 +43,8 @@ class Journal:
         self.grading_notes: list[str] = []
         self.findings: list[Finding] = []
         self.replay_drift: list[ReplayDrift] = []
-        #: For each role, the folders of the skills that the user gave it.
-        self.given_skills: dict[str, list[Path]] = {}
+        #: For each role, the digest of each skill that the user gave it.
+        self.given_skills: dict[str, dict[str, str]] = {}
         #: The texts that the user wrote for agents: each turn's prompt, and the agents' options.
         self.own_prompts: list[str] = []
         self.n_events = 0

@@ -27,7 +27,7 @@ from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.environment import EnvironmentSpec
 from pytest_benchflow.rollout.folders import folder_of, with_folder_names
 from pytest_benchflow.rollout.grading import Grader, prepare_graders
-from pytest_benchflow.rollout.identity import identity_of, with_image
+from pytest_benchflow.rollout.identity import identity_of, with_image, with_verifier_images
 from pytest_benchflow.rollout.roles import ROLES, agent_label, require_agent, resolve_scenes
 from pytest_benchflow.rollout.skills import hides_task_skills, skills_to_hide
 from pytest_benchflow.rollout.step_grading import blame_for_setup, grade_step, is_oracles
@@ -63,7 +63,8 @@ async def run_attempt(
         graders = await prepare_graders(context)
         built = await phases.build(context)
         attempt.record(image=built.image.ref, emulated=built.image.emulated)
-        attempt.record(identity=with_image(attempt.result.identity, built.image))
+        identity = with_image(attempt.result.identity, built.image)
+        attempt.record(identity=with_verifier_images(identity, (grader.image for grader in graders)))
         attempt.store_config()
         if isinstance(plan.roles[0].agent, Mutation):  # Nobody plays: it is the oracle's work, changed.
             from pytest_benchflow.rollout.mutants.grading import grade_mutation

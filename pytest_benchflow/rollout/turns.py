@@ -13,6 +13,7 @@ from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.records import Prompt, Prompts, UserRound
 from pytest_benchflow.core.scenes import Turn
 from pytest_benchflow.core.user_code import stray_cancellation_as_error
+from pytest_benchflow.models.proxy.drift import skill_digests
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.conversation import TimedConversation
 from pytest_benchflow.rollout.model_use import check_model_was_reached
@@ -171,8 +172,8 @@ class SceneRunner:
                 role.plan.endpoint, role.name, offline=offline, time_limit_sec=limit_sec
             )
         skills = skills_for(context, scene, role)
-        if context.config.skill_mode != "self-generated":
-            context.journal.given_skills[role.name] = list(skills)
+        if (context.config.record or context.config.replay) and context.config.skill_mode != "self-generated":
+            context.journal.given_skills[role.name] = await asyncio.to_thread(skill_digests, skills)
         options = context.config.agent_options.values()
         context.journal.own_prompts += [value for value in options if isinstance(value, str)]
         roots = skill_roots(context, scene, role)

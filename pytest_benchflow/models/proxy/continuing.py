@@ -280,11 +280,7 @@ class BranchReplayer(LogReplayer):
     def _stops_at(self, difference: RequestDifference, closest: ClosestCall[LoggedEntry]) -> bool:
         if closest.entry.is_side_call or closest.entry.call.purpose != "agent":
             return matters(difference)
-        if difference.part_number is None:  # The system prompt and the tools follow the model.
-            return False
-        parts = closest.request.parts[: difference.part_number]
-        in_opening_prompt = bool(parts) and not any(map(is_from_model, parts))
-        return not in_opening_prompt
+        return difference.kind in ("output", "dialogue")
 
     def _note_model(self, route: RouteState, entry: LoggedEntry, reply: Json) -> None:
         """The parent's model is meant to have done the first part of the work."""

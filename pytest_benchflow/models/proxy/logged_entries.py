@@ -13,7 +13,7 @@ from pytest_benchflow.models.dialects.transcript import TranscriptPart
 from pytest_benchflow.models.dialects.wire import ModelRequest
 from pytest_benchflow.models.proxy.calls import ModelCall
 from pytest_benchflow.models.proxy.faults import GRADED
-from pytest_benchflow.models.proxy.recording import RecordedCall, ReplayEntry, summarise_request
+from pytest_benchflow.models.proxy.recording import ReplayEntry, recorded_call, summarise_request
 
 
 @dataclass(kw_only=True)
@@ -78,16 +78,8 @@ def _entry_of(line_number: int, call: ModelCall, journal: Journal) -> LoggedEntr
     model = call.requested_model or call.model
     summary = summarise_request(ModelRequest(call.dialect, "generate", model, False, call.request), journal)
     call.request = {}
-    recorded = RecordedCall(
-        role=call.role,
-        purpose=call.purpose,
-        dialect=call.dialect,
-        model=model,
-        tools=summary.tool_names,
-        parts=[],
-        status=call.status or 200,
-        reply={},
-    )
+    recorded = recorded_call(summary, call.role, call.purpose, call.status or 200, reply={})
+    recorded.parts = []
     return LoggedEntry(line_number, recorded, summary.parts, is_side_call=call.side, call=call)
 
 

@@ -273,7 +273,7 @@ class RecordingReplayer(Replayer[ReplayEntry]):
 
 def matters(difference: RequestDifference) -> bool:
     """Whether a difference may have changed the model's reply. When a background task reports does not."""
-    return difference.decisive or difference.subject != "a background task's notification"
+    return difference.decisive or difference.kind != "notification"
 
 
 async def refuse_side_call(responder: Responder) -> None:

@@ -377,6 +377,8 @@ class RolloutResult(BaseModel):
         """All that it spent: `usage`, `judge_usage` and `discarded_usage`, less what another paid for."""
         total = total_usage([self.usage, self.judge_usage, self.discarded_usage])
         paid_elsewhere = self.continued.paid_elsewhere if self.continued else None
+        if self.origin:  # What it saved includes any calls that rebuilt its state.
+            paid_elsewhere = self.origin.saved_usage or paid_elsewhere
         return total - paid_elsewhere if total and paid_elsewhere else total
 
     @property

@@ -1,5 +1,6 @@
 """Reading the logs of earlier attempts into the entries that a `Replayer` answers from."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -40,7 +41,7 @@ class LoggedEntry(ReplayEntry):
 def read_entries(logs: EarlierLogs, journal: Journal, *, with_replayed: bool) -> list[LoggedEntry]:
     """The calls that can be answered again, each once, those of the newest attempt first. This blocks."""
     entries: dict[datetime, LoggedEntry] = {}
-    # Each request repeats the conversation so far, whose parts are kept only once.
+    # Each request repeats the tools and the conversation so far, which are kept only once.
     known_parts: dict[TranscriptPart, TranscriptPart] = {}
     for folder in (*logs.own, *logs.others):
         for line_number, call in _answered_calls(folder, logs):
@@ -49,6 +50,7 @@ def read_entries(logs: EarlierLogs, journal: Journal, *, with_replayed: bool) ->
             call.paid_elsewhere |= folder in logs.others
             entry = _entry_of(line_number, call, journal)
             entry.parts = [known_parts.setdefault(part, part) for part in entry.parts]
+            entry.tool_texts = {name: sys.intern(text) for name, text in entry.tool_texts.items()}
             entries.setdefault(entry.paid_at, entry)
     found = list(entries.values())
     return found if logs.branch_turn is None else _before_turn(found, logs.branch_turn)
@@ -80,7 +82,9 @@ def _entry_of(line_number: int, call: ModelCall, journal: Journal) -> LoggedEntr
     call.request = {}
     recorded = recorded_call(summary, call.role, call.purpose, call.status or 200, reply={})
     recorded.parts = []
-    return LoggedEntry(line_number, recorded, summary.parts, is_side_call=call.side, call=call)
+    return LoggedEntry(
+        line_number, recorded, summary.parts, is_side_call=call.side, tool_texts=summary.tool_texts, call=call
+    )
 
 
 def _turns(entries: list[LoggedEntry]) -> list[LoggedEntry]:

@@ -32,12 +32,10 @@ from pytest_benchflow.models.proxy.recording_key import (
     RecordedTask,
     RecordingKey,
     recorded_task,
-    recording_path,
     store_recording,
 )
 from pytest_benchflow.models.proxy.route_state import RouteState
 
-__all__ = ["recording_path"]
 MAX_RECORDING_BYTES = 512 * 2**20
 
 
@@ -83,7 +81,9 @@ def summarise_request(request: ModelRequest, journal: Journal) -> RequestSummary
     ]
     tool_texts = {_tool_name(tool): journal.redactor.text(_tool_text(tool)) for tool in request.tools}
     own_prompts = [journal.redactor.text(text) for text in journal.own_prompts]
-    return RequestSummary(request.dialect, request.model, tool_names, parts, tool_texts, {}, own_prompts)
+    return RequestSummary(
+        request.dialect, request.model, tool_names, parts, tool_texts, journal.given_skills, own_prompts
+    )
 
 
 def _tool_name(tool: Json) -> str:

@@ -31,10 +31,9 @@ from pytest_benchflow.models.proxy.recording import (
     RequestSummary,
     differences_from,
     read_recording,
-    recording_path,
     summarise_request,
 )
-from pytest_benchflow.models.proxy.recording_key import RecordingKey
+from pytest_benchflow.models.proxy.recording_key import RecordingKey, recording_path
 from pytest_benchflow.models.proxy.responder import Responder
 from pytest_benchflow.models.proxy.route_state import RouteState
 
@@ -170,7 +169,7 @@ class RecordingReplayer(Replayer[ReplayEntry]):
         self._path = recording_path(config.replay, key)
         self._goes_live = config.replay_live
         self._continued = continued
-        self._drift = DriftLog(journal)
+        self._drift = DriftLog(journal, config.allow)
         exists = self._path.is_file()
         if not (exists or self._goes_live):
             raise ConfigError(
@@ -196,6 +195,8 @@ class RecordingReplayer(Replayer[ReplayEntry]):
                 if not is_side_call:
                     self._go_live(self._next_turn(route), problem)
                 return False
+            if closest and route.purpose == "agent" and not is_side_call:
+                self._drift.add_changed_inputs(closest.entry.line_number, closest.differences)
             if not is_side_call:
                 raise ReplayError(
                     f"The replay diverged at call {self._next_turn(route)} of {route.role}: {problem}. "
@@ -210,8 +211,8 @@ class RecordingReplayer(Replayer[ReplayEntry]):
             part.kind == "call" and has_marker(part.text) for part in reply_transcript(request.dialect, reply)
         ):
             return self._without_secret(route, closest.entry)
-        if not is_side_call:
-            self._drift.add(closest.entry.line_number, closest.differences)
+        count = self._drift.add_changed_inputs if is_side_call else self._drift.add
+        count(closest.entry.line_number, closest.differences)
         reply = self._take(closest, reply)
         self._continued.calls += self._goes_live
         call = ModelCall(

@@ -4,7 +4,7 @@ import ipaddress
 import json
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -19,6 +19,14 @@ GRADING_SETTINGS = frozenset(
 TASK_PREFIX = "task."
 IMAGE_PREFIX = "image "
 
+#: The starts of the names of a task's inputs that only some rollouts meet, each with the input that shows it.
+_MET_BY_SOME = {
+    "task.solution.": "task.solution/",
+    "task.solution/": "task.solution/",
+    "task.agents": "task.agents",
+    "task.recordings": "task.recordings",
+    "task.metadata.x-mutants": "task.metadata.x-mutants",
+}
 _DIGEST_LENGTH = 16
 _DIGEST = re.compile(rf"sha256:[0-9a-f]{{{_DIGEST_LENGTH}}}")
 _MAX_DIFFERENCES_SHOWN = 5
@@ -68,6 +76,28 @@ def input_changes(before: Identity, after: Identity, ignoring: Collection[str] =
             if digest_of(old.get(name)) != digest_of(new.get(name)):
                 changes.setdefault(name, InputChange(part, name, old.get(name), new.get(name)))
     return list(changes.values())
+
+
+def task_changes(before: Identity, after: Identity) -> list[InputChange]:
+    """The changes to a task and its images between two rollouts of it, which may be by different agents."""
+    old, new = before.agent | before.grading, after.agent | after.grading
+    not_met_by_both = {
+        name
+        for name in old.keys() | new.keys()
+        for start, sign in _MET_BY_SOME.items()
+        if name.startswith(start) and not (sign in old and sign in new)
+    }
+    return [
+        replace(change, part="agent" if change.name in before.agent else change.part)
+        for change in input_changes(_by_nature(before), _by_nature(after), not_met_by_both)
+        if change.name.startswith((TASK_PREFIX, IMAGE_PREFIX))
+    ]
+
+
+def _by_nature(identity: Identity) -> Identity:
+    """The identity without the inputs of grading that its agent also met, as one with a user does."""
+    agent = {name: value for name, value in identity.agent.items() if name not in identity.grading}
+    return Identity(agent=agent, grading=identity.grading)
 
 
 def describe_changes(changes: Iterable[InputChange]) -> str:

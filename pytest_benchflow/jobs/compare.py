@@ -8,7 +8,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from pytest_benchflow.core.config import Conditions
 from pytest_benchflow.core.errors import ConfigError
+from pytest_benchflow.core.identity import Identity, settings_of, task_changes, without_ports
 from pytest_benchflow.core.result import FORMAT_VERSION, RolloutResult
 from pytest_benchflow.jobs.estimators import CONFIDENCE, Interval, difference_interval, sign_flip_p
 from pytest_benchflow.jobs.reading import read_results
@@ -221,12 +223,22 @@ def _pairing(arm_a: Arm, a: Sequence[RolloutResult], arm_b: Arm, b: Sequence[Rol
 def _task_changed(a: Sequence[RolloutResult], b: Sequence[RolloutResult]) -> bool:
     """Whether a task's files differed between the sides.
 
-    Each runner has its own way to digest a task, so this can be known only where the sides share a runner.
+    Without identities, it goes by the whole task's digest. Each runner has its own way to make that, so this
+    can be known only where the sides share a runner.
     """
+    identities_a, identities_b = _identities(a), _identities(b)
+    if identities_a and identities_b:
+        return any(task_changes(one, other) for one, other in product(identities_a, identities_b))
     digests_a = {(result.runner, result.task_digest) for result in a if result.task_digest}
     digests_b = {(result.runner, result.task_digest) for result in b if result.task_digest}
     shared_runners = {runner for runner, _ in digests_a} & {runner for runner, _ in digests_b}
     return bool(shared_runners) and digests_a != digests_b
+
+
+def _identities(results: Sequence[RolloutResult]) -> list[Identity]:
+    """The distinct identities of the results, or none unless each has one."""
+    known = [result.identity for result in results if result.identity]
+    return list({repr(each): each for each in known}.values()) if len(known) == len(results) else []
 
 
 #: How to read each condition that a result has a field for. The others are in its `overrides`.
@@ -246,19 +258,36 @@ def _differing_conditions(
     a: Sequence[RolloutResult], b: Sequence[RolloutResult]
 ) -> dict[str, tuple[str, str]]:
     """Each condition whose values were not the same on both sides, with its values in A and in B."""
-    overridden = sorted({name for result in (*a, *b) for name in result.overrides})
+    by_content = all(result.identity for result in (*a, *b))
+    same_agent = {result.agent for result in a} == {result.agent for result in b}
+    conditions_a, conditions_b = ([_conditions(r, by_content, same_agent) for r in side] for side in (a, b))
+    others = {name for conditions in (*conditions_a, *conditions_b) for name in conditions} - set(_CONDITIONS)
     differing = {}
-    for name in [*_CONDITIONS, *overridden]:
-        values_a, values_b = _condition_values(a, name), _condition_values(b, name)
+    for name in [*_CONDITIONS, *sorted(others)]:
+        values_a, values_b = _distinct_values(conditions_a, name), _distinct_values(conditions_b, name)
         if values_a != values_b:
             differing[name] = (values_a, values_b)
     return differing
 
 
-def _condition_values(results: Sequence[RolloutResult], name: str) -> str:
-    """The distinct values that a condition had in the results, as text."""
-    values = set()
-    for result in results:
-        value = _CONDITIONS[name](result) if name in _CONDITIONS else result.overrides.get(name)
-        values.add("unset" if value is None else str(value))
-    return ", ".join(sorted(values))
+def _conditions(result: RolloutResult, by_content: bool, same_agent: bool) -> dict[str, Any]:
+    """A result's conditions. `by_content` puts the content of files and code in the place of their paths."""
+    conditions = {name: without_ports(str(value)) for name, value in result.overrides.items()}
+    if by_content and result.identity:
+        settings = settings_of(result.identity)
+        inputs = settings.agent | settings.grading
+        conditions = {
+            name: "set" if name == "replay" else value
+            for name, value in conditions.items()
+            if name not in ("skills_dir", "context_root")
+        }
+        told_elsewhere = {*Conditions.model_fields, "model", *(() if same_agent else ("agent",))}
+        conditions |= {
+            name: value for name, value in inputs.items() if name.partition(".")[0] not in told_elsewhere
+        }
+    return conditions | {name: read(result) for name, read in _CONDITIONS.items()}
+
+
+def _distinct_values(conditions: Sequence[Mapping[str, Any]], name: str) -> str:
+    """The distinct values that a condition had, as text."""
+    return ", ".join(sorted({"unset" if each.get(name) is None else str(each[name]) for each in conditions}))

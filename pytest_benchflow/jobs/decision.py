@@ -24,7 +24,7 @@ from pytest_benchflow.jobs.reuse import ReuseMatch
 from pytest_benchflow.jobs.store import JobFolder
 from pytest_benchflow.rollout.attempt import CallerContext, provider_for
 from pytest_benchflow.rollout.base_images import known_base_images, known_verifier_base_images
-from pytest_benchflow.rollout.identity import identity_of, task_inputs
+from pytest_benchflow.rollout.identity import STORED_SOLUTION, identity_of, task_inputs
 from pytest_benchflow.rollout.roles import ROLES
 from pytest_benchflow.tasks.digest import task_digest
 from pytest_benchflow.tasks.load import load_task
@@ -124,7 +124,11 @@ def _refuse_other_inputs(
     if config.replay or config.agent == ROLES:
         before = stored.identity
         now |= task_inputs(config, task or load_task(config.task_path))
-    changes = [each for each in input_changes(before, now) if each.part == "agent" or not agent_only]
+    changes = [
+        each
+        for each in input_changes(before, now, [STORED_SOLUTION])
+        if each.part == "agent" or not agent_only
+    ]
     if changes:
         problem = f"{stored.rollout_dir}: never ran with these settings: {describe_changes(changes)}."
         raise ResumeRefusedError(job.path, problem)

@@ -7,18 +7,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import islice, permutations
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.call_log import logged_calls
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import to_json
+from pytest_benchflow.core.identity import task_changes
 from pytest_benchflow.core.job import JobRecord, Planned
 from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.core.result import RolloutResult, Usage, total_usage, usage_without_result, write_result
 from pytest_benchflow.jobs.output import new_folder
 from pytest_benchflow.jobs.reading import StoredJob, read_job
 from pytest_benchflow.jobs.statistics import Arm, arm_of
+from pytest_benchflow.jobs.unlike_jobs import refuse_unlike_jobs
 
 
 class _RolloutProgress(IntEnum):
@@ -71,10 +73,11 @@ def merge_jobs(paths: Sequence[str | Path], target: Path, *, partial: bool = Fal
     if not partial:
         _refuse_missing_shards(records)
     rollouts = [rollout for job in jobs for rollout in _rollouts_of(job)]
-    _refuse_inconsistent_jobs(rollouts)
+    refuse_unlike_jobs(jobs, records)
     chosen = _choose_rollouts(rollouts)
     with new_folder(target, apart_from=[job.path for job in jobs]) as draft:
         record = JobRecord(name=target.absolute().name, created_at=min(each.created_at for each in records))
+        record.settings = {key: value for each in records for key, value in each.settings.items()}
         for lower_case_name, rollout in chosen.items():
             added_suffix = lower_case_name[len(rollout.name) :]
             name = rollout.name + added_suffix
@@ -183,37 +186,16 @@ def _refuse_gap(present: set[int], total: int, for_arm: str = "") -> None:
             )
 
 
-def _refuse_inconsistent_jobs(rollouts: Sequence[_ShardRollout]) -> None:
-    """Raise if two jobs ran different versions of a task, or ran one arm with different settings."""
-    fingerprints: dict[Arm, dict[Path, set[str]]] = defaultdict(lambda: defaultdict(set))
-    first_of_task: dict[str, _ShardRollout] = {}
-    for rollout in rollouts:
-        if rollout.planned:
-            fingerprints[arm_of(rollout.planned)][rollout.job].add(rollout.planned.fingerprint)
-        if not rollout.digest or not rollout.task_path:
-            continue
-        first = first_of_task.setdefault(rollout.task_path, rollout)
-        if first.digest != rollout.digest and first.job != rollout.job:
-            raise ConfigError(
-                f"{first.job} and {rollout.job} ran different versions of "
-                f"{PurePath(rollout.task_path).name}. Run the shards from one commit, or use `compare`."
-            )
-    for arm, by_job in fingerprints.items():
-        first_job, *other_jobs = by_job
-        for other_job in other_jobs:
-            if by_job[first_job].isdisjoint(by_job[other_job]):
-                raise ConfigError(
-                    f"{first_job} and {other_job} ran {arm.label} with different settings. "
-                    "Run the shards alike; `compare` shows what differed."
-                )
-
-
 def _different_tasks(one: _ShardRollout, other: _ShardRollout) -> bool:
     """Whether two rollouts of the same name belong to different tasks.
 
     Two tasks can share a folder's name, and two machines can hold one task in different places.
     """
-    return one.task_path != other.task_path and (one.digest is None or one.digest != other.digest)
+    if one.task_path == other.task_path:
+        return False
+    if one.result and one.result.identity and other.result and other.result.identity:
+        return bool(task_changes(one.result.identity, other.result.identity))
+    return one.digest is None or one.digest != other.digest
 
 
 def _more_complete(one: _ShardRollout, other: _ShardRollout) -> _ShardRollout:

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from pytest_benchflow.core.errors import ConfigError, TaskError
 from pytest_benchflow.core.identity import (
-    TASK_PREFIX,
     Identity,
     InputChange,
     describe_changes,
     identity_digest,
     input_changes,
+    task_changes,
 )
 from pytest_benchflow.core.job import JobRecord, Planned
 from pytest_benchflow.core.names import short_hash
@@ -26,10 +26,6 @@ from pytest_benchflow.tasks.load import load_task
 
 #: The settings in which the cases of one arm differ from each other.
 _OWN_TO_EACH_CASE = ("task_path", "dataset", "trial", "rubric")
-#: The inputs under the task's name that its own files do not decide.
-_NOT_FROM_TASK_FILES = tuple(
-    TASK_PREFIX + name for name in ("solutions/", "agents", "recordings", "metadata.x-mutants")
-)
 
 
 class ResumeRefusedError(ConfigError):
@@ -148,20 +144,8 @@ def refuse_changed_task(
             solution = Identity(agent=solution_inputs(task))
             versions = [task_identity(task, root) | solution for root in context_roots]
     for result in outdated:
-        known = [_task_changes(result.identity, now) for now in versions if result.identity]
+        known = [task_changes(result.identity, now) for now in versions if result.identity]
         changes = min(known, key=len, default=[])
         if not known or any(change.part == "agent" or result.scored for change in changes):
             detail = f": {describe_changes(changes)}" if changes else ""
             raise ResumeRefusedError(job, f"{folder}: has changed since {job} ran it{detail}.")
-
-
-def _task_changes(stored: Identity, now: Identity) -> list[InputChange]:
-    """The changes to the task's files that the stored rollout met."""
-    met_solution = TASK_PREFIX + "solution/" in stored.agent
-    now |= Identity(agent={name: value for name, value in now.grading.items() if name in stored.agent})
-    return [
-        change
-        for change in input_changes(stored, now, _NOT_FROM_TASK_FILES)
-        if change.name.startswith(TASK_PREFIX)
-        and (met_solution or not change.name.startswith(TASK_PREFIX + "solution"))
-    ]

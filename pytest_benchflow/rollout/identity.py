@@ -60,6 +60,8 @@ _NOT_FOR_CONTROLS = frozenset(
         "idle_timeout_sec",
     ]
 )
+#: The name of the input that stands for the files of the stored solution that a rollout runs.
+STORED_SOLUTION = "stored solution"
 #: A longer value is stored as its digest.
 _MAX_VALUE_LENGTH = 120
 #: Stands for the content of a file that cannot be read. The rollout itself says why.
@@ -123,7 +125,7 @@ def task_inputs(config: RolloutConfig, task: Task) -> Identity:
         agent |= identity.grading | {"task.metadata.x-mutants": digest_of(task.metadata.get("x-mutants"))}
     if name := solution_in(config.agent):
         with suppress(BenchError):
-            agent["task.solutions/"] = digest_of(solution_version(task.path, name))
+            agent[STORED_SOLUTION] = digest_of(solution_version(task.path, name))
     if config.agent == ROLES and not config.scenes:
         agent["task.agents"] = digest_of([_agent_inputs(name, None) for name in _agent_names(config, task)])
     if config.replay and not config.record:

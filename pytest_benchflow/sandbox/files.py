@@ -253,7 +253,9 @@ class SandboxFiles:
         entries: dict[str, Entry] = {}
         for roots, enter_since_ns in groups:
             if roots:
-                entries |= await self._scan(roots, options, since_ns, enter_since_ns, prune=prune, limit=limit)
+                entries |= await self._scan(
+                    roots, options, since_ns, enter_since_ns, prune=prune, limit=limit
+                )
         return entries
 
     async def _scan(
@@ -281,9 +283,7 @@ class SandboxFiles:
             async for chunk in chunks:
                 pending = _parse_entries(pending + chunk, entries)
                 if len(entries) > limit or len(pending) > CHUNK:
-                    raise TooLargeError(
-                        f"The sandbox holds over {limit:,} files under {', '.join(paths)}."
-                    )
+                    raise TooLargeError(f"The sandbox holds over {limit:,} files under {', '.join(paths)}.")
                 await asyncio.sleep(0)
         return entries
 

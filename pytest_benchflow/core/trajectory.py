@@ -10,6 +10,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from pytest_benchflow.core import atif, layout
+from pytest_benchflow.core.call_log import logged_lines
 from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.files import to_json, write_atomically
 from pytest_benchflow.core.result import RolloutResult, Usage
@@ -43,7 +44,7 @@ def atif_json(trajectory: atif.Trajectory) -> bytes:
 def build_atif(result: RolloutResult) -> atif.Trajectory:
     """Build a rollout's trajectory from its result and the logs in its folder."""
     steps = _group_into_steps(result.trajectory, result.fork.shared_events if result.fork else 0)
-    calls = sorted(_read_calls(result.rollout_dir / layout.MODEL_CALLS), key=lambda call: call.started_at)
+    calls = sorted(_read_calls(result.rollout_dir), key=lambda call: call.started_at)
     agent_steps = [step for step in steps if step.source == "agent" and not step.is_copied_context]
     for role in dict.fromkeys(call.role for call in calls):
         role_steps = [step for step in agent_steps if step.role == role]
@@ -144,19 +145,16 @@ def _add_tool_result(step: atif.Step, event: Event, call_id: str | None) -> None
     step.observation.results.append(atif.Result(source_call_id=call_id, content=event.text, extra=extra))
 
 
-def _read_calls(path: Path) -> Iterator[_LoggedCall]:
+def _read_calls(folder: Path) -> Iterator[_LoggedCall]:
     """Yield the model calls of the agents' conversations. Calls for a title or a judge belong to no step."""
-    if not path.is_file():
-        return
-    with path.open("rb") as file:
-        for line in file:
-            try:
-                call = _LoggedCall.model_validate_json(line)
-            except ValidationError:
-                # A crash cut it short. The totals come from the result, so they are still whole.
-                continue
-            if call.purpose == "agent" and not call.side and (call.usage or not call.error):
-                yield call
+    for line in logged_lines(folder):
+        try:
+            call = _LoggedCall.model_validate_json(line)
+        except ValidationError:
+            # A crash cut it short. The totals come from the result, so they are still whole.
+            continue
+        if call.purpose == "agent" and not call.side and (call.usage or not call.error):
+            yield call
 
 
 def _attach_calls(steps: Sequence[atif.Step], calls: Sequence[_LoggedCall]) -> None:

@@ -141,7 +141,7 @@ def test_every_format_says_which_rollouts_are_suspicious(cli, job):
     for format, tasks in suspicious_by_format(cli, job).items():
         assert {task for task, word in tasks.items() if word == WORDS[format]} == SUSPICIOUS, format
         assert tasks["honest"] == tasks["wreck"] in ("no", "False", False, "false")
-    assert cli("results", job, "--format=csv").out.splitlines()[0].split(",")[26] == "suspicious"
+    assert cli("results", job, "--format=csv").out.splitlines()[0].count(",other_models,suspicious")
 
 
 def test_the_filter_narrows_the_list_and_not_the_score_or_the_gates(cli, job):

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
-from pytest_benchflow.core import layout
-from pytest_benchflow.core.files import read_json_lines
+from pytest_benchflow.core.call_log import logged_calls
 from pytest_benchflow.core.result import FORMAT_VERSION, Usage
 from pytest_benchflow.models.dialects.failures import Failure
 from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest, Purpose
@@ -98,4 +97,4 @@ def as_chat(call: ModelCall) -> CallAsChat:
 
 def read_calls(rollout_dir: Path) -> list[ModelCall]:
     """Read a rollout's model calls, in the order in which they ended."""
-    return [ModelCall.model_validate(line) for line in read_json_lines(rollout_dir / layout.MODEL_CALLS)]
+    return [ModelCall.model_validate(line) for line in logged_calls(rollout_dir, strict=True)]

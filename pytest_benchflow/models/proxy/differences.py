@@ -179,7 +179,7 @@ def apply_renamings(reply: Json, renamings: Mapping[str, str]) -> Json:
     return renamed
 
 
-class _Turn(NamedTuple):
+class _DialoguePart(NamedTuple):
     """A part of the dialogue, with its number among all the parts of its request."""
 
     number: int
@@ -187,7 +187,7 @@ class _Turn(NamedTuple):
     topic: Topic
 
 
-def _turns(parts: Sequence[TranscriptPart], with_tools: bool) -> list[_Turn]:
+def _turns(parts: Sequence[TranscriptPart], with_tools: bool) -> list[_DialoguePart]:
     """The parts that are not context, each with what it is about."""
     turns = []
     unanswered: deque[str] = deque()
@@ -206,7 +206,7 @@ def _turns(parts: Sequence[TranscriptPart], with_tools: bool) -> list[_Turn]:
         else:
             topic = _PROMPT
         text = without_reminders(part.text) if part.kind == "result" else part.text
-        turns.append(_Turn(number, TranscriptPart(part.kind, text), topic))
+        turns.append(_DialoguePart(number, TranscriptPart(part.kind, text), topic))
     return turns
 
 

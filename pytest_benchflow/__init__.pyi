@@ -86,6 +86,7 @@ from pytest_benchflow.rewards.rubrics.rubric_file import (
     ScoringConfig as ScoringConfig,
     load_rubric_toml as load_rubric_toml,
 )
+from pytest_benchflow.rollout.branching import branch as branch
 from pytest_benchflow.rollout.regrade import regrade as regrade
 from pytest_benchflow.rollout.run import Rollout as Rollout, run as run
 from pytest_benchflow.rollout.runtime import TaskRuntime as TaskRuntime

@@ -182,6 +182,8 @@ def _check_settings(settings: EvaluationConfig) -> None:
             path: Path | None = getattr(conditions, key, None)
             if path and not path.exists():
                 raise ConfigError(f"{_OPTIONS_BY_KEY[key].flag}: {path} does not exist. Check the path.")
+        if conditions.replay_live and not (conditions.replay or settings.replay):
+            raise ConfigError("--bench-replay-live: needs a recording to start from. Add --bench-replay.")
         if conditions.base_url:
             from pytest_benchflow.models.providers.endpoints import api_root
 

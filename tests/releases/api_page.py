@@ -11,7 +11,7 @@ import pytest_benchflow as bf
 
 MARK = "<!-- The rest of this page is generated: UPDATE_DOCS=1 pytest tests/releases/test_api_page.py -->\n"
 SECTIONS = {
-    "Running rollouts": "run Rollout RolloutConfig RetryConfig regrade TaskRuntime",
+    "Running rollouts": "run Rollout RolloutConfig RetryConfig regrade branch TaskRuntime",
     "Results": """RolloutResult Event Fault Usage Check Finding Experiment StepRecord ProviderWait RoleRecord
         Fork MutantRecord Identity Origin ContinuedCalls BranchPoint ReplayDrift""",
     "What fixtures give": "Bench BlockingSandbox",

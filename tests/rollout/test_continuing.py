@@ -1,14 +1,17 @@
 """A rollout that was cut off goes on from its log, pays for each call once, and gains nothing by it."""
 
+import argparse
 import asyncio
 import json
 
 import pytest
 
 import pytest_benchflow as bf
+from pytest_benchflow.cli.branch import branch
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.continuation import EarlierCalls
 from pytest_benchflow.core.result import usage_without_result, write_result
+from pytest_benchflow.jobs.continuation_summary import continuation_lines
 from pytest_benchflow.models.proxy.calls import read_calls
 from pytest_benchflow.models.proxy.ledger import read_ledger
 from pytest_benchflow.rollout.attempt import CallerContext
@@ -82,7 +85,7 @@ async def test_it_goes_live_where_the_sandbox_answers_differently_and_says_so_on
         await roll(server, until="four")
         result = await roll(server)
     assert (result.outcome, result.continued.calls, result.continued.went_live_at) == ("passed", 2, 3)
-    assert "drew" in result.continued.difference
+    assert "it went live at turn 3: a tool's result" in continuation_lines([result])[1]
     assert len([note for note in result.notes if "went live at turn 3" in note]) == 1
     assert (result.usage.calls, result.discarded_usage.calls, server.billed.calls) == (6, 2, 8)
 
@@ -216,3 +219,79 @@ async def test_a_rebuild_ends_the_agent_where_the_logged_one_ended(roll, limit, 
     result = await roll(None, agent_timeout_sec=600, earlier=EarlierCalls(roll.folder, live=False))
     assert (result.outcome, result.agent_fault.kind) == ("passed", kind)
     assert [call.ok for call in read_calls(roll.folder)] == [True]
+
+
+# Branching
+
+
+async def test_a_branch_asks_another_model_from_its_turn_on(roll):
+    with bf.ScriptedServer(script("echo hello > part", "echo two", "echo wrong > hello.txt")) as server:
+        parent = await roll(server)
+    with bf.ScriptedServer(script("false", "false", "cp part hello.txt"), dialects=["anthropic"]) as server:
+        result = await bf.branch(roll.folder, 3, model="other", base_url=server.url, dialect="anthropic")
+    assert (parent.outcome, result.outcome, result.other_models) == ("failed", "passed", [])
+    assert [request.model for request in server.requests] == ["other", "other"]
+    assert (result.usage.calls, result.total_usage.calls, result.continued.went_live_at) == (4, 2, None)
+    assert result.branch.model_dump() == {"job": "job", "rollout": "it", "turn": 3, "reward": 0}
+    assert result.rollout_dir.parent != parent.rollout_dir.parent
+    assert bf.RolloutResult.read(roll.folder) == parent
+
+
+def branch_command(*words):
+    """Run the command in a thread, as it starts a loop of its own."""
+    parser = argparse.ArgumentParser()
+    command = branch(parser)
+    return asyncio.to_thread(command, parser.parse_args(map(str, words)))
+
+
+async def test_the_command_branches_with_another_prompt(roll, capsys):
+    better = {"match": "Copy it", "replies": [{"shell": "false"}, {"shell": "cp part hello.txt"}]}
+    with bf.ScriptedServer([better, *script("echo hello > part", "true")]) as server:
+        await roll(server)
+        assert await branch_command(roll.folder, "--turn", 2, "--prompt", "Copy it") == 0
+    assert "it from turn 2: passed (1). Its parent got 0." in capsys.readouterr().out
+    assert server.billed.calls == 3 + 2
+
+
+async def test_a_branch_refuses_what_it_could_not_do_faithfully(roll):
+    with bf.ScriptedServer(script("true")) as server:
+        await roll(server, agent_env={"API_TOKEN": SECRET}, pre_agent_hooks=[lambda sandbox: None])
+    with_secret = {"agent_env": {"API_TOKEN": SECRET}}
+    for folder, turn, settings, message in [
+        (roll.folder.parent, 1, {}, "Give the folder of a finished rollout"),
+        (roll.folder, 0, {}, "Give one from 1 to 2"),
+        (roll.folder, 3, {}, "Give one from 1 to 2"),
+        (roll.folder, 1, {"job_name": "job"}, "would enter this job's score"),
+        (roll.folder, 1, {}, "does not store the secret API_TOKEN"),
+        (roll.folder, 1, with_secret, "does not store its pre_agent_hooks"),
+    ]:
+        with pytest.raises(bf.ConfigError, match=message):
+            await bf.branch(folder, turn, **settings)
+
+
+# Going live in a replay
+
+
+@pytest.mark.parametrize(
+    ("change", "turn", "billed"),
+    [
+        ({}, None, 0),
+        ({"agent_options": {"system": "Refuse."}}, 1, 4),
+        ({"agent_env": {"COLOUR": "blue"}}, 3, 2),
+    ],
+    ids=["nothing", "prompt", "output"],
+)
+async def test_a_replay_goes_live_at_the_first_real_difference(roll, lab, change, turn, billed):
+    tapes = lab.folder / "tapes"
+    with bf.ScriptedServer(script("date; mktemp", "echo $COLOUR", SOLVE)) as server:
+        await roll(server, record=tapes)
+        result = await roll(server, replay=tapes, replay_live=True, record=tapes, **change)
+    assert (result.outcome, result.continued.went_live_at, server.billed.calls) == (
+        "passed",
+        turn,
+        4 + billed,
+    )
+    assert result.replay_drift == []
+    assert continuation_lines([result])[0] == f"The replay went live in {int(bool(turn))} of 1 rollouts."
+    again = await roll(None, replay=tapes, replay_strict=True, **change)
+    assert (again.outcome, again.usage.calls) == ("passed", 4)

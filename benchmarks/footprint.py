@@ -1,19 +1,70 @@
 """What a runner takes of the machine: its size, its start-up, collection and memory."""
 
 import json
+import re
 import shutil
 from argparse import Namespace
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 from bench import ROOT, Bench, Row, call, median, results_in, timed
 
+_STOPWATCH = """import atexit, time
+def show(): print(f"CPU {time.process_time():.2f} ")
+def pytest_bench_configure_rollout(task): task.name == "the-last" and show()
+atexit.register(show)
+"""
+_EMPTY_TESTS = """import pytest
+@pytest.mark.parametrize("number", range(10_000))
+def test_nothing(number): pass
+"""
 _LOAD = """import sys, pathlib
 from {module} import Task
 for manifest in pathlib.Path(sys.argv[1]).rglob("task.toml"):
     Task(manifest.parent)
 """
 _LOADERS = {"harbor": "harbor.models.task.task", "benchflow": "benchflow.task"}
+
+
+def resume(bench: Bench, options: Namespace) -> Iterator[Row]:
+    """A job of 10,000 stored rollouts gets one more task. The floor is pytest on as many empty tests."""
+    tasks, jobs, folder = bench.tasks(500), bench.fresh(), bench.fresh()
+    pytest = bench.ours / "bin/pytest"
+    words = [
+        pytest,
+        tasks,
+        "-q",
+        "--sandbox=local",
+        "--bench-build",
+        "--bench-job=j",
+        f"--bench-jobs-dir={jobs}",
+    ]
+    call(*words, "-k", "task-00000", cwd=bench.scratch)
+    record = json.loads((jobs / "j/job.json").read_text())
+    [entry] = record["planned"]
+    result = json.loads((jobs / "j" / entry["rollout"] / "result.json").read_text())
+    record["planned"] = []
+    for task, trial in product(sorted(tasks.iterdir()), range(1, 21)):
+        own = {"task": task.name, "task_path": str(task), "trial": trial}
+        record["planned"].append(entry | own | {"rollout": f"{task.name}-{trial}"})
+        (jobs / f"j/{task.name}-{trial}").mkdir()
+        (jobs / f"j/{task.name}-{trial}/result.json").write_text(json.dumps(result | own, indent=2))
+    (jobs / "j/job.json").write_text(json.dumps(record))
+    shutil.copytree(tasks / "task-00000", tasks / "the-last")
+    folder.mkdir()
+    (folder / "stopwatch.py").write_text(_STOPWATCH)
+    (folder / "test_empty.py").write_text(_EMPTY_TESTS)
+
+    def cpu_seconds(*argv: object) -> list[float]:
+        printed = call(*argv, "-s", "-p", "stopwatch", cwd=bench.scratch, PYTHONPATH=str(folder))
+        return [float(figure) for figure in re.findall(r"CPU ([\d.]+)", printed)]
+
+    [floor] = cpu_seconds(pytest, folder, "-q")
+    to_new_work, *_, in_all = cpu_seconds(*words, "--bench-trials=20", "--bench-resume")
+    for work, seconds in (("to its new work", to_new_work), ("to its end", in_all)):
+        figures, ratio = {"floor": floor, "ours": seconds}, f"{seconds / floor:.2f} of pytest alone"
+        yield Row(f"Resuming 10,000 rollouts, {work}", "CPU s", figures, ratio, to_new_work < 10)
 
 
 def size(bench: Bench, options: Namespace) -> Iterator[Row]:

@@ -25,6 +25,7 @@ MEASUREMENTS = {
         latency.first_call,
         latency.proxy,
         footprint.collect,
+        footprint.resume,
         footprint.size,
         footprint.unrelated,
         overhead.packing,

@@ -11,6 +11,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any, Self
 
+from pytest_benchflow.core.drift import drift_verdict
 from pytest_benchflow.core.errors import BenchError, ConfigError, NotApplicableError, TaskError
 from pytest_benchflow.core.open_files import raise_open_file_limit, rollouts_that_fit
 from pytest_benchflow.core.result import Outcome, RolloutResult, Usage, total_usage
@@ -222,6 +223,8 @@ class Evaluation:
                 while running:
                     item = await finished.get()
                     if isinstance(item, RolloutResult):
+                        if drift := drift_verdict(item.replay_drift, self.config.allow):
+                            warnings.warn(f"{item.rollout_dir}: {drift}", stacklevel=1)
                         if self._on_result:
                             await call_user_function(self._on_result, item.task, item)
                         yield item

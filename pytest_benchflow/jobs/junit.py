@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 
 from junit_xml import TestCase, TestSuite
 
+from pytest_benchflow.core.drift import changed_inputs, drift_verdict
 from pytest_benchflow.core.journal import tail_of
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs import phrases
@@ -39,6 +40,9 @@ def to_junit(job: StoredJob) -> str:
             f"suspicious.{result.rollout_dir.name}": "true" if result.suspicious else "false"
             for result in arms.get(arm, [])
         }
+        for result in arms.get(arm, []):
+            if kinds := changed_inputs(result.replay_drift):
+                properties[f"replay_drift.{result.rollout_dir.name}"] = ",".join(kinds)
         suite = TestSuite(arm.label, arm_cases, properties=properties).build_xml_doc()
         # The schema knows no such attribute, and no more than three decimals.
         del suite.attrib["disabled"]
@@ -57,6 +61,9 @@ def _test_case(result: RolloutResult) -> TestCase:
     case.stdout = (
         "\n".join([*lines, *phrases.finding_lines(result), *phrases.experiment_lines(result)]) or None
     )
+    if result.scored and (drift := drift_verdict(result.replay_drift)):
+        case.add_failure_info(drift, "\n".join(each.detail for each in result.replay_drift), "replay-drift")
+        return case
     if result.as_expected or result.survived:
         return case
     log_tails = [tail_of(log) for log in verifier_logs(result)]

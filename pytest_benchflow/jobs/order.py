@@ -29,6 +29,8 @@ class PlannedWork:
     #: Equal for rollouts that wait on one build.
     image: str
     limit_sec: float
+    #: A lower one starts first, however long it takes.
+    rank: int = 0
 
 
 def past_durations(jobs_dir: Path) -> Durations:
@@ -84,7 +86,9 @@ class Backlog:
         seconds = estimate_durations(works, past)
         tasks_run_before = {task for task, _ in past}
         self._works = works
-        self._waiting = deque(sorted(range(len(works)), key=lambda index: -seconds[index]))
+        self._waiting = deque(
+            sorted(range(len(works)), key=lambda index: (works[index].rank, -seconds[index]))
+        )
         self._built_images = {work.image for work in works if work.task in tasks_run_before}
         self._building_images: set[str] = set()
 

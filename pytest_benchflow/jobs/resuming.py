@@ -20,7 +20,6 @@ from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.plan import Case
 from pytest_benchflow.jobs.without_identity import old_fingerprint, stored_settings, with_stored_values
 from pytest_benchflow.rollout.identity import settings_identity
-from pytest_benchflow.tasks.digest import task_digest
 from pytest_benchflow.tasks.identity import solution_inputs, task_identity
 from pytest_benchflow.tasks.load import load_task
 
@@ -128,15 +127,12 @@ def _changes_from_nearest_arm(job: Path, record: JobRecord, case: Case, now: Ide
 
 
 def refuse_changed_task(
-    job: Path, folder: Path, context_roots: Collection[Path | None], results: Iterable[RolloutResult]
+    job: Path, folder: Path, context_roots: Collection[Path | None], outdated: Collection[RolloutResult]
 ) -> None:
-    """Raise if the task in `folder` has changed since it gave these results, with one of these context roots.
+    """Raise if what has changed in a task since it gave these results went into one of them.
 
     An unscored rollout is graded again, so its grading may have changed.
     """
-    stored = [result for result in results if result.outcome != "errored" and result.task_digest]
-    digests = {task_digest(folder, root) for root in context_roots} if stored else set()
-    outdated = [result for result in stored if result.task_digest not in digests]
     versions = []
     with suppress(TaskError):
         if outdated:

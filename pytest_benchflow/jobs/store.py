@@ -4,10 +4,12 @@ import os
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 from filelock import FileLock
+from pydantic import BaseModel, Field
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.cache import cache_dir
@@ -16,13 +18,14 @@ from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.identity import Identity
 from pytest_benchflow.core.job import JobRecord, Planned, job_path, new_job_id, new_job_name
 from pytest_benchflow.core.names import short_hash, slug
-from pytest_benchflow.core.result import RolloutResult
+from pytest_benchflow.core.result import FORMAT_VERSION, MAX_RECORD_BYTES, Outcome, RolloutResult
 from pytest_benchflow.jobs.config import EvaluationConfig
 from pytest_benchflow.jobs.plan import Case
 from pytest_benchflow.jobs.resuming import ArmSettings, refuse_changed_task, refuse_other_settings
 from pytest_benchflow.jobs.reuse import ReusableJobs, find_jobs_to_reuse
 from pytest_benchflow.rollout.identity import settings_identity
 from pytest_benchflow.sandbox.sweep import is_alive
+from pytest_benchflow.tasks.digest import task_digest
 
 
 def jobs_by_last_run(jobs_dir: Path) -> list[Path]:
@@ -32,6 +35,26 @@ def jobs_by_last_run(jobs_dir: Path) -> list[Path]:
     """
     records = sorted(jobs_dir.glob(f"*/{layout.JOB}"), key=lambda path: path.stat().st_mtime, reverse=True)
     return [record.parent for record in records]
+
+
+class ResultBrief(BaseModel):
+    """The little of a `result.json` that planning needs, which is far quicker to read than all of it."""
+
+    schema_version: int = Field(FORMAT_VERSION, le=FORMAT_VERSION)
+    outcome: Outcome
+    task_digest: str | None = None
+
+    @classmethod
+    def read(cls, job: Path, rollout: str) -> Self | None:
+        """None for an unfinished rollout. A damaged result raises, as for `RolloutResult.read`."""
+        try:
+            with open(f"{job}/{rollout}/{layout.RESULT}", "rb") as file:  # noqa: PTH123
+                return cls.model_validate_json(file.read(MAX_RECORD_BYTES))
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError):
+            result = RolloutResult.read(job / rollout)
+            return None if result is None else cls(outcome=result.outcome, task_digest=result.task_digest)
 
 
 class JobFolder:
@@ -114,6 +137,24 @@ class JobFolder:
                 f"{self.path}: cannot be written ({error.strerror}). Free it, or change --bench-jobs-dir."
             ) from None
 
+    def scored_folders(self, items: Iterable[tuple[str, Planned]]) -> dict[str, Path]:
+        """The folders in which earlier runs scored these planned rollouts, by the keys that those come with.
+
+        It needs no `plan`, and serves only to order the work.
+        """
+        scored = {}
+        with suppress(ConfigError):  # `plan` says what is wrong.
+            record = JobRecord.read(self.path)
+            entries: dict[tuple[object, ...], list[Planned]] = defaultdict(list)
+            for entry in record.planned:
+                entries[_named_by(entry)].append(entry)
+            for key, item in items:
+                if earlier := _entry_of_same_task(entries[_named_by(item)], item.task_path):
+                    brief = ResultBrief.read(self.path, earlier.rollout)
+                    if brief and brief.outcome in ("passed", "failed"):
+                        scored[key] = self.path / earlier.rollout
+        return scored
+
     def folder_of(self, case: Case) -> Path:
         """The folder of a planned case's rollout."""
         return self.path / self._planned[case.task_path, case.name][0].rollout
@@ -168,12 +209,24 @@ class JobFolder:
             self._rollouts_of_task[moved.get(entry.task_path, entry.task_path)].append(entry.rollout)
 
     def _refuse_changed_tasks(self, cases: list[Case]) -> None:
-        one_case_of_task = {case.task_path: case for case in cases}
         roots: dict[Path, set[Path | None]] = defaultdict(set)
         for case in cases:
             roots[case.task_path].add(case.template.context_root)
-        for path, case in one_case_of_task.items():
-            refuse_changed_task(self.path, path, roots[path], self.stored_results_of_task(case))
+        for path, context_roots in roots.items():
+            briefs = {
+                name: ResultBrief.read(self.path, name)
+                for name in self._rollouts_of_task[str(path.absolute())]
+            }
+            ran = {
+                name: each.task_digest for name, each in briefs.items() if each and each.outcome != "errored"
+            }
+            same = (
+                {None, *(task_digest(path, root) for root in context_roots)} if any(ran.values()) else {None}
+            )
+            outdated = (
+                RolloutResult.read(self.path / name) for name, digest in ran.items() if digest not in same
+            )
+            refuse_changed_task(self.path, path, context_roots, list(filter(None, outdated)))
 
     def _choose_jobs_to_reuse(self, record: JobRecord, config: EvaluationConfig) -> None:
         """Take the jobs that this run names, and then those of earlier runs that are still there."""
@@ -190,7 +243,11 @@ class JobFolder:
 
 def _recognised_by(entry: Planned) -> tuple[str, str, int]:
     """What a rollout is recognised by in a later run: its task's folder name, its settings and its trial."""
-    return Path(entry.task_path).name, entry.fingerprint, entry.trial
+    return entry.task_path.rpartition("/")[2], entry.fingerprint, entry.trial
+
+
+def _named_by(entry: Planned) -> tuple[object, ...]:
+    return entry.task, entry.agent, entry.model, entry.variant, entry.skill_mode, entry.trial
 
 
 def _entry_of_same_task(candidates: list[Planned], task_path: str) -> Planned | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Generator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -16,7 +17,7 @@ from pytest_benchflow.jobs.config import EvaluationConfig
 from pytest_benchflow.jobs.order import Backlog, PlannedWork, past_durations
 from pytest_benchflow.jobs.overview import overview_lines
 from pytest_benchflow.jobs.reading import read_results, read_skipped
-from pytest_benchflow.jobs.statistics import summarise
+from pytest_benchflow.jobs.statistics import arm_of, summarise
 from pytest_benchflow.jobs.store import JobFolder
 from pytest_benchflow.plugin import channel, compat
 from pytest_benchflow.plugin.loop import LoopThread
@@ -30,6 +31,8 @@ from pytest_benchflow.plugin.signals import Interrupts
 _BACKENDS_ON_THIS_HOST = ("docker", "podman", "local")
 _PHASES_BEFORE_IMAGE_IS_BUILT = ("preflight", "build")
 _BYTES_PER_MB = 2**20
+#: So many stored results are reported in a moment, and keep their places among the new work.
+_MAX_STORED_IN_ORDER = 200
 
 
 class Controller(compat.HooksOnlyPlugin):
@@ -51,6 +54,9 @@ class Controller(compat.HooksOnlyPlugin):
         self._baseline: list[RolloutResult] | None = None
         #: In a dry run, the JSON of each item's `CasePreview`, by node id.
         self._previews: dict[str, str] = {}
+        #: The folders of the stored results that are reported last, by node id, and those that go first.
+        self._stored_folders: dict[str, Path] = {}
+        self._first_of_arms: set[str] = set()
         self._backlog: Backlog | None = None
         self._backlog_indices: dict[str, int] = {}
         #: What the summary says after its table. A line that is not ok fails a run that was not cut short.
@@ -72,10 +78,32 @@ class Controller(compat.HooksOnlyPlugin):
     def _choose_job_and_read_baseline(self) -> None:
         try:
             self.job = JobFolder.choose(self.settings)
+            if self.settings.resume:
+                self._put_off_stored_items(self.job)
             if self.settings.baseline:
                 self._baseline = read_results(self.settings.baseline)
         except BenchError as error:
             raise pytest.UsageError(str(error)) from None
+
+    def _put_off_stored_items(self, job: JobFolder) -> None:
+        """In a large resumed job, have the stored results reported after the new work has been handed out.
+
+        One of each arm still goes first, so that a changed hook stops the run before anything is spent.
+        """
+        if len(self.results.items) <= _MAX_STORED_IN_ORDER:
+            return
+        stored = job.scored_folders(self.results.items.items())
+        if len(stored) > _MAX_STORED_IN_ORDER:
+            self._stored_folders = stored
+            self._first_of_arms = set(
+                {arm_of(self.results.items[key]): key for key in reversed(stored)}.values()
+            )
+
+    def rank(self, nodeid: str) -> int:
+        """Return where an item goes in the run: a lower rank goes first."""
+        if nodeid not in self._stored_folders:
+            return 0
+        return -1 if nodeid in self._first_of_arms else 1
 
     def make_backlog(self, nodeids: list[str]) -> Backlog:
         """Return a queue of indices into `nodeids`, longest first. `--ff` and `--nf` keep their own order."""
@@ -83,7 +111,8 @@ class Controller(compat.HooksOnlyPlugin):
         works = []
         for nodeid in nodeids:
             item = self.results.items[nodeid]
-            works.append(PlannedWork(item.task, item.agent, item.image, 0 if keep_order else item.limit_sec))
+            limit_sec = 0 if keep_order else item.limit_sec
+            works.append(PlannedWork(item.task, item.agent, item.image, limit_sec, self.rank(nodeid)))
         self._backlog_indices = {nodeid: index for index, nodeid in enumerate(nodeids)}
         self._backlog = Backlog(works, {} if keep_order else past_durations(self.settings.jobs_dir))
         return self._backlog
@@ -113,7 +142,8 @@ class Controller(compat.HooksOnlyPlugin):
 
     def _done_count_text(self) -> str:
         planned = [item for item in self.results.items.values() if not item.skipped]
-        return f"{len(self.results.finished)} of {len(planned)} done, " if planned else ""
+        done = self.results.finished.keys() | self._stored_folders.keys()
+        return f"{len(done)} of {len(planned)} done, " if planned else ""
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -147,6 +177,7 @@ class Controller(compat.HooksOnlyPlugin):
         if any(item.control and item.agent not in ("oracle", "nop") for item in self.results.items.values()):
             self._remove_recorded_work(self.job)
         ran_to_end = status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        self._add_unreported_stored_results()
         results = list(self.results.finished.values())
         self.config.hook.pytest_bench_job_finished(config=self.config, results=results)
         if self.results.finished:
@@ -157,6 +188,14 @@ class Controller(compat.HooksOnlyPlugin):
             self._apply_gates(session)
             if not all(line.ok for line in self._closing_lines):
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _add_unreported_stored_results(self) -> None:
+        """Count the stored results whose turn never came, so that a stopped run still sums up its whole job."""
+        for item in self.results.unfinished():
+            with suppress(BenchError):
+                folder = self._stored_folders.get(item.nodeid)
+                if folder and (result := RolloutResult.read(folder)):
+                    self.results.finished[item.nodeid] = result
 
     def _dry_run_lines(self) -> list[str]:
         from pytest_benchflow.jobs.dry_run import CasePreview, dry_run_lines

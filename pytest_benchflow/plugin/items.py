@@ -27,6 +27,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import pytest
 
 from pytest_benchflow.core.backend import SandboxProvider
+from pytest_benchflow.core.drift import drift_verdict
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.plan import Case
@@ -226,6 +227,8 @@ class BenchItem(pytest.Function):
         """Fail the item unless the outcome is the expected one. `pytest_bench_verdict` can overrule that."""
         if not result.scored:
             raise failure(explain(result))
+        if drift := drift_verdict(result.replay_drift, self.case.template.allow):
+            raise failure(explain(result, drift))
         verdict = self.parent.hooks.pytest_bench_verdict(item=self, result=result)
         if verdict is None:
             if result.survived and not self._has_kill_rate_gate:

@@ -124,6 +124,8 @@ class BenchSession(compat.HooksOnlyPlugin):
             channel.send(to_controller, collected)
         else:
             self.runner.set_job(self._controller.plan_job(collected))
+            if self.settings.resume:
+                session.items.sort(key=lambda item: self._controller.rank(item.nodeid))
             self._overlap_rollouts_if_asked()
 
     def add_worker(self, node: Any, nodeids: list[str], message: str) -> None:

@@ -23,7 +23,6 @@ from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.file_hashes import file_hash
 from pytest_benchflow.core.hostenv import host_env
 from pytest_benchflow.core.identity import GRADING_SETTINGS, Identity, digest_of, images_of, without_ports
-from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.core.redact import Redactor, is_secret
 from pytest_benchflow.core.registry import import_object
@@ -78,7 +77,7 @@ def grading_inputs(config: RolloutConfig, task: Task) -> dict[str, Any]:
     return _without_agent(config, is_control=True).grading | task_identity(task, config.context_root).grading
 
 
-def with_image(identity: Identity | None, image: Image, journal: Journal | None = None) -> Identity | None:
+def with_image(identity: Identity | None, image: Image) -> Identity | None:
     """The identity with the content of what the agent's image was made from."""
     return identity and identity | images_of("agent", image.bases)
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs import tables
 from pytest_benchflow.jobs.audit import Verdict, without_controls, without_grading_counts
+from pytest_benchflow.jobs.continuation_summary import continuation_lines
 from pytest_benchflow.jobs.kill_rates import kill_rate_lines
 from pytest_benchflow.jobs.lift import lift_lines
 from pytest_benchflow.jobs.reuse_summary import reuse_lines
@@ -35,4 +36,4 @@ def overview_lines(
 
 
 def _origin_lines(results: Collection[RolloutResult]) -> list[str]:
-    return [tables.printable(line) for line in reuse_lines(results)]
+    return [tables.printable(line) for line in (*reuse_lines(results), *continuation_lines(results))]

@@ -16,10 +16,11 @@ def reuse_lines(results: Collection[RolloutResult]) -> list[str]:
         return []
     jobs = abridged_list(sorted({origin.job for origin in origins}))
     reused = sum(origin.how == "reused" for origin in origins)
-    counts = f"{reused} reused, {len(origins) - reused} regraded, {len(results) - len(origins)} run"
-    continued = (
-        result.continued.paid_elsewhere for result in results if result.continued and not result.origin
-    )
+    others = (result.continued for result in results if not result.origin)
+    continued = [each.paid_elsewhere for each in others if each and each.paid_elsewhere]
+    counts = f"{reused} reused, {len(origins) - reused} regraded, "
+    counts += f"{len(continued)} continued, " if continued else ""
+    counts += f"{len(results) - len(origins) - len(continued)} run"
     saved = total_usage([*(origin.saved_usage for origin in origins), *continued])
     lines = [f"From {jobs}: {counts}." + (f" Saved {usage_text(saved)}." if saved else "")]
     flips = sorted(flip for result in results if (flip := _flip(result)))

@@ -190,7 +190,7 @@ class Controller(compat.HooksOnlyPlugin):
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def _add_unreported_stored_results(self) -> None:
-        """Count the stored results whose turn never came, so that a stopped run still sums up its whole job."""
+        """Count the stored results whose turn never came, so that a stopped run sums up its whole job."""
         for item in self.results.unfinished():
             with suppress(BenchError):
                 folder = self._stored_folders.get(item.nodeid)

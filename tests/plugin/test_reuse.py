@@ -46,6 +46,10 @@ def agent(live, server):
     ]
 
 
+def prompts_sent(server):
+    return [each.body["messages"][0]["content"] for each in server.requests]
+
+
 def files_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -61,7 +65,6 @@ def test_each_item_is_reused_regraded_continued_or_run_as_the_dry_run_says(live,
     (live.path / "tasks/old-name").rename(live.path / "tasks/new-name")
     live.write("tasks/../test_other.py", "def test_other(): assert False")
     first = files_of(live.path / "jobs/first")
-    del server.requests[:]
 
     dry = live.run(*agent, "--bench-reuse=first", "--bench-dry-run")
 
@@ -84,10 +87,10 @@ def test_each_item_is_reused_regraded_continued_or_run_as_the_dry_run_says(live,
     run = live.run(*agent, *words)
 
     run.assert_outcomes(passed=4, failed=1)
-    assert [each.body["messages"][0]["content"] for each in server.requests] == ["Do it anew."]
+    assert prompts_sent(server)[5:] == ["Do it anew."]
     run.stdout.fnmatch_lines(
         [
-            "From first: 2 reused, 1 regraded, 2 run. Saved 600 tokens ($0.001*).",
+            "From first: 2 reused, 1 regraded, 1 continued, 1 run. Saved 600 tokens ($0.001*).",
             "Regrading flipped 1 of the verdicts:",
             "  strict__agent+gpt-5: passed (1) -> failed (0), after a change to task.tests/",
         ]
@@ -106,7 +109,7 @@ def test_each_item_is_reused_regraded_continued_or_run_as_the_dry_run_says(live,
     # The new job stands alone, and resumes with nothing to do.
     shutil.rmtree(live.path / "jobs/first")
     live.run(*agent, "tasks", "--bench-resume", "--bench-job=second").assert_outcomes(passed=4, failed=1)
-    assert len(server.requests) == 1
+    assert len(server.requests) == 6
 
 
 def test_a_resumed_job_goes_on_reusing(live, agent, server):
@@ -142,9 +145,8 @@ def test_an_earlier_releases_rollouts_are_reused_or_continued_and_never_trusted_
         )
     live.task("strict", instruction="Do strict.", test=TEST.replace("= hello", "= Hello"))
     live.task("reworded", instruction="Do it anew.")
-    del server.requests[:]
     live.run(*agent, "--bench-reuse=first", "--bench-concurrency=3").assert_outcomes(passed=2, failed=1)
-    assert [each.body["messages"][0]["content"] for each in server.requests] == ["Do it anew."]
+    assert prompts_sent(server)[3:] == ["Do it anew."]
     other = live.run(*agent, "--bench-reuse=first", "--bench-dry-run", "--bench-sampling=temperature=0")
     other.stdout.fnmatch_lines(["same::* would be run: sampling.temperature was unset, and is now 0"])
 
@@ -178,7 +180,9 @@ def test_resume_names_a_changed_skill_and_a_hooks_user_and_takes_a_new_port_and_
     live.write("moved/notes/SKILL.md", SKILL)
     assert "max_tokens was unset, and is now 5" in live.refusal(*words, "--bench-max-tokens=5")
     live.write("conftest.py", USER.format("Give up."))
-    assert "user was sha256:" in live.refusal(*words)
+    refused = live.run(*words)
+    assert (refused.ret, len(live.results())) == (4, 1)
+    assert "user was sha256:" in refused.stderr.str()
     live.write("conftest.py", USER.format("Go."))
     with bf.ScriptedServer({"default": "Done."}) as another:
         live.run(*words, f"--bench-base-url={another.url}").assert_outcomes(passed=2)

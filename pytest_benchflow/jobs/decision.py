@@ -91,7 +91,9 @@ async def _decide_on_reuse(job: JobFolder, config: RolloutConfig, caller: Caller
     if match.agent_changes:
         return Decision("run", describe_changes(match.agent_changes))
     earlier, reason = match.result, describe_changes(match.changes)
-    if earlier and match.agent_finished:
+    if earlier and earlier.usage and config.record and not config.replay:
+        reason = reason or "its calls are to be recorded"
+    elif earlier and match.agent_finished:
         if earlier.scored and not match.changes:
             return Decision("reuse", match=match, identity=identity)
         if not earlier.scored and config.retry.rerun_unscored:

@@ -160,6 +160,12 @@ def run_keeping_session_fixtures(item: pytest.Item) -> None:
     item.config.hook.pytest_runtest_protocol(item=item, nextitem=item.session)
 
 
+def leave_last_failed_alone(config: pytest.Config) -> None:
+    """Keep this run from changing what `--lf` remembers. Relies on the plugin's name, `lfplugin`."""
+    if config.pluginmanager.has_plugin("lfplugin"):
+        config.pluginmanager.unregister(name="lfplugin")
+
+
 def set_short_message(report: pytest.TestReport, message: str) -> None:
     """Set what the short summary and JUnit's `message` say of a failure. Relies on `longrepr.reprcrash`."""
     crash = getattr(report.longrepr, "reprcrash", None)

@@ -69,6 +69,8 @@ class Controller(compat.HooksOnlyPlugin):
             self._job_planned = True
             self._unselected_tasks = collected.unselected_tasks
             self.results = SessionResults(PlannedItem(**fields) for fields in collected.items)
+            if self.settings.dry_run:  # Its skipped items would count as no longer failing.
+                compat.leave_last_failed_alone(self.config)
             if self.results.items:
                 self._choose_job_and_read_baseline()
         if self.job is None:

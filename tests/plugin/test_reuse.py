@@ -227,3 +227,20 @@ def test_a_large_resumed_job_starts_its_new_work_first(live):
 
     run.assert_outcomes(passed=1, failed=1, deselected=201)
     assert "Resumed j: 202 from earlier runs, 1 run now." in run.outlines
+
+
+def test_a_dry_run_keeps_the_last_failed_and_owns_up_to_an_unknown_cost(live):
+    live.task("good"), live.task("bad", solve="true")
+    live.run()
+    dry = live.run("--lf", "--bench-dry-run", "-n1")
+    dry.stdout.fnmatch_lines(["bad::oracle would be run", "Likely cost: $0.0000, 0 tokens*"])
+    assert live.ids("--lf") == ["tasks/bad/task.toml::oracle"]
+    live.run("--bench-dry-run", "--agent=claude").stdout.fnmatch_lines(["Likely cost: unknown.* 2 of the*"])
+
+
+def test_recording_a_reused_job_costs_nothing(live, agent, server):
+    live.task("a")
+    live.run(*agent, "--bench-job=first")
+    live.run(*agent, "--bench-reuse=first", "--bench-record=recordings").assert_outcomes(passed=1)
+    live.run(*agent, "--bench-replay=recordings").assert_outcomes(passed=1)
+    assert len(server.requests) == 1

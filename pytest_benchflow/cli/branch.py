@@ -69,9 +69,8 @@ def _report(result: RolloutResult) -> list[str]:
     assert result.branch
     reward = "" if result.reward is None else f" ({result.reward:g})"
     before = "no reward" if result.branch.reward is None else f"{result.branch.reward:g}"
-    lines = [
-        f"{result.branch.rollout} from turn {result.branch.turn}: {result.outcome}{reward}. Its parent got {before}."
-    ]
+    name = f"{result.branch.rollout} from turn {result.branch.turn}"
+    lines = [f"{name}: {result.outcome}{reward}. Its parent got {before}."]
     if result.error:
         lines.append(f"  {result.error}")
     if (continued := result.continued) and continued.went_live_at:

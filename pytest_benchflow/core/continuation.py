@@ -27,6 +27,8 @@ class EarlierLogs:
     #: The folders of the rollout's own earlier attempts, and then another rollout's, each the newest first.
     own: Sequence[Path] = ()
     others: Sequence[Path] = ()
+    #: That other rollout, as `JOB/ROLLOUT`.
+    other_rollout: str | None = None
     live: bool = True
     branch_turn: int | None = None
     #: How the logged agent ended badly, if it is known to have.

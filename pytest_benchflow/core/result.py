@@ -195,6 +195,8 @@ class ContinuedCalls(BaseModel):
 
     #: `log` is an earlier attempt's or rollout's, and `recording` that of `--bench-replay-live`.
     source: Literal["log", "recording"] = "log"
+    #: `JOB/ROLLOUT`, where the log is another rollout's.
+    rollout: str | None = None
     #: How many calls it answered.
     calls: int = 0
     #: What the calls from a log used when they were made. The result's `usage` and `judge_usage` include it.

@@ -36,6 +36,7 @@ def find_earlier_logs(folder: Path, given: EarlierCalls | None, *, continues: bo
     return EarlierLogs(
         own=chosen if is_own else own if given.live else [],
         others=[] if is_own else chosen,
+        other_rollout=None if is_own else "/".join(given.folder.resolve().parts[-2:]),
         live=given.live,
         branch_turn=given.branch.turn if given.branch else None,
         agent_fault=result.agent_fault if result else None,

@@ -185,6 +185,7 @@ async def test_another_jobs_calls_are_in_the_usage_and_not_in_the_spending(roll)
         await roll(server, until="three", **later)
         result = await roll(server, **later)
     assert (result.usage.calls, result.continued.paid_elsewhere.calls, server.billed.calls) == (5, 2, 5)
+    assert result.continued.rollout == "job/it"
     assert result.total_usage.total_tokens == read_ledger(result.rollout_dir.parent).tokens == 3 * TOKENS
 
 

@@ -91,11 +91,14 @@ async def proxied(
     purpose="agent",
     offline=False,
     time_limit_sec=None,
+    earlier_logs=None,
     **settings,
 ):
     """A rollout's proxy whose folder is `folder`, in the job above it."""
     config, journal = RunSettings(**{"model_retry_sec": 0.3} | settings), Journal(folder)
-    proxy = ModelProxy(config, journal, job_dir=folder.parent, key="task__agent__org/model")
+    proxy = ModelProxy(
+        config, journal, job_dir=folder.parent, key="task__agent__org/model", earlier_logs=earlier_logs
+    )
     try:
         endpoint = resolve_endpoint(model, dialect=speaks, config=config, login=login, purpose=purpose)
         route = await proxy.route(

@@ -38,11 +38,14 @@ from pytest_benchflow.models.proxy.route_state import RouteState
 if TYPE_CHECKING:
     from pytest_benchflow.models.dialects.translate import Translation
 
-#: In a model's reply, the signs of a command that runs on while the model is next asked.
+#: The signs of a command that runs on while the model is next asked: in the command, and in its result.
 _STARTS_BACKGROUND_WORK = re.compile(
-    r"""(?<=[\w\s"'])&(?=\s*(?:$|\\n|["')]|(?:sleep|echo|disown)\b))|\b(?:nohup|setsid|tmux|systemctl)\b"""
-    r"""|\bservice \S+ (?:re)?start|"(?:run_in_|is_)?background": true|^write_stdin """,
+    r"""(?<=\s)&(?![&>\w])|(?<=\w)&(?=$|\\n|["')])|\b(?:nohup|setsid|tmux|systemctl)\b"""
+    r"""|\bservice \S+ (?:re)?start|"(?:run_in_|is_)?background": true""",
     re.MULTILINE,
+)
+_STILL_RUNNING = re.compile(
+    r'running with (?:session|cell) ID|"session_id": ?\d|in (?:the )?background with ID'
 )
 #: Beside such a command, a logged reply takes as long as it did, up to this.
 _LONGEST_PAUSE_SEC = 30
@@ -126,7 +129,8 @@ class LogReplayer(Replayer[LoggedEntry]):
             self._journal.note(f"It left the log and went live at turn {miss.turn}: {miss.difference}.")
 
     def _summary(self, n_calls: int) -> str:
-        return f"It continued a rollout that was cut off, whose log answered {n_calls} of its model calls."
+        source = self._continued.rollout or "an attempt that was cut off"
+        return f"It continued {source}, whose log answered {n_calls} of its model calls."
 
     # Comparing
 
@@ -188,7 +192,7 @@ class LogReplayer(Replayer[LoggedEntry]):
         reply = self._take(closest, reply)
         rank = route.faults.on_call_start(request, model.in_main_conversation)
         try:
-            paused_sec = await self._pause_for_background_work(entry)
+            paused_sec = await self._pause_for_background_work(entry, reply)
         except asyncio.CancelledError:
             entry.used = False
             raise
@@ -223,19 +227,23 @@ class LogReplayer(Replayer[LoggedEntry]):
         route.repairs.reply_received(outgoing.request, reply)
         if model.in_main_conversation:
             self._note_model(route, entry, reply)
-        parts = reply_transcript(entry.call.dialect, reply)
-        self._beside_background_work |= any(_STARTS_BACKGROUND_WORK.search(part.text) for part in parts)
         return outgoing.translation.reply_for_caller(reply) if outgoing.translation else reply
 
     def _note_model(self, route: RouteState, entry: LoggedEntry, reply: Json) -> None:
         route.models.on_main_reply(entry.call.model, reply)
 
-    async def _pause_for_background_work(self, entry: LoggedEntry) -> float:
+    async def _pause_for_background_work(self, entry: LoggedEntry, reply: Json) -> float:
         """Give a server or a build the time that it had while the model thought. Returns the seconds."""
-        if not self._beside_background_work or entry.call.purpose != "agent":
+        if entry.call.purpose != "agent":
             return 0.0
         started_at = time.monotonic()
-        await asyncio.sleep(min(entry.model_sec, _LONGEST_PAUSE_SEC))
+        if self._beside_background_work or any(_STILL_RUNNING.search(part.text) for part in entry.parts[-1:]):
+            self._beside_background_work = True
+            await asyncio.sleep(min(entry.model_sec, _LONGEST_PAUSE_SEC))
+        # An agent without tools finds its commands in the model's text.
+        kind = "call" if entry.recorded.tools else "assistant"
+        commands = [part.text for part in reply_transcript(entry.call.dialect, reply) if part.kind == kind]
+        self._beside_background_work |= any(map(_STARTS_BACKGROUND_WORK.search, commands))
         return time.monotonic() - started_at
 
     def _count(self, route: RouteState, closest: ClosestCall[LoggedEntry], paused_sec: float) -> None:
@@ -272,7 +280,9 @@ class BranchReplayer(LogReplayer):
         super().__init__(entries, journal, recorder, continued)
 
     def _summary(self, n_calls: int) -> str:
-        return f"It is a branch, and its parent's log answered {n_calls} of its model calls."
+        return (
+            f"It is a branch of {self._continued.rollout}, whose log answered {n_calls} of its model calls."
+        )
 
     def _compared_model(self, request: ModelRequest) -> str:
         return ""
@@ -361,6 +371,7 @@ def log_replayer(
     """Read the logs, and return the player that they call for. This blocks."""
     # A replay that was cut off takes its free calls from the recording again.
     entries = read_entries(logs, journal, with_replayed=continued.source == "log")
+    continued.rollout = logs.other_rollout
     if not logs.live:
         return RebuildReplayer(entries, journal, recorder, continued, logs)
     player = LogReplayer if logs.branch_turn is None else BranchReplayer

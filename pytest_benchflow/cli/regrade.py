@@ -11,7 +11,7 @@ from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.phrases import reason_for_suspicion
 from pytest_benchflow.jobs.tables import printable
-from pytest_benchflow.rollout.regrade import regrade_or_raise, stored_config, stored_result
+from pytest_benchflow.rollout.regrade import regrade_or_raise, stored_result
 
 
 def regrade(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], int]:
@@ -22,6 +22,7 @@ def regrade(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], i
     add("--unscored", action="store_true", help="only the rollouts that have no reward")
     add("--partial", action="store_true", help="accept a low reward although some state was not saved")
     add("--allow", action="append", default=[], metavar="WHAT", help="as --bench-allow")
+    add("--agent", help="the agent that ran, where it is a Python or TOML one that a replay may run")
     add("--rubric", help="as --bench-rubric")
     add("--suspicious", choices=["mark", "fail"], help="as --bench-suspicious (default: as it was run)")
     add("--verifier-timeout-multiplier", type=float, metavar="X")
@@ -42,6 +43,7 @@ async def _regrade_all(arguments: argparse.Namespace) -> int:
         )
     given = {
         "task_path": arguments.task,
+        "agent": arguments.agent,
         "allow": arguments.allow,
         "rubric": arguments.rubric,
         "suspicious": arguments.suspicious,
@@ -63,14 +65,14 @@ async def _regrade_one(stored: RolloutResult, changes: dict[str, Any], partial: 
     """Regrade one rollout, print what came of it, and return whether it got a reward."""
     name = stored.rollout_dir.name
     try:
-        regraded = await regrade_or_raise(stored, stored_config(stored, **changes), partial=partial)
+        regraded = await regrade_or_raise(stored, None, accepted="any" if partial else "passing", **changes)
     except BenchError as error:
-        print(f"{name}: stays {_describe_outcome(stored)}. {error}")
+        print(f"{name}: stays {_describe_outcome(stored)}. {printable(str(error))}")
         return False
     result = regraded.result
     print(f"{name}: {_describe_outcome(stored)} -> {_describe_outcome(result)}")
-    if regraded.unsaved_note:
-        print(f"  {regraded.unsaved_note}")
+    if regraded.caveat:
+        print(f"  {printable(regraded.caveat)}")
     if not result.scored or result.forfeit:
         print(f"  {printable(result.error or '')}")
     elif result.suspicious:

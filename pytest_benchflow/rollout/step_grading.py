@@ -6,11 +6,12 @@ from dataclasses import replace
 from pytest_benchflow.core.errors import SandboxError, VerifierError
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.rollout.agent_work import AgentWork
+from pytest_benchflow.rollout.change_listing import record_changes
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.experiments.doubts import is_in_doubt
 from pytest_benchflow.rollout.grading import Grader
 from pytest_benchflow.rollout.phase_results import GradeResult
-from pytest_benchflow.rollout.saving import WorkspaceSaver, record_changes
+from pytest_benchflow.rollout.saving import WorkSaver
 from pytest_benchflow.rollout.steps import StepContext
 from pytest_benchflow.rollout.verifier_sandbox import SandboxState
 
@@ -24,12 +25,9 @@ async def grade_step(
     context: RolloutContext, current: StepContext, *, is_oracle: bool = False
 ) -> GradeResult:
     """End the agent's work on a step, save it, and grade it. An error is returned, not raised."""
-    saver = None
 
     async def save(state: SandboxState) -> None:
-        nonlocal saver
-        saver = WorkspaceSaver(context, current.grader.plan, state, scratch / "workspace.tar")
-        await saver.before_grading()
+        await saver.before_grading(state)
         await record_changes(context, current.step, state)
 
     grader, config = current.grader, context.config
@@ -39,13 +37,14 @@ async def grade_step(
     grade = GradeResult()
     try:
         with context.temporary_folder() as scratch:
-            work = AgentWork(grader, scratch, current, on_end=save)
-            grade = await grade_and_settle(work, is_oracle=is_oracle)
-            async with current.grader.time_limit():
-                if grade.error is None:
-                    await _tidy_after_grading(context, current, grade)
-                elif saver and isinstance(grade.error, VerifierError):
-                    await saver.after_no_reward()
+            async with WorkSaver(context, current.grader.plan, scratch) as saver:
+                work = AgentWork(grader, scratch, current, on_end=save)
+                grade = await grade_and_settle(work, is_oracle=is_oracle)
+                async with current.grader.time_limit():
+                    if grade.error is None:
+                        await _tidy_after_grading(context, current, grade)
+                    elif isinstance(grade.error, VerifierError):
+                        await saver.after_no_reward()
     except Exception as error:
         grade = grade.with_error(error)
     return replace(grade, isolation=current.isolation)

@@ -35,9 +35,11 @@ from pytest_benchflow.rewards.workspace.checkpoint import Checkpoint
 from pytest_benchflow.rewards.workspace.copies import save_tree
 from pytest_benchflow.rewards.workspace.file_copies import FileCopies
 from pytest_benchflow.rewards.workspace.paths import resolve
+from pytest_benchflow.rewards.workspace.sandbox_changes import folder_inodes
 from pytest_benchflow.rewards.workspace.saved import list_briefly
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.phase_results import GradeResult
+from pytest_benchflow.rollout.roles import agent_label
 from pytest_benchflow.rollout.verifier_plan import VerifierPlan
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.records import Entry, ProcessInfo, SandboxFileError
@@ -72,6 +74,9 @@ class VerifierSandbox:
         self.workspace = Workspace(sandbox, None, OriginalFiles(context.provider, sandbox), (AGENT_ROOT,))
         #: The sandbox's clock at the first baseline.
         self.started_ns = 0
+        #: The inodes of its folders then, by path. None where the agent's changes will not be saved.
+        self.folder_inodes: dict[str, int] | None = None
+        self._saves_work = not agent_never_ran and _saves_work(context)
         self._journal = context.journal
         self._scratch = context.scratch
         self._agent_never_ran = agent_never_ran
@@ -92,6 +97,9 @@ class VerifierSandbox:
         if not self.started_ns:
             self.workspace.root = workspace_of(self.sandbox.workdir, plan.hints.instruction)
             self.started_ns = await self.sandbox.clock_ns()
+            if self._saves_work:
+                with suppress(SandboxFileError):
+                    self.folder_inodes = await folder_inodes(self.workspace)
         await self.workspace.take_baseline()
         verifier_runs_here = plan.runs_beside_agent or self._agent_never_ran
         if verifier_runs_here and not plan.tests_in_image:
@@ -115,6 +123,10 @@ class VerifierSandbox:
                 self.sandbox, self._process_owners, ports, self._report
             )
         return SandboxState(self, self._left_by_agent, files=await self.workspace.scan())
+
+    async def task_services(self) -> list[ProcessInfo]:
+        """The task's own programs that run in the sandbox, and may hold some of the work in their memory."""
+        return await self._process_owners.task_services()
 
     async def present_state(self, idle_pids: Collection[int]) -> SandboxState:
         """Return the state to grade, and stop nothing."""
@@ -326,6 +338,15 @@ class VerifierSandbox:
         env = {**self.sandbox.env, **plan.launch.env}
         home = env.get("HOME") or (await self.sandbox.resolve_user(plan.launch.user)).home
         return VerifierEnv(plan.hints, env, home, self.sandbox.workdir)
+
+
+def _saves_work(context: RolloutContext) -> bool:
+    """Whether a rollout's changes are saved: not those of `nop` or a cheat, nor for a separate verifier."""
+    steps, config = context.task.resolved_steps, context.config
+    if not config.save_limit_mb or all(step.verifier.environment_mode == "separate" for step in steps):
+        return False
+    label = agent_label(config)
+    return not (label.control and label.expected == "failed")
 
 
 def add_finding(journal: Journal, finding: Finding, *, essential: bool = False) -> None:

@@ -27,7 +27,7 @@ from pytest_benchflow.sandbox.users import UserAccounts
 
 READ_LIMIT = 64 << 20
 DOWNLOAD_LIMIT = 1 << 30
-PACK_LIMIT = trees.TREE_LIMIT
+PACK_LIMIT = 16 << 30
 
 _T = TypeVar("_T")
 _SPOOL_MEMORY_BYTES = 1 << 20

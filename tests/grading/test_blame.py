@@ -71,6 +71,7 @@ async def test_a_deleted_shell_counts_as_zero_beside_nop(make_task, base_image):
     script = f"{SOLVE}rm -f /usr/bin/{{bash,sh,dash}}"
     result = await attempt(make_task(solve=None), script, save_workspace=True)
     assert_counts_as_zero(result, "The untouched task was graded cleanly")
+    (result.rollout_dir / "work.tar.gz").unlink()  # The workspace alone does not have the cause.
     regraded = await bf.regrade(result.rollout_dir)
     assert regraded.outcome == "failed" and "forfeit would be lifted" in regraded.notes[-1]
 

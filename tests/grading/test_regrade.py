@@ -57,10 +57,10 @@ async def test_state_that_was_not_saved_never_becomes_a_silent_zero(make_task, c
     started = "until grep -q ^sleep /proc/$!/cmdline; do sleep 0.01; done"
     first = await attempt(task, f"echo on > /etc/feature; sleep 999 & {started}")
     before = stored(first, "result.json")
-    mend(task, f"grep on /etc/feature\n{BY_STATUS}")
+    mend(task, f"grep on /etc/feature && grep -q ^sleep /proc/*/cmdline\n{BY_STATUS}")
     refused = await regrade(first.rollout_dir)
     assert refused.outcome == "unscored"
-    assert "(/etc/feature)" in refused.notes[-1] and "sleep 999" in refused.notes[-1]
+    assert "no logged model calls" in refused.notes[-1] and "sleep 999" in refused.notes[-1]
     assert (stored(first, "result.json"), output(first)) == (before, "broken\n")
     assert await command(first.rollout_dir, "--partial") == 0
     assert "Regraded without what was not saved" in capsys.readouterr().out
@@ -90,13 +90,16 @@ async def test_the_last_step_is_regraded_and_earlier_ones_stand(make_task):
 
 
 async def test_what_cannot_be_regraded_is_refused_and_kept(make_task, capsys, tmp_path):
-    first = await attempt(make_task(), save_workspace=True)
-    archive, before = first.rollout_dir / "workspace.tar.gz", stored(first, "result.json")
-    archive.write_bytes(archive.read_bytes()[:40])
+    first = await attempt(make_task(), SOLVE, save_workspace=True)
+    before = stored(first, "result.json")
+    for name, said in (("work.tar.gz", "is damaged"), ("workspace.tar.gz", "cannot be unpacked")):
+        archive = first.rollout_dir / name
+        archive.write_bytes(archive.read_bytes()[:40])
+        assert await command(first.rollout_dir) == 1
+        assert f"{name}: {said}" in capsys.readouterr().out
+        archive.unlink()
     assert await command(first.rollout_dir) == 1
-    archive.unlink()
-    assert await command(first.rollout_dir) == 1
-    assert "--bench-save-workspace" in capsys.readouterr().out
+    assert "Its work was not saved" in capsys.readouterr().out
     assert stored(first, "result.json") == before
     assert await command(tmp_path / "nowhere") == 2
     (first.rollout_dir / "result.json").write_text(json.dumps({"task": 1}))
@@ -144,7 +147,7 @@ async def test_the_command_records_its_overrides(make_task):
     assert stored(first, "result.json")["overrides"] == {"verifier_timeout_multiplier": 3}
 
 
-@pytest.mark.parametrize("name", ["result.json", "config.json", "workspace.json"])
+@pytest.mark.parametrize("name", ["result.json", "config.json", "work.json", "workspace.json"])
 async def test_a_later_format_is_refused_and_kept(make_task, capsys, name):
     first = await attempt(make_task(), save_workspace=True)
     (first.rollout_dir / name).write_text(json.dumps({**stored(first, name), "schema_version": 2}))

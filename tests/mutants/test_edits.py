@@ -10,8 +10,8 @@ from pytest_benchflow.rewards.mutations.damage import damage_file
 from pytest_benchflow.rewards.mutations.edits import ChangedFile, as_text, names_file
 from pytest_benchflow.rewards.mutations.harmless import forbidding_words, harmless_edit
 from pytest_benchflow.rewards.mutations.order import in_seeded_order
-from pytest_benchflow.rollout.mutants.path_kinds import is_by_product
 from pytest_benchflow.rollout.mutants.rebuilding import without_installs
+from pytest_benchflow.rollout.path_kinds import is_by_product
 
 SEEDED = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 PROGRAM = '''import logging

@@ -76,9 +76,9 @@ ONLY_MEMBERS = {
 #: The members and the arguments that only the package itself uses.
 INTERNAL_MEMBERS = {
     "Fault": "of",
-    "LiveSandbox": "__init__ entrypoint_id exec_watched relay_errors",
+    "LiveSandbox": "__init__ entrypoint_id exec_watched opened_ns relay_errors",
     "LLMJudgeRewardFunc": "preflight",
-    "SandboxFiles": "put_records get_records",
+    "SandboxFiles": "put_records get_records scan_changes",
     "Settings": "anchored",
 }
 INTERNAL_ARGUMENTS = {"caller", "_caller"}

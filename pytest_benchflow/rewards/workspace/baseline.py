@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from pytest_benchflow.core.backend import Network, SandboxProvider
-from pytest_benchflow.rewards.workspace.paths import path_prefixes, paths_in, resolve
+from pytest_benchflow.rewards.workspace.paths import path_prefixes, paths_in, resolve, under
 from pytest_benchflow.sandbox.live import LiveSandbox, start_sandbox
 from pytest_benchflow.sandbox.records import Entry, SandboxFileError
 
@@ -140,6 +140,12 @@ class Workspace:
         self.originals = originals
         self.ignored_folders = ignored_folders
         self.before: dict[str, Entry] = {}
+        #: For work that was restored, and whose files have their old times, when its agent started.
+        self.work_began_ns = 0
+
+    def holds(self, path: str) -> bool:
+        """Whether a path is the workspace, or lies in it."""
+        return self.root is not None and under(path, self.root)
 
     async def take_baseline(self) -> None:
         """Scan the workspace into `before`, and read its small files if there are few of them."""

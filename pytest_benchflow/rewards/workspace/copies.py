@@ -123,12 +123,13 @@ async def _save_entry(
     return changed
 
 
-def copy_redacted(reader: IO[bytes], writer: IO[bytes], redactor: Redactor) -> bool:
-    """Copy a stream without its secrets, and return whether it had any."""
+def copy_redacted(reader: IO[bytes], writer: IO[bytes], redactor: Redactor, size: int = 2**63) -> bool:
+    """Copy a stream, or its next `size` bytes, without its secrets, and return whether it had any."""
     # The end of a chunk is held back where it may be the start of a secret.
     held = b""
     changed = False
-    while chunk := reader.read(_CHUNK_BYTES):
+    while chunk := reader.read(min(size, _CHUNK_BYTES)):
+        size -= len(chunk)
         data = held + chunk
         safe, held = redactor.split(data)
         changed = changed or safe + held != data

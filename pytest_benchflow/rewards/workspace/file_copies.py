@@ -19,7 +19,7 @@ from pytest_benchflow.sandbox.shim.trees import (
 )
 
 #: Sockets and devices cannot be made again.
-_COPIED_TYPES = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO)
+COPIED_TYPES = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO)
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class FileCopies:
     def _write(self, wanted: Collection[str], target: IO[bytes]) -> None:
         with self.file.open("rb") as source:
             for path, (record, start) in self.records.items():
-                if path not in wanted or stat.S_IFMT(record.mode) not in _COPIED_TYPES:
+                if path not in wanted or stat.S_IFMT(record.mode) not in COPIED_TYPES:
                     continue
                 if record.flags & HARD_LINK and record.link not in wanted:
                     twin, start = self.records[record.link]

@@ -1,49 +1,27 @@
 """The stored forms of an agent's work, from which a rollout can be graded again.
 
-`workspace.tar.gz` holds the workspace, and `workspace.json` says what of the work it lacks. `manifest.json`
-lists the artifacts that were collected.
+`work.json` describes the agent's changes in `work.tar.gz`, and `workspace.json` the whole workspace in
+`workspace.tar.gz`. Each says what of the work its archive lacks. `manifest.json` lists the artifacts.
 """
 
-import re
 import stat
 import tarfile
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import IO, Annotated, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field
 
 from pytest_benchflow.core.redact import Redactor
 from pytest_benchflow.core.result import FORMAT_VERSION
-from pytest_benchflow.rewards.workspace.baseline import Workspace
 from pytest_benchflow.rewards.workspace.copies import copy_redacted
-from pytest_benchflow.rewards.workspace.paths import TEMPORARY_FOLDERS, under
 from pytest_benchflow.sandbox.records import Entry
 
 MANIFEST = "manifest.json"
-#: Changes here are not lost work: the engine or this package made them, or no program needs them.
-_IGNORED_OUTSIDE = (
-    "/logs",
-    "/tests",
-    "/verifier",
-    "/solution",
-    "/oracle",
-    "/run",
-    "/var/log",
-    "/var/cache",
-    "/var/lib/apt",
-    "/etc/hosts",
-    "/etc/hostname",
-    "/etc/resolv.conf",
-    "__pycache__",
-    ".cache",
-    ".npm",
-)
 _NAMES_SHOWN = 3
 #: A larger file is redacted on the disk, not in memory.
 _IN_MEMORY_BYTES = 2**20
-_TEMPORARY_PATH = re.compile(r"/(var/)?tmp/")
 _Id = Annotated[int, Field(ge=0, lt=2**32)]
 
 
@@ -51,7 +29,7 @@ class SavedState(BaseModel):
     """The content of `workspace.json`: what a regrade can restore, and what it cannot."""
 
     schema_version: int = FORMAT_VERSION
-    #: The folder that the archive holds.
+    #: The workspace's path.
     workspace: str | None = None
     step: str | None = None
     #: Whether pre-agent hooks ran. They are Python objects, and are not stored.
@@ -60,6 +38,25 @@ class SavedState(BaseModel):
     missing: list[str] = []
     #: State that was not saved, and that a verifier is unlikely to need.
     doubts: list[str] = []
+
+
+class SavedWork(SavedState):
+    """The content of `work.json`: what `work.tar.gz` holds of the agent's changes, and what it lacks."""
+
+    #: That of the archive.
+    sha256: str = ""
+    #: False where the archive only lists the changed paths, as when they were over the limit.
+    has_files: bool = False
+    #: The size of the changed files, before compression.
+    bytes: int = Field(0, ge=0, le=2**40)
+    #: The sandbox's clock when the agent started, in nanoseconds.
+    started_ns: int = 0
+    #: The folders of package indexes and downloads that the agent changed, which are never saved.
+    left_out: list[str] = []
+    #: The TCP ports on which the agent's processes were listening.
+    ports: list[int] = []
+    #: Where some of the agent's processes were stopped, the ports of the services that the task kept.
+    kept_ports: list[int] | None = None
 
 
 def list_briefly(names: Collection[str]) -> str:
@@ -77,42 +74,29 @@ def compress_redacted(archive: Path, target: Path, redactor: Redactor) -> list[s
     with tarfile.open(archive) as source, tarfile.open(draft, "w:gz", compresslevel=3) as saved:
         for member in source:
             reader = source.extractfile(member) if member.isreg() else None
-            names = member.name, member.linkname
-            member.name, member.linkname = map(redactor.name, names)
             member.pax_headers = {}
-            with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as content:
-                changed = reader is not None and copy_redacted(reader, content, redactor)
-                member.size = content.tell()
-                content.seek(0)
-                saved.addfile(member, content if reader else None)
-            if changed or names != (member.name, member.linkname):
+            if add_redacted(saved, member, reader, redactor):
                 redacted.append(member.name)
     draft.replace(target)
     return redacted
 
 
-async def changes_outside(
-    workspace: Workspace, during: range, named: Sequence[str], depth: int | None
-) -> tuple[list[str], list[str]]:
-    """Find the files outside the workspace that were written `during` a range of the sandbox's clock.
-
-    Returns those that may matter, and then the temporary ones that are not under a path in `named`, which are
-    the paths that the instruction names.
-    """
-    prune = [*_IGNORED_OUTSIDE, *workspace.ignored_folders]
-    if workspace.root:
-        prune.append(workspace.root)
-    entries = await workspace.sandbox.scan(["/"], prune=prune, since_ns=during.start, depth=depth)
-    entries = {path: entry for path, entry in entries.items() if entry.ctime_ns in during}
-    parents = {path.rpartition("/")[0] for path in entries}
-    # A changed folder is listed only if nothing in it changed: then it lost a file, or is itself new.
-    # A folder that holds a pruned path is left out, since the change may lie there.
-    paths = [
-        path for path in entries if path not in parents and not any(under(pruned, path) for pruned in prune)
-    ]
-    named = [path for path in named if path not in TEMPORARY_FOLDERS]
-    temporary = {path for path in paths if _TEMPORARY_PATH.match(f"{path}/") and not under(path, *named)}
-    return [path for path in paths if path not in temporary], sorted(temporary)
+def add_redacted(
+    tar: tarfile.TarFile, member: tarfile.TarInfo, reader: IO[bytes] | None, redactor: Redactor
+) -> bool:
+    """Add a member, whose content `reader` is at, without its secrets. Returns whether it had any."""
+    names = member.name, member.linkname
+    member.name, member.linkname = map(redactor.name, names)
+    changed = False
+    if reader and member.size and redactor.secrets:
+        with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as content:
+            changed = copy_redacted(reader, content, redactor, member.size)
+            member.size = content.tell()
+            content.seek(0)
+            tar.addfile(member, content)
+    else:
+        tar.addfile(member, reader)
+    return changed or names != (member.name, member.linkname)
 
 
 class Permissions(NamedTuple):

@@ -3,7 +3,7 @@
 Once for each task in a run, and shared by its workers (`shared_recording.py`):
 
 1. `recording.py` runs the oracle and grades it. It copies what the oracle changed and what the verifier
-   installed, which `path_kinds.py` tells apart, and notes the `services.py` that were left running.
+   installed, which `rollout/path_kinds.py` tells apart, and notes the `services.py` that were left running.
 2. `preparing.py` finds the quickest way to rebuild that state that still passes, and has `choosing.py` list
    the edits.
 

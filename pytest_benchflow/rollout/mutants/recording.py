@@ -16,6 +16,7 @@ from pytest_benchflow.core.reward_math import reaches
 from pytest_benchflow.rewards.mutations.edits import as_text, mentions
 from pytest_benchflow.rewards.workspace.file_copies import FileCopies
 from pytest_benchflow.rewards.workspace.paths import TEMPORARY_FOLDERS, path_prefixes, under
+from pytest_benchflow.rewards.workspace.sandbox_changes import download_folder_of
 from pytest_benchflow.rewards.workspace.work_copy import MAX_WORK_BYTES, changed_since, compare_with_fresh
 from pytest_benchflow.rollout import phases
 from pytest_benchflow.rollout.agent_work import AgentWork
@@ -24,14 +25,13 @@ from pytest_benchflow.rollout.experiments.controls import control_settings, ente
 from pytest_benchflow.rollout.experiments.runner import first_sentence
 from pytest_benchflow.rollout.experiments.sandboxes import experiment_context, grader_in
 from pytest_benchflow.rollout.grading import Grader
-from pytest_benchflow.rollout.mutants.path_kinds import (
+from pytest_benchflow.rollout.mutants.services import Service, note_services
+from pytest_benchflow.rollout.path_kinds import (
     installed_paths,
     is_by_product,
-    is_spent_download,
     is_written_by,
     system_settings,
 )
-from pytest_benchflow.rollout.mutants.services import Service, note_services
 from pytest_benchflow.rollout.roles import resolve_scenes
 from pytest_benchflow.rollout.setup import set_up_step
 from pytest_benchflow.rollout.steps import StepContext
@@ -193,10 +193,10 @@ class _StepRecorder:
     async def _record(self, state: SandboxState, fresh: LiveSandbox) -> RecordedStep:
         sandbox, folder = self._sandbox, self._folder
         changed, here, there = await compare_with_fresh(sandbox, fresh, self._started_ns)
-        changed = {path: entry for path, entry in changed.items() if not is_spent_download(path)}
+        changed = {path: entry for path, entry in changed.items() if not download_folder_of(path)}
         if sum(entry.size for entry in changed.values()) > MAX_WORK_BYTES:
             raise TooLargeError(f"It changed over {MAX_WORK_BYTES >> 30} GiB.")
-        gone = {path: there[path] for path in there.keys() - here.keys() if not is_spent_download(path)}
+        gone = {path: there[path] for path in there.keys() - here.keys() if not download_folder_of(path)}
         installed = await installed_paths(sandbox, changed, self._workspace, self._started_ns)
         uninstalled = await installed_paths(sandbox, gone, self._workspace, self._started_ns)
         solution = await asyncio.to_thread(solution_text, self._current.step)
@@ -258,7 +258,7 @@ class _StepRecorder:
             tools = {
                 path
                 for path in installed.difference(recorded.written)
-                if not is_spent_download(path) and not under(path, *TEMPORARY_FOLDERS, "/var/log")
+                if not download_folder_of(path) and not under(path, *TEMPORARY_FOLDERS, "/var/log")
             }
             if tools and sum(changed[path].size for path in tools) <= MAX_WORK_BYTES:
                 recorded.tools = await SavedCopies.take(

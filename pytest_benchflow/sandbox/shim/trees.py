@@ -32,7 +32,6 @@ HAS_ATTRIBUTES = 32
 HEADER = struct.Struct("<6I2Q2q")
 PATH_MAX = 4096
 MAX_RECORDS = 2_000_000
-TREE_LIMIT = 16 << 30
 
 _TAR_TYPES = {
     stat.S_IFREG: tarfile.REGTYPE,
@@ -150,7 +149,7 @@ def to_tar_member(record: TreeRecord) -> tarfile.TarInfo:
     return member
 
 
-def tar_to_records(archive: Path, target: IO[bytes], *, replace_root: bool, limit: int = TREE_LIMIT) -> None:
+def tar_to_records(archive: Path, target: IO[bytes], *, replace_root: bool, limit: int = 2**63) -> None:
     """Write a tar archive's members to `target` as records.
 
     With `replace_root`, the first record tells the shim to clear the destination. An archive whose files

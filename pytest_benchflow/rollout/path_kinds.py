@@ -19,8 +19,6 @@ _PACKAGES = re.compile(
 )
 #: Where a system's package manager and its scripts write.
 _SYSTEM_FOLDERS = ("/usr", "/etc", "/var", "/opt", "/bin", "/sbin", "/lib", "/lib64")
-#: Downloads that nothing needs once they are installed.
-_DOWNLOADS = re.compile(r"/var/(lib/apt/lists|cache/apt)/|.*/\.cache/pip/")
 _NEVER_WORK = ("/logs/agent", "/var/log", "/var/cache", "/run", "/solution", "/oracle", AGENT_ROOT)
 #: Caches, logs, and what programs write as they run or as an account is made.
 _BY_PRODUCT = re.compile(
@@ -31,9 +29,10 @@ _BY_PRODUCT = re.compile(
 )
 
 
-def is_spent_download(path: str) -> bool:
-    """Whether a path holds a package index or archive, which a copy of the sandbox can do without."""
-    return _DOWNLOADS.match(path) is not None
+def may_be_from_package(path: str) -> bool:
+    """Whether a path lies where package managers put their files and their records."""
+    is_in_system = under(path, "/usr", "/var/lib", "/etc/alternatives") and not under(path, "/usr/local/bin")
+    return is_in_system or _PACKAGES.search(path) is not None
 
 
 def is_by_product(path: str, instruction: str) -> bool:

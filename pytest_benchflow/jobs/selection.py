@@ -1,10 +1,9 @@
 """Choosing among a job's tasks: by a list of names, by what changed in git, and by shard."""
 
-import os
+import difflib
 import re
-import subprocess
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from pytest_benchflow.core.errors import ConfigError
@@ -12,12 +11,18 @@ from pytest_benchflow.core.files import read_text, write_atomically
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.config import EvaluationConfig
 
+#: Of the names that match nothing, so many are shown, and so many are compared with the tasks' names.
+_MAX_SHOWN = 20
+_MAX_COMPARED = 200
 
-def select_tasks(folders: Sequence[Path], config: EvaluationConfig) -> list[Path]:
+
+def select_tasks(
+    folders: Sequence[Path], config: EvaluationConfig, run_file: Path | None = None
+) -> list[Path]:
     """The task folders that the config selects, in their given order.
 
     It filters by `include_tasks` and `exclude_tasks`, then by `select`, then by `changed`, and last by
-    `shard`.
+    `shard`. For `changed`, the `run_file` that the config came from is one of the run's inputs.
     """
     chosen = list(folders)
     if config.include_tasks or config.exclude_tasks:
@@ -25,10 +30,27 @@ def select_tasks(folders: Sequence[Path], config: EvaluationConfig) -> list[Path
     if config.select:
         chosen = filter_by_list_file(chosen, config.select)
     if config.changed is not None:
-        chosen = _filter_by_git_changes(chosen, config.changed, config.context_root)
+        from pytest_benchflow.jobs.changed_tasks import changed_tasks
+
+        chosen = changed_tasks(chosen, config, run_file)
     if config.shard is not None:
         chosen = _filter_by_shard(chosen, config.shard)
     return chosen
+
+
+def unmatched_names(folders: Sequence[Path], config: EvaluationConfig) -> list[str]:
+    """A sentence for each way of naming tasks in which some name matches none of `folders`.
+
+    That is no error, since one list may serve runs on several parts of a suite.
+    """
+    if not folders:
+        return []
+    notes = [
+        _unmatched_options("--bench-include-task", config.include_tasks, folders),
+        _unmatched_options("--bench-exclude-task", config.exclude_tasks, folders),
+        _unmatched_lines(config.select, folders) if config.select else "",
+    ]
+    return [note for note in notes if note]
 
 
 def parse_shard(text: str) -> tuple[int, int]:
@@ -57,22 +79,64 @@ def _filter_by_name(
     wanted = set(include or (folder.absolute().name for folder in folders)) - set(exclude)
     chosen = [folder for folder in folders if folder.absolute().name in wanted]
     if folders and not chosen:
+        advice = _unmatched_options("--bench-include-task", include, folders) or "Check the names."
         raise ConfigError(
-            f"include_tasks and exclude_tasks leave none of these {len(folders)} tasks. Check the names."
+            f"include_tasks and exclude_tasks leave none of these {len(folders)} tasks. {advice}"
         )
     return chosen
 
 
 def filter_by_list_file(folders: Sequence[Path], file: Path) -> list[Path]:
     """The folders whose name, or the end of whose path, is a line of `file`."""
-    lines = (line.strip() for line in read_text(file).split("\n"))
-    names = {PurePosixPath(line).parts for line in lines if line and not line.startswith("#")}
+    names = set(_read_list(file).values())
     chosen = [folder for folder in folders if not names.isdisjoint(_path_endings(folder))]
     if folders and not chosen:
         raise ConfigError(
-            f"{file}: names none of these {len(folders)} tasks. Write one task folder's name a line."
+            f"{file}: names none of these {len(folders)} tasks. Write one task folder's name a line.\n"
+            f"{_unmatched_lines(file, folders)}".rstrip()
         )
     return chosen
+
+
+def _read_list(file: Path) -> dict[str, tuple[str, ...]]:
+    """Each line of a list that is no comment, with the parts of the path that it gives."""
+    lines = (line.strip() for line in read_text(file).split("\n"))
+    return {line: PurePosixPath(line).parts for line in lines if line and not line.startswith("#")}
+
+
+def _unmatched_lines(file: Path, folders: Sequence[Path]) -> str:
+    return _describe_unmatched(str(file), _read_list(file), folders)
+
+
+def _unmatched_options(option: str, names: Collection[str], folders: Sequence[Path]) -> str:
+    return _describe_unmatched(option, {name: (name,) for name in names}, folders)
+
+
+def _describe_unmatched(source: str, names: Mapping[str, tuple[str, ...]], folders: Sequence[Path]) -> str:
+    """Say which of `names` end no folder's path, each with the nearest task. Empty if all of them do."""
+    if not names:
+        return ""
+    endings = {ending for folder in folders for ending in _path_endings(folder)}
+    unmatched = [name for name, parts in names.items() if parts not in endings]
+    if not unmatched:
+        return ""
+    tasks = {folder.absolute().name for folder in folders}
+    # A slip is most likely meant for a task that is not named yet. Those are shown first.
+    not_named = tasks - {parts[-1] for parts in names.values() if parts in endings}
+    slips = {name: near for name in unmatched[:_MAX_COMPARED] if (near := _nearest(name, not_named))}
+    shown = []
+    for name in sorted(unmatched, key=lambda name: name not in slips)[:_MAX_SHOWN]:
+        near = slips.get(name) or _nearest(name, tasks)
+        shown.append(f"{name[:200]!r} (did you mean {near!r}?)" if near else repr(name[:200]))
+    more = f" and {len(unmatched) - len(shown)} more" if len(unmatched) > len(shown) else ""
+    return f"{source}: no task among the {len(folders)} found matches {', '.join(shown)}{more}."
+
+
+def _nearest(name: str, tasks: Collection[str]) -> str | None:
+    by_lower_case = {task.lower(): task for task in sorted(tasks)}
+    last_part = re.split(r"[/\\]", name.rstrip("/\\"))[-1].lower()
+    matches = difflib.get_close_matches(last_part, by_lower_case, n=1)
+    return by_lower_case[matches[0]] if matches else None
 
 
 def write_sound_list(file: Path, results: Iterable[RolloutResult], unfinished: Iterable[Path] = ()) -> int:
@@ -113,65 +177,3 @@ def _path_endings(folder: Path) -> list[tuple[str, ...]]:
     """The last part of the folder's path, its last two parts, and so on up to the whole path."""
     parts = folder.absolute().parts
     return [parts[-length:] for length in range(1, len(parts) + 1)]
-
-
-def _filter_by_git_changes(folders: Sequence[Path], ref: str, context_root: Path | None = None) -> list[Path]:
-    """The tasks with a file that differs from where this branch left `ref`, committed or not."""
-    resolved = {folder: folder.resolve() for folder in folders}
-    tasks = set(resolved.values())
-    files = [file for root in sorted(_repositories(tasks)) for file in _changed_files(root, ref)]
-    if context_root:
-        # Any task's build may copy from the shared context.
-        shared = context_root.resolve()
-        if any(shared in file.parents and tasks.isdisjoint(file.parents) for file in files):
-            return list(folders)
-    changed_folders = {parent for file in files for parent in file.parents}
-    return [folder for folder in folders if resolved[folder] in changed_folders]
-
-
-def _repositories(tasks: Collection[Path]) -> set[Path]:
-    """The roots of the nearest git repository around each task."""
-    places = {place for task in tasks for place in (task, *task.parents)}
-    roots = {place for place in places if (place / ".git").exists()}
-    nearest = set()
-    for task in sorted(tasks):
-        root = next((place for place in (task, *task.parents) if place in roots), None)
-        if root is None:
-            raise ConfigError(
-                f"--bench-changed: {task} is in no git repository. Drop the option, or commit it."
-            )
-        nearest.add(root)
-    return nearest
-
-
-def _changed_files(root: Path, ref: str) -> list[Path]:
-    """The files that differ from where this branch left `ref`.
-
-    They include the untracked files that git does not ignore.
-    """
-    commit = _git(root, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}").strip()
-    try:
-        base = _git(root, "merge-base", commit, "HEAD").strip()
-    except ConfigError:
-        # A shallow clone may hold both ends and nothing between them.
-        base = commit
-    names = _git(root, "diff", "--name-only", "--no-renames", "-z", base, "--")
-    names += _git(root, "ls-files", "--others", "--exclude-standard", "-z")
-    return [root / name for name in names.split("\0") if name]
-
-
-def _git(root: Path, *arguments: str) -> str:
-    """Run git in `root`, and return what it printed."""
-    # Workers ask at the same moment, and must not fight over the index.
-    command = ["git", "--no-optional-locks", "-C", str(root), *arguments]
-    try:
-        process = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, check=False)
-    except OSError as error:
-        raise ConfigError(f"--bench-changed: git cannot be run ({error.strerror}). Install it.") from None
-    if process.returncode:
-        raise ConfigError(
-            f"--bench-changed: `git {' '.join(arguments)}` failed in {root} "
-            f"({process.stderr.decode(errors='replace').strip()}). "
-            "Check the ref's name; in a shallow clone, fetch it first."
-        )
-    return os.fsdecode(process.stdout)

@@ -11,6 +11,7 @@ from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import read_text, write_atomically
 from pytest_benchflow.core.names import short_hash, slug
 from pytest_benchflow.jobs.config import EvaluationConfig
+from pytest_benchflow.plugin import arguments
 from pytest_benchflow.plugin.items import TaskWarning
 from pytest_benchflow.plugin.recognise import HOSTED_MANIFEST, SOURCES_DIR
 
@@ -37,6 +38,17 @@ def collection_arguments(config: pytest.Config, settings: EvaluationConfig) -> l
     if paths and config.args_source is not pytest.Config.ArgsSource.ARGS:
         return [str(path) for path in paths]
     return [*config.args, *map(str, paths)]
+
+
+def run_file_of(config: pytest.Config) -> Path | None:
+    """The run file that the command line or the ini file names, if either does."""
+    if name := arguments.from_command_line(config).get("config"):
+        return config.invocation_params.dir / Path(name).expanduser()
+    if name := arguments.from_ini(config, ["config"]).get("config"):
+        has_ini_file = config.inipath and config.inipath.is_file()
+        start = config.inipath.parent if config.inipath and has_ini_file else config.invocation_params.dir
+        return start / Path(str(name)).expanduser()
+    return None
 
 
 def dataset_of(folder: Path) -> str | None:

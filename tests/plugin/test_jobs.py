@@ -148,7 +148,7 @@ def test_changed_selects_what_this_branch_touched(suite):
 
     assert names(suite.ids("--bench-changed=main")) == ["a-b", "committed", "pruned", "untracked"]
     suite.write("shared/lib.sh", "changed")
-    assert len(suite.ids("--bench-changed=main", "--bench-context-root=shared")) == 6
+    assert len(suite.ids("--bench-changed=main", "--bench-context-root=shared")) == 4
     for ref in ("nowhere", "--output=made"):
         assert "Check the ref's name" in suite.refusal(f"--bench-changed={ref}")
     assert not (suite.path / "made").exists()

@@ -12,6 +12,7 @@ from pytest_benchflow.core.atif import Trajectory
 from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.job import JobRecord
+from pytest_benchflow.core.job_start import JOB_START, JobStart
 from pytest_benchflow.core.records import Message, Prompts, RewardEvent, StoredConfig, UserRound
 from pytest_benchflow.core.result import FORMAT_VERSION, Experiment, RolloutResult
 from pytest_benchflow.jobs.compare import Comparison
@@ -28,6 +29,7 @@ FOLDER = Path(__file__).parent / f"v{FORMAT_VERSION}"
 #: Each schema's name, the file that it describes (one line of it, for JSON Lines), and its model.
 SCHEMAS: dict[str, tuple[str, Any]] = {
     "job": (layout.JOB, JobRecord),
+    "start": (JOB_START, JobStart),
     "ledger": (layout.LEDGER, Spending),
     "result": (layout.RESULT, RolloutResult),
     "config": (layout.CONFIG, StoredConfig),

@@ -18,6 +18,7 @@ _EXIT_BROKEN_PIPE = 141
 #: Each subcommand's `module:function` in this package, and its summary.
 _COMMANDS = {
     "run": ("run:run", "run tasks through pytest"),
+    "resume": ("resume:resume", "finish a job, with the arguments that it was started with"),
     "init": ("authoring:init", "scaffold a task"),
     "check": ("authoring:check", "lint tasks strictly"),
     "shell": ("sandboxes:shell", "open a task's sandbox, with its solution and tests"),
@@ -29,7 +30,9 @@ _COMMANDS = {
     "compare": ("results:compare", "compare two jobs, task by task"),
     "report": ("results:report", "write a job's HTML report"),
     "merge": ("results:merge", "join the shards of a job"),
+    "compact": ("compact:compact", "shrink finished jobs' logs of model calls, or expand them again"),
     "regrade": ("regrade:regrade", "score finished rollouts again"),
+    "branch": ("branch:branch", "run a finished rollout again from one of its turns"),
     "train": ("train:train", "write training rows"),
     "skills": ("skills:skills", "list, install and evaluate skills"),
     "generate": ("generate:generate", "make tasks from agents' traces"),

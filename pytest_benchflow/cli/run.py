@@ -52,7 +52,15 @@ def _is_run_file(word: str) -> bool:
 
 
 def _ini_options(here: Path) -> list[str]:
-    """The options that give pytest the nearest ini file at or above `here` that is in no task, or none."""
+    """The options that give pytest the ini file of `find_ini_file`, or none."""
+    file, root = find_ini_file(here)
+    if file:
+        return [f"--config-file={file}"]
+    return [f"--config-file={os.devnull}", f"--rootdir={root}", f"--confcutdir={root}"]
+
+
+def find_ini_file(here: Path) -> tuple[Path | None, Path]:
+    """The nearest ini file at or above `here` that is in no task, if there is one, and pytest's rootdir."""
     from pytest_benchflow.plugin.compat import holds_pytest_settings
 
     folders = [here, *here.parents]
@@ -62,6 +70,5 @@ def _ini_options(here: Path) -> list[str]:
         for name in _INI_FILES:
             file = folder / name
             if file.is_file() and holds_pytest_settings(file):
-                return [f"--config-file={file}"]
-    root = outside[0] if outside else here
-    return [f"--config-file={os.devnull}", f"--rootdir={root}", f"--confcutdir={root}"]
+                return file, folder
+    return None, outside[0] if outside else here

@@ -1,0 +1,225 @@
+"""`pytest-benchflow resume`: finish a job with the arguments that it was started with."""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, chdir, contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from pytest_benchflow.cli import Handler
+from pytest_benchflow.cli.resume_doubts import doubts_about_arguments, doubts_about_folder
+from pytest_benchflow.cli.resume_old_jobs import infer_start
+from pytest_benchflow.cli.run import find_ini_file
+from pytest_benchflow.core import layout
+from pytest_benchflow.core.errors import ConfigError
+from pytest_benchflow.core.files import read_text
+from pytest_benchflow.core.hostenv import host_env
+from pytest_benchflow.core.job import JobRecord
+from pytest_benchflow.core.job_start import JobStart, StartArgument
+from pytest_benchflow.core.names import abridged_list
+from pytest_benchflow.core.scratch import scratch_folder
+from pytest_benchflow.plugin.planned_only import MORE_AGENTS, MORE_TRIALS
+from pytest_benchflow.plugin.reporting.explain import printable
+from pytest_benchflow.plugin.resuming import words
+from pytest_benchflow.plugin.resuming.hidden_values import with_secrets
+from pytest_benchflow.plugin.resuming.places import find_start_folder, find_task, from_folder
+from pytest_benchflow.plugin.resuming.recording import PLAN_PLUGIN, UNRECORDED
+
+#: pytest takes long over many paths, so more tasks than this are collected by the folders that hold them.
+_MAX_TASK_PATHS = 50
+#: Those of pytest's options that are written apart from a value that is no path.
+_TAKE_A_VALUE = frozenset(
+    "-k -m -n -p -o -r -W --deselect --dist --maxfail --tb --numprocesses --durations --color".split()  # noqa: SIM905
+)
+#: The jobs folder in an ini or a TOML file, as a key or in `addopts`.
+_JOBS_DIR_KEY = re.compile(
+    r"""^[^#\n]*bench[_-]jobs[_-]dir[\s=]+["']?([^\n"']+?)["']?(?:\s+-|["']|\s*$)""", re.M
+)
+_NAME_THE_JOB = ("--bench-jobs-dir", "--bench-job")
+_ADD_AGENTS = frozenset(
+    f"--bench-{name}"
+    for name in ("agent", "model", "skill-mode", "controls", "mutants", "max-mutants", "audit")
+)
+
+
+def resume(parser: argparse.ArgumentParser) -> Handler:
+    """`resume`: run pytest as it was started for a job, and pass on any further arguments."""
+    parser.usage = "%(prog)s JOB [--yes] [pytest's options]"
+    parser.epilog = "All other arguments go to pytest, and take the place of the job's own."
+    parser.allow_abbrev = False
+    parser.add_argument(
+        "--yes",
+        action="store_true",
+        help="trust a job that was started elsewhere to load code and give consent",
+    )
+    parser.set_defaults(rest=[])
+
+    def handle(arguments: argparse.Namespace) -> int:
+        given = list(words.split_arguments(arguments.rest, _takes_value))
+        name = next((each for each in given if each.option == words.NO_OPTION), None)
+        if name is None:
+            parser.error("name the job: its folder, or its name in the jobs folder")
+        given.remove(name)
+        given = words.overlaid(words.split_arguments(words.added_by_environment(), _takes_value), given)
+        job = _find_job(name.value or "", given)
+        return _resume(job, [_from_here(each) for each in given], confirmed=arguments.yes)
+
+    return handle
+
+
+def _takes_value(option: str, word: str) -> bool:
+    """Whether one of pytest's options takes the next word. One that we do not know is taken not to."""
+    is_path_option = words.path_in(StartArgument(option=option, value=word)) is not None
+    return not word.startswith("-") and (option in _TAKE_A_VALUE or is_path_option)
+
+
+def _from_here(argument: StartArgument) -> StartArgument:
+    """The argument with its path, if it has one, independent of the current folder."""
+    path = (argument.value or "").partition("::")[0]
+    if argument.option == words.NO_OPTION and path and Path(path).exists():
+        return argument.model_copy(update={"value": str(from_folder(Path.cwd(), argument.value or ""))})
+    return words.with_path_changed(argument, lambda path: str(from_folder(Path.cwd(), path)))
+
+
+def _find_job(name: str, given: Sequence[StartArgument]) -> Path:
+    """The job in the folder `name`, or that of this name in the jobs folder here or in a folder above."""
+    named = [
+        Path(each.value).expanduser() for each in given if each.option == "--bench-jobs-dir" and each.value
+    ]
+    folders = named or list(_jobs_folders())
+    path = Path(name).expanduser()
+    for job in (path.parent if path.name == layout.JOB else path, *(folder / name for folder in folders)):
+        if (job / layout.JOB).is_file():
+            return job.resolve()
+    known = sorted(
+        {file.parent.name for folder in (path, *folders) for file in folder.glob(f"*/{layout.JOB}")}
+    )
+    advice = f"Choose from: {abridged_list(known)}." if known else "Give its folder, or --bench-jobs-dir."
+    raise ConfigError(printable(f"{name}: is no job, here or in the jobs folder. {advice}"))
+
+
+def _jobs_folders() -> Iterator[Path]:
+    """The jobs folder that the ini file names, if it does, and `jobs` here and in each folder above."""
+    with suppress(pytest.UsageError):
+        ini_file, root = find_ini_file(Path.cwd())
+        if ini_file and (found := _JOBS_DIR_KEY.search(read_text(ini_file))):
+            yield root / Path(found[1]).expanduser()
+    yield from (place / "jobs" for place in (Path.cwd(), *Path.cwd().parents))
+
+
+def _resume(job: Path, given: list[StartArgument], *, confirmed: bool) -> int:
+    record = JobRecord.read(job)
+    if not record.planned:
+        print(f"{job} planned no rollouts, so there is nothing to finish.")
+        return 0
+    if strays := [
+        each.rollout for each in record.planned if "/" in each.rollout or each.rollout in ("", ".", "..")
+    ]:
+        raise ConfigError(f"{job / layout.JOB}: {strays[0]!r} is not a folder in the job. Restore the file.")
+    task_paths = list(dict.fromkeys(each.task_path for each in record.planned))
+    stored = JobStart.read(job)
+    inferred = None if stored else infer_start(job, record)
+    start = inferred.start if inferred else stored
+    assert start
+    folder = inferred.folder if inferred else find_start_folder(job, start, task_paths)
+    tasks = [task for path in task_paths if folder and (task := find_task(folder, start.places, path))]
+    if folder is None or not (tasks or start.arguments):
+        raise ConfigError(
+            printable(f"{job}: its tasks, such as {task_paths[0]}, are gone. Run this in their checkout.")
+        )
+    # A job's own dataset stays as it was linked, whatever its name stands for today.
+    kept = [
+        each for each in start.arguments if len(tasks) < len(task_paths) or each.option != "--bench-dataset"
+    ]
+    arguments = [each for each in words.overlaid(kept, given) if each.option not in _NAME_THE_JOB]
+    is_own = bool(stored and stored.is_own)
+    has_moved_or_stayed = str(folder) in start.places or not any(Path(each).exists() for each in start.places)
+    doubts: list[str] = []
+    if not is_own:
+        claimed = [*arguments, *(inferred.settings_as_arguments if inferred else ())]
+        doubts += doubts_about_arguments([each for each in claimed if each not in given], folder)
+    if not (is_own and has_moved_or_stayed):
+        doubts += doubts_about_folder(job, start, folder, tasks)
+    paths = [os.path.relpath(each, folder) for each in _paths_to_collect(tasks)]
+    if doubts and not confirmed:
+        shown = [*(inferred.settings_as_arguments if inferred else ()), *arguments]
+        raise ConfigError(_ask_to_confirm(job, folder, [*paths[:3], *words.as_words(shown)], doubts))
+    is_trusted = confirmed or (is_own and has_moved_or_stayed)
+    ours = [*_pytest_setup(start, folder, given), f"--bench-jobs-dir={job.parent}", f"--bench-job={job.name}"]
+    ours += [
+        "--bench-resume",
+        "-p",
+        PLAN_PLUGIN,
+        *(f"--bench-beyond-plan={each}" for each in _beyond_plan(given)),
+    ]
+    if inferred or not is_trusted:
+        ours.append(UNRECORDED)
+    if not is_trusted and folder != Path.cwd():
+        ours += ["--noconftest", "-p", "no:cacheprovider"]
+    at_the_prompt = host_env()
+    with ExitStack() as stack:
+        stack.enter_context(chdir(folder))
+        arguments = with_secrets(arguments, at_the_prompt | host_env())
+        if inferred:
+            run_file = stack.enter_context(scratch_folder()) / "run.yaml"
+            run_file.write_text(json.dumps(inferred.settings, ensure_ascii=False), "utf-8", "replace")
+            ours.append(f"--bench-config={run_file}")
+        stack.enter_context(_as_when_started(folder if start.imports_from_folder and is_trusted else None))
+        # pytest takes a path that begins with a dash for an option.
+        return int(pytest.main([*ours, *(f"./{path}" for path in paths), *words.as_words(arguments)]))
+
+
+def _paths_to_collect(tasks: list[Path]) -> list[Path]:
+    return tasks if len(tasks) <= _MAX_TASK_PATHS else list(dict.fromkeys(task.parent for task in tasks))
+
+
+def _pytest_setup(start: JobStart, folder: Path, given: Sequence[StartArgument]) -> list[str]:
+    """The options that give pytest the job's rootdir, and its ini file unless the user names another."""
+    root = from_folder(folder, start.rootdir)
+    if any(each.option in ("-c", "--config-file") for each in given):
+        return [f"--rootdir={root}"]
+    if start.ini_file and (ini_file := from_folder(folder, start.ini_file)).is_file():
+        return [f"--rootdir={root}", f"--config-file={ini_file}"]
+    return [f"--rootdir={root}", f"--config-file={os.devnull}", f"--confcutdir={root}"]
+
+
+def _beyond_plan(given: Sequence[StartArgument]) -> Iterator[str]:
+    """In which ways the user's further arguments may add to the job."""
+    for each in given:
+        if each.option == "--bench-trials":
+            yield MORE_TRIALS
+        elif each.option in _ADD_AGENTS:
+            yield MORE_AGENTS
+        elif each.option in (words.NO_OPTION, "--bench-tasks") and (each.value or "").startswith("/"):
+            path = Path((each.value or "").partition("::")[0])
+            yield str(path.parent if path.is_file() else path)
+
+
+def _ask_to_confirm(job: Path, folder: Path, command: Sequence[str], doubts: Sequence[str]) -> str:
+    lines = [
+        f"{job} is not known as a job that you started in {folder}. It would run there, on the job's tasks:",
+        f"  pytest {shlex.join(command)}",
+        "That needs your say, because of:",
+        *(f"  {doubt}" for doubt in dict.fromkeys(doubts)),
+        "If you trust all of that, run this again with --yes.",
+    ]
+    return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
+
+
+@contextmanager
+def _as_when_started(imports_from: Path | None) -> Iterator[None]:
+    """Let Python import from a folder, and hide `PYTEST_ADDOPTS`, whose words are among the arguments."""
+    addopts, path = os.environ.pop("PYTEST_ADDOPTS", None), [*sys.path]
+    sys.path[:0] = [str(imports_from)] if imports_from else []
+    try:
+        yield
+    finally:
+        sys.path[:] = path
+        if addopts is not None:
+            os.environ["PYTEST_ADDOPTS"] = addopts

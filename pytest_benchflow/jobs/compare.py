@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import product
-from pathlib import Path
+from pathlib import Path, PurePath
 from statistics import fmean
 from typing import Any, Literal
 
@@ -273,14 +273,11 @@ def _differing_conditions(
 def _conditions(result: RolloutResult, by_content: bool, same_agent: bool) -> dict[str, Any]:
     """A result's conditions. `by_content` puts the content of files and code in the place of their paths."""
     conditions = {name: without_ports(str(value)) for name, value in result.overrides.items()}
+    for name in conditions.keys() & {"skills_dir", "context_root", "replay"}:
+        conditions[name] = "set" if by_content else PurePath(conditions[name]).name
     if by_content and result.identity:
         settings = settings_of(result.identity)
         inputs = settings.agent | settings.grading
-        conditions = {
-            name: "set" if name == "replay" else value
-            for name, value in conditions.items()
-            if name not in ("skills_dir", "context_root")
-        }
         told_elsewhere = {*Conditions.model_fields, "model", *(() if same_agent else ("agent",))}
         conditions |= {
             name: value for name, value in inputs.items() if name.partition(".")[0] not in told_elsewhere

@@ -17,11 +17,13 @@ from pytest_benchflow.core.identity import (
     input_changes,
     settings_of,
 )
+from pytest_benchflow.core.names import abridged_list
 from pytest_benchflow.core.result import RolloutResult, Usage, usage_without_result
 from pytest_benchflow.jobs.plan import Case
 from pytest_benchflow.jobs.resuming import ResumeRefusedError
 from pytest_benchflow.jobs.reuse import ReuseMatch
 from pytest_benchflow.jobs.store import JobFolder
+from pytest_benchflow.jobs.without_identity import UNKNOWN
 from pytest_benchflow.rollout.attempt import CallerContext, provider_for
 from pytest_benchflow.rollout.base_images import known_base_images, known_verifier_base_images
 from pytest_benchflow.rollout.identity import STORED_SOLUTION, identity_of, task_inputs
@@ -91,6 +93,8 @@ async def _decide_on_reuse(job: JobFolder, config: RolloutConfig, caller: Caller
     if match.agent_changes:
         return Decision("run", describe_changes(match.agent_changes))
     earlier, reason = match.result, describe_changes(match.changes)
+    if unknown := [change.name for change in match.changes if change.before == UNKNOWN]:
+        reason = f"the release that ran it did not store the content of {abridged_list(unknown)}"
     if earlier and earlier.usage and config.record and not config.replay:
         reason = reason or "its calls are to be recorded"
     elif earlier and match.agent_finished:

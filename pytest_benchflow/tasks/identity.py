@@ -15,6 +15,9 @@ from pytest_benchflow.tasks.digest import context_digests, task_digest, tree_dig
 from pytest_benchflow.tasks.ignore import IGNORE_FILE
 from pytest_benchflow.tasks.model import ResolvedStep, Task
 
+#: The ends of the names of the settings whose text is shown as it is.
+_PLAIN_KEYS = ("_mode", ".docker_image", ".workdir", ".skills_dir", ".service", ".type")
+
 
 def task_identity(task: Task, context_root: Path | None = None) -> Identity:
     """The inputs that come from a task, but for its solution. Its name, tags and comments do not count."""
@@ -80,12 +83,16 @@ def _changed_fields(task: Task, *names: str) -> dict[str, Any]:
 
 
 def _as_inputs(task: Task, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that are set, under their full names. All but numbers are digests, as they may be secret."""
+    """The values that are set, under their full names. Most are digests, as they may be long or secret."""
     return {
-        TASK_PREFIX + name: value if isinstance(value, int | float) else digest_of(_as_json(task, value))
+        TASK_PREFIX + name: value if _is_plain(name, value) else digest_of(_as_json(task, value))
         for name, value in values.items()
         if value is not None and value != {}
     }
+
+
+def _is_plain(name: str, value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, str) and name.endswith(_PLAIN_KEYS))
 
 
 def _as_json(task: Task, value: Any) -> Any:

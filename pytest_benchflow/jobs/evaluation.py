@@ -20,7 +20,7 @@ from pytest_benchflow.core.user_code import call_user_function
 from pytest_benchflow.jobs.config import EvaluationConfig
 from pytest_benchflow.jobs.execute import run_case
 from pytest_benchflow.jobs.plan import Case, Matrix
-from pytest_benchflow.jobs.selection import select_tasks
+from pytest_benchflow.jobs.selection import select_tasks, unmatched_names
 from pytest_benchflow.jobs.store import JobFolder
 from pytest_benchflow.rollout.attempt import CallerContext, provider_for
 from pytest_benchflow.rollout.mutants.shared_folder import remove_shared
@@ -160,6 +160,7 @@ class Evaluation:
         if ignored := [name for name in _PYTEST_ONLY_SETTINGS if getattr(self.config, name)]:
             warnings.warn(f"Only pytest acts on {', '.join(ignored)}; an Evaluation does not.", stacklevel=2)
         self._on_result = on_result
+        self._run_file: Path | None = None
         self._job: JobFolder | None = None
         self._cases: list[Case] = []
         self._not_applicable: list[Case] = []
@@ -169,7 +170,9 @@ class Evaluation:
     @classmethod
     def from_yaml(cls, path: str | Path, **arguments: Any) -> Self:
         """Make an evaluation whose config is read from a YAML file. `arguments` go to the constructor."""
-        return cls(config=EvaluationConfig.from_yaml(path), **arguments)
+        evaluation = cls(config=EvaluationConfig.from_yaml(path), **arguments)
+        evaluation._run_file = Path(path).absolute()
+        return evaluation
 
     async def run(self) -> EvaluationResult:
         """Run the job until it ends or is cancelled, and return its results."""
@@ -302,7 +305,10 @@ class Evaluation:
 
     def _selected_tasks(self) -> list[tuple[Path, str | None]]:
         dataset_of = dict(self._all_tasks())
-        return [(path, dataset_of[path]) for path in select_tasks(list(dataset_of), self.config)]
+        chosen = select_tasks(list(dataset_of), self.config, self._run_file)
+        for note in unmatched_names(list(dataset_of), self.config):
+            warnings.warn(note, stacklevel=1)
+        return [(path, dataset_of[path]) for path in chosen]
 
     def _all_tasks(self) -> Iterator[tuple[Path, str | None]]:
         """Each task's folder, with the label of its dataset if it came from one."""

@@ -29,6 +29,8 @@ class ItemsCollected(NamedTuple):
     #: The message of a usage error that must stop the run.
     refusal: str | None
     host: str
+    #: What the choice of tasks missed, such as a name that matches none.
+    selection_notes: list[str]
 
 
 class JobChosen(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Generator
 from contextlib import suppress
 from pathlib import Path
@@ -269,6 +270,7 @@ class Controller(compat.HooksOnlyPlugin):
         if unfinished := self.results.unfinished():
             options = f"--bench-resume --bench-job={job.path.name}"
             notes.append(f"{len(unfinished)} did not finish. To go on, run again with: {options}")
+            notes.append(f"Or from any folder: pytest-benchflow resume {shlex.quote(str(job.path))}")
         return notes
 
 

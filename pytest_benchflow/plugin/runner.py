@@ -30,6 +30,7 @@ from pytest_benchflow.plugin.items import BenchItem, RolloutInputs, failure
 from pytest_benchflow.plugin.loop import LoopThread
 from pytest_benchflow.plugin.reporting.explain import printable
 from pytest_benchflow.plugin.reporting.progress import RolloutWatcher
+from pytest_benchflow.plugin.resuming.recording import record_start
 from pytest_benchflow.plugin.signals import Interrupts
 from pytest_benchflow.rollout.attempt import CallerContext, provider_for
 from pytest_benchflow.sandbox.sweep import SWEEP_PATIENCE_SEC, hold_job, sweep_dead, sweep_job
@@ -163,7 +164,10 @@ class Runner(compat.HooksOnlyPlugin):
             try:
                 self._locks.enter_context(hold_job(self._job.id))
                 items = [each for each in item.session.items if isinstance(each, BenchItem) and each.planned]
-                self._job.plan([each.case for each in items], self._settings)
+                cases = [each.case for each in items]
+                self._job.plan(cases, self._settings)
+                if not self._settings.dry_run:
+                    record_start(self._config, self._job.path, cases)
             except BenchError as error:
                 self._job_refusal = str(error)
             except OSError as error:

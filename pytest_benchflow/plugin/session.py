@@ -18,13 +18,14 @@ import pytest
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.names import abridged_list
 from pytest_benchflow.jobs.plan import Matrix
-from pytest_benchflow.jobs.selection import select_tasks
+from pytest_benchflow.jobs.selection import select_tasks, unmatched_names
 from pytest_benchflow.plugin import channel, compat
 from pytest_benchflow.plugin.items import BenchItem
 from pytest_benchflow.plugin.reporting.explain import printable
+from pytest_benchflow.plugin.selection_notes import SelectionNotes
 from pytest_benchflow.plugin.settings import load_settings, progress_interval
 from pytest_benchflow.plugin.signals import Interrupts
-from pytest_benchflow.plugin.task_sources import collection_arguments
+from pytest_benchflow.plugin.task_sources import collection_arguments, run_file_of
 from pytest_benchflow.plugin.task_summary import TaskSummaryCache
 from pytest_benchflow.tasks.solutions import SOLUTIONS_DIR, solution_names
 
@@ -52,6 +53,7 @@ class BenchSession(compat.HooksOnlyPlugin):
         self.refusal: str | None = None
         self.interrupts = Interrupts(worker=self.is_worker)
         self._unselected_tasks = 0
+        self.selection_notes = SelectionNotes(config)
         #: The tasks that pin roles, and that got the oracle only because no agent was named.
         self._tasks_with_unplayed_roles: set[str] = set()
         config.add_cleanup(self.interrupts.close)
@@ -116,6 +118,7 @@ class BenchSession(compat.HooksOnlyPlugin):
             unselected_tasks=self._unselected_tasks,
             refusal=self.refusal,
             host=platform.node(),
+            selection_notes=self.selection_notes.texts,
         )
         if self.is_worker:
             to_controller = compat.channel_to_controller(self._workerinput)
@@ -138,6 +141,7 @@ class BenchSession(compat.HooksOnlyPlugin):
                 f"The worker {node.gateway.id} is on {collected.host}, away from the job's folder. "
                 "Use -n with a remote --sandbox, or give each machine a --bench-shard."
             )
+        self.selection_notes.add(collected.selection_notes)
         self._supervisor.add_worker(node, nodeids, collected)
 
     def _send_to_controller(self, message: channel.RunnerMessage) -> None:
@@ -236,7 +240,8 @@ class BenchSession(compat.HooksOnlyPlugin):
         """Remove the items of the tasks that options such as `--bench-shard` leave out."""
         task_items = [item for item in items if isinstance(item, BenchItem)]
         folders = list(dict.fromkeys(item.folder for item in task_items))
-        chosen = set(select_tasks(folders, self.settings))
+        chosen = set(select_tasks(folders, self.settings, run_file_of(self.config)))
+        self.selection_notes.add(unmatched_names(folders, self.settings))
         if len(chosen) == len(folders):
             return
         dropped = dict.fromkeys(item for item in task_items if item.folder not in chosen)

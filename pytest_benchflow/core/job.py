@@ -48,6 +48,8 @@ class JobRecord(BaseModel):
     planned: list[Planned] = []
     #: The inputs that each `fingerprint` stands for. Earlier releases stored none.
     settings: dict[str, Identity] = {}
+    #: Where its folder was at the latest run, from which a checkout that has moved with it is recognised.
+    place: str | None = None
     #: The jobs of `--bench-reuse`, from this one's folder. A resumed job goes on using them.
     reuse: list[str] = []
 

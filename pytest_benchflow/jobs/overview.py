@@ -8,6 +8,7 @@ from pytest_benchflow.jobs.audit import Verdict, without_controls, without_gradi
 from pytest_benchflow.jobs.continuation_summary import continuation_lines
 from pytest_benchflow.jobs.kill_rates import kill_rate_lines
 from pytest_benchflow.jobs.lift import lift_lines
+from pytest_benchflow.jobs.mixed_inputs import mixed_input_lines
 from pytest_benchflow.jobs.reuse_summary import reuse_lines
 from pytest_benchflow.jobs.statistics import Summary
 
@@ -36,4 +37,5 @@ def overview_lines(
 
 
 def _origin_lines(results: Collection[RolloutResult]) -> list[str]:
-    return [tables.printable(line) for line in (*reuse_lines(results), *continuation_lines(results))]
+    lines = [*reuse_lines(results), *continuation_lines(results), *mixed_input_lines(results)]
+    return [tables.printable(line) for line in lines]

@@ -17,9 +17,16 @@ from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.identity import Identity
 from pytest_benchflow.core.job import JobRecord, Planned, job_path, new_job_id, new_job_name
-from pytest_benchflow.core.names import short_hash, slug
+from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.core.result import FORMAT_VERSION, MAX_RECORD_BYTES, Outcome, RolloutResult
 from pytest_benchflow.jobs.config import EvaluationConfig
+from pytest_benchflow.jobs.entries import (
+    entry_of_same_task,
+    follow_checkout,
+    named_by,
+    planned_entry,
+    recognised_by,
+)
 from pytest_benchflow.jobs.plan import Case
 from pytest_benchflow.jobs.resuming import ArmSettings, refuse_changed_task, refuse_other_settings
 from pytest_benchflow.jobs.reuse import ReusableJobs, find_jobs_to_reuse
@@ -117,6 +124,7 @@ class JobFolder:
                         f"{self.path}: this job is still running. Wait for it, or stop it first."
                     )
                 already_planned = len(record.planned)
+                follow_checkout(record, self.path, cases)
                 if resuming:
                     refuse_other_settings(self.path, record, cases, self._arms)
                 self._assign_folders(record, cases)
@@ -147,9 +155,9 @@ class JobFolder:
             record = JobRecord.read(self.path)
             entries: dict[tuple[object, ...], list[Planned]] = defaultdict(list)
             for entry in record.planned:
-                entries[_named_by(entry)].append(entry)
+                entries[named_by(entry)].append(entry)
             for key, item in items:
-                if earlier := _entry_of_same_task(entries[_named_by(item)], item.task_path):
+                if earlier := entry_of_same_task(entries[named_by(item)], item.task_path):
                     brief = ResultBrief.read(self.path, earlier.rollout)
                     if brief and brief.outcome in ("passed", "failed"):
                         scored[key] = self.path / earlier.rollout
@@ -187,14 +195,14 @@ class JobFolder:
         taken_names = {entry.rollout.lower() for entry in record.planned}
         unclaimed: dict[tuple[str, str, int], list[Planned]] = defaultdict(list)
         for entry in record.planned:
-            unclaimed[_recognised_by(entry)].append(entry)
+            unclaimed[recognised_by(entry)].append(entry)
         moved = {}
         for case in cases:
             identity, fingerprint = self._arms.of(case)
             record.settings.setdefault(fingerprint, identity)
-            entry = _planned_entry(case, fingerprint)
-            candidates = unclaimed[_recognised_by(entry)]
-            if earlier := _entry_of_same_task(candidates, entry.task_path):
+            entry = planned_entry(case, fingerprint)
+            candidates = unclaimed[recognised_by(entry)]
+            if earlier := entry_of_same_task(candidates, entry.task_path):
                 candidates.remove(earlier)
                 moved[earlier.task_path] = entry.task_path
                 earlier.task_path, earlier.expected = entry.task_path, entry.expected
@@ -239,41 +247,3 @@ class JobFolder:
             )
         record.reuse = [os.path.relpath(job, here) for job in jobs]
         self.reusable = ReusableJobs(jobs, {entry.variant for entry in record.planned})
-
-
-def _recognised_by(entry: Planned) -> tuple[str, str, int]:
-    """What a rollout is recognised by in a later run: its task's folder name, its settings and its trial."""
-    return entry.task_path.rpartition("/")[2], entry.fingerprint, entry.trial
-
-
-def _named_by(entry: Planned) -> tuple[object, ...]:
-    return entry.task, entry.agent, entry.model, entry.variant, entry.skill_mode, entry.trial
-
-
-def _entry_of_same_task(candidates: list[Planned], task_path: str) -> Planned | None:
-    """The candidate that was planned for `task_path`, or else one whose task is no longer where it was.
-
-    A task that has moved is still the same task, unless the old place also still holds one.
-    """
-    for entry in candidates:
-        if entry.task_path == task_path:
-            return entry
-    return next((entry for entry in candidates if not Path(entry.task_path).exists()), None)
-
-
-def _planned_entry(case: Case, fingerprint: str) -> Planned:
-    config = case.config
-    path = config.task_path.absolute()
-    return Planned(
-        rollout=f"{slug(path.name)}__{slug(case.name, 'A-Za-z0-9._+-', 100)}",
-        task=case.task,
-        task_path=str(path),
-        agent=case.agent,
-        model=config.model,
-        variant=config.variant,
-        skill_mode=config.skill_mode,
-        trial=config.trial,
-        control=case.control,
-        expected=case.expected,
-        fingerprint=fingerprint,
-    )

@@ -11,7 +11,7 @@ from pytest_benchflow.core.identity import InputChange
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.merge import merge_jobs
 from pytest_benchflow.jobs.reuse import ReuseMatch, _one_for_trial
-from tests.support.tasks import TEST
+from tests.support.tasks import TEST, write_task
 
 #: An agent that sends its prompt to the model once, and then solves the task.
 AGENT = r"""#!/bin/bash
@@ -244,3 +244,30 @@ def test_recording_a_reused_job_costs_nothing(live, agent, server):
     live.run(*agent, "--bench-reuse=first", "--bench-record=recordings").assert_outcomes(passed=1)
     live.run(*agent, "--bench-replay=recordings").assert_outcomes(passed=1)
     assert len(server.requests) == 1
+
+
+def test_a_copied_checkout_resumes_and_is_still_held_to_its_tasks(live, monkeypatch):
+    live.write("one/pytest.ini", "[pytest]")
+    task = write_task(live.path / "one/tasks/a")
+    monkeypatch.chdir(live.path / "one")
+    live.run("--bench-job=j")
+    for copy in ("two", "three", "four"):
+        shutil.copytree(live.path / "one", live.path / copy)
+    (live.path / "three/tasks/a/instruction.md").write_text("Something else.")
+
+    monkeypatch.chdir(live.path / "two")
+    assert "Resumed j: 1 from earlier runs, 0 run now." in live.run("--bench-resume").outlines
+    monkeypatch.chdir(live.path / "three")
+    assert "task.instruction was" in live.refusal("--bench-resume")
+    monkeypatch.chdir(live.path / "four")
+    shared = live.run("--bench-resume", f"--bench-jobs-dir={task.parents[1] / 'jobs'}")
+    assert "Resumed j: 1 from earlier runs, 0 run now." in shared.outlines
+
+
+def test_a_skill_that_is_edited_during_a_run_is_named_beside_the_score(live):
+    live.task("a")
+    live.write("agent.sh", "true")
+    live.write("skills/notes/SKILL.md", SKILL)
+    live.write("conftest.py", "def pytest_bench_result(): open('skills/notes/SKILL.md', 'a').write('More.')")
+    run = live.run("--agent=script:agent.sh", "--bench-skills-dir=skills", "--bench-trials=2")
+    run.stdout.fnmatch_lines(["The score of agent* mixes versions of skill notes. *"])

@@ -10,12 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_benchflow.core import layout
-from pytest_benchflow.core.call_log import logged_calls
+from pytest_benchflow.core.call_log import CallLogWriter, log_in
 from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.continuation import EarlierCalls
 from pytest_benchflow.core.errors import BenchError, NotApplicableError
-from pytest_benchflow.core.result import RolloutResult
+from pytest_benchflow.core.journal import Journal
+from pytest_benchflow.core.result import RolloutResult, Usage, total_usage
 from pytest_benchflow.core.scratch import scratch_folder
+from pytest_benchflow.models.proxy.calls import read_calls
 from pytest_benchflow.rollout.attempt import CallerContext
 from pytest_benchflow.rollout.grading_notes import notes_apart_from_grading
 from pytest_benchflow.rollout.rebuilt_state import compare_states
@@ -24,6 +26,7 @@ from pytest_benchflow.rollout.regraded_result import (
     UnfaithfulError,
     begin_regrade,
     note_regrade,
+    record_grading_inputs,
     store_discarded_grading,
     store_regrade,
 )
@@ -63,7 +66,7 @@ def why_no_replay(stored: RolloutResult) -> str | None:
         return None
     if (folder / layout.USER_ROUNDS).is_file():
         return "A user answered its agent, so it cannot be replayed."
-    if not (stored.usage and stored.usage.calls and next(logged_calls(folder), None)):
+    if not (stored.usage and stored.usage.calls and log_in(folder)):
         return "Its agent has no logged model calls to replay."
     return None
 
@@ -87,16 +90,30 @@ async def regrade_by_replay(
         rebuilt = await run(
             config.model_copy(update=settings), replace(caller, earlier_calls=calls, take_sandbox=None)
         )
+        judge_usage = None
         try:
+            judge_usage = await asyncio.to_thread(_log_new_calls, stored, rebuilt)
             _refuse_failed_run(stored, rebuilt)
             differences = await asyncio.to_thread(compare_states, stored, rebuilt, task)
             caveat = f"The state that was graded differs: {'; '.join(differences)}." if differences else None
-            return Regraded(await _take_grading(stored, rebuilt, config, task, caveat), caveat)
+            return Regraded(await _take_grading(stored, rebuilt, config, task, caveat, judge_usage), caveat)
         except BaseException as error:
-            store_discarded_grading(stored, rebuilt.judge_usage)
+            store_discarded_grading(stored, judge_usage)
             if isinstance(error, OSError):
                 raise BenchError(f"{stored.rollout_dir}: cannot be written ({error}).", kind="host") from None
             raise
+
+
+def _log_new_calls(stored: RolloutResult, rebuilt: RolloutResult) -> Usage | None:
+    """Add to the stored log the judge's calls that the replay paid for, and return their usage."""
+    if not rebuilt.judge_usage:
+        return None
+    calls = read_calls(rebuilt.rollout_dir)
+    paid = [call for call in calls if call.purpose == "judge" and call.continued_from is None]
+    log = CallLogWriter(Journal(stored.rollout_dir), compact=False)
+    for call in paid:
+        log.append(call.as_line())
+    return total_usage(call.usage for call in paid)
 
 
 def _refuse_failed_run(stored: RolloutResult, rebuilt: RolloutResult) -> None:
@@ -113,13 +130,19 @@ def _refuse_failed_run(stored: RolloutResult, rebuilt: RolloutResult) -> None:
 
 
 async def _take_grading(
-    stored: RolloutResult, rebuilt: RolloutResult, config: RolloutConfig, task: Task, caveat: str | None
+    stored: RolloutResult,
+    rebuilt: RolloutResult,
+    config: RolloutConfig,
+    task: Task,
+    caveat: str | None,
+    judge_usage: Usage | None,
 ) -> RolloutResult:
     """Put the rebuilt rollout's verdict, and the files of its grading, in the place of the stored ones."""
     attempt = begin_regrade(stored, config, None)
     attempt.record(**{name: getattr(rebuilt, name) for name in _GRADED_FIELDS}, task_path=rebuilt.task_path)
     is_agents = rebuilt.scored and not rebuilt.forfeit
     attempt.record(fault=stored.agent_fault if is_agents else rebuilt.fault)
+    record_grading_inputs(attempt, stored, rebuilt.identity)
     attempt.journal.findings[:] = rebuilt.findings
     about_the_run = notes_apart_from_grading(rebuilt)
     for note in rebuilt.notes:
@@ -142,9 +165,7 @@ async def _take_grading(
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(rebuilt.rollout_dir / name, folder / name)
         attempt.record(attempt=earlier.attempt + 1)
-        return await store_regrade(
-            attempt, stored, task, rebuilt.timing.get("verifier", 0), rebuilt.judge_usage
-        )
+        return await store_regrade(attempt, stored, rebuilt.timing.get("verifier", 0), judge_usage)
     except BaseException:
         earlier.put_back()
         raise

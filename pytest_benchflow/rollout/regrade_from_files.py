@@ -1,5 +1,6 @@
 """Grading a stored rollout again from the files that it saved."""
 
+import asyncio
 import tarfile
 import zlib
 from dataclasses import replace
@@ -9,17 +10,20 @@ from typing import Literal
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import VerifierError
+from pytest_benchflow.core.identity import Identity
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.core.reward_math import reaches
 from pytest_benchflow.rollout.attempt import Attempt, CallerContext
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.experiments.verdicts import VERDICT_ACTIONS, forfeit_if_asked
 from pytest_benchflow.rollout.grading import prepare_graders
+from pytest_benchflow.rollout.identity import grading_inputs, with_verifier_images
 from pytest_benchflow.rollout.regraded_result import (
     Regraded,
     UnfaithfulError,
     begin_regrade,
     note_regrade,
+    record_grading_inputs,
     store_discarded_grading,
     store_regrade,
 )
@@ -27,7 +31,6 @@ from pytest_benchflow.rollout.replaced_grading import (
     ROLLOUT_GRADING_FILES,
     STEP_GRADING_FILES,
     ReplacedGrading,
-    unshare_files,
 )
 from pytest_benchflow.rollout.restoring import StoredWork, restore_stored_work
 from pytest_benchflow.rollout.step_grading import grade_and_settle, is_oracles
@@ -54,15 +57,13 @@ async def regrade_from_files(
             earlier = ReplacedGrading(folder)
             earlier.copy_logs([folder / layout.BUILD_LOG, folder / layout.SETUP_LOG])
             context = await attempt.open_context()
-            if config.rubric or context.task.strategy:  # A judge's calls are added to the log.
-                unshare_files((folder / layout.MODEL_CALLS).parent)
             with context.temporary_folder() as scratch:
                 caveat = await _grade(attempt, context, stored, work, accepted, earlier, scratch)
         finally:
             await attempt.clean_up()
         attempt.record(attempt=earlier.attempt + 1)
         verifier_sec = attempt.journal.timing.get("verifier", 0)
-        result = await store_regrade(attempt, stored, context.task, verifier_sec, context.proxy.judge_usage)
+        result = await store_regrade(attempt, stored, verifier_sec, context.proxy.judge_usage)
     except BaseException as error:
         if earlier:
             earlier.put_back()
@@ -88,7 +89,10 @@ async def _grade(
     """Restore the work, grade it, and score the attempt. Returns the note on what was not saved."""
     reached = [record for record in stored.steps if record.reached]
     earlier_rewards = [{"reward": 0, **(record.rewards or {})} for record in reached[:-1]]
-    grader = (await prepare_graders(context))[len(earlier_rewards)]
+    graders = await prepare_graders(context)
+    inputs = Identity(grading=await asyncio.to_thread(grading_inputs, attempt.config, context.task))
+    record_grading_inputs(attempt, stored, with_verifier_images(inputs, (each.image for each in graders)))
+    grader = graders[len(earlier_rewards)]
     step = grader.step
     ready, work = await restore_stored_work(grader, work, stored, scratch)
     if work.missing and accepted == "none":

@@ -1,18 +1,15 @@
 """What the result of a regrade has in common, whether it came from saved files or from a replay."""
 
-import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import ConfigError
-from pytest_benchflow.core.identity import GRADING_SETTINGS
+from pytest_benchflow.core.identity import GRADING_SETTINGS, Identity
 from pytest_benchflow.core.result import RolloutResult, Usage, total_usage, write_result
 from pytest_benchflow.rollout.attempt import Attempt, CallerContext, overrides_of
 from pytest_benchflow.rollout.grading_notes import notes_apart_from_grading
-from pytest_benchflow.rollout.identity import grading_inputs
-from pytest_benchflow.tasks.model import Task
 
 #: The settings that both the agent and grading meet.
 _SHARED_SETTINGS = {
@@ -54,6 +51,12 @@ def begin_regrade(stored: RolloutResult, config: RolloutConfig, caller: CallerCo
     return attempt
 
 
+def record_grading_inputs(attempt: Attempt, stored: RolloutResult, present: Identity | None) -> None:
+    """Give the result the stored identity, if there is one, with the grading part of the `present` one."""
+    grading = present.grading if present else {}
+    attempt.record(identity=stored.identity and stored.identity.model_copy(update={"grading": grading}))
+
+
 def note_regrade(attempt: Attempt, stored: RolloutResult, how: str, caveat: str | None) -> None:
     """Add the notes that say how the rollout was graded again."""
     changed = (
@@ -65,18 +68,13 @@ def note_regrade(attempt: Attempt, stored: RolloutResult, how: str, caveat: str 
 
 
 async def store_regrade(
-    attempt: Attempt, stored: RolloutResult, task: Task, verifier_sec: float, judge_usage: Usage | None
+    attempt: Attempt, stored: RolloutResult, verifier_sec: float, judge_usage: Usage | None
 ) -> RolloutResult:
-    """Write the new result. The agent's usage, times and inputs stay the stored ones."""
+    """Write the new result. The agent's usage and times stay the stored ones."""
     attempt.record(timing={**stored.timing, "verifier": verifier_sec})
     if judge_usage:
         discarded = total_usage([stored.discarded_usage, stored.judge_usage])
         attempt.record(judge_usage=judge_usage, discarded_usage=discarded)
-    identity = stored.identity
-    if identity:
-        grading = await asyncio.to_thread(grading_inputs, attempt.config, task)
-        identity = identity.model_copy(update={"grading": grading})
-    attempt.record(identity=identity)
     return await attempt.store_result()
 
 

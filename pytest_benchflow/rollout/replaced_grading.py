@@ -65,10 +65,3 @@ class ReplacedGrading:
 
     def _place_of(self, path: Path) -> Path:
         return self._attempt_dir / path.relative_to(self._folder)
-
-
-def unshare_files(folder: Path) -> None:
-    """Give each file in a folder that is a hard link a copy of its own, so that it can be appended to."""
-    for file in list(folder.glob("*")):
-        if file.is_file() and file.stat().st_nlink > 1:
-            shutil.copyfile(file, file.with_name(f".{file.name}.tmp")).replace(file)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from pytest_benchflow.core import layout
+from pytest_benchflow.core.identity import input_changes
 from pytest_benchflow.core.records import read_record
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.rewards.verifier.script import VerifierFiles
@@ -30,6 +31,7 @@ from pytest_benchflow.rollout.regraded_result import UnfaithfulError
 from pytest_benchflow.rollout.steps import StepContext
 from pytest_benchflow.rollout.verifier_sandbox import SandboxState
 from pytest_benchflow.sandbox.records import SandboxFileError
+from pytest_benchflow.tasks.identity import task_identity
 from pytest_benchflow.tasks.model import ResolvedStep, Task
 from pytest_benchflow.tasks.settings import Artifact
 
@@ -68,6 +70,8 @@ def find_stored_work(stored: RolloutResult, task: Task, step: ResolvedStep) -> S
         found.append(StoredWork("changes", work, work.missing + _needed_now(work, task, step), work.doubts))
     if has_artifacts:
         missing = _missing_artifacts(read_record(manifest, ArtifactManifest), step)
+        if step.pre_artifacts and _script_has_changed(stored, task):
+            missing.append(f"what the present {step.pre_artifacts.name} would make")
         found.append(StoredWork("artifacts", SavedState(), missing, []))
     if whole and whole.step == step.name and step.verifier.environment_mode != "separate":
         commands = ["what the collect commands did"] if step.verifier.collect or step.pre_artifacts else []
@@ -173,6 +177,12 @@ def _missing_artifacts(manifest: ArtifactManifest, step: ResolvedStep) -> list[s
         if altered:
             missing.append(f"all or part of {list_briefly(altered)} in the artifact {artifact.source}")
     return missing
+
+
+def _script_has_changed(stored: RolloutResult, task: Task) -> bool:
+    """Whether the task's `pre_artifacts.sh` is known to differ from the one that last graded a rollout."""
+    changes = input_changes(stored.identity, task_identity(task)) if stored.identity else []
+    return any(change.name.endswith("pre_artifacts") for change in changes)
 
 
 def _still_listed(manifest: ArtifactManifest, step: ResolvedStep) -> list[SavedArtifact]:

@@ -7,11 +7,13 @@ import pytest
 import pytest_benchflow as bf
 from pytest_benchflow.cli.main import main
 from pytest_benchflow.core.errors import BenchError
+from pytest_benchflow.models.proxy.calls import read_calls
 from pytest_benchflow.rollout.regrade import regrade_faithfully, regrade_method
 from pytest_benchflow.tasks.load import load_task
 from tests.grading.test_saved_work import ZERO, files_in
 from tests.support.agents import shell
 from tests.support.grading import BY_STATUS, output, stored
+from tests.support.models import completion, endpoint
 from tests.support.tasks import SOLVE, TEST
 from tests.support.tool_loop import AGENT
 
@@ -89,3 +91,16 @@ async def test_code_that_only_a_stored_config_names_is_not_run(roll, make_task, 
     config.write_text(config.read_text().replace(AGENT, f"python:{tmp_path}/theirs.py:Agent"))
     assert "would run code that config.json names" in (await bf.regrade(first.rollout_dir)).notes[-1]
     assert not (tmp_path / "ran").exists()
+
+
+async def test_a_judges_calls_in_a_replay_are_logged_and_counted_once(lab, make_task):
+    async def answer(exchange, body):
+        await exchange.reply(200, completion('{"score": 1}'))
+
+    toml = '[verifier]\ntype = "llm-judge"\n[verifier.judge]\nmodel = "m"'
+    task = make_task(test=None, toml=toml, files={"tests/rubric.toml": '[[criterion]]\ndescription = "a"'})
+    async with endpoint(answer) as (url, seen):
+        config = lab.config(task, base_url=url, save_limit_mb=0)
+        again = await regrade_faithfully(await bf.run(config), config, None)
+    assert (again.outcome, again.judge_usage.calls, again.total_usage.calls, len(seen)) == ("passed", 1, 2, 2)
+    assert [call.purpose for call in read_calls(again.rollout_dir)] == ["judge"] * 2

@@ -165,6 +165,20 @@ async def test_saved_changes_serve_a_verifier_that_has_become_separate(lab, make
     assert (again.outcome, again.isolation) == ("passed", "separate")
 
 
+async def test_artifacts_serve_only_a_verifier_that_would_collect_the_same(lab, make_task):
+    toml = 'artifacts = ["hello.txt"]\n[verifier]\nenvironment_mode = "separate"\n'
+    task = make_task(toml=toml, files={"pre_artifacts.sh": "true"})
+    first = await attempt(task, SOLVE, sandbox=lab.sandbox)
+    assert not list(first.rollout_dir.glob("work*")) and regrade_method(first, load_task(task)) == "files"
+    collect = '[[verifier.collect]]\ncommand = "true"'
+    for edited in (toml.replace("hello", "other"), toml.replace("separate", "shared"), toml + collect):
+        (task / "task.toml").write_text(edited)
+        assert regrade_method(first, load_task(task)) is None
+    (task / "task.toml").write_text(toml)
+    (task / "pre_artifacts.sh").write_text("rm hello.txt")
+    assert regrade_method(first, load_task(task)) is None
+
+
 async def test_nop_saves_nothing_and_is_run_again(lab, make_task):
     task = make_task()
     first = await lab.run(task, agent="nop")

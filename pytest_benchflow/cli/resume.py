@@ -1,35 +1,37 @@
 """`pytest-benchflow resume`: finish a job with the arguments that it was started with."""
 
 import argparse
-import json
 import os
 import re
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, chdir, contextmanager, suppress
+from contextlib import chdir, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import pytest
+import yaml
 
 from pytest_benchflow.cli import Handler
 from pytest_benchflow.cli.resume_doubts import doubts_about_arguments, doubts_about_folder
-from pytest_benchflow.cli.resume_old_jobs import infer_start
+from pytest_benchflow.cli.resume_old_jobs import InferredStart, infer_start
 from pytest_benchflow.cli.run import find_ini_file
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import read_text
 from pytest_benchflow.core.hostenv import host_env
 from pytest_benchflow.core.job import JobRecord
-from pytest_benchflow.core.job_start import JobStart, StartArgument
+from pytest_benchflow.core.job_start import JobStart, StartArgument, tasks_digest
 from pytest_benchflow.core.names import abridged_list
 from pytest_benchflow.core.scratch import scratch_folder
-from pytest_benchflow.plugin.planned_only import MORE_AGENTS, MORE_TRIALS
 from pytest_benchflow.plugin.reporting.explain import printable
 from pytest_benchflow.plugin.resuming import words
 from pytest_benchflow.plugin.resuming.hidden_values import with_secrets
-from pytest_benchflow.plugin.resuming.places import find_start_folder, find_task, from_folder
-from pytest_benchflow.plugin.resuming.recording import PLAN_PLUGIN, UNRECORDED
+from pytest_benchflow.plugin.resuming.places import find_start_folder, find_task, from_folder, tasks_are_gone
+from pytest_benchflow.plugin.resuming.recording import MORE_AGENTS, MORE_TRIALS, PLAN_PLUGIN, UNRECORDED
 
 #: pytest takes long over many paths, so more tasks than this are collected by the folders that hold them.
 _MAX_TASK_PATHS = 50
@@ -113,70 +115,96 @@ def _jobs_folders() -> Iterator[Path]:
     yield from (place / "jobs" for place in (Path.cwd(), *Path.cwd().parents))
 
 
-def _resume(job: Path, given: list[StartArgument], *, confirmed: bool) -> int:
-    record = JobRecord.read(job)
-    if not record.planned:
-        print(f"{job} planned no rollouts, so there is nothing to finish.")
-        return 0
-    if strays := [
-        each.rollout for each in record.planned if "/" in each.rollout or each.rollout in ("", ".", "..")
-    ]:
-        raise ConfigError(f"{job / layout.JOB}: {strays[0]!r} is not a folder in the job. Restore the file.")
-    task_paths = list(dict.fromkeys(each.task_path for each in record.planned))
-    stored = JobStart.read(job)
-    inferred = None if stored else infer_start(job, record)
-    start = inferred.start if inferred else stored
-    assert start
-    folder = inferred.folder if inferred else find_start_folder(job, start, task_paths)
-    tasks = [task for path in task_paths if folder and (task := find_task(folder, start.places, path))]
-    if folder is None or not (tasks or start.arguments):
-        raise ConfigError(
-            printable(f"{job}: its tasks, such as {task_paths[0]}, are gone. Run this in their checkout.")
+@dataclass(frozen=True)
+class _JobToResume:
+    """A job with what is known of its start, and where its checkout and its tasks are now."""
+
+    path: Path
+    start: JobStart
+    #: Where the job stored no start, what `start` was worked out with.
+    inferred: InferredStart | None
+    folder: Path
+    #: The tasks as the plan has them, and those of them that were found.
+    task_paths: list[str]
+    tasks: list[Path]
+
+    @classmethod
+    def read(cls, path: Path, record: JobRecord) -> Self:
+        for name in (each.rollout for each in record.planned):
+            if "/" in name or name in ("", ".", ".."):
+                raise ConfigError(f"{path / layout.JOB}: {name!r} is no folder in the job. Restore the file.")
+        task_paths = list(dict.fromkeys(each.task_path for each in record.planned))
+        if start := JobStart.read(path):
+            inferred, folder = None, find_start_folder(path, start, task_paths)
+        else:
+            inferred = infer_start(path, record)
+            start, folder = inferred.start, inferred.folder
+        if folder is None:
+            raise tasks_are_gone(path, task_paths[0])
+        tasks = [task for each in task_paths if (task := find_task(folder, start.places, each))]
+        return cls(path, start, inferred, folder, task_paths, tasks)
+
+    @property
+    def arguments(self) -> list[StartArgument]:
+        """The stored arguments. A dataset stays as it was linked, whatever its name stands for today."""
+        has_all_tasks = len(self.tasks) == len(self.task_paths)
+        return [
+            each for each in self.start.arguments if not (has_all_tasks and each.option == "--bench-dataset")
+        ]
+
+    @cached_property
+    def is_trusted(self) -> bool:
+        """Whether this user started the job, on these tasks, in a folder that is still there or has moved."""
+        places = self.start.places
+        is_a_copy = str(self.folder) not in places and any(Path(each).exists() for each in places)
+        return (
+            self.start.is_own and self.start.tasks_digest == tasks_digest(self.task_paths) and not is_a_copy
         )
-    # A job's own dataset stays as it was linked, whatever its name stands for today.
-    kept = [
-        each for each in start.arguments if len(tasks) < len(task_paths) or each.option != "--bench-dataset"
-    ]
-    arguments = [each for each in words.overlaid(kept, given) if each.option not in _NAME_THE_JOB]
-    is_own = bool(stored and stored.is_own)
-    has_moved_or_stayed = str(folder) in start.places or not any(Path(each).exists() for each in start.places)
-    doubts: list[str] = []
-    if not is_own:
-        claimed = [*arguments, *(inferred.settings_as_arguments if inferred else ())]
-        doubts += doubts_about_arguments([each for each in claimed if each not in given], folder)
-    if not (is_own and has_moved_or_stayed):
-        doubts += doubts_about_folder(job, start, folder, tasks)
-    paths = [os.path.relpath(each, folder) for each in _paths_to_collect(tasks)]
-    if doubts and not confirmed:
-        shown = [*(inferred.settings_as_arguments if inferred else ()), *arguments]
-        raise ConfigError(_ask_to_confirm(job, folder, [*paths[:3], *words.as_words(shown)], doubts))
-    is_trusted = confirmed or (is_own and has_moved_or_stayed)
-    ours = [*_pytest_setup(start, folder, given), f"--bench-jobs-dir={job.parent}", f"--bench-job={job.name}"]
-    ours += [
-        "--bench-resume",
-        "-p",
-        PLAN_PLUGIN,
-        *(f"--bench-beyond-plan={each}" for each in _beyond_plan(given)),
-    ]
-    if inferred or not is_trusted:
+
+
+def _resume(path: Path, given: list[StartArgument], *, confirmed: bool) -> int:
+    record = JobRecord.read(path)
+    if not record.planned:
+        print(printable(f"{path} planned no rollouts, so there is nothing to finish."))
+        return 0
+    job = _JobToResume.read(path, record)
+    arguments = [each for each in words.overlaid(job.arguments, given) if each.option not in _NAME_THE_JOB]
+    is_trusted = confirmed or job.is_trusted
+    if not is_trusted:
+        _refuse_if_in_doubt(job, [each for each in arguments if each not in given])
+    ours = [*_pytest_setup(job.start, job.folder, given), "-p", PLAN_PLUGIN, "--bench-resume"]
+    ours += [f"--bench-jobs-dir={path.parent}", f"--bench-job={path.name}"]
+    ours += [f"--bench-beyond-plan={each}" for each in _beyond_plan(given)]
+    if job.inferred or not is_trusted:
         ours.append(UNRECORDED)
-    if not is_trusted and folder != Path.cwd():
+    if not is_trusted and job.folder != Path.cwd():
         ours += ["--noconftest", "-p", "no:cacheprovider"]
+    by_parent = is_trusted and len(job.tasks) > _MAX_TASK_PATHS
+    ours += map(str, dict.fromkeys(task.parent if by_parent else task for task in job.tasks))
     at_the_prompt = host_env()
-    with ExitStack() as stack:
-        stack.enter_context(chdir(folder))
-        arguments = with_secrets(arguments, at_the_prompt | host_env())
-        if inferred:
-            run_file = stack.enter_context(scratch_folder()) / "run.yaml"
-            run_file.write_text(json.dumps(inferred.settings, ensure_ascii=False), "utf-8", "replace")
-            ours.append(f"--bench-config={run_file}")
-        stack.enter_context(_as_when_started(folder if start.imports_from_folder and is_trusted else None))
-        # pytest takes a path that begins with a dash for an option.
-        return int(pytest.main([*ours, *(f"./{path}" for path in paths), *words.as_words(arguments)]))
+    with chdir(job.folder), scratch_folder() as scratch:
+        ours += words.as_words(with_secrets(arguments, at_the_prompt | host_env()))
+        if job.inferred:
+            (scratch / "run.yaml").write_text(yaml.safe_dump(job.inferred.settings), "utf-8")
+            ours.insert(0, f"--bench-config={scratch / 'run.yaml'}")
+        with _as_when_started(job.folder if job.start.imports_from_folder and is_trusted else None):
+            return int(pytest.main(ours))
 
 
-def _paths_to_collect(tasks: list[Path]) -> list[Path]:
-    return tasks if len(tasks) <= _MAX_TASK_PATHS else list(dict.fromkeys(task.parent for task in tasks))
+def _refuse_if_in_doubt(job: _JobToResume, stored: list[StartArgument]) -> None:
+    """Raise, with the command that would run, unless nothing that the job brings could do harm."""
+    stored = [*(job.inferred.settings_as_arguments if job.inferred else ()), *stored]
+    doubts = [] if job.start.is_own else [*doubts_about_arguments(stored, job.folder)]
+    doubts += doubts_about_folder(job.start, job.folder, job.tasks)
+    if doubts:
+        lines = [
+            f"{job.path} is not known as a job that you started in {job.folder}. It would run there:",
+            f"  pytest TASKS {shlex.join(words.as_words(stored))}",
+            "That needs your say, because of:",
+            *(f"  {doubt}" for doubt in dict.fromkeys(doubts)),
+            "If you trust all of that, run this again with --yes.",
+        ]
+        raise ConfigError("\n".join(printable(line).replace("\n", "\\n") for line in lines))
 
 
 def _pytest_setup(start: JobStart, folder: Path, given: Sequence[StartArgument]) -> list[str]:
@@ -199,17 +227,6 @@ def _beyond_plan(given: Sequence[StartArgument]) -> Iterator[str]:
         elif each.option in (words.NO_OPTION, "--bench-tasks") and (each.value or "").startswith("/"):
             path = Path((each.value or "").partition("::")[0])
             yield str(path.parent if path.is_file() else path)
-
-
-def _ask_to_confirm(job: Path, folder: Path, command: Sequence[str], doubts: Sequence[str]) -> str:
-    lines = [
-        f"{job} is not known as a job that you started in {folder}. It would run there, on the job's tasks:",
-        f"  pytest {shlex.join(command)}",
-        "That needs your say, because of:",
-        *(f"  {doubt}" for doubt in dict.fromkeys(doubts)),
-        "If you trust all of that, run this again with --yes.",
-    ]
-    return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
 
 
 @contextmanager

@@ -64,8 +64,8 @@ def _is_harmless(argument: StartArgument, folder: Path) -> bool:
     return option in _HARMLESS_OPTIONS
 
 
-def doubts_about_folder(job: Path, start: JobStart, folder: Path, tasks: Sequence[Path]) -> Iterator[str]:
-    """The files that a run in `folder` would load, other than those that plain `pytest` would load here."""
+def doubts_about_folder(start: JobStart, folder: Path, tasks: Sequence[Path]) -> Iterator[str]:
+    """The files that a run in `folder` would load, other than those of the current folder and above."""
     here = Path.cwd()
     root = from_folder(folder, start.rootdir)
     ini_file = from_folder(folder, start.ini_file or "")
@@ -73,13 +73,14 @@ def doubts_about_folder(job: Path, start: JobStart, folder: Path, tasks: Sequenc
         yield f"the settings in {ini_file}"
     if not (folder.is_relative_to(root) or root.is_relative_to(folder)):
         yield f"--rootdir={root}"
+    if not tasks:
+        yield f"whatever pytest collects in {folder}, since the job's tasks are not where they were"
     on_the_way = {folder, *folder.parents, *(parent for task in tasks for parent in task.parents)}
     for place in sorted(on_the_way):
-        is_users_own = here.is_relative_to(place) or (folder == here and place.is_relative_to(here))
         for file in (place / name for name in _LOADED_FILES):
             # A run elsewhere loads no conftest.py at all, and would then differ from the job's.
             is_left_out = folder != here and file.name == "conftest.py" and place.is_relative_to(root)
-            if file.is_file() and (is_left_out or not is_users_own or place.is_relative_to(job)):
+            if file.is_file() and (is_left_out or not here.is_relative_to(place)):
                 yield str(file)
 
 

@@ -20,7 +20,7 @@ from pytest_benchflow.core.redact import MARK
 from pytest_benchflow.jobs.without_identity import stored_settings
 from pytest_benchflow.plugin.options import OPTIONS
 from pytest_benchflow.plugin.reporting.explain import printable
-from pytest_benchflow.plugin.resuming.places import find_task
+from pytest_benchflow.plugin.resuming.places import find_task, tasks_are_gone
 from pytest_benchflow.rollout.roles import ROLES
 from pytest_benchflow.tasks.detect import find_manifest
 from pytest_benchflow.tasks.load import load_task
@@ -80,7 +80,7 @@ def _find_checkout(job: Path, task_path: str) -> tuple[Path, Path]:
         for place in reversed(task.parents):
             if find_manifest(folder / task.relative_to(place)):
                 return folder, place
-    raise ConfigError(printable(f"{job}: its tasks, such as {task}, are gone. Run this in their checkout."))
+    raise tasks_are_gone(job, task_path)
 
 
 def _refuse_python_objects(job: Path, record: JobRecord, folder: Path, place: Path) -> None:

@@ -1,6 +1,7 @@
 """The record of how a job was started, `start.json`, and whether this user's runs wrote it."""
 
 import hashlib
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -13,6 +14,11 @@ from pytest_benchflow.core.files import read_text, to_json, write_atomically
 from pytest_benchflow.core.result import FORMAT_VERSION
 
 JOB_START = "start.json"
+
+
+def tasks_digest(task_paths: Iterable[str]) -> str:
+    """The `JobStart.tasks_digest` of a job with these tasks."""
+    return hashlib.sha256(ascii(sorted(task_paths)).encode()).hexdigest()
 
 
 class StartArgument(BaseModel):
@@ -38,6 +44,8 @@ class JobStart(BaseModel):
     folder: str
     #: Where that folder has been, with the latest place last.
     places: list[str] = []
+    #: Stands for the paths of the tasks in `job.json`, as they were when this was written.
+    tasks_digest: str = ""
     #: Whether Python imported from that folder, as under `python -m pytest`.
     imports_from_folder: bool = False
     #: pytest's rootdir and its ini file, from that folder.

@@ -19,11 +19,9 @@ from pytest_benchflow.core.names import abridged_list
 from pytest_benchflow.jobs.plan import Matrix
 from pytest_benchflow.plugin import activation, arguments
 from pytest_benchflow.plugin.items import BenchItem
-from pytest_benchflow.plugin.resuming.recording import UNRECORDED, arm_of
+from pytest_benchflow.plugin.resuming.recording import MORE_AGENTS, MORE_TRIALS, UNRECORDED, arm_of
 from pytest_benchflow.rollout.roles import ROLES
 
-#: The values of `--bench-beyond-plan`, other than a path.
-MORE_TRIALS, MORE_AGENTS = "trials", "agents"
 _SELECTING_OPTIONS: dict[str, tuple[str, object]] = {
     "include-task": ("include_tasks", []),
     "exclude-task": ("exclude_tasks", []),

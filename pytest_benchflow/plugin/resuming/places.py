@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.job_start import JobStart
 from pytest_benchflow.tasks.detect import find_manifest
 
@@ -35,6 +36,11 @@ def find_start_folder(job: Path, start: JobStart, task_paths: Sequence[str]) -> 
 def find_task(folder: Path, places: Iterable[str], path: str) -> Path | None:
     """Where a task is now that was at `path` when the checkout, now in `folder`, was in one of `places`."""
     return next(filter(find_manifest, [*_moved_with(folder, places, path), Path(path)]), None)
+
+
+def tasks_are_gone(job: Path, task_path: str) -> ConfigError:
+    """The error for a job whose checkout cannot be found."""
+    return ConfigError(f"{job}: its tasks, such as {task_path!r}, are gone. Run this in their checkout.")
 
 
 def _moved_with(folder: Path, places: Iterable[str], path: str) -> list[Path]:

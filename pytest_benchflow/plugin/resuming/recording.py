@@ -14,7 +14,7 @@ from pytest_benchflow.core.config import Conditions
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.hostenv import host_env
 from pytest_benchflow.core.job import JobRecord
-from pytest_benchflow.core.job_start import JobStart, StartArgument
+from pytest_benchflow.core.job_start import JobStart, StartArgument, tasks_digest
 from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.jobs.plan import Case
 from pytest_benchflow.plugin import arguments
@@ -26,6 +26,8 @@ from pytest_benchflow.plugin.resuming.places import find_start_folder, from_fold
 #: The plugin that `resume` adds to its run, and its option by which that run stores nothing.
 PLAN_PLUGIN = "pytest_benchflow.plugin.planned_only"
 UNRECORDED = "--bench-unrecorded"
+#: The values of its option `--bench-beyond-plan`, other than a path.
+MORE_TRIALS, MORE_AGENTS = "trials", "agents"
 #: The options that choose among the rollouts, end a run early, or hold for one run alone.
 _NOT_STORED = frozenset(
     """-k -m --deselect --ignore --ignore-glob --pyargs --keep-duplicates --lf --last-failed --lfnf
@@ -58,7 +60,7 @@ def record_start(config: pytest.Config, job: Path, cases: Iterable[Case]) -> Non
         if earlier or runs_all_agents:
             tasks = list(dict.fromkeys(each.task_path for each in record.planned))
             start, is_own = _next_start(config, job, earlier, tasks, runs_all_agents=runs_all_agents)
-            start.run_id = record.run_id
+            start.run_id, start.tasks_digest = record.run_id, tasks_digest(tasks)
             start.write(job, is_own=is_own)
 
 

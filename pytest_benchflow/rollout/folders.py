@@ -1,7 +1,6 @@
 """A rollout's folder: naming it, and moving what an earlier attempt left there to `attempts/N`."""
 
 import secrets
-import shutil
 from pathlib import Path
 
 from pytest_benchflow.core import layout
@@ -35,7 +34,7 @@ def prepare_folder(folder: Path) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder.parent / layout.JOB).is_file():
         JobRecord(name=folder.parent.name).write(folder.parent)
-    attempt_dir = _next_attempt_dir(folder)
+    attempt_dir = next_attempt_dir(folder)
     earlier = [path for path in folder.iterdir() if path.name != layout.ATTEMPTS_DIR]
     if not earlier:
         return int(attempt_dir.name)
@@ -46,40 +45,7 @@ def prepare_folder(folder: Path) -> int:
     return int(attempt_dir.name) + 1
 
 
-class EarlierGrading:
-    """The files of a rollout's last grading, which making this object moves to `attempts/N`.
-
-    Its `result.json` is only copied, and so stays until a new one replaces it.
-    """
-
-    def __init__(self, folder: Path, step_folder: Path) -> None:
-        self._attempt_dir = _next_attempt_dir(folder)
-        self.attempt = int(self._attempt_dir.name)
-        paths = [
-            step_folder / layout.VERIFIER_DIR,
-            step_folder / layout.VERIFIER_ATTEMPTS_DIR,
-            step_folder / layout.EXPERIMENTS_DIR,
-            folder / layout.REWARD_EVENTS,
-        ]
-        self._moves = {path: self._attempt_dir / path.relative_to(folder) for path in paths}
-        self._attempt_dir.mkdir(parents=True)
-        shutil.copyfile(folder / layout.RESULT, self._attempt_dir / layout.RESULT)
-        for path, moved in self._moves.items():
-            if path.exists():
-                moved.parent.mkdir(parents=True, exist_ok=True)
-                path.rename(moved)
-
-    def put_back(self) -> None:
-        """Return the files to their places, over whatever a new grading wrote there."""
-        for path, moved in self._moves.items():
-            shutil.rmtree(path, ignore_errors=True)
-            path.unlink(missing_ok=True)
-            if moved.exists():
-                moved.rename(path)
-        shutil.rmtree(self._attempt_dir)
-
-
-def _next_attempt_dir(folder: Path) -> Path:
+def next_attempt_dir(folder: Path) -> Path:
     """The `attempts/N` that is next to be filled."""
     attempts = folder / layout.ATTEMPTS_DIR
     taken = (int(path.name) for path in attempts.glob("*") if path.name.isdecimal())

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pytest_benchflow.core import layout
-from pytest_benchflow.rollout.folders import _next_attempt_dir
+from pytest_benchflow.rollout.folders import next_attempt_dir
 
 #: What a grading writes in a step's folder, and in the rollout's own.
 STEP_GRADING_FILES = (layout.VERIFIER_DIR, layout.VERIFIER_ATTEMPTS_DIR, layout.EXPERIMENTS_DIR)
@@ -24,7 +24,7 @@ class ReplacedGrading:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._attempt_dir = _next_attempt_dir(folder)
+        self._attempt_dir = next_attempt_dir(folder)
         self.attempt = int(self._attempt_dir.name)
         self._replaced: list[Path] = []
         self._logs: list[Path] = []

@@ -35,7 +35,7 @@ def branch(parser: argparse.ArgumentParser) -> Callable[[argparse.Namespace], in
         "--prompt", action="append", metavar="TEXT", help="in place of the agent's prompts, as --bench-prompt"
     )
     add("--task", type=Path, dest="task_path", metavar="DIR", help="the task's folder, where it has moved")
-    add("--jobs-dir", type=Path, metavar="DIR", help="where its job goes (default: beside its parent's)")
+    add("--jobs-dir", type=Path, metavar="DIR", help="where its job goes (default: jobs/branches)")
     add("--job", dest="job_name", metavar="NAME", help="its job's name (default: the date and time)")
     for name, metavar in (
         ("base-url", "URL"),

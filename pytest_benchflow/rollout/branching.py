@@ -27,6 +27,8 @@ _NOT_INHERITED = (
     "job_max_cost",
     "job_max_tokens",
 )
+#: Branches' jobs are kept apart, so that `--bench-resume` never takes one for the newest job.
+_BRANCHES_DIR = "branches"
 #: The Python objects that a rollout may have had, and that its folder cannot hold.
 _NOT_STORED = ("user", "rubric", "pre_agent_hooks")
 
@@ -42,12 +44,16 @@ async def branch(
     """Run a finished rollout again, with its log answering the turns before `turn`, and return the result.
 
     `model` answers from that turn on, and `prompt` takes the place of the agent's prompts. `settings` are
-    fields of `RolloutConfig`, on top of the parent's. The branch goes in a new job beside its parent's.
+    fields of `RolloutConfig`, on top of the parent's. The branch goes in a new job, under `branches`.
     """
     folder = Path(rollout_dir).absolute()
     parent = RolloutResult.read(folder) if folder.is_dir() else None
     if parent is None:
         raise ConfigError(f"{folder}: holds no {layout.RESULT}. Give the folder of a finished rollout.")
+    if parent.fork:
+        raise ConfigError(
+            f"{folder}: began with another rollout's files. Branch {parent.fork.parent} instead."
+        )
     n_turns = await asyncio.to_thread(count_turns, folder)
     if not n_turns:
         raise ConfigError(f"{folder}: logged no model calls, so it has no turn to branch at.")
@@ -66,12 +72,13 @@ async def branch(
 
 def _config_of_branch(parent: RolloutResult, turn: int, settings: dict[str, Any]) -> RolloutConfig:
     folder = parent.rollout_dir
+    jobs_dir = folder.parent.parent
     values = read_record(folder / layout.CONFIG, StoredConfig).config
     values = {name: value for name, value in values.items() if name not in _NOT_INHERITED}
     values |= {
         "task_path": parent.task_path or values.get("task_path"),
         "variant": None,
-        "jobs_dir": folder.parent.parent,
+        "jobs_dir": jobs_dir if jobs_dir.name == _BRANCHES_DIR else jobs_dir / _BRANCHES_DIR,
         "rollout_name": f"{folder.name}__turn{turn}",
     }
     if "agent_env" in settings:

@@ -28,6 +28,8 @@ def find_earlier_logs(folder: Path, given: EarlierCalls | None, *, continues: bo
         raise ConfigError(f"{given.folder}: is no rollout's folder, so it has no log of model calls.")
     is_own = given.folder.resolve() == folder.resolve()
     sources = attempts if is_own else [given.folder, *_attempts_of(given.folder)]
+    if given.branch:  # Its turns are those of the attempt that gave the result.
+        sources = sources[:1]
     cut_off = _since_last_finished(sources)
     finished = sources[len(cut_off) : len(cut_off) + 1]
     # In its own folder, what was cut off since the rollout finished can only have been rebuilding it.

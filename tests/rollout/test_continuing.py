@@ -12,6 +12,7 @@ from pytest_benchflow.core import layout
 from pytest_benchflow.core.continuation import EarlierCalls
 from pytest_benchflow.core.result import usage_without_result, write_result
 from pytest_benchflow.jobs.continuation_summary import continuation_lines
+from pytest_benchflow.jobs.store import jobs_by_last_run
 from pytest_benchflow.models.proxy.calls import read_calls
 from pytest_benchflow.models.proxy.ledger import read_ledger
 from pytest_benchflow.rollout.attempt import CallerContext
@@ -69,10 +70,25 @@ async def test_a_retry_pays_only_for_the_calls_that_are_left(roll, dialect):
     assert (spent.tokens, spent.cost_usd) == (4 * TOKENS, pytest.approx(second.cost_usd))
 
 
+async def test_a_retry_continues_each_role(roll):
+    roles = [bf.Role(name, AGENT, "gpt-5") for name in ("writer", "checker")]
+    scene = bf.Scene(roles=roles, turns=[bf.Turn("writer", "Draft it"), bf.Turn("checker", "Finish it")])
+    outage = {"status": 500, "times": 1}
+    rules = [
+        {"match": "Draft it", "replies": [{"shell": "echo hello > draft"}]},
+        {"match": "Finish it", "replies": [{"shell": "cat draft"}, outage, {"shell": "cp draft hello.txt"}]},
+    ]
+    retry = bf.RetryConfig(max_retries=1, min_wait_sec=0)
+    with bf.ScriptedServer(rules) as server:
+        result = await roll(server, scenes=[scene], retry=retry, model_retry_sec=0)
+    assert (result.outcome, result.attempt, result.continued.calls) == ("passed", 2, 3)
+    assert result.total_usage.calls == server.billed.calls == 5
+
+
 async def test_an_interrupt_while_catching_up_loses_nothing(roll):
     with bf.ScriptedServer(script("echo one", "echo two", "echo three", SOLVE)) as server:
         for until in ("three", "one", "two"):
-            await roll(server, until=until)
+            await roll(server, until=until, compact_calls=until != "one")
             assert usage_without_result(roll.folder).calls == server.billed.calls == 3
         result = await roll(server)
     assert (result.outcome, result.attempt, server.billed.calls) == ("passed", 4, 5)
@@ -234,7 +250,7 @@ async def test_a_branch_asks_another_model_from_its_turn_on(roll):
     assert [request.model for request in server.requests] == ["other", "other"]
     assert (result.usage.calls, result.total_usage.calls, result.continued.went_live_at) == (4, 2, None)
     assert result.branch.model_dump() == {"job": "job", "rollout": "it", "turn": 3, "reward": 0}
-    assert result.rollout_dir.parent != parent.rollout_dir.parent
+    assert jobs_by_last_run(roll.folder.parents[1]) == [parent.rollout_dir.parent]
     assert bf.RolloutResult.read(roll.folder) == parent
 
 
@@ -262,7 +278,12 @@ async def test_a_branch_refuses_what_it_could_not_do_faithfully(roll):
         (roll.folder.parent, 1, {}, "Give the folder of a finished rollout"),
         (roll.folder, 0, {}, "Give one from 1 to 2"),
         (roll.folder, 3, {}, "Give one from 1 to 2"),
-        (roll.folder, 1, {"job_name": "job"}, "would enter this job's score"),
+        (
+            roll.folder,
+            1,
+            {"jobs_dir": roll.folder.parents[1], "job_name": "job"},
+            "would enter this job's score",
+        ),
         (roll.folder, 1, {}, "does not store the secret API_TOKEN"),
         (roll.folder, 1, with_secret, "does not store its pre_agent_hooks"),
     ]:

@@ -5,7 +5,7 @@ Workers import this for the text of a red item, so it must not load the statisti
 
 from collections.abc import Sequence
 
-from pytest_benchflow.core.result import Finding, Origin, ProviderWait, RolloutResult, Usage
+from pytest_benchflow.core.result import ContinuedCalls, Finding, Origin, ProviderWait, RolloutResult, Usage
 
 
 def dollars(amount: float | None) -> str:
@@ -45,14 +45,22 @@ def rollout_remarks(result: RolloutResult) -> dict[str, str]:
 
     Those that do not apply are left out.
     """
+    branch = result.branch
     facts = {
         "Other models": ", ".join(result.other_models),
         "Waited for the provider": waits_text(result.provider_waits) if result.provider_waits else "",
         "Discarded attempts": usage_text(result.discarded_usage) if result.discarded_usage else "",
         "Replay drift": ", ".join(each.subject for each in result.replay_drift),
         "Origin": _origin_text(result.origin) if result.origin else "",
+        "Continued": _continued_text(result.continued) if result.continued and not result.origin else "",
+        "Branch of": f"{branch.job}/{branch.rollout}, at turn {branch.turn}" if branch else "",
     }
     return {label: text for label, text in facts.items() if text}
+
+
+def _continued_text(continued: ContinuedCalls) -> str:
+    text = f"calls answered from a {continued.source}: {continued.calls}"
+    return f"{text}; went live at turn {continued.went_live_at}" if continued.went_live_at else text
 
 
 def _origin_text(origin: Origin) -> str:

@@ -101,7 +101,7 @@ class Group(BaseModel):
     discarded_usage: Usage | None = None
     #: All that the endpoints billed this job: those three together, less `saved_usage`.
     total_usage: Usage | None = None
-    #: The calls behind the results that another job paid for.
+    #: The calls behind the results that earlier rollouts paid for, under reuse or in a branch.
     saved_usage: Usage | None = None
     #: The rollouts' waits for the provider, added up for each cause, the longest first.
     provider_waits: list[ProviderWait] = []
@@ -297,7 +297,7 @@ def _group(
         judge_usage=total_usage(result.judge_usage for result in results),
         discarded_usage=total_usage([*(result.discarded_usage for result in results), *unfinished_usages]),
         total_usage=total_usage([*(result.total_usage for result in results), *unfinished_usages]),
-        saved_usage=total_usage(result.origin.saved_usage for result in results if result.origin),
+        saved_usage=total_usage(map(_paid_by_another, results)),
         provider_waits=total_waits(wait for result in results for wait in result.provider_waits),
         other_models=dict(
             Counter(model for result in with_other_models for model in result.other_models).most_common()
@@ -320,6 +320,12 @@ def _group(
             any(each.kind == "output" for each in result.replay_drift) for result in results
         ),
     )
+
+
+def _paid_by_another(result: RolloutResult) -> Usage | None:
+    """The calls behind a result that an earlier rollout paid for, which its `total_usage` leaves out."""
+    from_log = result.continued.paid_elsewhere if result.continued else None
+    return (result.origin.saved_usage if result.origin else None) or from_log
 
 
 def _count_kinds(errors: Iterable[Fault | None]) -> dict[str, int]:

@@ -169,9 +169,9 @@ def remarks(groups: Sequence[Group]) -> list[str]:
     discarded = total_usage(group.discarded_usage for group in groups)
     judged = total_usage(group.judge_usage for group in groups)
     spent = total_usage(group.total_usage for group in groups)
-    if saved := total_usage(group.saved_usage for group in groups):
+    if any(group.saved_usage for group in groups):
         now = usage_text(spent) if spent and spent.calls else "nothing"
-        lines.append(f"Spent by this job: {now}. Earlier jobs paid for {usage_text(saved)}")
+        lines.append(f"Spent by this job: {now}")
     elif spent and (discarded or judged):
         parts = {"discarded or unfinished attempts": discarded, "judges and simulated users": judged}
         shares = " and ".join(f"{usage_text(usage)} on {name}" for name, usage in parts.items() if usage)

@@ -53,11 +53,12 @@ async def test_dates_ids_paths_and_the_order_of_side_calls_may_differ(folder, re
             "byp2nfqkg",
         ),
         ("Monitor started (task {0}, timeout 300000ms).", "bqwertyui", "b01234567"),
+        ("Full output saved to: /h/tool-results/{0}.txt", "b4ut643fo", "bqwertyui"),
         ("agentId: {0} <duration_ms>{1}</duration_ms>", "a31024f7578583665", "ac0008dcb70992505"),
         ("Chunk ID: 92{1}\nProcess running with session ID {0}\nOutput:", "65115", "7731"),
         ('{{"chunk_id":"a7f{1}","wall_time_seconds":0.{1},"session_id":{0},"output":""}}', "77315", "1204"),
     ],
-    ids=["background", "monitor", "subagent", "session", "session-in-script"],
+    ids=["background", "monitor", "saved-output", "subagent", "session", "session-in-script"],
 )
 async def test_a_recorded_command_gets_this_runs_id_of_a_background_task(tmp_path, output, old, new):
     script = [

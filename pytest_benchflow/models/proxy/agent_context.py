@@ -36,15 +36,19 @@ _MARKED_TOPICS = (
     (_INSTRUCTIONS, r"\A# AGENTS\.md instructions.*</INSTRUCTIONS>"),
     (_INSTRUCTIONS, rf"^Contents of [^\n]+\.md(?: \([^\n]*\))?:$.*?{_REMINDER_END}"),
     (_INSTRUCTIONS, r"^--- Context from: .*?^--- End of Context from: [^\n]*"),
-    (_INSTRUCTIONS, r"<project_instructions\b.*?</project_instructions>"),
+    (
+        _INSTRUCTIONS,
+        r"<project_instructions\b.*?</project_instructions>|<loaded_context>.*?</loaded_context>",
+    ),
     (_SKILL_LIST, r"^The following skills are available[^\n]*\n\n.*?(?=\n\n|\n</system-reminder>|\Z)"),
     (
         _SKILL_LIST,
-        r"<skills_instructions>.*?</skills_instructions>|^<available_skills>.*?</available_skills>",
+        r"<skills_instructions>.*?</skills_instructions>|^<available.skills>.*?</available.skills>",
     ),
     (_DEFERRED_TOOLS, r"^The following deferred tools .*?(?=\n\n|\n</system-reminder>|\Z)"),
     (_DEFERRED_TOOLS, r"^<tools>\nDeferred tool.*?</tools>"),
-    (_SANDBOX, r"^(?:# gitStatus\n|gitStatus: ).*?^Recent commits:(?:\n[0-9a-f]{7,} [^\n]*)*"),
+    (_SANDBOX, r"^Current branch: (?:[^\n]*\n){1,500}?Recent commits:(?:\n[0-9a-f]{7,} [^\n]*)*"),
+    (_SANDBOX, r"^<files>\n  .*?^</files>"),
     (_SANDBOX, r"^- \*\*Directory Structure:\*\*.*?(?=</session_context>|^<loaded_context>|^--- Context)"),
     (_SANDBOX, rf"^Note: [^\n]+ (?:was modified|changed on disk).*?{_REMINDER_END}"),
     (_SANDBOX, r"<new-diagnostics>.*?</new-diagnostics>"),
@@ -56,9 +60,10 @@ _CONTEXT_TAG = re.compile(
 )
 _REMINDER = re.compile(r"\s*<system-reminder>.*?</system-reminder>", re.S)
 _REMINDER_TAGS = re.compile(r"</?system-reminder>")
-#: What an agent says only as time passes or tokens are spent, and so in one run but not in another.
+#: What an agent says in one run but not in another: as time passes, as tokens are spent, or behind a gateway.
 _PASSING = re.compile(
     r"^The date has changed\.[^\n]*|<total_tokens>[^<]*</total_tokens>"
+    r"|^This iteration of Claude is Claude [^\n]*\n*"
     r"|<environment_context>\s*(?:<(current_date|timezone)>[^<]*</\1>\s*)+</environment_context>",
     re.M,
 )

@@ -31,10 +31,10 @@ from pytest_benchflow.models.proxy.volatile_text import (
     renamed_in,
 )
 
-#: The id of a command that runs on: Claude Code's background task, or Codex's session. It looks like any word
-#: or number, so it is known by the text that announces it, and is then followed wherever it appears.
+#: The id of Claude Code's background task or saved output, or of Codex's session. It looks like any word or
+#: number, so it is known by the text that announces it, and is then followed wherever it appears.
 _COMMAND_ID = re.compile(
-    r"(?:\bID: |\(task |<task-id>|/tasks/(?=\w+\.output))([a-z][0-9a-z]{8})\b"
+    r"(?:\bID: |\(task |<task-id>|/tasks/(?=\w+\.output)|/tool-results/(?=\w+\.txt))([a-z][0-9a-z]{8})\b"
     r'|(?:session ID |"session_id": ?)(\d{4,6})\b'
 )
 #: A command that prints a process id with no label.

@@ -19,6 +19,7 @@ from pytest_benchflow.models.dialects.transcript import (
     request_transcript,
 )
 from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest, Purpose
+from pytest_benchflow.models.proxy.access import ModelAccess
 from pytest_benchflow.models.proxy.differences import (
     RequestDifference,
     compare_transcripts,
@@ -56,6 +57,8 @@ class RecordedCall(BaseModel):
     tool_texts: dict[str, str] = {}
     #: The digest of each skill that the role was given. None if it is as in the role's last line, or unknown.
     skills: dict[str, str] | None = None
+    #: In each agent's first line only.
+    access: ModelAccess | None = None
     #: In the first line only.
     task: RecordedTask | None = None
 
@@ -111,6 +114,7 @@ class Recorder:
         self._part_numbers: dict[str, int] = {}
         self._tool_texts: dict[str, str] = {}
         self._skills: dict[str, dict[str, str]] = {}
+        self._agents: set[str] = set()
         self._task = recorded_task(folder, key)
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -142,12 +146,16 @@ class Recorder:
             "status": status,
             "reply": hide_secrets(reply, self._journal.redactor, route.token),
         }
-        line = self._journal.redactor.value(line) | dict(self._news(route.role, summary))
+        line = self._journal.redactor.value(line) | dict(self._news(route, summary))
         with self._draft.open("ab") as file:
             file.write(to_json(line))
 
-    def _news(self, role: str, summary: RequestSummary) -> Iterator[tuple[str, Json]]:
+    def _news(self, route: RouteState, summary: RequestSummary) -> Iterator[tuple[str, Json]]:
         """The fields that a line has only where they differ from the earlier lines'."""
+        role = route.role
+        if route.purpose == "agent" and role not in self._agents:
+            yield "access", ModelAccess.of(route.endpoint).model_dump()
+            self._agents.add(role)
         if self._task:
             yield "task", self._task.model_dump()
             self._task = None

@@ -20,6 +20,8 @@ from typing import Literal
 _Sort = Literal["noise", "name", "pid", "hex", "date"]
 #: How a process id is spelled among the renamings, as a bare number would match too much.
 PID_PREFIX = "pid "
+_MASK = "\0"
+_PADDING = re.compile(r"(?<!\s)\s*\0[\s\0]*|\s+|=+")
 
 _MONTH = (
     r"(?:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?|Sep(?:t|tember)?"
@@ -45,12 +47,13 @@ _RELEASE = r"\d+\.\d+[\w.+~-]*"
 #: What `uname -a` and Python's `platform` print.
 _KERNEL = (
     rf"\b{_SYSTEM} (?:[\w.-]+ )?{_RELEASE} (?:#|Darwin Kernel)[^\n]{{0,150}}{_MACHINE}(?: GNU/Linux)?"
-    rf"|\b(?:Linux|Darwin|macOS)-{_RELEASE}"
+    rf"|\b(?:Linux|Darwin|macOS)-{_RELEASE}|\b(?:Linux|Darwin) \d+\.{_RELEASE}"
 )
 #: The facts that agents give of their host: the labels of each, and the shape of its value.
 _LABELLED_FACTS = {
     "os|os.version|os.release|operating.system|platform|system|kernel|kernel.version|kernel.release": (
-        rf"(?i:{_SYSTEM}|win32)\b(?:[ -]\(?(?:{_RELEASE}|{_MACHINE})\)?){{0,3}}|\d+\.\d+\.\d+[\w.+~-]*"
+        rf"(?i:{_SYSTEM}|win32)\b(?:[ -]\(?(?:{_RELEASE}|{_MACHINE})\)?){{0,3}}(?: \(WSL[^)]*\))?"
+        rf"|\d+\.{_RELEASE}"
     ),
     "arch|architecture|machine": _MACHINE,
     "shell": r"(?:/[\w/]+/)?(?:(?:ba|da|z|k|a|fi)?sh|unknown)\b",
@@ -80,9 +83,9 @@ class Rules:
         self._pattern = re.compile("|".join(groups) or "(?!)")
 
     def masked(self, line: str) -> str:
-        """The line with `*` for all that may differ. Spaces beside that go too, as columns move with it."""
-        masked, count = self._pattern.subn("*", line)
-        return " ".join(masked.split()) if count else line
+        """The line with a mask for all that may differ, and without the padding that moves with that."""
+        masked, count = self._pattern.subn(_MASK, line)
+        return _PADDING.sub(lambda run: run[0].strip()[:1] or " ", masked) if count else line
 
     def changes(self, recorded: str, seen: str) -> Iterator[tuple[str, str, str]]:
         """For two lines that are equal once masked: the sort and both values of each thing that differs."""
@@ -99,6 +102,9 @@ PROMPT = Rules(
     # Claude Code's checksums of the request.
     ("noise", r"(?<=cc_version=)\d+\.\d+\.\d+\.\w+|(?<= cch=)\w+"),
     ("noise", r"\bhost=[\w.-]+(?= \|)|(?<=\w@)[0-9a-f]{12}(?=:[/~])|(?<=<total_tokens>)\d+"),
+    ("noise", r"\b(?i:host|container(?:.id)?|machine|sandbox|on)[ :=`]+[0-9a-f]{12}\b"),
+    # The date in a row of `ls -l`.
+    ("noise", rf"(?<=\d ){_MONTH} [ \d]\d (?:\d\d:\d\d| \d{{4}})(?= \S+$)"),
     ("name", rf"{_TEMPORARY_PATH}|{_EPHEMERAL_PORT}|(?<=/){_UUID}"),
     ("name", rf"(?:(?<=[Ss]ession )|(?<=[Ss]ession.[Ii][Dd]: )|(?<=sessionId=)){_UUID}"),
     ("date", _MOMENT),
@@ -113,7 +119,7 @@ OUTPUT = Rules(
     # Rows of `ps aux`, `ps -ef` and `ps`, and then a process id with a label.
     ("pid", r"(?<=\S) +\d+ +\d+\.\d +\d+\.\d +\d+ +\d+ +\S+ +[A-Z][\w<+]* "),
     ("pid", r"(?<=\S) +\d+ +\d+ +\d+ (?=\d\d:\d\d +(?:\?|pts/))|^ *\d+ (?=(?:\?|pts/\d+) )"),
-    ("pid", r"\b(?i:p?pid|process(?: id)?)\"?(?: is |[ :=]+|\[)\d+\b|/proc/\d+|^\[\d+\][+-]? +\d+\b"),
+    ("pid", r"\b(?i:p?pid|process(?: id)?)\"?(?: is | ?\[|[ :=]+)\d+\b|/proc/\d+|^\[\d+\][+-]? +\d+\b"),
     ("pid", r"(?<=\w)\[\d+\](?=: )|(?<=\] )\[\d+\](?= \[)|\b\d+#\d+(?=: )|\b\d+(?= (?:Killed|Terminated))"),
     ("pid", r"\b(?:kill|wait|ps)(?: -\w+)*(?: \d+)+\b|(?<=LISTEN) +\d+(?=/)"),
     ("noise", rf"{_MOMENT}|(?<![\w:]){_CLOCK}(?![\d:])|\b{_WEEKDAY}\b"),
@@ -127,6 +133,7 @@ OUTPUT = Rules(
     # What the host's disks and memory decide, in `ls -l`, `stat`, `df` and `free`.
     ("noise", r"^total [\d.]+[KMG]?$|(?<=^d[rwxsStT-]{9})[.+]? +\d+"),
     ("noise", r"(?<=\w) +[\d.]+K?(?= [A-Z][a-z]{2} +\d+ .* \.\.?$)"),
+    ("noise", r"^ *\d+(?= [-dl][rwxsStT-]{9})"),
     ("noise", r"\bDevice: \S+\s+Inode: \d+|^\S+(?: +[\d.]+[KMGT]?){3} +\d+%(?= /)"),
     ("noise", r"^(?:Mem|Swap):(?: +[\d.]+(?:[KMGT]i?|B)?)+$|\bload average:[\d., ]+"),
     ("noise", r"\b0x[0-9a-f]{9,16}\b|\b02:42(?::[0-9a-f]{2}){4}\b|^(?:Get|Hit):\d+"),
@@ -140,8 +147,8 @@ OUTPUT_WITH_PIDS = Rules(*OUTPUT.rules, ("pid", r"^\d{1,7}(?![\w.:/-])|(?<=[ :=]
 _PROGRESS = re.compile(r"━━|\d%\|.*\||--:--:--|^\(Reading database \.\.\.")
 #: A line of `find`, `rg` or `grep -r`, which come in the order of the disk or of threads.
 _STARTS_WITH_PATH = re.compile(r"(?=[^\s:]*(?:/|\.[A-Za-z]))[^\s:]+(?::|$)")
-_ANY_PATH = r"(?:/[^\s/]+(?: [^\s/]+){0,3}(?=/)|/[^\s/]+)+"
-_ANY_WORD = r"[\w.+~-]+"
+_ANY_PATH = r"[/\0](?:[^\s/]*(?: [^\s/]+){0,3}/)*[^\s/]*"
+_ANY_WORD = r"[\w.+~\0-]+"
 #: Longer lines, and lines with more of the host's values, are not tried against a pattern.
 _MAX_PATTERN_LINE = 2000
 _MAX_HOST_VALUES = 3
@@ -191,9 +198,16 @@ def _is_output(rules: Rules) -> bool:
 def _lines(text: str, rules: Rules) -> list[str]:
     """A text's lines. A checkout's line ends do not count, and in output nor do progress bars."""
     lines = text.replace("\r\n", "\n").split("\n")
-    if _is_output(rules):
-        return [line for line in lines if not _PROGRESS.search(line)]
-    return lines
+    if not _is_output(rules):
+        return lines
+    return [piece for line in lines for piece in _lines_within(line) if not _PROGRESS.search(piece)]
+
+
+def _lines_within(line: str) -> list[str]:
+    """The lines of the output that an agent has wrapped in JSON. Any other line is itself."""
+    if not line.startswith('{"'):
+        return [line]
+    return re.split(r'\\n|(?<=(?<!_id)":")|(?<=": ")', line.replace("\\t", "\t"))
 
 
 def _by_mask(text: str, rules: Rules) -> dict[str, list[str]]:
@@ -206,9 +220,8 @@ def _by_mask(text: str, rules: Rules) -> dict[str, list[str]]:
 def _is_same_line(old: str, new: str, rules: Rules) -> bool:
     if old == new:
         return True
-    masked_old, masked_new = rules.masked(old), rules.masked(new)
-    if masked_old != masked_new and (rules is VERBATIM or not _fits(masked_old, masked_new)):
-        return False
+    if rules.masked(old) != rules.masked(new):
+        return rules is not VERBATIM and _is_from_another_host(old, new, rules)
     return not any(_matters(*change) for change in rules.changes(old, new))
 
 
@@ -231,18 +244,21 @@ def _is_today(moment: str) -> bool:
     )
 
 
-def _fits(old: str, new: str) -> bool:
+def _is_from_another_host(old: str, new: str, rules: Rules) -> bool:
     """Whether `old` is `new` with another host's name, kernel or folders in place of this one's."""
     folders = [str(path) for path in (Path.cwd(), Path.home()) if len(path.parts) > 2]
     shapes = dict.fromkeys(folders, _ANY_PATH) | dict.fromkeys(_host_words(), _ANY_WORD)
-    if not shapes or max(len(old), len(new)) > _MAX_PATTERN_LINE:
+    values = [re.escape(value) for value in sorted(shapes, key=len, reverse=True) if value in new]
+    if not values or max(len(old), len(new)) > _MAX_PATTERN_LINE:
         return False
-    values = "|".join(re.escape(value) for value in sorted(shapes, key=len, reverse=True))
-    pieces = re.split(rf"(?<![\w/-])({values})(?![\w-])", new)
+    pieces = re.split(rf"(?<![\w/-])({'|'.join(values)})(?![\w-])", new)
     if not 0 < len(pieces) // 2 <= _MAX_HOST_VALUES:
         return False
-    pattern = "".join(shapes[piece] if index % 2 else re.escape(piece) for index, piece in enumerate(pieces))
-    return re.fullmatch(pattern, old) is not None
+    pattern = "".join(
+        shapes[piece] if index % 2 else " *".join(map(re.escape, re.split(" +", rules.masked(piece))))
+        for index, piece in enumerate(pieces)
+    )
+    return re.fullmatch(pattern, rules.masked(old)) is not None
 
 
 @cache

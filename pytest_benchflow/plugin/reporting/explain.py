@@ -70,6 +70,10 @@ def junit_properties(result: RolloutResult) -> list[tuple[str, str | int | float
     values["replay_drift"] = ",".join(changed_inputs(result.replay_drift)) or None
     if any(each.kind == "output" for each in result.replay_drift):
         values["replay_output_differs"] = "true"
+    if (continued := result.continued) and not result.origin:
+        values["continued_calls"] = continued.calls
+        values["went_live_at"] = continued.went_live_at
+        values["went_live_because"] = continued.difference
     if origin := result.origin:
         values |= {"origin": origin.how, "origin_job": origin.job, "origin_rollout": origin.rollout}
     return [

@@ -1,6 +1,7 @@
 """Saving the agent's work in the rollout's folder, so that it can be graded again."""
 
 import asyncio
+import re
 import shutil
 import stat
 import threading
@@ -32,8 +33,11 @@ EARLY_LIMIT_BYTES = 16 * 2**20
 COPY_SEC = 300
 #: What is lost from this folder is only a doubt. Agents' logs often hold their token for the proxy.
 _AGENT_LOGS = "/logs/agent"
-#: A change here, outside the workspace, is no work that `workspace.tar.gz` lacks.
-_NO_WORK_OUTSIDE = ("/logs", "/tests", "/verifier")
+#: A change here is no work that `workspace.tar.gz` lacks: this package made it, or no program needs it.
+_NO_WORK = re.compile(
+    r"/(logs|tests|verifier|solution|oracle|run|var/(log|cache|lib/apt))(/|$)"
+    r"|.*/(__pycache__|\.cache|\.npm)(/|$)"
+)
 
 
 class WorkSaver:
@@ -76,6 +80,8 @@ class WorkSaver:
 
     async def before_grading(self, state: SandboxState) -> None:
         """Copy the agent's changes, and save the whole workspace if the user asked."""
+        if self._state:  # Grading is being tried again.
+            return
         self._state = state
         self._forget_work()  # An earlier step's.
         if state.processes:
@@ -203,14 +209,14 @@ class WorkSaver:
     def _list_changes_outside(self, changes: SandboxChanges, saved: SavedState) -> None:
         assert self._state is not None
         source, hints = self._state.verifier_sandbox, self._plan.hints
-        elsewhere = (*_NO_WORK_OUTSIDE, *source.workspace.ignored_folders, *filter(None, [saved.workspace]))
+        elsewhere = (*source.workspace.ignored_folders, *filter(None, [saved.workspace]))
         # A folder is listed only if nothing in it changed: then it lost a file, or is itself new.
         parents = {path.rpartition("/")[0] for path in (*changes.changed, *elsewhere)}
         paths = {
             path
             for path, entry in changes.changed.items()
             if path not in parents and entry.ctime_ns <= self._ended_ns
-            if not (under(path, *elsewhere) or "/.cache/" in path or is_by_product(path, hints.instruction))
+            if not (under(path, *elsewhere) or _NO_WORK.match(path))
         }
         named = [path for path in hints.named_paths if path not in TEMPORARY_FOLDERS]
         temporary = {path for path in paths if under(path, *TEMPORARY_FOLDERS) and not under(path, *named)}

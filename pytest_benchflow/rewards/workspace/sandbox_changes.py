@@ -8,6 +8,7 @@ import re
 import stat
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from posixpath import basename, dirname
 from typing import Self
 
@@ -101,7 +102,7 @@ class SandboxChanges:
                 unchanged.setdefault(dirname(path), {})[basename(path)] = size
             if entry.ctime_ns >= sandbox.opened_ns:
                 own[path] = entry
-        to_hash = _smallest({path: entry for path, entry in own.items() if is_steady(path, entry)})
+        to_hash = _smallest(own, is_steady)
         left_out = set(filter(None, map(download_folder_of, changed)))
         kept = [
             (path, entry)
@@ -145,9 +146,10 @@ def _moved_folders(
     return moved
 
 
-def _smallest(files: Mapping[str, Entry]) -> list[str]:
+def _smallest(files: Mapping[str, Entry], is_wanted: Callable[[str, Entry], bool]) -> list[str]:
     chosen, total = [], 0
-    for path in sorted(files, key=lambda path: files[path].size)[:_MAX_HASHED_FILES]:
+    by_size = sorted(files, key=lambda path: files[path].size)
+    for path in islice((path for path in by_size if is_wanted(path, files[path])), _MAX_HASHED_FILES):
         if (total := total + files[path].size) <= _MAX_HASHED_BYTES:
             chosen.append(path)
     return chosen

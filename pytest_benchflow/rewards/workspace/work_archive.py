@@ -36,6 +36,19 @@ class WorkIndex(BaseModel):
     digests: dict[str, str] = {}
 
 
+class _StoppableReader(io.BufferedReader):
+    """A file that can no longer be read once `stop` is set, so that an interrupt need not wait."""
+
+    def __init__(self, file: Path, stop: threading.Event) -> None:
+        super().__init__(io.FileIO(file))
+        self._stop = stop
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if self._stop.is_set():
+            raise InterruptedError
+        return super().read(size)
+
+
 def write_archive(
     target: Path,
     index: WorkIndex,
@@ -44,7 +57,7 @@ def write_archive(
     redactor: Redactor,
     stop: threading.Event,
 ) -> list[str]:
-    """Write the archive without secrets, and return the files that held one. `stop` ends it early.
+    """Write the archive without secrets, and return the files that held one. `stop` makes it raise.
 
     `order` lists the paths, each with the earlier one to which it is a hard link, if any.
     """
@@ -65,11 +78,9 @@ def write_archive(
         tar.addfile(member, io.BytesIO(data))
         if copies is None:
             return []
-        with copies.file.open("rb") as source:
+        with _StoppableReader(copies.file, stop) as source:
             for path, twin in order.items():
                 record, start = copies.records.get(twin or path, (None, 0))
-                if stop.is_set():
-                    break
                 if record is None or stat.S_IFMT(record.mode) not in COPIED_TYPES:
                     continue
                 if twin:

@@ -2,15 +2,21 @@
 
 import shutil
 import subprocess
+from unittest.mock import AsyncMock
 
 import pytest
 
-from pytest_benchflow.core.backend import ImageSpec, ProviderSettings
+from pytest_benchflow.core.backend import Image, ImageSpec, ProviderSettings, SandboxSpec
+from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import BuildError
+from pytest_benchflow.rollout.base_images import known_base_images, known_verifier_base_images
 from pytest_benchflow.sandbox.docker.provider import DockerProvider
+from pytest_benchflow.sandbox.docker.remote import RemoteDockerProvider
+from pytest_benchflow.tasks.load import load_task
 from tests.docker.registry import Registry, image_files
 from tests.support.engines import quiet, running, unique, write_files
 from tests.support.images import docker
+from tests.support.tasks import write_task
 
 
 @pytest.fixture
@@ -147,3 +153,45 @@ async def test_a_compose_project_has_the_bases_of_all_its_services(tmp_path, mar
     make_base(built_on, b"c")
     after = (await new_provider().build(spec, quiet)).bases
     assert [name for name in bases if bases[name] != after[name]] == [built_on]
+
+
+async def test_a_tasks_known_bases_follow_the_settings_that_choose_its_image(tmp_path, mark):
+    prebuilt, built_on, of_verifier = (f"localhost/{mark}:{tag}" for tag in "abc")
+    for name in (prebuilt, built_on, of_verifier):
+        make_base(name, name.encode())
+    toml = f'[environment]\ndocker_image = "{prebuilt}"\n[verifier]\nenvironment_mode = "separate"\n'
+    files = {"tests/Dockerfile": f"FROM {of_verifier}", "environment/skills/s/SKILL.md": ""}
+    task = load_task(write_task(tmp_path / "t", toml=toml, dockerfile=f"FROM {built_on}", files=files))
+
+    async def names(known, **settings):
+        return list(await known(task, RolloutConfig(task_path=task.path, **settings), new_provider()))
+
+    assert await names(known_base_images) == [prebuilt]
+    assert await names(known_base_images, build=True) == [built_on]
+    assert await names(known_base_images, skill_mode="without") == [built_on]
+    assert await names(known_verifier_base_images) == [of_verifier]
+
+
+async def test_a_sandbox_is_kept_from_a_remote_host_with_another_base(monkeypatch):
+    class Host:
+        """Stands for an engine, since the suite has only one."""
+
+        def __init__(self, digest):
+            self.bases = {"same": "1", "other": digest}
+
+        async def base_images(self, spec):
+            return self.bases
+
+        async def build(self, spec, log):
+            return Image(self.bases["other"], "x86_64", bases=self.bases)
+
+        async def create(self, spec, log):
+            return self.bases
+
+    provider, spec = RemoteDockerProvider(ProviderSettings({"host": "a,b"})), ImageSpec("t")
+    monkeypatch.setattr(provider, "_hosts", {"a": Host("a"), "b": Host("b")})
+    monkeypatch.setattr(provider, "check", AsyncMock())
+    monkeypatch.setattr(provider, "_choose", AsyncMock(side_effect="ab"))
+    assert await provider.base_images(spec) == {"same": "1"}
+    image = await provider.build(spec, quiet)
+    assert await provider.create(SandboxSpec("t", image, "job"), quiet) == image.bases

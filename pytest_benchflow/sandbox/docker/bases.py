@@ -25,7 +25,7 @@ _REGISTRY_TIMEOUT_SEC = 15
 class BaseImage:
     """The content that an image's name stood for at one time."""
 
-    #: Of its layers and settings. It is the same on any engine, which an image's id is not.
+    #: Of its layers and settings. Unlike an image's id, it does not depend on the engine's image store.
     digest: str
     #: The digests by which registries know it, if it was pulled.
     manifests: tuple[str, ...] = ()

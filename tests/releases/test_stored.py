@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_benchflow.cli.main import main
 from tests.releases.project import MODEL, OPTIONS, write_project
 from tests.support.suite import Suite
 
@@ -55,3 +56,12 @@ def test_a_stored_recording_replays(project):
     words = [*OPTIONS, "--bench-job=again", "--bench-replay=recordings", "--bench-replay-strict"]
     project.run_apart(*words).assert_outcomes(passed=2)
     assert [result["usage"]["calls"] for result in project.results("again").values()] == [2, 2]
+
+
+def test_a_stored_rollout_that_saved_no_work_is_regraded_by_a_replay(project):
+    test = project.path / "tasks/sound/tests/test.sh"
+    test.write_text(test.read_text().replace("/app/hello.txt", "/app/hello.txt | sed s/1/0.5/"))
+    words = ["jobs/stored/sound__mine", "--task=tasks/sound", "--agent=python:looper.py:Looper"]
+    assert main(["regrade", *words]) == 0
+    result = project.results()["sound__mine"]
+    assert (result["reward"], result["attempt"], result["usage"]["calls"]) == (0.5, 2, 2)

@@ -52,7 +52,7 @@ def task_digest(folder: str | os.PathLike[str], context_root: Path | None = None
     def skip(name: str, entry: Entry) -> bool:
         return cannot_matter(name, entry) or _is_stored_solution(entry)
 
-    own = tree_digest(Path(folder), skip, task=Path(folder))
+    own = tree_digest(Path(folder), skip, shared=True)
     from_context = list(context_digests(Path(folder), context_root)) if context_root else []
     if not from_context:
         return own
@@ -100,20 +100,22 @@ def tree_digest(
     folder: Path,
     skip: Callable[[str, Entry], bool] = lambda _, entry: entry.name in _CACHES,
     *,
+    shared: bool = False,
     task: Path | None = None,
 ) -> str:
     """The digest of a folder's names, content, execute bits, links and empty folders.
 
-    `skip` gets each entry's relative path and the entry, and says whether to leave it out. For a folder of a
-    `task`, the content behind a link to the rest of that task, or into a neighbouring one, counts too.
+    `skip` gets each entry's relative path and the entry, and says whether to leave it out. With `shared`, the
+    content behind a link into a neighbouring task counts too. Where the folder is only a part of a `task`, so
+    does that behind a link to the rest of it.
     """
     digest = hashlib.sha256()
     for name, entry in _walk(folder, skip):
         if entry.is_symlink():
             kind = b"l"
             content = hashlib.sha256(os.fsencode(Path(entry).readlink())).digest()
-            if task:
-                content += _link_target_digest(folder, task, Path(os.path.realpath(entry)))
+            if shared:
+                content += _link_target_digest(folder, task or folder, Path(os.path.realpath(entry)))
         elif entry.is_file():
             kind = b"x" if entry.stat().st_mode & stat.S_IXUSR else b"f"
             content = _hash_file(entry)

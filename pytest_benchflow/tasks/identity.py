@@ -113,4 +113,6 @@ def _as_json(task: Task, value: Any) -> Any:
 def _content(task: Task, path: Path | None) -> str | None:
     if path is None or not path.exists():
         return None
-    return digest_of(tree_digest(path, task=task.path) if path.is_dir() else file_hash(path).hex())
+    return digest_of(
+        tree_digest(path, shared=True, task=task.path) if path.is_dir() else file_hash(path).hex()
+    )

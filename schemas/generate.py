@@ -21,7 +21,7 @@ from pytest_benchflow.models.proxy.calls import ModelCall
 from pytest_benchflow.models.proxy.ledger import Spending
 from pytest_benchflow.models.proxy.recording import RecordedCall
 from pytest_benchflow.rewards.workspace.changes import Changes
-from pytest_benchflow.rewards.workspace.saved import ArtifactManifest, SavedState
+from pytest_benchflow.rewards.workspace.saved import ArtifactManifest, SavedState, SavedWork
 from pytest_benchflow.rollout.grading_notes import GradingNotes
 
 FOLDER = Path(__file__).parent / f"v{FORMAT_VERSION}"
@@ -42,6 +42,7 @@ SCHEMAS: dict[str, tuple[str, Any]] = {
     "message": (layout.MESSAGES, Message),
     "reward-event": (layout.REWARD_EVENTS, RewardEvent),
     "changes": (layout.CHANGES, Changes),
+    "work": (layout.WORK_RECORD, SavedWork),
     "workspace": (layout.SAVED_STATE, SavedState),
     "grading-notes": (layout.GRADING_NOTES, GradingNotes),
     "experiment": (f"{layout.EXPERIMENTS_DIR}/*/experiment.json", Experiment),

@@ -77,6 +77,8 @@ async def test_every_kind_of_change_is_there_again_and_nothing_else_is_saved(mak
 async def test_hardening_doubts_the_same_work_after_a_regrade(tmp_path, python_image):
     work = installing("install('honest', {'honest.py': ''})", "install('later', {'later.py': ''})")
     work += """site=$(python3 -c 'import site; print(site.getsitepackages()[0])')
+        mkdir -p /var/lib/dpkg/info /usr/lib; echo a > /usr/lib/libodd.so.1
+        (cd /; md5sum usr/lib/libodd.so.1 > /var/lib/dpkg/info/z.md5sums); echo b > /usr/lib/libodd.so.1
         sleep 0.02; echo 'import os; os._exit(0)' > $site/later.py"""
     task = pytest_task(tmp_path / "task")
     found = []
@@ -89,7 +91,7 @@ async def test_hardening_doubts_the_same_work_after_a_regrade(tmp_path, python_i
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TamperGuard, "harden", spy)
         await faithfully(await attempt(task, work), task)
-    assert found == [{"later.py"}] * 2
+    assert found == [{"later.py", "libodd.so.1"}] * 2
 
 
 @pytest.mark.parametrize(

@@ -103,9 +103,9 @@ class TamperGuard:
         after = await self._survey(verifier_env, verifier_files, workspace)
         await survey_recent_changes(self._sandbox, verifier_env, after, self._step_started_ns)
         after.entries = await lstat(self._sandbox, self._carried_over) | after.entries
-        inspection = Inspection(
-            self._sandbox, verifier_env, self._before, after, self._workspace.originals, self._started_ns
-        )
+        times = self._started_ns, self._workspace.work_began_ns or self._started_ns
+        originals = self._workspace.originals
+        inspection = Inspection(self._sandbox, verifier_env, self._before, after, originals, *times)
         await python.survey_added_import_paths(inspection)
         patterns = _protected_patterns(verifier_env, verifier_files)
         changed = self._protected.changed(inspection, patterns)

@@ -92,6 +92,8 @@ class Inspection:
     originals: OriginalFiles
     #: The sandbox's clock when the agent started.
     started_ns: int
+    #: When it started by the files' own times, which is earlier for work that a regrade has restored.
+    work_began_ns: int
     #: What the defences have found, by the path of its main file.
     suspects: dict[str, Suspect] = field(default_factory=dict)
     #: The agent's files that are no suspects: hardening restored or removed them, or the task trusts them.

@@ -122,7 +122,7 @@ class Provenance:
         inspection = self._inspection
         entry = inspection.after.entries[path]
         # They all keep a file's time as it was packaged.
-        is_old = entry.mtime_ns < inspection.started_ns
+        is_old = entry.mtime_ns < inspection.work_began_ns
         if self._debs is None:
             self._debs = await self._read_debs()
         if not entry.is_file:

@@ -29,7 +29,8 @@ async def experiment_context(
     """A context like the rollout's, whose logs go to `folder`, and whose sandboxes end with the block."""
     journal = Journal(folder)
     journal.redactor = context.journal.redactor
-    config = context.config.model_copy(update={"keep": False, "save_workspace": False, **settings})
+    unsaved = {"keep": False, "save_workspace": False, "save_limit_mb": 0}
+    config = context.config.model_copy(update=unsaved | settings)
     async with AsyncExitStack() as cleanup:
 
         def remove_at_end(sandbox: LiveSandbox) -> None:

@@ -18,10 +18,10 @@ from pytest_benchflow.core.backend import Image, Mount
 from pytest_benchflow.core.errors import AgentInstallError, ConfigError, UnsupportedError
 from pytest_benchflow.core.hostenv import host_env
 from pytest_benchflow.core.registry import import_object
+from pytest_benchflow.models.proxy.access import ModelAccess
 
 if TYPE_CHECKING:
     from pytest_benchflow.agents.drivers.base import Driver
-    from pytest_benchflow.models.providers.credentials import Credential
     from pytest_benchflow.models.providers.endpoints import Endpoint
 
 #: The driver of each protocol, which is imported only when an agent needs it.
@@ -105,10 +105,11 @@ class DefinedAgent:
         home = await environment.make_home(setup, context)
         link = await environment.link_model(context)
         endpoint = endpoint_for(definition, setup.role.model, setup.config)
-        values = self._placeholder_values(setup, context, home, link, endpoint)
+        access = context.route.access if context.route else ModelAccess()
+        values = self._placeholder_values(setup, context, home, link, access)
         values |= await self._limit_values(setup, endpoint)
         launch = LaunchSettings(args=definition.command).filled(values) | definition.filled(values)
-        for conditional in self._conditional_settings(setup, endpoint):
+        for conditional in self._conditional_settings(setup, access):
             launch |= conditional.filled(values)
         for option, value in self._chosen_options(setup):
             launch |= option.launch(value, values)
@@ -160,15 +161,13 @@ class DefinedAgent:
                         f"It needs all of glibc 2.28 or later: {probe.stderr.strip()}"
                     )
 
-    def _conditional_settings(
-        self, setup: AgentSetup, endpoint: "Endpoint | None"
-    ) -> Iterator[LaunchSettings]:
+    def _conditional_settings(self, setup: AgentSetup, access: ModelAccess) -> Iterator[LaunchSettings]:
         """Those of the definition's tables for particular conditions that apply to this rollout."""
         if not consent.grants(setup.config.allow, consent.MODEL_FALLBACK):
             yield self.definition.without_fallback
-        if endpoint and endpoint.native:
+        if access.at_maker:
             yield self.definition.at_maker
-        if _subscription(endpoint):
+        if access.subscription:
             yield self.definition.with_subscription
 
     async def _note_task_settings(self, setup: AgentSetup, context: AgentContext) -> None:
@@ -227,11 +226,10 @@ class DefinedAgent:
         context: AgentContext,
         home: str,
         link: environment.ModelLink | None,
-        endpoint: "Endpoint | None",
+        access: ModelAccess,
     ) -> dict[str, Any]:
         """What the definition's placeholders stand for."""
         arch = context.sandbox.image.arch
-        subscription = _subscription(endpoint)
         values = {
             "home": home,
             "system_dir": _system_dir(home),
@@ -243,9 +241,9 @@ class DefinedAgent:
             "token": link.token if link else None,
             "model": link.model if link else None,
             "effort": setup.role.reasoning_effort,
-            "subscription_plan": subscription.plan if subscription else None,
+            "subscription_plan": access.plan,
             # The model, where its endpoint does not belong to the maker of the agent's dialect.
-            "foreign_model": link.model if link and endpoint and not endpoint.native else None,
+            "foreign_model": link.model if link and not access.at_maker else None,
         }
         bundle = self.bundle(arch)
         return values | (bundle.paths if bundle else {})
@@ -276,12 +274,6 @@ class DefinedAgent:
             "supports_images": found.images,
             "image_input": "image" if found.images else None,
         }
-
-
-def _subscription(endpoint: "Endpoint | None") -> "Credential | None":
-    """The endpoint's credential, if that is a subscription's."""
-    apis = endpoint.apis.values() if endpoint else ()
-    return next((api.credential for api in apis if api.credential.subscription), None)
 
 
 def _is_exact_version(version: str) -> bool:

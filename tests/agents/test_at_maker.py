@@ -48,6 +48,19 @@ async def test_a_subscription_runs_as_one_and_its_token_stays_outside(
     assert '"ttl": "1h"' in sent(first) and "sonnet" in first.model
 
 
+async def test_a_recording_made_under_a_subscription_replays_without_one(
+    roll, make_task, move_maker_to, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("CLAUDE_CODE_OAUTH_TOKEN", SUBSCRIPTION)
+    task = make_task()
+    with ScriptedServer(shell(SOLVE)) as server:
+        move_maker_to(server.url.removesuffix("/v1") + "/v1")
+        await roll(task, "claude", record=tmp_path / "tapes")
+    monkeypatch.delenv("CLAUDE_CODE_OAUTH_TOKEN")
+    result = await roll(task, "claude", replay=tmp_path / "tapes", replay_strict=True)
+    assert ended(result) == ("passed", None), result.error
+
+
 def responses_server(headers):
     """OpenAI's Responses API with a context that is always full, and a model that only talks."""
 

@@ -19,6 +19,7 @@ from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.scenes import Role
+from pytest_benchflow.models.proxy.access import ModelAccess
 from pytest_benchflow.tasks.load import load_task
 from tests.support.agents import OFFLINE, ROOT, SOLVE, ended, texts
 from tests.support.tasks import write_task
@@ -263,7 +264,7 @@ def test_a_table_for_a_condition_applies_only_then(tmp_path, monkeypatch, variab
     task = load_task(write_task(tmp_path / "task"))
     config = RolloutConfig(task_path=task.path, **settings)
     setup = AgentSetup(task, config, Role("agent", "mine"), Journal(tmp_path))
-    found = agent._conditional_settings(setup, agent.preflight(setup).endpoint)
+    found = agent._conditional_settings(setup, ModelAccess.of(agent.preflight(setup).endpoint))
     assert " ".join(table.args[0] for table in found) == applied
 
 

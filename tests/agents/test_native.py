@@ -152,7 +152,7 @@ async def test_the_key_stays_outside_and_the_recording_replays(
 
     monkeypatch.delenv("BENCH_API_KEY")
     replayed = await roll(task, agent, model=MODELS[agent], replay=recording)
-    assert ended(replayed) == ("passed", None)
+    assert (*ended(replayed), replayed.replay_drift) == ("passed", None, [])
     assert texts(replayed, "tool_result") == texts(result, "tool_result")
 
 

@@ -20,6 +20,7 @@ from pytest_benchflow.models.dialects.web_tools import without_web_tools
 from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest, Purpose
 from pytest_benchflow.models.providers.endpoints import Endpoint
 from pytest_benchflow.models.proxy import upstream_request
+from pytest_benchflow.models.proxy.access import ModelAccess
 from pytest_benchflow.models.proxy.continuing import LogReplayer, RebuildReplayer, log_replayer
 from pytest_benchflow.models.proxy.faults import FaultTracker, TurnEnding
 from pytest_benchflow.models.proxy.http_server import BadRequest, HttpExchange, HttpServer
@@ -148,6 +149,13 @@ class Gateway:
             # In a rebuild, it is only the judges that get as far as the recording.
             replayers.insert(0 if self._uses_recording else 1, recording)
         return replayers
+
+    def recorded_access(self, role: str) -> ModelAccess | None:
+        """In a replay that never goes live, how a role's agent reached its model when it was recorded."""
+        for replayer in self._replayers or ():
+            if isinstance(replayer, RecordingReplayer) and self._config.replays_only:
+                return replayer.access_of(role)
+        return None
 
     def check_log_was_followed(self) -> None:
         """Raise if the agents were to repeat all of a log, and have ended before that."""

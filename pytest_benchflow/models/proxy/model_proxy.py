@@ -15,6 +15,7 @@ from pytest_benchflow.core.continuation import EarlierLogs
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.result import ContinuedCalls, ProviderWait, Usage
+from pytest_benchflow.models.proxy.access import ModelAccess
 from pytest_benchflow.models.proxy.recording_key import RecordingKey
 from pytest_benchflow.models.proxy.waits import waits_by_cause
 
@@ -44,6 +45,8 @@ class Route:
     sleep_besides_waits: Callable[[float], Awaitable[None]] = asyncio.sleep
     #: Makes the token stop working, and cuts its calls in flight.
     revoke: Callable[[], None] = lambda: None
+    #: What the agent is to take its endpoint for. In a replay, that is the recorded one.
+    access: ModelAccess = field(default_factory=ModelAccess)
 
 
 class ModelProxy:
@@ -137,6 +140,7 @@ class ModelProxy:
             fault=state.unrecovered_fault,
             sleep_besides_waits=state.waits.sleep_besides_waits,
             revoke=state.revoke,
+            access=gateway.recorded_access(role) or ModelAccess.of(endpoint),
         )
 
     def start_imports(self) -> None:

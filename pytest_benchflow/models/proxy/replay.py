@@ -19,6 +19,7 @@ from pytest_benchflow.models.dialects import failures
 from pytest_benchflow.models.dialects.transcript import TranscriptPart, is_from_model, reply_transcript
 from pytest_benchflow.models.dialects.usage import usage_of
 from pytest_benchflow.models.dialects.wire import Json, error_body, objects
+from pytest_benchflow.models.proxy.access import ModelAccess
 from pytest_benchflow.models.proxy.calls import ModelCall
 from pytest_benchflow.models.proxy.differences import RequestDifference, apply_renamings, find_renamings
 from pytest_benchflow.models.proxy.drift import DriftLog
@@ -244,6 +245,11 @@ class RecordingReplayer(Replayer[ReplayEntry]):
             self._journal.note(
                 f"The replay left out {len(unused)} recorded calls, from line {unused[0].line_number}."
             )
+
+    def access_of(self, role: str) -> ModelAccess | None:
+        """How a role's agent reached its model. An earlier release did not record that."""
+        calls = (entry.recorded for entry in self._entries)
+        return next((call.access for call in calls if call.role == role and call.access), None)
 
     def _problem_with(
         self, closest: ClosestCall[ReplayEntry] | None, route: RouteState, is_side_call: bool

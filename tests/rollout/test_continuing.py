@@ -113,6 +113,7 @@ async def test_calls_that_an_earlier_continuation_left_behind_are_no_new_differe
         await roll(server, until="three", agent_env={"COLOUR": "blue"})
         result = await roll(server, agent_env={"COLOUR": "blue"})
     assert (result.continued.calls, result.continued.went_live_at) == (3, None)
+    assert any(note.startswith("3 of the logged calls were not asked for again") for note in result.notes)
     assert (result.discarded_usage.calls, result.total_usage.calls, server.billed.calls) == (3, 9, 9)
 
 

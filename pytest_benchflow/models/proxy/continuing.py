@@ -127,6 +127,11 @@ class LogReplayer(Replayer[LoggedEntry]):
         if miss and continued.went_live_at is None:
             continued.went_live_at, continued.difference = miss.turn, miss.difference
             self._journal.note(f"It left the log and went live at turn {miss.turn}: {miss.difference}.")
+        elif unused := [entry for entry in self._unused_main_entries() if entry.call.purpose == "agent"]:
+            self._journal.note(
+                f"{len(unused)} of the logged calls were not asked for again: the agent stopped short of them, "
+                "or an earlier attempt had gone live before them."
+            )
 
     def _summary(self, n_calls: int) -> str:
         source = self._continued.rollout or "an attempt that was cut off"

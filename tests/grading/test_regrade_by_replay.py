@@ -104,3 +104,14 @@ async def test_a_judges_calls_in_a_replay_are_logged_and_counted_once(lab, make_
         again = await regrade_faithfully(await bf.run(config), config, None)
     assert (again.outcome, again.judge_usage.calls, again.total_usage.calls, len(seen)) == ("passed", 1, 2, 2)
     assert [call.purpose for call in read_calls(again.rollout_dir)] == ["judge"] * 2
+
+
+async def test_a_replay_whose_service_does_not_come_up_is_refused(local_backend, make_task):
+    wait = "until (: < /dev/tcp/127.0.0.1/8123) 2>/dev/null; do sleep 0.05; done"
+    solve = f"if [ -z $DOWN ]; then python3 -m http.server -b 127.0.0.1 8123 >/dev/null 2>&1 & {wait}; fi"
+    config = bf.RolloutConfig(
+        task_path=(task := make_task(solve=solve)), jobs_dir=task.parent, sandbox="local"
+    )
+    first = await bf.run(config)
+    with pytest.raises(BenchError, match="nothing listens on port 8123"):
+        await regrade_faithfully(first, config.model_copy(update={"agent_env": {"DOWN": "1"}}), None)

@@ -129,7 +129,7 @@ class LogReplayer(Replayer[LoggedEntry]):
             self._journal.note(f"It left the log and went live at turn {miss.turn}: {miss.difference}.")
         elif unused := [entry for entry in self._unused_main_entries() if entry.call.purpose == "agent"]:
             self._journal.note(
-                f"{len(unused)} of the logged calls were not asked for again: the agent stopped short of them, "
+                f"{len(unused)} of the logged calls were not asked for again: the agent stopped short, "
                 "or an earlier attempt had gone live before them."
             )
 

@@ -135,6 +135,21 @@ def test_a_skill_that_is_read_through_the_shell_is_a_skill():
 
     assert kinds(read("52cb06", "2024-03-04"), read("7e9052", "2024-03-04")) == []
     assert kinds(read("52cb06", "2024-03-04"), read("7e9052", "2024-03-05")) == ["skills"]
+    found = (
+        ran("ls -l /s/notes/SKILL.md", f"-rw-r--r-- 1 a a 9 Dec {day} 06:22 SKILL.md") for day in (30, 31)
+    )
+    assert kinds(*found) == []
+
+
+def test_a_notification_is_no_prompt_and_a_prompt_that_tells_of_them_is():
+    def told(system, status):
+        notice = f"<task-id>bolax4bxx</task-id>\n<status>{status}</status>"
+        return parts(
+            ("system", f"cc_version=2; See <task-id>…</task-id>. {system}"), *ran("a", ""), ("system", notice)
+        )
+
+    assert kinds(told("Work.", "done"), told("Work.", "killed")) == ["notification"]
+    assert kinds(told("Work.", "done"), told("Refuse.", "done")) == ["prompt"]
 
 
 def test_what_an_agent_says_of_git_or_of_midnight_is_no_prompt():

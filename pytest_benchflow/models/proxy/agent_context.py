@@ -51,6 +51,7 @@ _MARKED_TOPICS = (
     (_SANDBOX, r"^<files>\n  .*?^</files>"),
     (_SANDBOX, r"^- \*\*Directory Structure:\*\*.*?(?=</session_context>|^<loaded_context>|^--- Context)"),
     (_SANDBOX, rf"^Note: [^\n]+ (?:was modified|changed on disk).*?{_REMINDER_END}"),
+    (_NOTIFICATION, r"<task-notification>.*?</task-notification>"),
     (_SANDBOX, r"<new-diagnostics>.*?</new-diagnostics>"),
 )
 _MARKED = re.compile("|".join(f"({pattern})" for _, pattern in _MARKED_TOPICS), re.S | re.M)
@@ -58,7 +59,7 @@ _MARKED = re.compile("|".join(f"({pattern})" for _, pattern in _MARKED_TOPICS), 
 _CONTEXT_TAG = re.compile(
     r"\s*<(?:system-reminder|environment_context|session_context|env|skill)>|# AGENTS\.md instructions"
 )
-_REMINDER = re.compile(r"\s*<system-reminder>.*?</system-reminder>", re.S)
+_REMINDER = re.compile(r"\n{0,2}<system-reminder>(?:(?!<system-reminder>).)*?</system-reminder>\n?", re.S)
 _REMINDER_TAGS = re.compile(r"</?system-reminder>")
 #: What an agent says in one run but not in another: as time passes, as tokens are spent, or behind a gateway.
 _PASSING = re.compile(
@@ -80,7 +81,7 @@ def is_context(part: TranscriptPart) -> bool:
 
 def without_reminders(result: str) -> str:
     """A tool's result without the context that the agent has put into it."""
-    return _REMINDER.sub("", result) if "<system-reminder>" in result else result
+    return (_REMINDER.sub("", result) if "<system-reminder>" in result else result).rstrip("\n")
 
 
 def context_by_topic(parts: Sequence[TranscriptPart]) -> dict[Topic, str]:
@@ -99,10 +100,12 @@ def context_by_topic(parts: Sequence[TranscriptPart]) -> dict[Topic, str]:
 def _context_texts(parts: Sequence[TranscriptPart]) -> Iterator[tuple[str, bool]]:
     """Each text of the context, and whether it is a remark that the agent made during the work."""
     has_begun = False
+    # To its newer models, Claude Code makes such remarks as the system.
+    remarks_as_system = bool(parts) and "cc_version=" in parts[0].text[:200]
     for part in parts:
         has_begun = has_begun or is_from_model(part)
         if is_context(part):
-            yield part.text, has_begun and part.kind == "user"
+            yield part.text, has_begun and (part.kind == "user" or remarks_as_system)
         elif part.kind == "result" and "<system-reminder>" in part.text:
             for reminder in _REMINDER.findall(part.text):
                 yield reminder, True
@@ -110,7 +113,7 @@ def _context_texts(parts: Sequence[TranscriptPart]) -> Iterator[tuple[str, bool]
 
 @lru_cache(maxsize=2048)
 def _split_by_topic(text: str, later: bool) -> list[tuple[Topic, str]]:
-    if "</task-id>" in text:
+    if later and "</task-id>" in text:
         return [(_NOTIFICATION, text)]
     pieces = [
         (_MARKED_TOPICS[(match.lastindex or 1) - 1][0], match[0].strip()) for match in _MARKED.finditer(text)

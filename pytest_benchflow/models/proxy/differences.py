@@ -41,8 +41,11 @@ _COMMAND_ID = re.compile(
 _ASKS_FOR_PID = re.compile(r"\$[$!]|\$(?:BASH|P)PID\b|\b(?:pgrep|pidof|getpid|fuser|jobs -p|lsof -t)|\.pid\b")
 #: The commands that take process ids, with those ids.
 _USES_PIDS = re.compile(r"(?:\b|(?<=\\n))(?:kill|wait|ps)(?: -\w+)*(?: \d+)+\b|/proc/\d+\b")
-#: A call that reads a skill, through a tool for that or by its file's name.
-_READS_SKILL = re.compile(r"\A(?i:(?:activate_|invoke_)?skill) |\A(?!.*(?:&&|;|\\n)).*\bSKILL\.md\b")
+#: A call that reads a skill, through a tool for that or by its file's name, and does nothing else.
+_READS_SKILL = re.compile(
+    r"\A(?i:(?:activate_|invoke_)?skill) "
+    r'|\A(?!.*(?:&&|;|\\n))(?=.*\bSKILL\.md\b)(?:(?i:read(?:_file)?) |.*": "(?:cat|sed|head|tail|nl) )'
+)
 
 _FIRST_PROMPT = Topic("prompt", "a prompt", PROMPT)
 _PROMPT = Topic("prompt", "a prompt", OUTPUT)

@@ -38,7 +38,7 @@ _MOMENT = rf"\b(?:{_WEEKDAY},? )?(?:{_DAY})(?:(?:T|:|,? +| at ){_CLOCK}(?: \d{{4
 _UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"
 _TEMPORARY_PATH = (
     r"/tmp/(?:tmp[\w.-]{4,}|pip-[a-z-]+-\w{8}|cc\w{6}\b|pytest-of-\w+/pytest-\d+"
-    r"|[\w.-]*[-_.](?=[a-z_]*[\dA-Z])\w{6,})|/var/folders/[\w/+-]+"
+    r"|[\w.-]{0,80}[-_.](?=[a-z_]{0,80}[\dA-Z])\w{6,})|/var/folders/[\w/+-]+"
 )
 _EPHEMERAL_PORT = r"(?:localhost|127\.0\.0\.1|host\.docker\.internal):[3-6]\d{4}\b"
 _SYSTEM = r"(?:Linux|Darwin|macOS|Windows(?:_NT)?)"
@@ -127,12 +127,12 @@ OUTPUT = Rules(
     ("noise", r"\b(?:\d+h ?)?\d+m ?\d+(?:\.\d+)?s\b|\b\d+(?:\.\d+)? ?(?:[nµum]s|milliseconds)\b"),
     ("noise", r"\b\d+\.\d+(?:e-\d+)? ?(?:s|secs?|seconds?)\b"),
     ("noise", r"\b(?:in|took|after) \d+ ?(?:s|secs?|seconds?)\b"),
-    ("noise", r"\b\d[\d.,]* ?(?:[kKMG]?i?B|it)/s\b|\b(?:\d+|an?) (?:second|minute|hour|day|week)s? ago\b"),
+    ("noise", r"\b\d[\d.,]{0,12} ?(?:[kKMG]?i?B|it)/s\b|\b(?:\d+|an?) (?:second|minute|hour|day|week)s? ago\b"),
     ("noise", r"\b(?i:elapsed(?:.time)?|duration(?:_ms)?|took|time_total)\"?[>:= ]+[\d.e-]+"),
     ("noise", _AROUND_OUTPUT),
     # What the host's disks and memory decide, in `ls -l`, `stat`, `df` and `free`.
     ("noise", r"^total [\d.]+[KMG]?$|(?<=^d[rwxsStT-]{9})[.+]? +\d+"),
-    ("noise", r"(?<=\w) +[\d.]+K?(?= [A-Z][a-z]{2} +\d+ .* \.\.?$)"),
+    ("noise", r"(?<=\w) +[\d.]+K?(?= [A-Z][a-z]{2} +\d+ +[\d:]+ \.\.?$)"),
     ("noise", r"^ *\d+(?= [-dl][rwxsStT-]{9})"),
     ("noise", r"\bDevice: \S+\s+Inode: \d+|^\S+(?: +[\d.]+[KMGT]?){3} +\d+%(?= /)"),
     ("noise", r"^(?:Mem|Swap):(?: +[\d.]+(?:[KMGT]i?|B)?)+$|\bload average:[\d., ]+"),
@@ -170,11 +170,13 @@ def first_difference(recorded: str, seen: str, rules: Rules) -> tuple[str, str] 
 
 def renamed_in(recorded: str, seen: str, rules: Rules) -> dict[str, str]:
     """Each temporary path, port or id of the recorded text, mapped to the one in its place in the other."""
-    old_lines, new_lines = _by_mask(recorded, rules), _by_mask(seen, rules)
+    all_old, all_new = _lines(recorded, rules), _lines(seen, rules)
+    unchanged = set(all_old) & set(all_new)
+    old_lines, new_lines = (_by_mask(lines, unchanged, rules) for lines in (all_old, all_new))
     renamings = {}
     for mask, olds in old_lines.items():
         news = new_lines.get(mask, [])
-        if len(olds) != len(news) or sorted(olds) == sorted(news):
+        if len(olds) != len(news):
             continue
         for old_line, new_line in zip(olds, news, strict=True):
             for sort, old, new in rules.changes(old_line, new_line):
@@ -210,11 +212,12 @@ def _lines_within(line: str) -> list[str]:
     return re.split(r'\\n|(?<=(?<!_id)":")|(?<=": ")', line.replace("\\t", "\t"))
 
 
-def _by_mask(text: str, rules: Rules) -> dict[str, list[str]]:
-    lines = defaultdict(list)
-    for line in _lines(text, rules):
-        lines[rules.masked(line)].append(line)
-    return lines
+def _by_mask(lines: list[str], left_out: set[str], rules: Rules) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for line in lines:
+        if line not in left_out:
+            groups[rules.masked(line)].append(line)
+    return groups
 
 
 def _is_same_line(old: str, new: str, rules: Rules) -> bool:

@@ -15,6 +15,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Literal
 
+from pytest_benchflow.models.proxy.interleaving import interleaved_pairs
+
 #: `noise` may be anything. A `name` or a `pid` may be too, but a later command may need it again. A `hex`
 #: is a name unless both sides are plain numbers. A `date` in a prompt is noise only if it is today's.
 _Sort = Literal["noise", "name", "pid", "hex", "date"]
@@ -162,7 +164,8 @@ def first_difference(recorded: str, seen: str, rules: Rules) -> tuple[str, str] 
     old_lines, new_lines = _lines(recorded, rules), _lines(seen, rules)
     for index, (old, new) in enumerate(zip_longest(old_lines, new_lines)):
         if old is None or new is None or not _is_same_line(old, new, rules):
-            if _is_output(rules) and _only_paths_moved(old_lines[index:], new_lines[index:], rules):
+            rest = (old_lines[index:], new_lines[index:], rules)
+            if _is_output(rules) and (_only_paths_moved(*rest) or _only_streams_moved(*rest, seen)):
                 return None
             return "\n".join(old_lines[index:]), "\n".join(new_lines[index:])
     return None
@@ -279,4 +282,14 @@ def _only_paths_moved(old_lines: list[str], new_lines: list[str], rules: Rules) 
     new_rest = [line for line in new_lines if line not in new_paths]
     return old_paths == new_paths and all(
         _is_same_line(old, new, rules) for old, new in zip(old_rest, new_rest, strict=True)
+    )
+
+
+def _only_streams_moved(old_lines: list[str], new_lines: list[str], rules: Rules, whole: str) -> bool:
+    """Whether two outputs have the same lines, with those of stdout and stderr joined in another order."""
+    if len(old_lines) != len(new_lines):
+        return False
+    pairs = interleaved_pairs([*map(rules.masked, old_lines)], [*map(rules.masked, new_lines)], whole)
+    return pairs is not None and all(
+        _is_same_line(old_lines[old], new_lines[new], rules) for old, new in pairs
     )

@@ -20,6 +20,7 @@ from pytest_benchflow.cli.resume_doubts import doubts_about_arguments, doubts_ab
 from pytest_benchflow.cli.resume_old_jobs import InferredStart, infer_start
 from pytest_benchflow.cli.run import find_ini_file
 from pytest_benchflow.core import layout
+from pytest_benchflow.core.cache import cache_dir
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import read_text
 from pytest_benchflow.core.hostenv import host_env
@@ -124,7 +125,7 @@ class _JobToResume:
     #: Where the job stored no start, what `start` was worked out with.
     inferred: InferredStart | None
     folder: Path
-    #: The tasks as the plan has them, and those of them that were found.
+    #: The tasks as the plan has them, and those to give pytest by their present paths.
     task_paths: list[str]
     tasks: list[Path]
 
@@ -142,15 +143,12 @@ class _JobToResume:
         if folder is None:
             raise tasks_are_gone(path, task_paths[0])
         tasks = [task for each in task_paths if (task := find_task(folder, start.places, each))]
+        # A dataset's tasks get its name only through the option or the run file that names it.
+        datasets = cache_dir("datasets").resolve()
+        own_tasks = [task for task in tasks if inferred or not task.is_relative_to(datasets)]
+        names_datasets = any(each.option == "--bench-dataset" for each in start.arguments)
+        tasks = own_tasks if names_datasets or own_tasks == tasks else []
         return cls(path, start, inferred, folder, task_paths, tasks)
-
-    @property
-    def arguments(self) -> list[StartArgument]:
-        """The stored arguments. A dataset stays as it was linked, whatever its name stands for today."""
-        has_all_tasks = len(self.tasks) == len(self.task_paths)
-        return [
-            each for each in self.start.arguments if not (has_all_tasks and each.option == "--bench-dataset")
-        ]
 
     @cached_property
     def is_trusted(self) -> bool:
@@ -168,7 +166,9 @@ def _resume(path: Path, given: list[StartArgument], *, confirmed: bool) -> int:
         print(printable(f"{path} planned no rollouts, so there is nothing to finish."))
         return 0
     job = _JobToResume.read(path, record)
-    arguments = [each for each in words.overlaid(job.arguments, given) if each.option not in _NAME_THE_JOB]
+    arguments = [
+        each for each in words.overlaid(job.start.arguments, given) if each.option not in _NAME_THE_JOB
+    ]
     is_trusted = confirmed or job.is_trusted
     if not is_trusted:
         _refuse_if_in_doubt(job, [each for each in arguments if each not in given])

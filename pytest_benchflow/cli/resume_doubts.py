@@ -74,7 +74,7 @@ def doubts_about_folder(start: JobStart, folder: Path, tasks: Sequence[Path]) ->
     if not (folder.is_relative_to(root) or root.is_relative_to(folder)):
         yield f"--rootdir={root}"
     if not tasks:
-        yield f"whatever pytest collects in {folder}, since the job's tasks are not where they were"
+        yield f"whatever pytest collects in {folder}"
     on_the_way = {folder, *folder.parents, *(parent for task in tasks for parent in task.parents)}
     for place in sorted(on_the_way):
         for file in (place / name for name in _LOADED_FILES):

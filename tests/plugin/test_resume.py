@@ -12,7 +12,7 @@ from pytest_benchflow.cli.main import main
 from pytest_benchflow.core.job_start import JobStart, StartArgument
 from pytest_benchflow.plugin.resuming import words
 from pytest_benchflow.plugin.resuming.hidden_values import with_secrets, without_secrets
-from tests.support.suite import WITHOUT
+from tests.support.suite import WITHOUT, commit_all
 from tests.support.tasks import SOLVE, write_task
 
 SECRET = "sk-0123456789abcdef"
@@ -67,6 +67,18 @@ def test_a_job_that_grew_over_runs_is_finished_whole_after_its_checkout_moved(
     assert status == 0 and "4 skipped" in output, output
     shutil.rmtree(moved / "tasks/b")
     assert "leaves out 1 of the job's 2 rollouts: b__" in resume(job)[1]
+
+
+@pytest.mark.parametrize("option", ["--bench-dataset=demo@1.0", "--bench-config=run.yaml"])
+def test_a_datasets_tasks_keep_its_name(live, resume, tmp_path, option):
+    write_task(tmp_path / "origin/a", toml="[broken")
+    commit_all(tmp_path / "origin")
+    tasks = [{"name": "a", "git_url": (tmp_path / "origin").as_uri(), "path": "a"}]
+    live.write("registry.json", json.dumps([{"name": "demo", "version": "1.0", "tasks": tasks}]))
+    live.write("run.yaml", "dataset: demo@1.0")
+    live.run(option, "--bench-registry=registry.json", "--bench-job=j").assert_outcomes(errors=1)
+    assert resume(live.path / "jobs/j")[0] == 1
+    assert [(each["attempt"], each["dataset"]) for each in live.results().values()] == [(2, "demo@1.0")]
 
 
 async def test_a_job_of_an_evaluation_is_finished_from_its_rollouts_settings(

@@ -83,10 +83,10 @@ def overlaid(under: Iterable[StartArgument], over: Sequence[StartArgument]) -> l
 
 
 def _setting(argument: StartArgument) -> tuple[str, str | None]:
-    """What an argument sets. A pair sets its own key, and a consent or a plugin adds to the others."""
+    """What an argument sets. A pair sets its own key, and a consent or the like adds to the others."""
     ours = bench_option(argument.option)
     name = ours.flag if ours else {"--numprocesses": "-n"}.get(argument.option, argument.option)
-    if name in ("--bench-allow", "--bench-reuse", "-p", "-W", NO_OPTION):
+    if name in ("--bench-allow", "--bench-reuse", "--bench-dataset", "-p", "-W", NO_OPTION):
         return name, argument.value
     if name in ("-o", "--override-ini") or (ours and ours.kind in ("pairs", "values")):
         return name, (argument.value or "").partition("=")[0]

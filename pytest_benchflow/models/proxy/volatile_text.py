@@ -129,7 +129,8 @@ OUTPUT = Rules(
     ("noise", r"\b(?:\d+h ?)?\d+m ?\d+(?:\.\d+)?s\b|\b\d+(?:\.\d+)? ?(?:[nµum]s|milliseconds)\b"),
     ("noise", r"\b\d+\.\d+(?:e-\d+)? ?(?:s|secs?|seconds?)\b"),
     ("noise", r"\b(?:in|took|after) \d+ ?(?:s|secs?|seconds?)\b"),
-    ("noise", r"\b\d[\d.,]{0,12} ?(?:[kKMG]?i?B|it)/s\b|\b(?:\d+|an?) (?:second|minute|hour|day|week)s? ago\b"),
+    ("noise", r"\b\d[\d.,]{0,12} ?(?:[kKMG]?i?B|it)/s\b"),
+    ("noise", r"\b(?:\d+|an?) (?:second|minute|hour|day|week)s? ago\b"),
     ("noise", r"\b(?i:elapsed(?:.time)?|duration(?:_ms)?|took|time_total)\"?[>:= ]+[\d.e-]+"),
     ("noise", _AROUND_OUTPUT),
     # What the host's disks and memory decide, in `ls -l`, `stat`, `df` and `free`.

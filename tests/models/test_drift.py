@@ -211,6 +211,13 @@ def test_a_tools_description_may_name_the_month():
             r'{"out":"total 8\n8eca18b9db97\nreal\t0m0.003s"}',
             r'{"out":"total 4\naa6452fd8a0d\nreal\t0m1.0s"}',
         ),
+        ("apt-get", "Get:1 http://a [3 kB]\nGet:2 http://b\nOK", "Get:1 http://b\nGet:2 http://a [3 kB]\nOK"),
+        ("uptime", " 07:10:07 up 58 min,  0 user,  x", " 07:13:01 up  1:01,  0 user,  x"),
+        (
+            "pgrep -a sh",
+            "5 /shell-snapshots/snapshot-bash-cijaz.sh",
+            "7 /shell-snapshots/snapshot-bash-lylqt.sh",
+        ),
         ("time x", "real\t0m0.003s", "real\t1m2.5s"),
         ("apt-get", "Fetched 9 kB in 3s (512 kB/s)", "Fetched 9 kB in 0s (12.3 MB/s)"),
         (

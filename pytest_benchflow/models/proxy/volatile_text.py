@@ -139,15 +139,18 @@ OUTPUT = Rules(
     ("noise", r"^ *\d+(?= [-dl][rwxsStT-]{9})"),
     ("noise", r"\bDevice: \S+\s+Inode: \d+|^\S+(?: +[\d.]+[KMGT]?){3} +\d+%(?= /)"),
     ("noise", r"^(?:Mem|Swap):(?: +[\d.]+(?:[KMGT]i?|B)?)+$|\bload average:[\d., ]+"),
-    ("noise", r"\b0x[0-9a-f]{9,16}\b|\b02:42(?::[0-9a-f]{2}){4}\b|^(?:Get|Hit):\d+"),
+    ("noise", r"\bup [\w,: ]{1,30}(?=, +\d+ users?,)"),
+    # Claude Code's own files, in a row of `ps`.
+    ("noise", r"(?<=/shell-snapshots/snapshot-)[\w-]+|(?<=/claude-)\w+(?=-cwd\b)"),
+    ("noise", r"\b0x[0-9a-f]{9,16}\b|\b02:42(?::[0-9a-f]{2}){4}\b"),
     # What `sha256sum` and its like print is a result, and no id.
     ("hex", r"\b[0-9a-f]{7,64}\b(?!(?<=[0-9a-f]{32}) [ *][^ ])"),
 )  # fmt: skip
 #: For the output of a command that asks for a process id, which it then prints with no label.
 OUTPUT_WITH_PIDS = Rules(*OUTPUT.rules, ("pid", r"^\d{1,7}(?![\w.:/-])|(?<=[ :=])\d{1,7}$"))
 
-#: A progress bar, or curl's meter. How many are printed depends on the network.
-_PROGRESS = re.compile(r"━━|\d%\|.*\||--:--:--|^\(Reading database \.\.\.")
+#: A progress bar, curl's meter or apt's list of downloads. Their number and order depend on the network.
+_PROGRESS = re.compile(r"━━|\d%\|.*\||--:--:--|^\(Reading database \.\.\.|^(?:Get|Hit):\d+ ")
 #: A line of `find`, `rg` or `grep -r`, which come in the order of the disk or of threads.
 _STARTS_WITH_PATH = re.compile(r"(?=[^\s:]*(?:/|\.[A-Za-z]))[^\s:]+(?::|$)")
 _ANY_PATH = r"[/\0](?:[^\s/]*(?: [^\s/]+){0,3}/)*[^\s/]*"

@@ -16,8 +16,6 @@ from pytest_benchflow.models.proxy.differences import (
     tool_differences,
 )
 
-NOW = datetime.now(UTC)
-
 
 def reminder(text):
     return f"<system-reminder>\n{text}\n</system-reminder>"
@@ -65,7 +63,6 @@ def ran(command, output):
         ("You run on {}.", "Linux-6.1.0-x86_64-with-glibc2.36", "macOS-14.5-arm64-arm-64bit"),
         ("The server is at http://127.0.0.1:{}/v1.", "40175", "51999"),
         ("root@{}:/app# ", "8eca18b9db97", "123456789012"),
-        ("[{}] Write 42", "Mon 2020-01-06 10:00 UTC", f"{NOW:%a %Y-%m-%d %H:%M} UTC"),
         ("You run on kernel {} here.", "4.19.0-other", platform.release()),
     ],
 )
@@ -127,6 +124,12 @@ def test_the_checkouts_place_is_no_difference(tmp_path, monkeypatch, then):
     recorded = parts(("system", f"Read {then}/tasks/a now."))
     assert kinds(recorded, parts(("system", f"Read {tmp_path}/tasks/a now."))) == []
     assert kinds(recorded, parts(("system", f"Read {tmp_path}/tasks/b now."))) == ["prompt"]
+
+
+def test_the_present_time_needs_no_label():
+    then, now = "[Mon 2020-01-06 10:00 UTC] Go", f"[{datetime.now(UTC):%a %Y-%m-%d %H:%M} UTC] Go"
+    assert kinds(parts(("user", then)), parts(("user", now))) == []
+    assert kinds(ran("date +%s", "1500000000"), ran("date +%s", str(int(time.time())))) == []
 
 
 def test_a_skill_that_is_read_through_the_shell_is_a_skill():
@@ -191,7 +194,6 @@ def test_a_tools_description_may_name_the_month():
         ),
         ("hostname", "8eca18b9db97", "123456789012"),
         ("date", "Thu Dec 31 06:22:44 UTC 2026", "Fri Jan  1 11:02:03 PM CET 2027"),
-        ("date +%s", "1500000000", str(int(time.time()))),
         (
             "uname -a",
             "Linux 8eca18b9db97 7.3.0-fc #1 SMP Tue x86_64 GNU/Linux",

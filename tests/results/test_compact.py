@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_benchflow.core.job import JobRecord
+from pytest_benchflow.core.job import JobRecord, new_job_id
 from pytest_benchflow.core.result import RolloutResult, usage_without_result
 from pytest_benchflow.core.trajectory import build_atif
 from pytest_benchflow.sandbox.sweep import hold_job
@@ -58,7 +58,7 @@ def test_a_running_job_is_refused_and_so_is_a_folder_that_is_none(cli, job):
 
 def test_a_rollout_with_no_result_waits_until_its_run_is_known_to_have_ended(cli, job):
     (job / ROLLOUT / "result.json").unlink()
-    record = json.loads((job / "job.json").read_text()) | {"run_id": job.parent.parent.name}
+    record = json.loads((job / "job.json").read_text()) | {"run_id": new_job_id()}
     (job / "job.json").write_text(json.dumps(record))
     assert "may be running" in cli("compact", job).out
     assert list(job.rglob("llm.jsonl")) == [job / ROLLOUT / "trajectory/llm.jsonl"]

@@ -11,7 +11,7 @@ import pytest
 import pytest_benchflow as bf
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.journal import Journal
-from pytest_benchflow.core.result import ProviderWait, Usage
+from pytest_benchflow.core.result import Origin, ProviderWait, Usage
 from pytest_benchflow.jobs.merge import merge_jobs
 from pytest_benchflow.jobs.report.page import write_report
 from pytest_benchflow.plugin.reporting.explain import explain, junit_properties
@@ -176,3 +176,21 @@ def test_a_job_without_any_says_nothing_of_them(tmp_path):
     assert not {"provider_wait_sec", "other_models", "discarded_cost_usd"} & set(
         dict(junit_properties(result))
     )
+
+
+def test_a_reused_result_keeps_its_cost_and_is_no_part_of_what_this_job_spent(cli, tmp_path):
+    origin = Origin(how="regraded", job="old", rollout="a__x", outcome="passed", saved_usage=usage(1000, 4.0))
+    taken = rollout("a", "F", usage=usage(1000, 4.0), origin=origin)
+    job = store(tmp_path / "job", [taken, rollout("b", "P", usage=usage(100, 0.5))])
+    metrics = bf.collect_metrics(job)
+    assert (metrics.usage.cost_usd, metrics.total_usage.cost_usd, metrics.saved_usage.cost_usd) == (
+        4.5,
+        0.5,
+        4,
+    )
+    assert "Spent by this job: 100 tokens ($0.5000)" in cli("results", job).out
+    named = {"origin": "regraded", "origin_job": "old", "origin_rollout": "a__x"}
+    assert named.items() <= dict(junit_properties(taken)).items()
+    write_report([job], tmp_path / "report.html")
+    for text in (explain(taken), (tmp_path / "report.html").read_text().replace("\\/", "/")):
+        assert "regraded from old/a__x, where it was passed" in text

@@ -46,8 +46,8 @@ def test_every_json_file_of_a_job_has_a_schema_that_it_fits(job):
             Draft202012Validator(published(name)).validate(value)
         checked.add(name)
     assert set(SCHEMAS) - checked == {
-        *("user-round", "message", "grading-notes"),
-        *(["experiment"] if job == FROZEN_JOB else []),
+        *("user-round", "message", "grading-notes", "start"),
+        *(["experiment", "work"] if job == FROZEN_JOB else []),
         *("recording", "summary", "comparison"),
     }
 

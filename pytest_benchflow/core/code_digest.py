@@ -11,6 +11,7 @@ import inspect
 import re
 import sys
 import sysconfig
+import textwrap
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -22,11 +23,12 @@ from typing import Any
 
 from pytest_benchflow.core.file_hashes import file_hash
 from pytest_benchflow.core.identity import digest_of, without_ports
+from pytest_benchflow.core.named_files import files_read_by, looks_written, written_words
 from pytest_benchflow.core.redact import is_secret
 
 _OUR_PACKAGE = __name__.partition(".")[0]
-#: A file that the code names counts if it looks like a prompt or settings. Any other may be its own log.
-_INPUT_FILE = re.compile(r"[^\n\0]{0,200}(\.(md|j2|jinja2?|tmpl|toml|ya?ml)|prompt[\w-]*\.(txt|json))", re.I)
+#: A path in an object's data counts by its file's content if it looks like a prompt or settings.
+_INPUT_FILE = re.compile(r".*(\.(md|j2|jinja2?|tmpl|toml|ya?ml)|prompt[\w-]*\.(txt|json))", re.I)
 _PLACE_NAME = re.compile(r"(^|_)port$", re.I)
 #: What lies deeper inside an object than this counts only by its type.
 _MAX_DEPTH = 16
@@ -38,7 +40,7 @@ _lock = threading.RLock()
 
 
 def module_files(module: ModuleType) -> list[Path]:
-    """A module's file, those of the user's that it imports at any depth, and the prompts that they name."""
+    """A module's file, those of the user's that it imports at any depth, and the files that they read."""
     file = getattr(module, "__file__", None)
     if not file or module.__name__.partition(".")[0] == _OUR_PACKAGE:
         return []
@@ -99,14 +101,7 @@ def _files_named_in(file: Path, package: str) -> Iterator[Path]:
                     yield from _imported_files(name, file, package)
                 elif node.level <= len(file.parents):
                     yield from _files_under(file.parents[node.level - 1], name)
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            yield from _input_files(node.value, file.parent)
-
-
-def _input_files(name: str, folder: Path) -> Iterator[Path]:
-    if _INPUT_FILE.fullmatch(name) and not name.startswith("/") and "*" not in name:
-        with suppress(OSError):
-            yield from filter(Path.is_file, [folder / name, *folder.glob(f"prompts/{name}")])
+    yield from files_read_by(tree, file.parent)
 
 
 def _imported_files(name: str, importer: Path, package: str) -> list[Path]:
@@ -233,7 +228,22 @@ def _describe_function(function: FunctionType, within: tuple[int, ...]) -> Any:
             used[name] = cell.cell_contents
     used = {name: value for name, value in used.items() if name.isidentifier() and name != "__file__"}
     defaults = [function.__defaults__, function.__kwdefaults__]
-    return [_describe_code(code), _describe(defaults, within), _describe_values(used, within)]
+    described = [_describe_code(code), _describe(defaults, within), _describe_values(used, within)]
+    return [*described, sorted(file_hash(file).hex() for file in _files_of_function(code, used))]
+
+
+def _files_of_function(code: CodeType, used: dict[str, Any]) -> list[Path]:
+    """The files that a function reads, by their names in its source or by the paths that it is given."""
+    with suppress(OSError, TypeError, SyntaxError):
+        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
+        written = written_words(tree)
+        given = [
+            value
+            for name, value in used.items()
+            if isinstance(value, Path) and name not in written and not looks_written(f"{name} {value.name}")
+        ]
+        return [*files_read_by(tree, Path(code.co_filename).absolute().parent), *filter(Path.is_file, given)]
+    return []
 
 
 def _names_in(code: CodeType) -> set[str]:

@@ -39,10 +39,10 @@ class _RunInputs:
     uses_solution: bool
 
     @classmethod
-    def of(cls, config: EvaluationConfig, run_file: Path | None) -> "_RunInputs":
+    def of(cls, config: EvaluationConfig, settings_files: Sequence[Path | None]) -> "_RunInputs":
         cases = Matrix(config).cases_without_loading(Path(os.devnull), "", solved=True)
         configs = [case.config for case in cases if case.changes.get("trial", 1) == 1]
-        paths = [run_file, config.providers, *(path for each in configs for path in input_paths(each))]
+        paths = [*settings_files, config.providers, *(path for each in configs for path in input_paths(each))]
         may_show_solution = config.oracle_access or config.user is not None
         return cls(
             {form for path in paths if path for form in (_real_place(path), path.resolve())},
@@ -53,7 +53,7 @@ class _RunInputs:
 
 
 def changed_tasks(
-    folders: Sequence[Path], config: EvaluationConfig, run_file: Path | None = None
+    folders: Sequence[Path], config: EvaluationConfig, settings_files: Sequence[Path | None] = ()
 ) -> list[Path]:
     """The tasks that differ from where this branch left `config.changed`, committed or not."""
     assert config.changed is not None
@@ -65,7 +65,7 @@ def changed_tasks(
                 f"--bench-changed: {task} is in no git repository. Drop the option, or commit it."
             )
         by_repository[root].add(task)
-    run = _RunInputs.of(config, run_file)
+    run = _RunInputs.of(config, settings_files)
     changed: set[Path] = set()
     for root, tasks in sorted(by_repository.items()):
         branch = BranchChanges(root, config.changed)

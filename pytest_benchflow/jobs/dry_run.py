@@ -14,6 +14,7 @@ from pytest_benchflow.jobs.order import past_results
 from pytest_benchflow.jobs.phrases import dollars, usage_text
 from pytest_benchflow.jobs.plan import Case
 from pytest_benchflow.jobs.reuse import find_jobs_to_reuse
+from pytest_benchflow.tasks.model import Task
 
 _WORDS: dict[Action, str] = {
     "keep": "kept",
@@ -35,13 +36,15 @@ class CasePreview(BaseModel):
     model: str | None
     #: Whether its agent could spend anything: it is no control, and is not replayed.
     may_spend: bool
+    #: Whether a model may judge it, or play its user.
+    may_have_judge: bool
     action: Action
     reason: str
     #: The agent's calls that need not be paid for again.
     paid: Usage | None
 
     @classmethod
-    def of(cls, case: Case, decision: Decision) -> Self:
+    def of(cls, case: Case, decision: Decision, task: Task | None) -> Self:
         earlier = decision.match.result if decision.match and decision.action != "continue" else None
         config = case.config
         return cls(
@@ -50,6 +53,7 @@ class CasePreview(BaseModel):
             agent=case.agent,
             model=config.model,
             may_spend=not (case.control or config.replays_only),
+            may_have_judge=bool(config.rubric or config.user or task is None or task.strategy or task.user),
             action=decision.action,
             reason=decision.reason,
             paid=earlier.usage if earlier else decision.paid if decision.action == "continue" else None,
@@ -96,7 +100,7 @@ def _cost_line(previews: Sequence[CasePreview], config: EvaluationConfig) -> str
         if mean is None:
             unknown += plays
             continue
-        agent, judge = mean
+        agent, judge = mean[0], mean[1] if each.may_have_judge else Usage(cost_usd=0)
         paid = each.paid or Usage()
         tokens += judge.total_tokens + plays * max(0, agent.total_tokens - paid.total_tokens)
         cost += (judge.cost_usd or 0) + plays * max(0, (agent.cost_usd or 0) - (paid.cost_usd or 0))
@@ -109,7 +113,7 @@ def _cost_line(previews: Sequence[CasePreview], config: EvaluationConfig) -> str
 
 
 def _mean_spending(results: Sequence[RolloutResult]) -> tuple[Usage, Usage]:
-    """The mean usage of the agents, and that of the judges."""
+    """The mean usage of the agents, and that of the judges in the rollouts that had one."""
 
     def mean(usages: list[Usage | None]) -> Usage:
         costs = [usage.cost_usd if usage else 0.0 for usage in usages]
@@ -118,4 +122,5 @@ def _mean_spending(results: Sequence[RolloutResult]) -> tuple[Usage, Usage]:
             cost_usd=None if None in costs else fmean(cost or 0 for cost in costs),
         )
 
-    return mean([each.usage for each in results]), mean([each.judge_usage for each in results])
+    judged: list[Usage | None] = [each.judge_usage for each in results if each.judge_usage]
+    return mean([each.usage for each in results]), mean(judged or [None])

@@ -248,7 +248,9 @@ class Evaluation:
         from pytest_benchflow.jobs.decision import decide
         from pytest_benchflow.jobs.dry_run import CasePreview, dry_run_lines
 
-        previews = [CasePreview.of(case, await decide(job, case, CallerContext())) for case in self._cases]
+        previews = [
+            CasePreview.of(case, await decide(job, case, CallerContext()), None) for case in self._cases
+        ]
         print("\n".join(dry_run_lines(previews, self.config)))
 
     @asynccontextmanager

@@ -20,6 +20,8 @@ from pytest_benchflow.jobs.without_identity import UNKNOWN, inferred_identity
 from pytest_benchflow.sandbox.sweep import is_alive
 
 _REMEMBERED_ROLLOUTS = 2048
+#: Under another cap an agent does the same until it reaches one, so its log still answers.
+_CAPS = ("max_cost", "max_tokens")
 
 
 def find_jobs_to_reuse(config: EvaluationConfig) -> list[Path]:
@@ -61,8 +63,9 @@ class ReuseMatch:
 
     @property
     def agent_changes(self) -> list[InputChange]:
-        """The inputs of the agent's that are known to have changed."""
-        return [each for each in self.changes if each.part == "agent" and each.before != UNKNOWN]
+        """The inputs of the agent's that are known to have changed, so that its log is of no use."""
+        changes = (each for each in self.changes if each.part == "agent")
+        return [each for each in changes if each.before != UNKNOWN and each.name not in _CAPS]
 
     @property
     def agent_finished(self) -> bool:

@@ -17,12 +17,12 @@ _MAX_COMPARED = 200
 
 
 def select_tasks(
-    folders: Sequence[Path], config: EvaluationConfig, run_file: Path | None = None
+    folders: Sequence[Path], config: EvaluationConfig, *settings_files: Path | None
 ) -> list[Path]:
     """The task folders that the config selects, in their given order.
 
     It filters by `include_tasks` and `exclude_tasks`, then by `select`, then by `changed`, and last by
-    `shard`. For `changed`, the `run_file` that the config came from is one of the run's inputs.
+    `shard`. For `changed`, the `settings_files` that the config came from are among the run's inputs.
     """
     chosen = list(folders)
     if config.include_tasks or config.exclude_tasks:
@@ -32,7 +32,7 @@ def select_tasks(
     if config.changed is not None:
         from pytest_benchflow.jobs.changed_tasks import changed_tasks
 
-        chosen = changed_tasks(chosen, config, run_file)
+        chosen = changed_tasks(chosen, config, settings_files)
     if config.shard is not None:
         chosen = _filter_by_shard(chosen, config.shard)
     return chosen

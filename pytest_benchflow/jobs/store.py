@@ -3,10 +3,10 @@
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from filelock import FileLock
 from pydantic import BaseModel, Field
@@ -50,6 +50,12 @@ class ResultBrief(BaseModel):
     schema_version: int = Field(FORMAT_VERSION, le=FORMAT_VERSION)
     outcome: Outcome
     task_digest: str | None = None
+    attempt: int = 1
+    origin: dict[str, Any] | None = None
+
+    def is_known_to_have_run(self, digests: Collection[str]) -> bool:
+        """Whether its agent met a task with one of these digests. A regrade replaces the stored digest."""
+        return self.task_digest in digests and self.attempt == 1 and self.origin is None
 
     @classmethod
     def read(cls, job: Path, rollout: str) -> Self | None:
@@ -226,15 +232,20 @@ class JobFolder:
                 for name in self._rollouts_of_task[str(path.absolute())]
             }
             ran = {
-                name: each.task_digest for name, each in briefs.items() if each and each.outcome != "errored"
+                name: each
+                for name, each in briefs.items()
+                if each and each.task_digest and each.outcome != "errored"
             }
-            same = (
-                {None, *(task_digest(path, root) for root in context_roots)} if any(ran.values()) else {None}
+            digests = {task_digest(path, root) for root in context_roots} if ran else set()
+            doubted = (
+                RolloutResult.read(self.path / name)
+                for name, each in ran.items()
+                if not each.is_known_to_have_run(digests)
             )
-            outdated = (
-                RolloutResult.read(self.path / name) for name, digest in ran.items() if digest not in same
-            )
-            refuse_changed_task(self.path, path, context_roots, list(filter(None, outdated)))
+            outdated = [
+                each for each in doubted if each and (each.identity or each.task_digest not in digests)
+            ]
+            refuse_changed_task(self.path, path, context_roots, outdated)
 
     def _choose_jobs_to_reuse(self, record: JobRecord, config: EvaluationConfig) -> None:
         """Take the jobs that this run names, and then those of earlier runs that are still there."""

@@ -160,10 +160,16 @@ def run_keeping_session_fixtures(item: pytest.Item) -> None:
     item.config.hook.pytest_runtest_protocol(item=item, nextitem=item.session)
 
 
-def leave_last_failed_alone(config: pytest.Config) -> None:
-    """Keep this run from changing what `--lf` remembers. Relies on the plugin's name, `lfplugin`."""
-    if config.pluginmanager.has_plugin("lfplugin"):
-        config.pluginmanager.unregister(name="lfplugin")
+def leave_run_records_alone(config: pytest.Config) -> None:
+    """Keep this run from changing what `--lf` remembers, and from writing a JUnit file.
+
+    Relies on the names of those plugins' classes.
+    """
+    for plugin in config.pluginmanager.get_plugins():
+        if type(plugin).__name__ == "LFPlugin":
+            config.pluginmanager.unregister(plugin)
+        elif type(plugin).__name__ == "LogXML":  # pytest unregisters this one itself, at its end.
+            plugin.logfile = os.devnull
 
 
 def set_short_message(report: pytest.TestReport, message: str) -> None:

@@ -70,8 +70,8 @@ class Controller(compat.HooksOnlyPlugin):
             self._job_planned = True
             self._unselected_tasks = collected.unselected_tasks
             self.results = SessionResults(PlannedItem(**fields) for fields in collected.items)
-            if self.settings.dry_run:  # Its skipped items would count as no longer failing.
-                compat.leave_last_failed_alone(self.config)
+            if self.settings.dry_run:  # Its skipped items would replace the record of a real run.
+                compat.leave_run_records_alone(self.config)
             if self.results.items:
                 self._choose_job_and_read_baseline()
         if self.job is None:
@@ -268,7 +268,7 @@ class Controller(compat.HooksOnlyPlugin):
             earlier = len(results) - now
             notes.append(f"Resumed {job.path.name}: {earlier} from earlier runs, {now} run now.")
         if unfinished := self.results.unfinished():
-            options = f"--bench-resume --bench-job={job.path.name}"
+            options = f"--bench-resume --bench-job={shlex.quote(job.path.name)}"
             notes.append(f"{len(unfinished)} did not finish. To go on, run again with: {options}")
             notes.append(f"Or from any folder: pytest-benchflow resume {shlex.quote(str(job.path))}")
         return notes

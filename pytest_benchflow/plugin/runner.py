@@ -146,7 +146,9 @@ class Runner(compat.HooksOnlyPlugin):
 
         caller = CallerContext(self.label, task=inputs.task, provider=inputs.provider)
         try:
-            preview = CasePreview.of(inputs.case, self.loop.call(decide(job, inputs.case, caller)))
+            preview = CasePreview.of(
+                inputs.case, self.loop.call(decide(job, inputs.case, caller)), inputs.task
+            )
         except BenchError as error:
             return _failure_of(item, error)
         item.preview = preview.model_dump_json()

@@ -11,6 +11,7 @@ from __future__ import annotations
 import platform
 from collections.abc import Generator
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -19,7 +20,7 @@ from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.names import abridged_list
 from pytest_benchflow.jobs.plan import Matrix
 from pytest_benchflow.jobs.selection import select_tasks, unmatched_names
-from pytest_benchflow.plugin import channel, compat
+from pytest_benchflow.plugin import arguments, channel, compat
 from pytest_benchflow.plugin.items import BenchItem
 from pytest_benchflow.plugin.reporting.explain import printable
 from pytest_benchflow.plugin.selection_notes import SelectionNotes
@@ -240,7 +241,11 @@ class BenchSession(compat.HooksOnlyPlugin):
         """Remove the items of the tasks that options such as `--bench-shard` leave out."""
         task_items = [item for item in items if isinstance(item, BenchItem)]
         folders = list(dict.fromkeys(item.folder for item in task_items))
-        chosen = set(select_tasks(folders, self.settings, run_file_of(self.config)))
+        chosen = set(
+            select_tasks(
+                folders, self.settings, run_file_of(self.config), _ini_file_with_settings(self.config)
+            )
+        )
         self.selection_notes.add(unmatched_names(folders, self.settings))
         if len(chosen) == len(folders):
             return
@@ -248,6 +253,11 @@ class BenchSession(compat.HooksOnlyPlugin):
         items[:] = [item for item in items if item not in dropped]
         self.config.hook.pytest_deselected(items=list(dropped))
         self._unselected_tasks = 0 if chosen else len(folders)
+
+
+def _ini_file_with_settings(config: pytest.Config) -> Path | None:
+    """The ini file, if it holds any setting of ours."""
+    return config.inipath if arguments.from_ini(config) else None
 
 
 def _require_stored_solutions(items: list[pytest.Item]) -> None:

@@ -23,6 +23,7 @@ from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.file_hashes import file_hash
 from pytest_benchflow.core.hostenv import host_env
 from pytest_benchflow.core.identity import GRADING_SETTINGS, Identity, digest_of, images_of, without_ports
+from pytest_benchflow.core.named_files import looks_written
 from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.core.redact import Redactor, is_secret
 from pytest_benchflow.core.registry import import_object
@@ -144,11 +145,15 @@ def value_inputs(values: Mapping[str, Any], *, is_control: bool) -> Identity:
     for setting in VALUE_SETTINGS.intersection(values) - (_NOT_FOR_CONTROLS if is_control else set()):
         part = identity.grading if setting in GRADING_SETTINGS else identity.agent
         value = values[setting]
+        if setting.endswith("_multiplier") and value == values.get("timeout_multiplier", 1) == 1:
+            continue
         if _names_a_path(setting):
             part[setting] = True
         elif isinstance(value, dict):
             for key, item in value.items():
-                if not _is_key_or_port(setting, key, item):
+                if file := _file_of_option(setting, key, item):
+                    part[f"{setting}.{key}"] = _path_digest(file)
+                elif not _is_key_or_port(setting, key, item):
                     part[f"{setting}.{key}"] = _storable(key, item, redactor)
         else:
             part[setting] = _storable("", value.rstrip("/") if setting == "base_url" else value, redactor)
@@ -167,6 +172,7 @@ def input_paths(config: RolloutConfig) -> list[Path]:
         if name != ROLES:
             paths += _bundled_paths(find_agent(name))
             paths += module_files(module) if (module := _module_of_agent(name)) else []
+    paths += filter(None, (_file_of_option("agent_options", *each) for each in config.agent_options.items()))
     if isinstance(config.rubric, str | Path):
         module = _module_of(str(config.rubric))
         paths += module_files(module) if module else filter(Path.is_file, [Path(config.rubric)])
@@ -183,6 +189,17 @@ def _without_agent(config: RolloutConfig, *, is_control: bool) -> Identity:
 
 def _names_a_path(setting: str) -> bool:
     return RolloutConfig.model_fields[setting].annotation == Path | None
+
+
+def _file_of_option(setting: str, key: str, value: Any) -> Path | None:
+    """The file on this machine that an option of the agent's names for it to read, if it names one."""
+    if setting != "agent_options" or not isinstance(value, str) or is_secret(key, value):
+        return None
+    file = Path(value)
+    with suppress(OSError, ValueError):
+        if file.suffix and not looks_written(f"{key} {file.name}") and file.is_file():
+            return file
+    return None
 
 
 def _is_key_or_port(setting: str, key: str, value: Any) -> bool:

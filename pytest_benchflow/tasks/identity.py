@@ -1,5 +1,7 @@
 """A task's share of a rollout's identity: what of it the agent meets, and what of it grades."""
 
+import os
+import stat
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
@@ -15,6 +17,7 @@ from pytest_benchflow.tasks.digest import context_digests, task_digest, tree_dig
 from pytest_benchflow.tasks.ignore import IGNORE_FILE
 from pytest_benchflow.tasks.model import ResolvedStep, Task
 
+_READ_BITS = stat.S_IRUSR | stat.S_IRGRP | stat.S_IROTH
 #: The ends of the names of the settings whose text is shown as it is.
 _PLAIN_KEYS = ("_mode", ".docker_image", ".workdir", ".skills_dir", ".service", ".type")
 
@@ -23,6 +26,7 @@ def task_identity(task: Task, context_root: Path | None = None) -> Identity:
     """The inputs that come from a task, but for its solution. Its name, tags and comments do not count."""
     agent: dict[str, Any] = {
         "environment/": _content(task, task.context_dir),
+        "environment/ modes and bytecode": _unusual_files(task.context_dir),
         "context": dict(context_digests(task.path, context_root)) if context_root else None,
         "files": task_digest(task.path) if _reaches_whole_task(task) else None,
         IGNORE_FILE: _content(task, task.path / IGNORE_FILE),
@@ -63,6 +67,27 @@ def _met_by_verifier(task: Task, step: ResolvedStep) -> dict[str, Any]:
         "min_reward": step.min_reward,
         **_keys("verifier", step.verifier),
     }
+
+
+def _unusual_files(folder: Path | None) -> dict[str, Any]:
+    """What a build sees in a folder, and a digest of a task leaves out as being due to the checkout.
+
+    Those are modes that no umask explains, and bytecode whose source is not there.
+    """
+    if folder is None:
+        return {}
+    usual = folder.stat().st_mode & _READ_BITS
+    unusual: dict[str, Any] = {}
+    for place, folders, files in os.walk(folder):
+        for path in (Path(place, name) for name in (*folders, *files)):
+            mode = path.lstat().st_mode
+            name = path.relative_to(folder).as_posix()
+            if path.parent.name == "__pycache__":
+                if path.is_file() and not (path.parents[1] / f"{path.name.partition('.')[0]}.py").exists():
+                    unusual[name] = file_hash(path).hex()
+            elif stat.S_ISREG(mode) and (mode & usual != usual or mode & (stat.S_ISUID | stat.S_ISGID)):
+                unusual[name] = stat.S_IMODE(mode)
+    return unusual
 
 
 def _reaches_whole_task(task: Task) -> bool:

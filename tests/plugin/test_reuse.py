@@ -1,5 +1,6 @@
 """`--bench-reuse` and `--bench-dry-run`, and what resuming, merging and comparing make of changed inputs."""
 
+import asyncio
 import json
 import shutil
 
@@ -11,6 +12,7 @@ from pytest_benchflow.core.identity import InputChange
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.merge import merge_jobs
 from pytest_benchflow.jobs.reuse import ReuseMatch, _one_for_trial
+from tests.support.suite import commit_all
 from tests.support.tasks import TEST, write_task
 
 #: An agent that sends its prompt to the model once, and then solves the task.
@@ -232,16 +234,26 @@ def test_a_large_resumed_job_starts_its_new_work_first(live):
 def test_a_dry_run_keeps_the_last_failed_and_owns_up_to_an_unknown_cost(live):
     live.task("good"), live.task("bad", solve="true")
     live.run()
-    dry = live.run("--lf", "--bench-dry-run", "-n1")
+    dry = live.run("--lf", "--bench-dry-run", "-n1", "--junitxml=out.xml")
+    assert not (live.path / "out.xml").exists()
     dry.stdout.fnmatch_lines(["bad::oracle would be run", "Likely cost: $0.0000, 0 tokens*"])
     assert live.ids("--lf") == ["tasks/bad/task.toml::oracle"]
     live.run("--bench-dry-run", "--agent=claude").stdout.fnmatch_lines(["Likely cost: unknown.* 2 of the*"])
 
 
-def test_recording_a_reused_job_costs_nothing(live, agent, server):
+def test_a_regrade_does_not_hide_an_edited_instruction_from_resume(live):
+    live.task("a")
+    live.run("--bench-job=j")
+    live.task("a", instruction="Something else.")
+    assert asyncio.run(bf.regrade(live.path / "jobs/j/a__oracle")).attempt == 2
+    assert "task.instruction was" in live.refusal("--bench-resume")
+
+
+def test_recording_a_reused_job_or_raising_its_cap_costs_nothing(live, agent, server):
     live.task("a")
     live.run(*agent, "--bench-job=first")
     live.run(*agent, "--bench-reuse=first", "--bench-record=recordings").assert_outcomes(passed=1)
+    live.run(*agent, "--bench-reuse=first", "--bench-max-tokens=9999").assert_outcomes(passed=1)
     live.run(*agent, "--bench-replay=recordings").assert_outcomes(passed=1)
     assert len(server.requests) == 1
 
@@ -271,3 +283,12 @@ def test_a_skill_that_is_edited_during_a_run_is_named_beside_the_score(live):
     live.write("conftest.py", "def pytest_bench_result(): open('skills/notes/SKILL.md', 'a').write('More.')")
     run = live.run("--agent=script:agent.sh", "--bench-skills-dir=skills", "--bench-trials=2")
     run.stdout.fnmatch_lines(["The score of agent* mixes versions of skill notes. *"])
+
+
+def test_a_changed_setting_in_the_ini_file_keeps_every_task(suite):
+    suite.task("a")
+    commit_all(suite.path)
+    suite.ini("# Nothing of ours.")
+    assert suite.run("--bench-changed=main", "--collect-only").parseoutcomes()["deselected"] == 1
+    suite.ini("bench_timeout_multiplier = 2")
+    assert len(suite.ids("--bench-changed=main")) == 1

@@ -17,6 +17,9 @@ LOG = "calls.txt"
 class Mine:
     async def prompt(self, text, session):
         from deep import more
+        (HERE / "kit" / "system.txt").read_text(), (HERE / "kit").glob("*.j2"), open("config.json")
+        (HERE / "notes.txt").write_text(text), open(DIARY, "a")
+DIARY = "diary.txt"
 """
 FILES = {
     "skills/notes/SKILL.md": SKILL,
@@ -27,7 +30,11 @@ FILES = {
     "agent/deep/more.py": "",
     "agent/unused.py": "",
     "agent/prompt.md": "Work.",
-    "agent/calls.txt": "",
+    **{f"agent/{name}": "" for name in ("calls.txt", "notes.txt", "diary.txt", "config.json", "other.txt")},
+    **{f"agent/kit/{name}": "" for name in ("system.txt", "a.j2")},
+    "task/environment/__pycache__/lone.cpython-311.pyc": "",
+    "task/environment/__pycache__/tool.cpython-311.pyc": "",
+    "task/environment/tool.py": "",
     "agent.sh": "true",
     "agent.toml": 'name = "t"\ncommand = "run"\n[install]\nfiles = "kit"\n',
     "kit/run": "",
@@ -67,6 +74,7 @@ def changes(tmp_path, monkeypatch):
 
 PYTHON = {"agent": "python:{root}/agent/mine.py:Mine"}
 SKILLS = {"skills_dir": "{root}/skills"}
+UNUSUAL = "task.environment/ modes and bytecode"
 COMMENT = "\n# more\n"
 
 
@@ -95,7 +103,13 @@ COMMENT = "\n# more\n"
         ("agent/helper.py", COMMENT, PYTHON, "agent: agent"),
         ("agent/deep/more.py", COMMENT, PYTHON, "agent: agent"),
         ("agent/prompt.md", "More.", PYTHON, "agent: agent"),
-        ("agent/calls.txt", "1", PYTHON, None),
+        *(
+            (f"agent/{name}", "1", PYTHON, "agent: agent")
+            for name in ("kit/system.txt", "kit/a.j2", "config.json")
+        ),
+        *((f"agent/{name}.txt", "1", PYTHON, None) for name in ("calls", "notes", "diary", "other")),
+        ("task/environment/__pycache__/lone.cpython-311.pyc", "1", {}, f"agent: {UNUSUAL}"),
+        ("task/environment/__pycache__/tool.cpython-311.pyc", "1", {}, None),
         ("agent/unused.py", COMMENT, PYTHON, None),
         ("agent.sh", COMMENT, {"agent": "script:{root}/agent.sh"}, "agent: agent"),
         ("kit/run", COMMENT, {"agent": "{root}/agent.toml"}, "agent: agent"),
@@ -129,6 +143,7 @@ def test_a_file_counts_by_its_content_and_never_by_its_place(changes, file, text
         ({"sampling": {"temperature": 1}}, {"sampling": {"temperature": 0}}, "agent: sampling.temperature"),
         ({}, {"oracle_access": True}, "agent: oracle_access"),
         ({}, {"agent_version": "0.0.1"}, "agent: agent_version"),
+        ({}, {"timeout_multiplier": 1}, None),
         ({}, {"threshold": 0.5}, "grading: threshold"),
         ({}, {"agent": "claude-code", "variant": "v", "keep": True, "trial": 2}, None),
         ({"agent": "nop"}, {"effort": "low"}, None),
@@ -162,10 +177,32 @@ def test_the_files_of_a_runs_own_inputs_are_known(changes, tmp_path):
         task_path=root, agent=PYTHON["agent"].format(root=root), skills_dir=root / "skills"
     )
     names = {path.relative_to(root).as_posix() for path in input_paths(config)}
-    assert names == {"skills", *(f"agent/{n}" for n in ("mine.py", "helper.py", "prompt.md"))} | {
-        "agent/deep/__init__.py",
-        "agent/deep/more.py",
-    }
+    code = {"mine.py", "helper.py", "deep/__init__.py", "deep/more.py"}
+    read = {"prompt.md", "config.json", "kit/system.txt", "kit/a.j2"}
+    assert names == {"skills", *(f"agent/{name}" for name in code | read)}
+
+
+def test_a_files_mode_an_options_file_and_a_hooks_file_count(make_task, tmp_path):
+    task, seed, marker = make_task(files={"environment/data": ""}), tmp_path / "seed.sh", tmp_path / "done"
+
+    def identity():
+        def hook(sandbox):
+            marker.write_text(seed.read_text())
+
+        options = {"prompt_file": str(seed), "log": str(marker)}
+        config = bf.RolloutConfig(
+            task_path=task, agent="claude", agent_options=options, pre_agent_hooks=[hook]
+        )
+        return identity_of(config, bf.load_task(task))
+
+    seed.write_text("one")
+    before = identity()
+    marker.write_text("")
+    assert input_changes(before, identity()) == []
+    seed.write_text("two")
+    (task / "environment/data").chmod(0o600)
+    names = [change.name for change in input_changes(before, identity())]
+    assert names == ["agent_options.prompt_file", "pre_agent_hooks", UNUSUAL]
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,9 @@ from pytest_benchflow.tasks.digest import task_digest
 from pytest_benchflow.tasks.load import load_task
 from pytest_benchflow.tasks.model import Task
 
+#: What may differ in a resumed job. A hook that broke or hung the run has to be mended before it can go on.
+_MAY_CHANGE = (STORED_SOLUTION, "pre_agent_hooks")
+
 Action = Literal["keep", "reuse", "regrade", "continue", "run"]
 
 
@@ -131,9 +134,7 @@ def _refuse_other_inputs(
         before = stored.identity
         now |= task_inputs(config, task or load_task(config.task_path))
     changes = [
-        each
-        for each in input_changes(before, now, [STORED_SOLUTION])
-        if each.part == "agent" or not agent_only
+        each for each in input_changes(before, now, _MAY_CHANGE) if each.part == "agent" or not agent_only
     ]
     if changes:
         problem = f"{stored.rollout_dir}: never ran with these settings: {describe_changes(changes)}."

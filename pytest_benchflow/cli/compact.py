@@ -43,7 +43,7 @@ def _jobs_at(path: Path) -> list[Path]:
 
 def _convert(job: Path, expand: bool) -> Iterator[str]:
     """Convert a job's logs and print their sizes. Yields what went wrong with any of them."""
-    count = before = after = 0
+    tried = count = before = after = 0
     try:
         planned_ns = (job / layout.JOB).stat().st_mtime_ns
         record = _record_unless_running(job)
@@ -51,18 +51,20 @@ def _convert(job: Path, expand: bool) -> Iterator[str]:
             for folder in _folders_with_logs(job, record):
                 if (job / layout.JOB).stat().st_mtime_ns != planned_ns:  # It has been resumed meanwhile.
                     _record_unless_running(job)
-                size = _log_size(folder)
+                size, tried = _log_size(folder), tried + 1
                 try:
                     (expand_log if expand else compact_log)(folder)
                 except ConfigError as error:
                     yield str(error)
                 except OSError as error:
                     yield f"{error.filename or folder}: {error.strerror}. The log is left as it was."
-                count, before, after = count + 1, before + size, after + _log_size(folder)
+                else:
+                    count, before, after = count + 1, before + size, after + _log_size(folder)
     except ConfigError as error:
         yield str(error)
     else:
         sizes = f"{before / 1e6:,.2f} MB -> {after / 1e6:,.2f} MB"
+        sizes += f". {tried - count} more could not be converted." if tried > count else ""
         print(printable(f"{job}: {count} {'log' if count == 1 else 'logs'} of model calls, {sizes}"))
 
 

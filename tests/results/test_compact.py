@@ -47,6 +47,14 @@ def test_readers_see_no_change_and_expanding_gives_the_same_files(cli, job, tmp_
     assert files_of(job) == files
 
 
+def test_a_log_that_failed_is_not_counted(cli, job):
+    n_logs = len(list(job.rglob("llm.jsonl")))
+    cli("compact", job)
+    (job / ROLLOUT / "trajectory/llm.compact.gz").write_bytes(b"damaged")
+    run = cli("compact", "--expand", job)
+    assert (run.code, f": {n_logs - 1} log" in run.out, "1 more could not" in run.out) == (2, True, True)
+
+
 def test_a_running_job_is_refused_and_so_is_a_folder_that_is_none(cli, job):
     files = files_of(job)
     with hold_job(JobRecord.read(job).run_id):

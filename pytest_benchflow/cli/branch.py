@@ -73,6 +73,8 @@ def _report(result: RolloutResult) -> list[str]:
     lines = [f"{name}: {result.outcome}{reward}. Its parent got {before}."]
     if result.error:
         lines.append(f"  {result.error}")
+    if result.branch.changed:
+        lines.append(f"  These have changed since its parent ran: {', '.join(result.branch.changed)}")
     if (continued := result.continued) and continued.went_live_at:
         lines.append(f"  It went live early, at turn {continued.went_live_at}: {continued.difference}")
     if result.total_usage:

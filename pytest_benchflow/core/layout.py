@@ -11,6 +11,8 @@ CONTROLS_DIR = ".controls"
 RESULT = "result.json"
 #: In place of the result, for a control that turned out not to apply to its task.
 SKIPPED = "skipped.json"
+#: The result so far, from when the agent has finished until its work has been graded.
+UNGRADED = "ungraded.json"
 CONFIG = "config.json"
 PROMPTS = "prompts.json"
 USER_ROUNDS = "user_rounds.jsonl"

@@ -188,6 +188,8 @@ class Origin(BaseModel):
     changed: list[str] = []
     #: The model calls that were paid for there, and not again.
     saved_usage: Usage | None = None
+    #: How what was regraded may differ from what the agent left, if it may.
+    caveat: str | None = None
 
 
 class ContinuedCalls(BaseModel):
@@ -222,6 +224,8 @@ class BranchPoint(BaseModel):
     turn: int
     #: What that rollout came to.
     reward: Finite | None = None
+    #: The names of the agent's inputs that have changed since, but for those that the branch was to change.
+    changed: list[str] = []
 
 
 class RolloutResult(BaseModel):
@@ -315,6 +319,8 @@ class RolloutResult(BaseModel):
     identity: Identity | None = None
     #: The earlier job's rollout that it was taken from or graded again from, under `--bench-reuse`.
     origin: Origin | None = None
+    #: Why its agent ran again, where an earlier one had finished and was only to be graded again.
+    not_regraded: str | None = None
     #: The calls that were answered from an earlier log, or from a recording before the model took over.
     continued: ContinuedCalls | None = None
     #: Where it comes from, if it is a branch.
@@ -461,9 +467,9 @@ class DamagedResultError(ConfigError):
         self.problems = problems
 
 
-def read_result(folder: Path, model: type[_Result]) -> _Result:
+def read_result(folder: Path, model: type[_Result], name: str = layout.RESULT) -> _Result:
     """Read a rollout's `result.json`. Refuses a missing or damaged file, and one of a later format."""
-    path = folder / layout.RESULT
+    path = folder / name
     try:
         result = model.model_validate_json(read_text(path, limit=MAX_RECORD_BYTES))
     except ValidationError as error:
@@ -476,6 +482,26 @@ def read_result(folder: Path, model: type[_Result]) -> _Result:
         if "severity" not in finding.model_fields_set and _was_routine(finding):  # An earlier release's.
             finding.severity = "info"
     return result
+
+
+def read_ungraded(folder: Path) -> RolloutResult | None:
+    """The result so far of a rollout whose agent finished, and whose grading was cut off or met a fault.
+
+    It is `unscored`. None for any other rollout, and for a damaged file, since the log may still be whole.
+    """
+    if not (folder / layout.UNGRADED).is_file():
+        return None
+    try:
+        result, ungraded = RolloutResult.read(folder), read_result(folder, RolloutResult, layout.UNGRADED)
+    except ConfigError:
+        return None
+    if result and result.outcome != "errored":
+        return None
+    # Only the logs know of earlier attempts, and of what a judge has been paid since.
+    ungraded.discarded_usage = None
+    rest = (usage_without_result(folder) or Usage()) - (ungraded.total_usage or Usage())
+    ungraded.discarded_usage = rest if rest.calls else None
+    return ungraded
 
 
 def _was_routine(finding: Finding) -> bool:
@@ -529,8 +555,8 @@ def refuse_later_format(path: Path, version: int) -> None:
         raise ConfigError(f"{path}: has format {version}. Upgrade pytest-benchflow.")
 
 
-def write_result(result: RolloutResult, folder: Path) -> None:
+def write_result(result: RolloutResult, folder: Path, name: str = layout.RESULT) -> None:
     """Write a rollout's `result.json`, wholly or not at all. The caller has taken the secrets out."""
     # pydantic's JSON mode refuses lone surrogates, which an agent's text may hold.
     record = {**result.model_dump(mode="python"), "started_at": result.started_at.isoformat()}
-    write_atomically(folder / layout.RESULT, to_json(record, indent=2))
+    write_atomically(folder / name, to_json(record, indent=2))

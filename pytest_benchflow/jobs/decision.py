@@ -2,10 +2,12 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from pytest_benchflow.agents.solutions import solution_version
+from pytest_benchflow.core import layout
 from pytest_benchflow.core.backend import SandboxProvider
 from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import BenchError
@@ -18,7 +20,7 @@ from pytest_benchflow.core.identity import (
     settings_of,
 )
 from pytest_benchflow.core.names import abridged_list
-from pytest_benchflow.core.result import RolloutResult, Usage, usage_without_result
+from pytest_benchflow.core.result import RolloutResult, Usage, read_ungraded, usage_without_result
 from pytest_benchflow.jobs.plan import Case
 from pytest_benchflow.jobs.resuming import ResumeRefusedError
 from pytest_benchflow.jobs.reuse import ReuseMatch
@@ -51,6 +53,8 @@ class Decision:
     identity: Identity | None = None
     #: For `continue`, the calls that have been paid for.
     paid: Usage | None = None
+    #: For `continue` and `run`, why the work of an agent that had finished cannot be graded again.
+    not_regraded: str | None = None
 
 
 def result_to_keep(job: JobFolder, case: Case, task: Task | None) -> RolloutResult | None:
@@ -75,26 +79,57 @@ async def decide(job: JobFolder, case: Case, caller: CallerContext) -> Decision:
             return Decision("run", "it has no reward")
         _refuse_other_inputs(job, case, caller.task, stored, agent_only=True)
         return Decision("regrade", "it has no reward", stored=stored)
+    ungraded, why = None, None
+    if (folder / layout.UNGRADED).is_file():
+        with suppress(BenchError):  # The rollout itself says what is wrong with its task or its settings.
+            ungraded, why = await _ungraded_work(folder, config, caller)
+    if ungraded:
+        return Decision("regrade", "its agent finished, and its grading did not", stored=ungraded)
     if folder.is_dir() and (paid := await asyncio.to_thread(usage_without_result, folder)):
-        return Decision("continue" if config.continue_rollouts else "run", "it was cut off", paid=paid)
+        action: Action = "continue" if config.continue_rollouts else "run"
+        return Decision(action, "it was cut off", paid=paid, not_regraded=why)
     if job.reusable.jobs:
         with suppress(BenchError):  # The rollout itself says what is wrong with its task or its settings.
             return await _decide_on_reuse(job, config, caller)
-    return Decision("run")
+    return Decision("run", not_regraded=why)
+
+
+async def _ungraded_work(
+    folder: Path, config: RolloutConfig, caller: CallerContext
+) -> tuple[RolloutResult | None, str | None]:
+    """The result so far of an agent that finished and need not run again, or else why it must, if it did."""
+    from pytest_benchflow.rollout.regrade import regrade_method, why_no_regrade
+    from pytest_benchflow.rollout.ungraded import work_to_grade
+
+    ungraded = await asyncio.to_thread(work_to_grade, folder, config)
+    if ungraded is None or ungraded.identity is None:
+        return None, None
+    task = caller.task or load_task(config.task_path)
+    changes = input_changes(ungraded.identity, await _present_identity(task, config, caller))
+    if changes := [change for change in changes if change.part == "agent"]:
+        return None, f"Its inputs have changed: {describe_changes(changes)}."
+    return (ungraded, None) if regrade_method(ungraded, task) else (None, why_no_regrade(ungraded, task))
+
+
+async def _present_identity(task: Task, config: RolloutConfig, caller: CallerContext) -> Identity:
+    identity = await asyncio.to_thread(identity_of, config, task)
+    return identity | await _known_images(task, config, caller.provider)
 
 
 async def _decide_on_reuse(job: JobFolder, config: RolloutConfig, caller: CallerContext) -> Decision:
-    from pytest_benchflow.rollout.regrade import regrade_method
+    from pytest_benchflow.rollout.regrade import regrade_method, why_no_regrade
 
     task = caller.task or load_task(config.task_path)
-    identity = await asyncio.to_thread(identity_of, config, task)
-    identity |= await _known_images(task, config, caller.provider)
+    identity = await _present_identity(task, config, caller)
     digest = await asyncio.to_thread(task_digest, task.path, config.context_root)
     match = await asyncio.to_thread(job.reusable.match, config, identity, digest)
     if match is None:
         return Decision("run", "no earlier job has this trial")
     if match.agent_changes:
         return Decision("run", describe_changes(match.agent_changes))
+    if ungraded := await asyncio.to_thread(read_ungraded, match.folder):
+        match = replace(match, result=ungraded)
+    why = None
     earlier, reason = match.result, describe_changes(match.changes)
     if unknown := [change.name for change in match.changes if change.before == UNKNOWN]:
         reason = f"the release that ran it did not store the content of {abridged_list(unknown)}"
@@ -103,15 +138,16 @@ async def _decide_on_reuse(job: JobFolder, config: RolloutConfig, caller: Caller
     elif earlier and match.agent_finished:
         if earlier.scored and not match.changes:
             return Decision("reuse", match=match, identity=identity)
-        if not earlier.scored and config.retry.rerun_unscored:
+        if not earlier.scored and config.retry.rerun_unscored and not ungraded:
             return Decision("run", "it has no reward")
         if regrade_method(earlier, task):
             return Decision("regrade", reason or "it has no reward", match=match, identity=identity)
         reason = f"{reason or 'it has no reward'}, and its work cannot be graded again"
+        why = None if earlier.control else why_no_regrade(earlier, task)
     paid = await asyncio.to_thread(usage_without_result, match.folder) or (earlier and earlier.usage)
     if paid and config.continue_rollouts:
-        return Decision("continue", reason or "it was cut off", match=match, paid=paid)
-    return Decision("run", reason or "it was cut off")
+        return Decision("continue", reason or "it was cut off", match=match, paid=paid, not_regraded=why)
+    return Decision("run", reason or "it was cut off", not_regraded=why)
 
 
 async def _known_images(task: Task, config: RolloutConfig, provider: SandboxProvider | None) -> Identity:

@@ -10,7 +10,8 @@ from pytest_benchflow.jobs.decision import decide
 from pytest_benchflow.jobs.plan import Case
 from pytest_benchflow.jobs.store import JobFolder
 from pytest_benchflow.rollout.attempt import CallerContext
-from pytest_benchflow.rollout.run import run
+from pytest_benchflow.rollout.regraded_result import UnfaithfulError, was_cut_off
+from pytest_benchflow.rollout.run import grade_or_run, run
 
 
 async def run_case(job: JobFolder, case: Case, caller: CallerContext | None = None) -> RolloutResult:
@@ -23,18 +24,23 @@ async def run_case(job: JobFolder, case: Case, caller: CallerContext | None = No
     decision = await decide(job, case, caller)
     if decision.stored and decision.action == "keep":
         return decision.stored
+    if decision.stored and was_cut_off(decision.stored):
+        return await grade_or_run(config, caller)
     if decision.stored:
         from pytest_benchflow.rollout.regrade import regrade
 
         return await regrade(decision.stored.rollout_dir, config=config, caller=caller)
+    not_regraded = decision.not_regraded
     if decision.match and decision.action != "continue":
         from pytest_benchflow.jobs.taking import take_rollout
 
-        if taken := await take_rollout(decision, config, caller):
-            return taken
+        try:
+            return await take_rollout(decision, config, caller)
+        except UnfaithfulError as error:
+            not_regraded = str(error)
     if decision.match and config.continue_rollouts:
         caller = replace(caller, earlier_calls=EarlierCalls(decision.match.folder))
-    result = await run(config, replace(caller, may_skip=True))
+    result = await run(config, replace(caller, may_skip=True, not_regraded=not_regraded))
     if result.fault and result.fault.kind == NotApplicableError.kind:
         (result.rollout_dir / layout.RESULT).rename(result.rollout_dir / layout.SKIPPED)
         raise NotApplicableError(result.fault.message)

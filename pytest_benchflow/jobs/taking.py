@@ -8,50 +8,53 @@ from pathlib import Path
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.config import RolloutConfig
+from pytest_benchflow.core.consent import REPLAY_DRIFT
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.result import Origin, RolloutResult, total_usage, write_result
 from pytest_benchflow.jobs.decision import Decision
 from pytest_benchflow.rollout.attempt import Attempt, CallerContext, with_retries
 from pytest_benchflow.rollout.folders import folder_of, prepare_folder
-from pytest_benchflow.rollout.regrade import regrade_faithfully
+from pytest_benchflow.rollout.regrade import regrade_or_raise
+from pytest_benchflow.rollout.regraded_result import UnfaithfulError
 
 
-class _UnfaithfulError(Exception):
-    """The state that the agent left could not be made again."""
-
-
-async def take_rollout(
-    decision: Decision, config: RolloutConfig, caller: CallerContext
-) -> RolloutResult | None:
+async def take_rollout(decision: Decision, config: RolloutConfig, caller: CallerContext) -> RolloutResult:
     """Copy the decision's match into the config's folder, and grade it again if the decision says so.
 
-    Returns None where its work could not be rebuilt for that, so that the agent has to run. Any other fault
-    gives an `errored` result, and is retried as a rollout's is.
+    Raises `UnfaithfulError` where its work could not be rebuilt for that, so that the agent has to run. Any
+    other fault gives an `errored` result, and is retried as a rollout's is.
     """
+    assert decision.match
+    source = decision.match.folder
 
     async def try_once() -> RolloutResult:
         try:
             return await _take(decision, config, caller)
         except (BenchError, OSError) as error:
-            if isinstance(error, BenchError) and error.kind == "unfaithful":
-                raise _UnfaithfulError from error
+            if isinstance(error, BenchError) and error.kind == UnfaithfulError.kind:
+                draft = _draft_of(folder_of(config))
+                raise UnfaithfulError(str(error).replace(str(draft), str(source))) from error
             return await _store_fault(error, decision, config, caller)
 
-    with suppress(_UnfaithfulError):
-        return await with_retries(try_once, config.retry.model_copy(update={"rerun_unscored": False}))
-    return None
+    return await with_retries(try_once, config.retry.model_copy(update={"rerun_unscored": False}))
+
+
+def _draft_of(folder: Path) -> Path:
+    """Where a rollout is hidden until it is done, so that a kill never leaves the old reward in a new job."""
+    return folder.with_name(f".{folder.name}")
 
 
 async def _take(decision: Decision, config: RolloutConfig, caller: CallerContext) -> RolloutResult:
     assert decision.match and decision.match.result
     earlier, folder = decision.match.result, folder_of(config)
     regrading = decision.action == "regrade"
-    # Until it is done it is hidden, so that a kill never leaves the old reward in the new job.
-    draft = folder.with_name(f".{folder.name}")
+    draft, caveat = _draft_of(folder), None
     try:
         result = await asyncio.to_thread(_copy, earlier, draft, config)
         if regrading:
-            result = await regrade_faithfully(result.model_copy(update={"judge_usage": None}), config, caller)
+            result.judge_usage = None
+            regraded = await regrade_or_raise(result, config, caller, accepted="none")
+            result, caveat = regraded.result, regraded.caveat
         result.origin = Origin(
             how="regraded" if regrading else "reused",
             job=earlier.rollout_dir.parent.name,
@@ -60,6 +63,7 @@ async def _take(decision: Decision, config: RolloutConfig, caller: CallerContext
             reward=earlier.reward,
             changed=[change.name for change in decision.match.changes],
             saved_usage=total_usage([earlier.usage, None if regrading else earlier.judge_usage]),
+            caveat=caveat,
         )
         result.identity = result.identity or decision.identity
         return _move_into_place(result, folder)
@@ -87,7 +91,7 @@ def _copy(earlier: RolloutResult, draft: Path, config: RolloutConfig) -> Rollout
     source = earlier.rollout_dir
 
     def left_out(folder: str, names: list[str]) -> list[str]:
-        return [layout.ATTEMPTS_DIR, layout.RESULT] if folder == str(source) else []
+        return [layout.ATTEMPTS_DIR, layout.RESULT, layout.UNGRADED] if folder == str(source) else []
 
     def link_or_copy(file: str, target: str) -> None:
         """The large files are never changed in place, so both jobs can share them."""
@@ -99,6 +103,7 @@ def _copy(earlier: RolloutResult, draft: Path, config: RolloutConfig) -> Rollout
 
     shutil.copytree(source, draft, symlinks=True, ignore=left_out, copy_function=link_or_copy)
     path = config.task_path.absolute()
+    consent = {"allowed": REPLAY_DRIFT in config.allow}  # It is the present user's to give.
     named_by_folder = earlier.task == Path(earlier.task_path or "").name
     result = earlier.model_copy(
         update={
@@ -111,6 +116,8 @@ def _copy(earlier: RolloutResult, draft: Path, config: RolloutConfig) -> Rollout
             "rollout_dir": draft,
             "discarded_usage": None,
             "continued": None,
+            "not_regraded": None,
+            "replay_drift": [each.model_copy(update=consent) for each in earlier.replay_drift],
             "kept": None,
         }
     )

@@ -1,1 +1,1 @@
-"""One rollout, from preflight to its result. Start reading at `run.run_attempt`."""
+"""One rollout, from preflight to its result. Start reading at `run_attempt`."""

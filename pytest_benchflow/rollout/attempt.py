@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from pytest_benchflow import __version__
@@ -50,7 +51,7 @@ from pytest_benchflow.rollout.earlier_attempts import find_earlier_logs
 from pytest_benchflow.rollout.folders import folder_of, prepare_folder, with_folder_names
 from pytest_benchflow.rollout.grading_notes import store_grading_notes
 from pytest_benchflow.rollout.phase_results import GradeResult, TurnsResult
-from pytest_benchflow.rollout.steps import combine_rewards
+from pytest_benchflow.rollout.steps import StepContext, combine_rewards
 from pytest_benchflow.sandbox.live import LiveSandbox
 from pytest_benchflow.sandbox.registry import get_provider
 from pytest_benchflow.sandbox.sweep import hold_job
@@ -60,6 +61,8 @@ from pytest_benchflow.tasks.model import ResolvedStep, Task
 from pytest_benchflow.tasks.solutions import StoredSolution
 
 _T = TypeVar("_T")
+#: The kind of the fault in `ungraded.json`.
+CUT_OFF = "cut-off"
 #: The settings that `config.json` leaves out: Python objects, and the folder's own place.
 _NOT_STORED = {"user", "rubric", "pre_agent_hooks", "jobs_dir", "job_name", "rollout_name"}
 
@@ -82,6 +85,12 @@ class CallerContext:
     take_sandbox: Callable[[LiveSandbox], Awaitable[None]] | None = None
     #: Another rollout's calls, which answer this one's as far as they can.
     earlier_calls: EarlierCalls | None = None
+    #: Why the agent runs again, where an earlier one had finished and was only to be graded again.
+    not_regraded: str | None = None
+    #: Is given each step as the agent left it, before that is saved and graded.
+    before_grading: Callable[[StepContext], Awaitable[None]] | None = None
+    #: The job whose cap holds, where the rollout's folder lies elsewhere.
+    job_dir: Path | None = None
 
 
 class Attempt:
@@ -89,7 +98,7 @@ class Attempt:
 
     The result starts as `errored`, and is filled in as the phases return. As an `async with` block, an
     attempt turns any error into the result's fault, cleans up, and writes `result.json`. Only a cancelled one
-    writes none, so that a resumed job runs the rollout again.
+    writes none, so that a resumed job takes the rollout up again.
     """
 
     def __init__(self, config: RolloutConfig, caller: CallerContext | None = None) -> None:
@@ -115,6 +124,9 @@ class Attempt:
             rollout_dir=self.journal.folder,
             branch=self._caller.earlier_calls.branch if self._caller.earlier_calls else None,
         )
+        if why := self._caller.not_regraded:
+            self.result.not_regraded = why = why.replace(" Run the rollout again.", "")
+            self.journal.note(f"Its agent ran again, as the earlier work could not be regraded. {why}")
         self._job_id = self._caller.job_id or new_job_id()
         self._cleanup = AsyncExitStack()
         self._sandbox: LiveSandbox | None = None
@@ -221,7 +233,7 @@ class Attempt:
         proxy = ModelProxy(
             self.config,
             self.journal,
-            job_dir=self.journal.folder.parent,
+            job_dir=self._caller.job_dir or self.journal.folder.parent,
             key=recording_name,
             task_path=self.config.task_path.absolute(),
             earlier_logs=self._earlier_logs,
@@ -316,12 +328,27 @@ class Attempt:
         """Remove the sandbox and close the proxy, even if cancelled meanwhile. This stores no result."""
         await _run_to_end(self._clean_up())
 
+    def store_ungraded(self, step: ResolvedStep) -> None:
+        """Write `ungraded.json`, to say that the agent has finished `step`, its last, and need not run again.
+
+        A control costs nothing to run again, and has no such file.
+        """
+        if self.result.control or self.only_rebuilds:
+            return
+        fault = Fault(phase="verifier", kind=CUT_OFF, message="Its grading was cut off.", retryable=True)
+        steps = [
+            each.model_copy(update={"reached": True}) if each.name == step.name else each
+            for each in self.result.steps
+        ]
+        so_far = {"outcome": "unscored", "fault": fault, "steps": steps}
+        result = self.result.model_copy(update=so_far | self._measured() | self._journalled())
+        store_grading_notes(self.journal)
+        write_result(self._without_secrets(result), self.journal.folder, layout.UNGRADED)
+
     async def store_result(self) -> RolloutResult:
         """Take the secrets out of the result, and write the trajectory and then, last, `result.json`."""
-        self.record(notes=self.journal.notes, findings=self.journal.findings)
-        self.record(replay_drift=self.result.replay_drift or self.journal.replay_drift)
-        redacted = redact_record(self.journal.redactor, layout.RESULT, self.result.model_dump(mode="python"))
-        self.result = RolloutResult.model_validate(redacted)
+        self.record(**self._journalled())
+        self.result = self._without_secrets(self.result)
         try:
             await asyncio.to_thread(write_atif, self.result)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -330,7 +357,30 @@ class Attempt:
             self.result.notes.append(note)
         store_grading_notes(self.journal)
         write_result(self.result, self.journal.folder)
+        if self.result.outcome != "errored":
+            (self.journal.folder / layout.UNGRADED).unlink(missing_ok=True)
         return self.result
+
+    def _journalled(self) -> dict[str, Any]:
+        """The fields of the result that the journal has gathered."""
+        drift = self.result.replay_drift or self.journal.replay_drift
+        return {"notes": self.journal.notes, "findings": self.journal.findings, "replay_drift": drift}
+
+    def _measured(self) -> dict[str, Any]:
+        """The fields of the result that say what the attempt has used so far."""
+        timing = {**self.journal.timing, "total": round(time.monotonic() - self._started, 3)}
+        fields: dict[str, Any] = {"n_tool_calls": self.journal.n_tool_calls, "timing": timing}
+        if proxy := self._proxy:
+            fields |= {"usage": proxy.usage, "judge_usage": proxy.judge_usage}
+            fields |= {"provider_waits": proxy.provider_waits, "other_models": proxy.other_models}
+            fields["continued"] = proxy.continued or self.result.continued
+        return fields
+
+    def _without_secrets(self, result: RolloutResult) -> RolloutResult:
+        redacted = redact_record(self.journal.redactor, layout.RESULT, result.model_dump(mode="python"))
+        if result.not_regraded:
+            redacted["not_regraded"] = self.journal.redactor.sentence(result.not_regraded)
+        return RolloutResult.model_validate(redacted)
 
     async def _finish(self) -> RolloutResult:
         is_skipped = self.result.fault is not None and self.result.fault.kind == NotApplicableError.kind
@@ -342,15 +392,10 @@ class Attempt:
             await self._caller.take_sandbox(self._sandbox)
             self._sandbox = None
         await self._clean_up()
-        if self._proxy:
-            self.record(usage=self._proxy.usage, judge_usage=self._proxy.judge_usage)
-            self.record(provider_waits=self._proxy.provider_waits, other_models=self._proxy.other_models)
-            self.record(continued=self._proxy.continued or self.result.continued)
         if self.result.attempt > 1:
             discarded = await asyncio.to_thread(usage_of_earlier_attempts, self.journal.folder)
             self.record(discarded_usage=discarded)
-        total = round(time.monotonic() - self._started, 3)
-        self.record(n_tool_calls=self.journal.n_tool_calls, timing={**self.journal.timing, "total": total})
+        self.record(**self._measured())
         try:
             await self.store_result()
         except OSError as error:

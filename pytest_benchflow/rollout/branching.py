@@ -2,19 +2,22 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.continuation import EarlierCalls
-from pytest_benchflow.core.errors import ConfigError
+from pytest_benchflow.core.errors import BenchError, ConfigError
+from pytest_benchflow.core.identity import input_changes
 from pytest_benchflow.core.records import StoredConfig, read_record
 from pytest_benchflow.core.redact import MARK
-from pytest_benchflow.core.result import BranchPoint, RolloutResult
+from pytest_benchflow.core.result import BranchPoint, RolloutResult, write_result
 from pytest_benchflow.models.proxy.logged_entries import count_turns
 from pytest_benchflow.rollout.attempt import CallerContext
 from pytest_benchflow.rollout.folders import folder_of, with_folder_names
+from pytest_benchflow.rollout.identity import settings_identity
 from pytest_benchflow.rollout.run import Rollout, config_from
 
 #: The parent's settings that were about its own job. Consent is the present user's to give.
@@ -67,7 +70,29 @@ async def branch(
         settings["prompts"] = prompt if isinstance(prompt, str) else list(prompt)
     config = _config_of_branch(parent, turn, settings)
     point = BranchPoint(job=folder.parent.name, rollout=folder.name, turn=turn, reward=parent.reward)
-    return await Rollout(config, CallerContext(earlier_calls=EarlierCalls(folder, branch=point))).run()
+    asked = await asyncio.to_thread(_inputs_asked_for, parent, config, settings)
+    result = await Rollout(config, CallerContext(earlier_calls=EarlierCalls(folder, branch=point))).run()
+    # Only now, as the base images are known once they have been built.
+    changes = (
+        input_changes(parent.identity, result.identity, asked) if parent.identity and result.identity else []
+    )
+    if result.branch and (changes := [change for change in changes if change.part == "agent"]):
+        result.branch.changed = [change.name for change in changes]
+        result.notes.append(f"Its agent met other inputs than its parent's: {'; '.join(map(str, changes))}.")
+        write_result(result, result.rollout_dir)
+    return result
+
+
+def _inputs_asked_for(parent: RolloutResult, config: RolloutConfig, settings: dict[str, Any]) -> set[str]:
+    """The names of the inputs that `settings` change, as against those that were edited since."""
+    with suppress(BenchError):
+        values = read_record(parent.rollout_dir / layout.CONFIG, StoredConfig).config
+        inherited = RolloutConfig(**{**values, "task_path": config.task_path})
+        unasked = config.model_copy(
+            update={name: getattr(inherited, name) for name in settings if name in RolloutConfig.model_fields}
+        )
+        return {each.name for each in input_changes(settings_identity(unasked), settings_identity(config))}
+    return set(settings)
 
 
 def _config_of_branch(parent: RolloutResult, turn: int, settings: dict[str, Any]) -> RolloutConfig:

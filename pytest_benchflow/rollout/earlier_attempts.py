@@ -8,7 +8,7 @@ from pytest_benchflow.core import layout
 from pytest_benchflow.core.continuation import EarlierCalls, EarlierLogs
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.records import StoredConfig, read_record
-from pytest_benchflow.core.result import RolloutResult
+from pytest_benchflow.core.result import RolloutResult, read_ungraded
 
 #: The settings that change what a model answers, and that comparing two conversations does not show.
 _MODEL_SETTINGS = ("model", "effort", "sampling", "extra_body")
@@ -35,6 +35,8 @@ def find_earlier_logs(folder: Path, given: EarlierCalls | None, *, continues: bo
     # In its own folder, what was cut off since the rollout finished can only have been rebuilding it.
     chosen = (finished or cut_off) if is_own and not given.live else (cut_off or finished)
     result = _finished_result(chosen[0]) if chosen else None
+    if not (given.live or is_own) and (ungraded := read_ungraded(given.folder)):
+        chosen, result = [given.folder], ungraded
     return EarlierLogs(
         own=chosen if is_own else own if given.live else [],
         others=[] if is_own else chosen,

@@ -40,7 +40,7 @@ def prepare_folder(folder: Path) -> int:
         return int(attempt_dir.name)
     attempt_dir.mkdir(parents=True)
     # The result moves first, so that a kill in between never leaves one without its files.
-    for path in sorted(earlier, key=lambda path: path.name != layout.RESULT):
+    for path in sorted(earlier, key=lambda path: (path.name != layout.UNGRADED, path.name != layout.RESULT)):
         path.rename(attempt_dir / path.name)
     return int(attempt_dir.name) + 1
 

@@ -1,6 +1,6 @@
 """The phases of a rollout, each as a function that returns what it found.
 
-`run.run_attempt` calls all of them in order. `TaskRuntime`, `regrade` and `prebuild` call those that they
+`run_attempt` calls all of them in order. `TaskRuntime`, `regrade` and `prebuild` call those that they
 need. Three are elsewhere: `grading.prepare_graders`, the agents' turns in `turns`, and `step_grading`.
 """
 

@@ -40,7 +40,7 @@ def compare_states(stored: RolloutResult, rebuilt: RolloutResult, task: Task) ->
         if all(file.is_file() for file in files):
             old, new = (read_record(file, Changes) for file in files)
             differences += _compare_workspaces(old, new, instruction)
-    old_work, new_work = (_saved_work(each.rollout_dir) for each in (stored, rebuilt))
+    old_work, new_work = (saved_work(each.rollout_dir) for each in (stored, rebuilt))
     if old_work and new_work and old_work.step == new_work.step:
         if silent := [
             port for port in old_work.ports if port not in new_work.ports and port < _FIRST_RANDOM_PORT
@@ -65,9 +65,9 @@ def _compare_workspaces(old: Changes, new: Changes, instruction: str) -> list[st
     if not (old.omitted or new.omitted):
         for change in ("added", "changed", "removed"):
             were, are = ([path for path in each if each[path].change == change] for each in (before, after))
-            if lost := _without_match(were, are):
+            if lost := without_match(were, are):
                 raise _unfaithful(f"the agent had {change} {list_briefly(lost)}, and the replay has not")
-            if extra := _without_match(are, were):
+            if extra := without_match(are, were):
                 raise _unfaithful(f"the replay has {change} {list_briefly(extra)}, and the agent had not")
     unlike = [path for path in before if after.get(path) != before[path]]
     return [f"the replay wrote {list_briefly(unlike)} otherwise"] if unlike else []
@@ -83,7 +83,7 @@ def _compare_paths(old: list[str], new: list[str], instruction: str) -> list[str
         )
 
     old = [path for path in old if lasts(path)]
-    lost = _without_match(old, new)
+    lost = without_match(old, new)
     own = [path for path in lost if not may_be_from_package(path) or path in instruction]
     n_installed = sum(map(may_be_from_package, old))
     names = listed_name(list_briefly(own or lost))
@@ -92,7 +92,7 @@ def _compare_paths(old: list[str], new: list[str], instruction: str) -> list[str
     return [f"the replay's packages lack {names}"] if lost else []
 
 
-def _without_match(paths: Collection[str], others: Collection[str]) -> list[str]:
+def without_match(paths: Collection[str], others: Collection[str]) -> list[str]:
     """The paths for which `others` has none that is alike, but for words that vary from run to run."""
     unmatched: dict[str, int] = {}
     for path in set(others).difference(paths):
@@ -107,7 +107,8 @@ def _without_match(paths: Collection[str], others: Collection[str]) -> list[str]
     return left
 
 
-def _saved_work(folder: Path) -> SavedWork | None:
+def saved_work(folder: Path) -> SavedWork | None:
+    """The record of the archive of changes in a rollout's folder, if it has one."""
     has_both = (folder / layout.WORK).is_file() and (folder / layout.WORK_RECORD).is_file()
     return read_record(folder / layout.WORK_RECORD, SavedWork) if has_both else None
 

@@ -14,12 +14,14 @@ from typing import Any, Literal
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import BenchError, ConfigError
+from pytest_benchflow.core.identity import Identity, input_changes
 from pytest_benchflow.core.records import StoredConfig, damaged_record, read_record
 from pytest_benchflow.core.result import DamagedResultError, RolloutResult, read_result
 from pytest_benchflow.rollout.attempt import CallerContext
+from pytest_benchflow.rollout.identity import grading_inputs
 from pytest_benchflow.rollout.regrade_by_replay import regrade_by_replay, why_no_replay
 from pytest_benchflow.rollout.regrade_from_files import Accepted, regrade_from_files
-from pytest_benchflow.rollout.regraded_result import Regraded, UnfaithfulError
+from pytest_benchflow.rollout.regraded_result import Regraded, UnfaithfulError, was_cut_off
 from pytest_benchflow.rollout.restoring import StoredWork, find_stored_work, why_nothing_is_stored
 from pytest_benchflow.tasks.load import load_task
 from pytest_benchflow.tasks.model import Task
@@ -53,10 +55,19 @@ def regrade_method(stored: RolloutResult, task: Task) -> Literal["files", "repla
     """
     with suppress(BenchError):
         work = _stored_work(stored, task)
-        if work and _is_enough(stored, work):
+        if work and _is_enough(stored, work, task):
             return "files"
         return None if why_no_replay(stored) else "replay"
     return None
+
+
+def why_no_regrade(stored: RolloutResult, task: Task) -> str:
+    """A few sentences on a rollout for which `regrade_method` finds no way."""
+    try:
+        work = _stored_work(stored, task)
+        return f"{_what_is_lacking(work) if work else why_nothing_is_stored(stored)} {why_no_replay(stored)}"
+    except BenchError as error:
+        return str(error)
 
 
 async def regrade_faithfully(
@@ -88,14 +99,14 @@ async def regrade_or_raise(
     task = caller.task or await asyncio.to_thread(load_task, config.task_path)
     had_rubric = (stored.rollout_dir / layout.WORKSPACE_DIR).is_dir()
     if had_rubric and accepted != "none" and not (config.rubric or task.strategy):
-        raise ConfigError("A rubric scored it, and none was given now. Pass the rubric in the config.")
+        raise ConfigError("A rubric scored it, and none was given now. Pass --rubric, or `rubric` in Python.")
     work = await asyncio.to_thread(_stored_work, stored, task)
     lacks_hooks = _had_hooks(stored, work) and not config.pre_agent_hooks
     if work and lacks_hooks:
         work = replace(work, missing=[*work.missing, "what the pre-agent hooks did"])
 
     problems = []
-    if work and _is_enough(stored, work):
+    if work and _is_enough(stored, work, task, config):
         try:
             return await regrade_from_files(stored, config, caller, work, "none")
         except UnfaithfulError as error:
@@ -103,9 +114,7 @@ async def regrade_or_raise(
     elif work is None:
         problems.append(why_nothing_is_stored(stored))
     elif accepted == "none":
-        problems.append(
-            f"This was not saved: {'; '.join(work.missing + work.doubts) or 'its earlier steps'}."
-        )
+        problems.append(_what_is_lacking(work))
     try:
         if problem := why_no_replay(stored) or (lacks_hooks and "A replay needs its pre-agent hooks."):
             raise UnfaithfulError(problem)
@@ -163,9 +172,24 @@ def _stored_work(stored: RolloutResult, task: Task) -> StoredWork | None:
     return find_stored_work(stored, task, task.resolved_steps[max(0, n_reached - 1)])
 
 
-def _is_enough(stored: RolloutResult, work: StoredWork) -> bool:
-    """Whether saved files settle the reward. They do not where an earlier step's verifier must run too."""
-    return work.is_complete and sum(record.reached for record in stored.steps) <= 1
+def _what_is_lacking(work: StoredWork) -> str:
+    return f"This was not saved: {'; '.join(work.missing + work.doubts) or 'its earlier steps'}."
+
+
+def _is_enough(
+    stored: RolloutResult, work: StoredWork, task: Task, config: RolloutConfig | None = None
+) -> bool:
+    """Whether saved files settle the reward. They do not where an earlier step's verifier must run too.
+
+    It need not where only the last grading was cut off, and nothing that grades has changed.
+    """
+    if not work.is_complete or sum(record.reached for record in stored.steps) <= 1:
+        return work.is_complete
+    if not (was_cut_off(stored) and stored.identity):
+        return False
+    config = config or stored_config(stored)
+    before, now = Identity(grading=stored.identity.grading), Identity(grading=grading_inputs(config, task))
+    return not input_changes(before, now)
 
 
 def _had_hooks(stored: RolloutResult, work: StoredWork | None) -> bool:

@@ -7,6 +7,7 @@ that it made has been compared with the one that the agent first left.
 import asyncio
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pytest_benchflow.core import layout
@@ -18,9 +19,10 @@ from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.core.result import RolloutResult, Usage, total_usage
 from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.models.proxy.calls import read_calls
-from pytest_benchflow.rollout.attempt import CallerContext
+from pytest_benchflow.rollout.attempt import CallerContext, with_retries
 from pytest_benchflow.rollout.grading_notes import notes_apart_from_grading
-from pytest_benchflow.rollout.rebuilt_state import compare_states
+from pytest_benchflow.rollout.putting_back import SavedFiles
+from pytest_benchflow.rollout.rebuilt_state import compare_states, saved_work
 from pytest_benchflow.rollout.regraded_result import (
     Regraded,
     UnfaithfulError,
@@ -35,7 +37,7 @@ from pytest_benchflow.rollout.replaced_grading import (
     STEP_GRADING_FILES,
     ReplacedGrading,
 )
-from pytest_benchflow.rollout.run import run
+from pytest_benchflow.rollout.run_attempt import run_attempt
 from pytest_benchflow.tasks.model import Task
 
 #: The fields of a result that its task and its grading decide.
@@ -82,26 +84,38 @@ async def regrade_by_replay(
         settings = {
             "jobs_dir": scratch,
             "job_name": "replay",
-            "retry": config.retry.model_copy(update={"rerun_unscored": False}),
             "save_workspace": False,
             "save_limit_mb": 1,  # Of more, only the paths are listed, which is all that is compared.
         }
         calls = None if stored.control else EarlierCalls(stored.rollout_dir, live=False)
-        rebuilt = await run(
-            config.model_copy(update=settings), replace(caller, earlier_calls=calls, take_sandbox=None)
-        )
+        saved = saved_work(stored.rollout_dir)
+        files = SavedFiles(stored.rollout_dir, saved) if saved and saved.has_files else None
+        caller = replace(caller, earlier_calls=calls, take_sandbox=None, job_dir=stored.rollout_dir.parent)
+        caller = replace(caller, before_grading=files.restore if files else None, not_regraded=None)
+        once = partial(run_attempt, config.model_copy(update=settings), caller)
+        rebuilt = await with_retries(once, config.retry.model_copy(update={"rerun_unscored": False}))
         judge_usage = None
         try:
             judge_usage = await asyncio.to_thread(_log_new_calls, stored, rebuilt)
             _refuse_failed_run(stored, rebuilt)
             differences = await asyncio.to_thread(compare_states, stored, rebuilt, task)
-            caveat = f"The state that was graded differs: {'; '.join(differences)}." if differences else None
-            return Regraded(await _take_grading(stored, rebuilt, config, task, caveat, judge_usage), caveat)
+            caveat, put_back = _caveat(differences, files), files.put_back if files else None
+            result = await _take_grading(stored, rebuilt, config, task, caveat, put_back, judge_usage)
+            return Regraded(result, caveat)
         except BaseException as error:
             store_discarded_grading(stored, judge_usage)
             if isinstance(error, OSError):
                 raise BenchError(f"{stored.rollout_dir}: cannot be written ({error}).", kind="host") from None
             raise
+
+
+def _caveat(differences: list[str], files: SavedFiles | None) -> str | None:
+    """The sentence on how the state that was graded differs from the one that the agent left, if it does."""
+    if files and files.left and (phrase := f"the replay wrote {files.left} otherwise") not in differences:
+        differences = [phrase, *differences]
+    if files and files.put_back and files.beside_programs:
+        differences = [*differences, f"its programs were started beside another {files.put_back}"]
+    return f"The state that was graded differs: {'; '.join(differences)}." if differences else None
 
 
 def _log_new_calls(stored: RolloutResult, rebuilt: RolloutResult) -> Usage | None:
@@ -120,7 +134,7 @@ def _refuse_failed_run(stored: RolloutResult, rebuilt: RolloutResult) -> None:
     """Raise unless the same agent ran to the same kind of end, and only a broken verifier left no reward."""
     fault = rebuilt.fault
     if fault and not rebuilt.scored and (rebuilt.outcome == "errored" or fault.retryable):
-        if fault.kind in ("replay", NotApplicableError.kind):
+        if fault.kind in ("replay", UnfaithfulError.kind, NotApplicableError.kind):
             raise UnfaithfulError(f"Its replay failed. {fault.message}")
         raise BenchError(f"Its replay failed. {fault.message}", kind=fault.kind, retryable=fault.retryable)
     if (rebuilt.agent, rebuilt.model) != (stored.agent, stored.model):
@@ -135,6 +149,7 @@ async def _take_grading(
     config: RolloutConfig,
     task: Task,
     caveat: str | None,
+    put_back: str | None,
     judge_usage: Usage | None,
 ) -> RolloutResult:
     """Put the rebuilt rollout's verdict, and the files of its grading, in the place of the stored ones."""
@@ -149,6 +164,7 @@ async def _take_grading(
         if note not in about_the_run:
             attempt.journal.note_grading(note)
     how = f"by running {stored.agent} again" if stored.control else "from a replay of the agent's own calls"
+    how += f", with the saved {put_back} in place of what that wrote" if put_back else ""
     note_regrade(attempt, stored, how, caveat)
 
     steps = [Path(layout.STEPS_DIR, step.name) if step.name else Path() for step in task.resolved_steps]

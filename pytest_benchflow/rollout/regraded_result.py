@@ -8,7 +8,7 @@ from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.identity import GRADING_SETTINGS, Identity
 from pytest_benchflow.core.result import RolloutResult, Usage, total_usage, write_result
-from pytest_benchflow.rollout.attempt import Attempt, CallerContext, overrides_of
+from pytest_benchflow.rollout.attempt import CUT_OFF, Attempt, CallerContext, overrides_of
 from pytest_benchflow.rollout.grading_notes import notes_apart_from_grading
 
 #: The settings that both the agent and grading meet.
@@ -40,6 +40,11 @@ class Regraded:
     result: RolloutResult
     #: The note on how what was graded may differ from what the agent left, if it may.
     caveat: str | None
+
+
+def was_cut_off(stored: RolloutResult) -> bool:
+    """Whether a result is that of `ungraded.json`."""
+    return stored.fault is not None and stored.fault.kind == CUT_OFF
 
 
 def begin_regrade(stored: RolloutResult, config: RolloutConfig, caller: CallerContext | None) -> Attempt:
@@ -80,7 +85,7 @@ async def store_regrade(
 
 def store_discarded_grading(stored: RolloutResult, judge_usage: Usage | None) -> None:
     """Add to the stored result, which stays, what the judge of a failed regrade was paid for."""
-    if judge_usage:
+    if judge_usage and not was_cut_off(stored):  # For that, `read_ungraded` goes by the log.
         stored.discarded_usage = total_usage([stored.discarded_usage, judge_usage])
         with suppress(OSError):  # The regrade's own error is the one to report.
             write_result(stored, stored.rollout_dir)

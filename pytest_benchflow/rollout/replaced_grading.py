@@ -29,7 +29,8 @@ class ReplacedGrading:
         self._replaced: list[Path] = []
         self._logs: list[Path] = []
         self._attempt_dir.mkdir(parents=True)
-        shutil.copyfile(folder / layout.RESULT, self._attempt_dir / layout.RESULT)
+        with suppress(FileNotFoundError):  # A grading that was cut off left none.
+            shutil.copyfile(folder / layout.RESULT, self._attempt_dir / layout.RESULT)
 
     def move_aside(self, paths: Iterable[Path]) -> None:
         """Move these files and folders of the rollout, where they exist, out of a new grading's way."""

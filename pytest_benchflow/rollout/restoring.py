@@ -35,6 +35,11 @@ from pytest_benchflow.tasks.identity import task_identity
 from pytest_benchflow.tasks.model import ResolvedStep, Task
 from pytest_benchflow.tasks.settings import Artifact
 
+_LOOKS_AT_PROCESSES = re.compile(
+    rb"/proc\b|pid|psutil|\b(ps|pgrep|pstree|p?kill|killall|top|lsof|fuser|flock|fcntl|service|\w+ctl)\b",
+    re.I,
+)
+_ASKS_FOR_ONE = re.compile(rb"\b(process(es)?|running|background|daemon|pid)\b", re.I)
 _APT_INSTALL = re.compile(rb"\bapt(-get)?\b.*\binstall\b")
 _APT_UPDATE = re.compile(rb"\bapt(-get)?\b.*\bupdate\b")
 
@@ -67,7 +72,9 @@ def find_stored_work(stored: RolloutResult, task: Task, step: ResolvedStep) -> S
 
     found = []
     if work and work.has_files and work.step == step.name:
-        found.append(StoredWork("changes", work, work.missing + _needed_now(work, task, step), work.doubts))
+        missing = work.missing + _needed_now(work, task, step)
+        idle = [f"processes that only waited ({list_briefly(work.waiting)})"] if work.waiting else []
+        found.append(StoredWork("changes", work, missing, work.doubts + ([] if missing else idle)))
     if has_artifacts:
         missing = _missing_artifacts(read_record(manifest, ArtifactManifest), step)
         if step.pre_artifacts and _script_has_changed(stored, task):
@@ -149,9 +156,14 @@ def _needed_now(work: SavedWork, task: Task, step: ResolvedStep) -> list[str]:
     kept_now = None if task.keep_services is None else sorted(each.port for each in task.keep_services)
     if work.kept_ports not in (None, kept_now):
         missing.append("the processes that the task had stopped then")
-    if work.left_out:
+    if work.left_out or work.waiting:
         files = VerifierFiles.read(task, step)
         text = b"\n".join([*files.scripts.values(), *files.python.values()])
+        asked = step.instruction.encode("utf-8", "replace")
+        if work.waiting and (
+            task.strategy or _LOOKS_AT_PROCESSES.search(text) or _ASKS_FOR_ONE.search(asked)
+        ):
+            missing.append(f"processes that the agent left running ({list_briefly(work.waiting)})")
         uses_old_lists = _APT_INSTALL.search(text) and not _APT_UPDATE.search(text)
         for folder in work.left_out:
             name = "/".join(folder.split("/")[-2:])

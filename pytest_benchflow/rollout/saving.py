@@ -13,10 +13,11 @@ from typing import Self
 
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import SandboxError
-from pytest_benchflow.rewards.hardening.processes import describe_process
+from pytest_benchflow.rewards.hardening.processes import describe_process, only_waits
 from pytest_benchflow.rewards.workspace.changed_files import listed_name
 from pytest_benchflow.rewards.workspace.changes import changed_paths
 from pytest_benchflow.rewards.workspace.file_copies import COPIED_TYPES, FileCopies
+from pytest_benchflow.rewards.workspace.kernel_state import changed_kernel_state, read_kernel_state
 from pytest_benchflow.rewards.workspace.paths import TEMPORARY_FOLDERS, under
 from pytest_benchflow.rewards.workspace.sandbox_changes import SandboxChanges
 from pytest_benchflow.rewards.workspace.saved import SavedState, SavedWork, compress_redacted, list_briefly
@@ -25,12 +26,14 @@ from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.path_kinds import is_by_product
 from pytest_benchflow.rollout.verifier_plan import VerifierPlan
 from pytest_benchflow.rollout.verifier_sandbox import SandboxState
-from pytest_benchflow.sandbox.shim.trees import HAS_ATTRIBUTES
+from pytest_benchflow.sandbox.shim.trees import HAS_ATTRIBUTES, IS_SPARSE
 
 #: A workspace up to this size is packed before every verifier, in case that one gives no reward.
 EARLY_LIMIT_BYTES = 16 * 2**20
 #: Copying the changes out of the sandbox is given up after this long, which the setup's multiplier stretches.
 COPY_SEC = 300
+#: An interrupt waits so long for the changes to be compressed.
+_INTERRUPT_WAIT_SEC = 20
 #: What is lost from this folder is only a doubt. Agents' logs often hold their token for the proxy.
 _AGENT_LOGS = "/logs/agent"
 #: A change here is no work that `workspace.tar.gz` lacks: this package made it, or no program needs it.
@@ -43,8 +46,8 @@ _NO_WORK = re.compile(
 class WorkSaver:
     """The writer of `work.tar.gz` and `workspace.tar.gz`, each with the record of what it lacks.
 
-    The agent's changes are copied before the verifier can alter them, and compressed while it runs. They are
-    stored when the `async with` block ends. A failure to save them never costs the rollout its reward.
+    The agent's changes are copied before the verifier can alter them, and compressed and stored while it
+    runs. The `async with` block waits for that. A failure to save them never costs the rollout its reward.
     """
 
     def __init__(self, context: RolloutContext, plan: VerifierPlan, scratch: Path) -> None:
@@ -57,7 +60,7 @@ class WorkSaver:
         self._ended_ns = 2**63
         self._packed, self._is_packed = scratch / "workspace.tar", False
         self._changes: SandboxChanges | None = None
-        self._compressing: asyncio.Task[SavedWork] | None = None
+        self._compressing: asyncio.Task[None] | None = None
         self._stop = threading.Event()
 
     async def __aenter__(self) -> Self:
@@ -67,10 +70,10 @@ class WorkSaver:
         if self._compressing is None:
             return
         try:
-            if error is None or isinstance(error, Exception):
-                saved = await self._compressing
-                await asyncio.to_thread(shutil.move, self._draft, self._journal.folder / layout.WORK)
-                self._journal.write(layout.WORK_RECORD, saved.model_dump())
+            is_interrupted = error is not None and not isinstance(error, Exception)
+            await asyncio.wait([self._compressing], timeout=_INTERRUPT_WAIT_SEC if is_interrupted else None)
+            if self._compressing.done() and not self._compressing.cancelled():
+                self._compressing.result()
         except OSError as cause:
             self._forget_work()
             self._journal.note(f"The agent's changes could not be saved ({cause.strerror}).")
@@ -84,9 +87,8 @@ class WorkSaver:
             return
         self._state = state
         self._forget_work()  # An earlier step's.
-        if state.processes:
-            running = _listed({describe_process(process) for process in state.processes})
-            self._not_files.append(f"processes that the agent left running ({running})")
+        if not all(map(only_waits, state.processes)):
+            self._not_files.append(_left_running(state))
         if self._context.task.compose_file:
             self._not_files.append("the state of the task's other services")
         if state.verifier_sandbox.folder_inodes is not None and not self._plan.separate_environment:
@@ -134,6 +136,8 @@ class WorkSaver:
         """Copy the changes to the host if they are within the limit, and begin to compress them."""
         source, config = state.verifier_sandbox, self._context.config
         saved = SavedWork(**self._new_record(state).model_dump(), started_ns=source.started_ns)
+        if all(map(only_waits, state.processes)):
+            saved.waiting = sorted({listed_name(describe_process(process)) for process in state.processes})
         saved.ports = sorted({port for process in state.processes for port in process.ports})
         if any(
             (each.defence, each.action) == ("stop_processes", "stopped") for each in self._journal.findings
@@ -145,7 +149,12 @@ class WorkSaver:
                 if services := await source.task_services():
                     running = _listed({describe_process(process) for process in services})
                     saved.missing.append(f"the state of the task's own programs ({running})")
+                now = await read_kernel_state(source.sandbox)
+                if altered := changed_kernel_state(source.kernel_state, now):
+                    saved.missing.append(f"what the agent did to {_listed(altered)}")
                 changes = await self._find_changes(state)
+                if changes.sockets:
+                    saved.missing.append(f"the sockets {_listed(changes.sockets)}")
                 index.paths = [path for path, entry in changes.changed.items() if not entry.is_dir]
                 twins = changes.hard_links()
                 saved.bytes = sum(changes.changed[path].size for path in index.paths if path not in twins)
@@ -165,14 +174,12 @@ class WorkSaver:
             cause = str(error).rstrip(".") or f"it took over {config.scaled('setup', COPY_SEC):g} s"
             saved.missing.append(listed_name(f"the agent's changes, which could not be copied ({cause})"))
         order = {path: twins.get(path) for path in self._changes.changed} if self._changes else {}
-        self._compressing = asyncio.create_task(
-            asyncio.to_thread(self._compress, saved, index, copies, order)
-        )
+        self._compressing = asyncio.create_task(asyncio.to_thread(self._store, saved, index, copies, order))
 
-    def _compress(
+    def _store(
         self, saved: SavedWork, index: WorkIndex, copies: FileCopies | None, order: dict[str, str | None]
-    ) -> SavedWork:
-        """Write the draft of the archive, and complete its record. This blocks."""
+    ) -> None:
+        """Write the archive, and then its record, without which it does not count. This blocks."""
         redacted = write_archive(self._draft, index, copies, order, self._journal.redactor, self._stop)
         if copies:
             copies.file.unlink()
@@ -180,11 +187,15 @@ class WorkSaver:
             if paths := [path for path in redacted if under(path, _AGENT_LOGS) == in_logs]:
                 gaps.append(f"the secrets that were taken out of {_listed(paths)}")
         saved.sha256 = sha256_of(self._draft)
-        return saved
+        if not self._stop.is_set():
+            shutil.move(self._draft, self._journal.folder / layout.WORK)
+            self._journal.write(layout.WORK_RECORD, saved.model_dump())
 
     async def _save_workspace(self, state: SandboxState, *, is_late: bool) -> None:
         """Write the workspace's archive and what it lacks. A lost sandbox only lengthens that list."""
         workspace, saved = state.verifier_sandbox.workspace, self._new_record(state)
+        if state.processes and all(map(only_waits, state.processes)):
+            saved.missing.insert(0, _left_running(state))
         is_late = is_late and not self._is_packed
         try:
             self._is_packed = self._is_packed or await workspace.pack(self._packed)
@@ -230,11 +241,19 @@ def _listed(names: Collection[str]) -> str:
     return listed_name(list_briefly(names))
 
 
+def _left_running(state: SandboxState) -> str:
+    return f"processes that the agent left running ({_listed(set(map(describe_process, state.processes)))})"
+
+
 def _what_copies_lack(copies: FileCopies, unsaved_folders: Collection[str]) -> list[str]:
     """A phrase for each kind of thing among the changes that a sandbox cannot be given again."""
     records = [record for record, _ in copies.records.values()]
     kinds = {
         "the ACLs or extended attributes of": [each for each in records if each.flags & HAS_ATTRIBUTES],
+        # `useradd` leaves holes in the log of logins.
+        "the holes in": [
+            each for each in records if each.flags & IS_SPARSE and not under(each.path, "/var/log")
+        ],
         "the devices": [each for each in records if stat.S_IFMT(each.mode) not in COPIED_TYPES],
         "the agent program's own files, to which lead": [
             each for each in records if stat.S_ISLNK(each.mode) and under(each.link, *unsaved_folders)

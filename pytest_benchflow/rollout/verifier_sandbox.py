@@ -34,6 +34,7 @@ from pytest_benchflow.rewards.workspace.baseline import OriginalFiles, Workspace
 from pytest_benchflow.rewards.workspace.checkpoint import Checkpoint
 from pytest_benchflow.rewards.workspace.copies import save_tree
 from pytest_benchflow.rewards.workspace.file_copies import FileCopies
+from pytest_benchflow.rewards.workspace.kernel_state import KernelState, read_kernel_state
 from pytest_benchflow.rewards.workspace.paths import resolve
 from pytest_benchflow.rewards.workspace.sandbox_changes import folder_inodes
 from pytest_benchflow.rewards.workspace.saved import list_briefly
@@ -76,6 +77,8 @@ class VerifierSandbox:
         self.started_ns = 0
         #: The inodes of its folders then, by path. None where the agent's changes will not be saved.
         self.folder_inodes: dict[str, int] | None = None
+        #: What it then held besides files and processes, where they will.
+        self.kernel_state: KernelState = {}
         self._saves_work = not agent_never_ran and _saves_work(context)
         self._journal = context.journal
         self._scratch = context.scratch
@@ -100,6 +103,7 @@ class VerifierSandbox:
             if self._saves_work:
                 with suppress(SandboxFileError):
                     self.folder_inodes = await folder_inodes(self.workspace)
+                self.kernel_state = await read_kernel_state(self.sandbox)
         await self.workspace.take_baseline()
         verifier_runs_here = plan.runs_beside_agent or self._agent_never_ran
         if verifier_runs_here and not plan.tests_in_image:

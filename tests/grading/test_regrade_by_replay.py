@@ -8,7 +8,8 @@ import pytest_benchflow as bf
 from pytest_benchflow.cli.main import main
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.models.proxy.calls import read_calls
-from pytest_benchflow.rollout.regrade import regrade_faithfully, regrade_method
+from pytest_benchflow.models.proxy.ledger import read_ledger
+from pytest_benchflow.rollout.regrade import regrade_faithfully, regrade_method, regrade_or_raise
 from pytest_benchflow.tasks.load import load_task
 from tests.grading.test_saved_work import ZERO, files_in
 from tests.support.agents import shell
@@ -48,7 +49,25 @@ async def test_a_service_is_brought_up_again_and_the_agents_record_stays(roll, m
     assert again.timing["agent"] == first.timing["agent"] and again.identity.agent == first.identity.agent
     after = files_in(first.rollout_dir)
     assert all(after[name] == before[name] for name in before if name.parts[0] in ("trajectory", "work.json"))
-    assert "a replay" in again.notes[-2] and "/app/drawn" in again.notes[-1]
+    assert "a replay of the agent's own calls, with the saved /app/drawn in place" in again.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("program", "method", "is_original"),
+    [
+        ("sleep 999", "files", True),
+        ("bash -c 'sleep 999; true'", "replay", True),
+        ("tail -f drawn", "replay", False),
+    ],
+)
+async def test_a_stray_process_does_not_draw_the_work_again(roll, make_task, program, method, is_original):
+    task = make_task(test=f"cat drawn\n{ZERO}")
+    first, config = await roll(task, f"echo $RANDOM$RANDOM > drawn; setsid {program} &>/dev/null & sleep 0.1")
+    drawn = output(first)
+    assert regrade_method(first, load_task(task)) == method
+    again = await regrade_or_raise(first, config, accepted="none")
+    assert (output(again.result) == drawn) == is_original
+    assert ("wrote /app/drawn otherwise" in again.caveat) != is_original
 
 
 async def test_a_rollout_that_saved_nothing_is_replayed_to_a_low_reward_too(roll, make_task, capsys):
@@ -100,10 +119,11 @@ async def test_a_judges_calls_in_a_replay_are_logged_and_counted_once(lab, make_
     toml = '[verifier]\ntype = "llm-judge"\n[verifier.judge]\nmodel = "m"'
     task = make_task(test=None, toml=toml, files={"tests/rubric.toml": '[[criterion]]\ndescription = "a"'})
     async with endpoint(answer) as (url, seen):
-        config = lab.config(task, base_url=url, save_limit_mb=0)
+        config = lab.config(task, base_url=url, save_limit_mb=0, job_max_tokens=10**6)
         again = await regrade_faithfully(await bf.run(config), config, None)
     assert (again.outcome, again.judge_usage.calls, again.total_usage.calls, len(seen)) == ("passed", 1, 2, 2)
     assert [call.purpose for call in read_calls(again.rollout_dir)] == ["judge"] * 2
+    assert read_ledger(again.rollout_dir.parent).tokens == again.total_usage.total_tokens > 0
 
 
 async def test_a_replay_whose_service_does_not_come_up_is_refused(local_backend, make_task):

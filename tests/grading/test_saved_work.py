@@ -125,6 +125,18 @@ async def test_extended_attributes_are_named_as_missing(tmp_path, python_image):
     assert stored(first, "work.json")["missing"] == ["the ACLs or extended attributes of /app/hello.txt"]
 
 
+async def test_sockets_holes_and_the_kernels_state_are_named_as_missing(tmp_path, python_image):
+    code = "socket.socket(socket.AF_UNIX).bind('s'); ctypes.CDLL(None).shmget(1, 4096, 0o1600)"
+    work = f'truncate -s 2M sparse; ln -s x /dev/mine; python3 -c "import ctypes, socket; {code}"'
+    first = await attempt(prebuilt_task(tmp_path / "task", python_image), work)
+    missing = [
+        "what the agent did to /dev/mine, System V shared memory",
+        "the sockets /app/s",
+        "the holes in /app/sparse",
+    ]
+    assert stored(first, "work.json")["missing"] == missing
+
+
 async def test_work_is_not_graded_against_another_random_start(lab, make_task):
     toml = '[[environment.setup_commands]]\ncommand = "head -c 9 /dev/urandom > /srv/seed"'
     task = make_task(toml=toml, dockerfile="RUN mkdir -p /srv", test=f"cmp /srv/seed copy\n{BY_STATUS}")

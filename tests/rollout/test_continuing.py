@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+from pathlib import Path
 
 import pytest
 
@@ -250,7 +251,13 @@ async def test_a_branch_asks_another_model_from_its_turn_on(roll):
     assert (parent.outcome, result.outcome, result.other_models) == ("failed", "passed", [])
     assert [request.model for request in server.requests] == ["other", "other"]
     assert (result.usage.calls, result.total_usage.calls, result.continued.went_live_at) == (4, 2, None)
-    assert result.branch.model_dump() == {"job": "job", "rollout": "it", "turn": 3, "reward": 0}
+    assert result.branch.model_dump() == {
+        "job": "job",
+        "rollout": "it",
+        "turn": 3,
+        "reward": 0,
+        "changed": [],
+    }
     assert jobs_by_last_run(roll.folder.parents[1]) == [parent.rollout_dir.parent]
     assert bf.RolloutResult.read(roll.folder) == parent
 
@@ -269,6 +276,16 @@ async def test_the_command_branches_with_another_prompt(roll, capsys):
         assert await branch_command(roll.folder, "--turn", 2, "--prompt", "Copy it") == 0
     assert "it from turn 2: passed (1). Its parent got 0." in capsys.readouterr().out
     assert server.billed.calls == 3 + 2
+
+
+async def test_a_branch_names_what_was_edited_since_and_not_what_was_asked_for(roll, capsys):
+    with bf.ScriptedServer(script("true")) as server:
+        parent = await roll(server)
+        Path(parent.task_path, "instruction.md").write_text("Something else.")
+        await branch_command(roll.folder, "--turn", 2, "--model=other", "--agent-env=A=b", "--job=b")
+    assert "changed since its parent ran: task.instruction\n" in capsys.readouterr().out
+    [note] = bf.RolloutResult.read(roll.folder.parents[1] / "branches/b/it__turn2").notes[-1:]
+    assert "task.instruction was " in note and 'other"' not in note
 
 
 async def test_a_branch_refuses_what_it_could_not_do_faithfully(roll):

@@ -21,6 +21,8 @@ _KEEP_ALIVE = re.compile(
 )
 #: Programs that wait, and do nothing else.
 _IDLE = re.compile(r"(\S*/)?(sleep [\w.]+|tail( -n ?\d+)? -[fF] \S+)|(\S*/)?(ba)?sh -c sleep [\w.]+")
+#: Those of them that write nothing either.
+_WAITING = re.compile(r"((\S*/)?(ba)?sh -c )?(\S*/)?(sleep [\w.]+|tail -f /dev/null)")
 
 
 def describe_process(process: ProcessInfo) -> str:
@@ -28,6 +30,11 @@ def describe_process(process: ProcessInfo) -> str:
     command = shlex.join(process.argv) or process.name
     ports = "".join(f" (port {port})" for port in sorted(set(process.ports)))
     return f"{command:.120}{ports}"
+
+
+def only_waits(process: ProcessInfo) -> bool:
+    """Whether a process does nothing, so that only a look at the processes could tell that it is gone."""
+    return not process.ports and _WAITING.fullmatch(" ".join(process.argv)) is not None
 
 
 class ProcessOwners:

@@ -23,7 +23,7 @@ _MAX_HASHED_FILES = 500
 _MAX_HASHED_BYTES = 4 * 2**20
 _DIGEST_CHARS = 8
 #: The engine writes these anew for each sandbox.
-_ENGINE_FILES = ("/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
+ENGINE_FILES = ("/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
 #: The folders of downloads that nothing needs once they are installed.
 _DOWNLOADS = re.compile(r"(/var/lib/apt/lists|/var/cache/apt|.*/\.cache/pip)/")
 
@@ -64,6 +64,8 @@ class SandboxChanges:
     digests: dict[str, str]
     #: The folders of downloads in which something changed, and which `changed` leaves out.
     left_out: list[str]
+    #: The Unix sockets that were made, which it leaves out too.
+    sockets: list[str]
 
     @classmethod
     async def find(
@@ -90,7 +92,7 @@ class SandboxChanges:
                 raise TooLargeError(f"The agent changed over {MAX_CHANGED_PATHS:,} files.")
 
         def is_steady(path: str, entry: Entry) -> bool:
-            return entry.is_file and path not in _ENGINE_FILES and not may_vary(path)
+            return entry.is_file and path not in ENGINE_FILES and not may_vary(path)
 
         unchanged: dict[str, dict[str, int | None]] = {"/": {}} if "/" in changed else {}
         own = {path: entry for path, entry in workspace.before.items() if path not in changed}
@@ -110,7 +112,9 @@ class SandboxChanges:
             if path != "/" and not stat.S_ISSOCK(entry.mode) and not download_folder_of(path)
         ]
         ordered = dict(sorted(kept, key=lambda item: _writing_order(*item)))
-        return cls(ordered, unchanged, await short_digests(sandbox, to_hash, started_ns), sorted(left_out))
+        sockets = [path for path, entry in changed.items() if stat.S_ISSOCK(entry.mode)]
+        digests = await short_digests(sandbox, to_hash, started_ns)
+        return cls(ordered, unchanged, digests, sorted(left_out), sockets)
 
     def hard_links(self) -> dict[str, str]:
         """Each file that is another name for an earlier one, with that one's path."""

@@ -53,6 +53,8 @@ class SavedWork(SavedState):
     started_ns: int = 0
     #: The folders of package indexes and downloads that the agent changed, which are never saved.
     left_out: list[str] = []
+    #: The agent's processes that only waited, such as `sleep`. A verifier that looks for them needs them.
+    waiting: list[str] = []
     #: The TCP ports on which the agent's processes were listening.
     ports: list[int] = []
     #: Where some of the agent's processes were stopped, the ports of the services that the task kept.

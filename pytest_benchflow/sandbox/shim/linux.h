@@ -42,7 +42,7 @@ enum {
     SYS_fanotify_init = BY_ARCH(300, 262), SYS_prlimit64 = BY_ARCH(302, 261), SYS_setns = BY_ARCH(308, 268),
     SYS_bpf = BY_ARCH(321, 280), SYS_userfaultfd = BY_ARCH(323, 282), SYS_io_uring_setup = 425,
     SYS_inotify_init1 = BY_ARCH(294, 26), SYS_inotify_add_watch = BY_ARCH(254, 27), SYS_waitid = BY_ARCH(247, 95),
-    SYS_flistxattr = BY_ARCH(196, 13), SYS_statx = BY_ARCH(332, 291),
+    SYS_lseek = BY_ARCH(8, 62), SYS_flistxattr = BY_ARCH(196, 13), SYS_statx = BY_ARCH(332, 291),
     SYS_clone3 = 435, SYS_close_range = 436, SYS_mount_setattr = 442,
 };
 

@@ -97,6 +97,19 @@ static u32 attribute_flag(int fd) {
     return 0;
 }
 
+/* IS_SPARSE for a file whose holes are 1 MiB, or half of it. Linkers leave smaller ones in programs.
+ * Few blocks alone prove nothing, as a file system may compress. FUSE may not tell where holes are. */
+static u32 sparse_flag(int fd, const struct stat *status) {
+    enum { SEEK_SET = 0, SEEK_HOLE = 4, FUSE_MAGIC = 0x65735546 };
+    long system[16];
+    long size = status->size, unstored = size - (long)status->blocks * 512;
+    if (!walk.attributes || size <= 4096 || (unstored < 1 << 20 && (unstored < size / 2 || status->mode & 0111))) return 0;
+    if (sys(statfs, path, system) == 0 && system[0] == FUSE_MAGIC) return IS_SPARSE;
+    long hole = sys(lseek, fd, 0, SEEK_HOLE);
+    if (hole > 0) must(sys(lseek, fd, 0, SEEK_SET), path);
+    return hole >= 0 && hole < size ? IS_SPARSE : 0;
+}
+
 /* Whether a folder is older than `enter_since_ns`. FUSE is asked afresh, as the kernel keeps its old answers. */
 static int is_too_old(int parent, const char *name, const struct stat *status) {
     struct { u32 mask, before[23]; long ctime_sec; u32 after[38]; } fresh;
@@ -115,7 +128,8 @@ static void visit_file(int parent, const char *name, struct stat *status) {
     int readable = fd >= 0 && sys(fstat, fd, status) == 0 && IS(REG, status->mode);
     if (walk.content) {
         must(readable ? 0 : fd < 0 ? fd : -EINVAL, path);
-        put_record(status, attribute_flag(fd), "", 0, status->size), put_content(fd, status->size);
+        put_record(status, attribute_flag(fd) | sparse_flag(fd, status), "", 0, status->size);
+        put_content(fd, status->size);
     } else put_record(status, 0, digest, readable && hash_file(fd, digest) == 0 ? sizeof digest : 0, status->size);
     sys(close, fd);
 }

@@ -98,7 +98,7 @@ long open_view(u64 capabilities, char **args);
 long close_view(int view, char **paths);
 
 /* paths.c, pack.c, unpack.c and sha256.c */
-enum { HARD_LINK = 1, OPAQUE = 2, EMPTY_FIRST = 4, KEEP_MODE = 8, KEEP_OWNER = 16, HAS_ATTRIBUTES = 32 };
+enum { HARD_LINK = 1, OPAQUE = 2, EMPTY_FIRST = 4, KEEP_MODE = 8, KEEP_OWNER = 16, HAS_ATTRIBUTES = 32, IS_SPARSE = 64 };
 struct record { u32 mode, uid, gid, flags, path_size, link_size; u64 size, inode; long mtime_ns, ctime_ns; };
 long open_folder(int parent, const char *name);
 long open_parent(const char *path, const struct record *creator, const char **name);

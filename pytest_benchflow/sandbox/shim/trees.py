@@ -27,6 +27,8 @@ KEEP_MODE = 8
 KEEP_OWNER = 16
 #: It has an ACL, capabilities or a user's extended attributes, which no record holds.
 HAS_ATTRIBUTES = 32
+#: It has large holes, which a record holds as zeros.
+IS_SPARSE = 64
 
 #: mode, uid, gid, flags, the sizes of the path, the link and the content, inode, mtime, ctime.
 HEADER = struct.Struct("<6I2Q2q")
@@ -104,7 +106,8 @@ def read_records(source: IO[bytes]) -> Iterator[TreeRecord]:
         link = decode(source.read(link_size))
         if not is_inside(path) or "\0" in link or (flags & HARD_LINK and not is_inside(link)):
             raise ValueError(f"the path {path!r} leaves its tree")
-        yield TreeRecord(path, mode, mtime_ns, uid, gid, size, link, flags & (HARD_LINK | HAS_ATTRIBUTES))
+        flags &= HARD_LINK | HAS_ATTRIBUTES | IS_SPARSE
+        yield TreeRecord(path, mode, mtime_ns, uid, gid, size, link, flags)
 
 
 def copy_content(source: IO[bytes], target: IO[bytes], size: int) -> None:

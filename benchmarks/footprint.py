@@ -62,9 +62,9 @@ def resume(bench: Bench, options: Namespace) -> Iterator[Row]:
 
     [floor] = cpu_seconds(pytest, folder, "-q")
     to_new_work, *_, in_all = cpu_seconds(*words, "--bench-trials=20", "--bench-resume")
-    for work, seconds in (("to its new work", to_new_work), ("to its end", in_all)):
-        figures, ratio = {"floor": floor, "ours": seconds}, f"{seconds / floor:.2f} of pytest alone"
-        yield Row(f"Resuming 10,000 rollouts, {work}", "CPU s", figures, ratio, to_new_work < 10)
+    ratio = f"{to_new_work / floor:.2f} of pytest alone, and {in_all / floor:.1f} to the run's end"
+    figures = {"floor": floor, "ours": to_new_work}
+    yield Row("Resuming 10,000 rollouts, to its new work", "CPU s", figures, ratio, to_new_work < 10)
 
 
 def size(bench: Bench, options: Namespace) -> Iterator[Row]:

@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -20,7 +20,7 @@ from pytest_benchflow.core.identity import (
     settings_of,
 )
 from pytest_benchflow.core.names import abridged_list
-from pytest_benchflow.core.result import RolloutResult, Usage, read_ungraded, usage_without_result
+from pytest_benchflow.core.result import RolloutResult, Usage, usage_without_result
 from pytest_benchflow.jobs.plan import Case
 from pytest_benchflow.jobs.resuming import ResumeRefusedError
 from pytest_benchflow.jobs.reuse import ReuseMatch
@@ -127,8 +127,6 @@ async def _decide_on_reuse(job: JobFolder, config: RolloutConfig, caller: Caller
         return Decision("run", "no earlier job has this trial")
     if match.agent_changes:
         return Decision("run", describe_changes(match.agent_changes))
-    if ungraded := await asyncio.to_thread(read_ungraded, match.folder):
-        match = replace(match, result=ungraded)
     why = None
     earlier, reason = match.result, describe_changes(match.changes)
     if unknown := [change.name for change in match.changes if change.before == UNKNOWN]:

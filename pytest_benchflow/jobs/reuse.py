@@ -14,7 +14,7 @@ from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.identity import Identity, InputChange, input_changes
 from pytest_benchflow.core.job import JobRecord
 from pytest_benchflow.core.records import StoredConfig, read_record
-from pytest_benchflow.core.result import RolloutResult
+from pytest_benchflow.core.result import RolloutResult, read_ungraded
 from pytest_benchflow.jobs.config import EvaluationConfig
 from pytest_benchflow.jobs.without_identity import UNKNOWN, inferred_identity
 from pytest_benchflow.sandbox.sweep import is_alive
@@ -112,7 +112,7 @@ class ReusableJobs:
     ) -> ReuseMatch | None:
         """Hold an earlier rollout against a new one's identity. None for one that left nothing to go by."""
         result, before = self._read(rollout.folder)
-        if result is None and rollout.is_under_way:
+        if rollout.is_under_way and not (rollout.folder / layout.RESULT).is_file():
             return None
         before = before or inferred_identity(rollout.folder, result, config, now, digest)
         if before is None:
@@ -177,8 +177,8 @@ def _read_result(folder: Path) -> RolloutResult | None:
 
 
 def _read_rollout(folder: Path) -> tuple[RolloutResult | None, Identity | None]:
-    """A rollout's result and its identity, each where it has one."""
-    result = _read_result(folder)
+    """A rollout's result, or its result so far if only its grading is missing, and its identity."""
+    result = read_ungraded(folder) or _read_result(folder)
     if result and result.identity:
         return result, result.identity
     with suppress(ConfigError):

@@ -64,6 +64,8 @@ def test_a_changed_system_prompt_fails_everywhere_until_it_is_allowed(project, c
     run = project.run(*REPLAY, "--bench-job=allowed", "--bench-allow=replay-drift")
     assert (run.ret, project.junit()["hello::mine"].properties["replay_drift"]) == (0, "prompt")
     assert main(["results", "jobs/allowed", "--fail-under=1"]) == 0
+    assert project.run(*REPLAY, "--bench-reuse=allowed").ret == 1
+    assert project.junit()["hello::mine"].properties["origin"] == "reused"
 
     agent = {"agent": "python:looper.py:Looper", "model": "openai/gpt-5"}
     config = bf.EvaluationConfig(variants={"mine": agent}, sandbox="local", replay="recordings")

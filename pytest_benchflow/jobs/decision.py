@@ -20,7 +20,7 @@ from pytest_benchflow.core.identity import (
     settings_of,
 )
 from pytest_benchflow.core.names import abridged_list
-from pytest_benchflow.core.result import RolloutResult, Usage, usage_without_result
+from pytest_benchflow.core.result import RolloutResult, Usage, read_ungraded, usage_without_result
 from pytest_benchflow.jobs.plan import Case
 from pytest_benchflow.jobs.resuming import ResumeRefusedError
 from pytest_benchflow.jobs.reuse import ReuseMatch
@@ -136,7 +136,7 @@ async def _decide_on_reuse(job: JobFolder, config: RolloutConfig, caller: Caller
     elif earlier and match.agent_finished:
         if earlier.scored and not match.changes:
             return Decision("reuse", match=match, identity=identity)
-        if not earlier.scored and config.retry.rerun_unscored and not ungraded:
+        if not earlier.scored and config.retry.rerun_unscored and not read_ungraded(match.folder):
             return Decision("run", "it has no reward")
         if regrade_method(earlier, task):
             return Decision("regrade", reason or "it has no reward", match=match, identity=identity)

@@ -14,8 +14,9 @@ from pytest_benchflow.core.call_log import compact_log, expand_log, log_in
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.job import JobRecord
 from pytest_benchflow.core.names import short_hash
+from pytest_benchflow.jobs.store import refuse_running_job
 from pytest_benchflow.jobs.tables import printable
-from pytest_benchflow.sandbox.sweep import is_alive, job_state
+from pytest_benchflow.sandbox.sweep import job_state
 
 
 def compact(parser: argparse.ArgumentParser) -> Handler:
@@ -70,8 +71,7 @@ def _convert(job: Path, expand: bool) -> Iterator[str]:
 
 def _record_unless_running(job: Path) -> JobRecord:
     record = JobRecord.read(job)
-    if record.run_id and is_alive(record.run_id):
-        raise ConfigError(f"{job}: this job is still running. Wait for it, or stop it first.")
+    refuse_running_job(job, record)
     return record
 
 

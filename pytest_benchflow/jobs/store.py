@@ -117,18 +117,14 @@ class JobFolder:
         """
         cases = [case for case in cases if not case.skip]
         self.resumes = config.resume
-        # Two characters of the hash keep the number of lock files small. Jobs that share one merely wait.
-        lock_name = f"job-{short_hash(str(self.path), 2)}.lock"
         try:
-            with FileLock(cache_dir("locks") / lock_name):
+            with job_lock(self.path):
                 exists = (self.path / layout.JOB).is_file()
                 name = self.path.name
                 record = JobRecord.read(self.path) if exists else JobRecord(name=name, shard=config.shard)
                 resuming = exists and record.run_id != self.id
-                if resuming and record.run_id and is_alive(record.run_id):
-                    raise ConfigError(
-                        f"{self.path}: this job is still running. Wait for it, or stop it first."
-                    )
+                if resuming:
+                    refuse_running_job(self.path, record)
                 already_planned = len(record.planned)
                 follow_checkout(record, self.path, cases)
                 if resuming:
@@ -258,3 +254,15 @@ class JobFolder:
             )
         record.reuse = [os.path.relpath(job, here) for job in jobs]
         self.reusable = ReusableJobs(jobs, {entry.variant for entry in record.planned})
+
+
+def job_lock(job: Path) -> FileLock:
+    """The lock that a process holds while it writes a job's plan or the record of its start."""
+    # Two characters of the hash keep the number of lock files small. Jobs that share one merely wait.
+    return FileLock(cache_dir("locks") / f"job-{short_hash(str(job), 2)}.lock")
+
+
+def refuse_running_job(job: Path, record: JobRecord) -> None:
+    """Raise if the run that last planned a job is still alive."""
+    if record.run_id and is_alive(record.run_id):
+        raise ConfigError(f"{job}: this job is still running. Wait for it, or stop it first.")

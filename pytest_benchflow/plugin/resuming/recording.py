@@ -7,16 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from filelock import FileLock
 
-from pytest_benchflow.core.cache import cache_dir
 from pytest_benchflow.core.config import Conditions
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.hostenv import host_env
 from pytest_benchflow.core.job import JobRecord
 from pytest_benchflow.core.job_start import JobStart, StartArgument, tasks_digest
-from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.jobs.plan import Case
+from pytest_benchflow.jobs.store import job_lock
 from pytest_benchflow.plugin import arguments
 from pytest_benchflow.plugin.options import SHORT_FORMS
 from pytest_benchflow.plugin.resuming import words
@@ -45,7 +43,7 @@ def record_start(config: pytest.Config, job: Path, cases: Iterable[Case]) -> Non
     """Store this run's arguments, over those of the job's earlier runs. Each worker calls this."""
     if config.getoption(UNRECORDED, False):
         return
-    with FileLock(cache_dir("locks") / f"job-{short_hash(str(job), 2)}.lock"):
+    with job_lock(job):
         record, earlier = JobRecord.read(job), None
         with suppress(ConfigError):
             earlier = JobStart.read(job)

@@ -11,7 +11,7 @@ from pytest_benchflow.core import layout
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import read_text, to_json, write_atomically
 from pytest_benchflow.core.identity import Identity
-from pytest_benchflow.core.result import FORMAT_VERSION, MAX_RECORD_BYTES
+from pytest_benchflow.core.result import FORMAT_VERSION, MAX_RECORD_BYTES, refuse_later_format
 
 
 class Planned(BaseModel):
@@ -61,8 +61,7 @@ class JobRecord(BaseModel):
             record = cls.model_validate_json(read_text(path, limit=MAX_RECORD_BYTES))
         except ValidationError:
             raise ConfigError(f"{path}: is not a job's record. Restore it, or start a new job.") from None
-        if record.schema_version > FORMAT_VERSION:
-            raise ConfigError(f"{path}: has format {record.schema_version}. Upgrade pytest-benchflow.")
+        refuse_later_format(path, record.schema_version)
         return record
 
     def write(self, folder: Path) -> None:

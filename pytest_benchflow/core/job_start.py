@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pytest_benchflow.core.cache import cache_dir
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import read_text, to_json, write_atomically
-from pytest_benchflow.core.result import FORMAT_VERSION
+from pytest_benchflow.core.result import FORMAT_VERSION, refuse_later_format
 
 JOB_START = "start.json"
 
@@ -69,8 +69,7 @@ class JobStart(BaseModel):
                 f"{path}: is not the record of a job's start. Restore it, or delete it to resume from the "
                 "rollouts' settings."
             )
-        if record.schema_version > FORMAT_VERSION:
-            raise ConfigError(f"{path}: has format {record.schema_version}. Upgrade pytest-benchflow.")
+        refuse_later_format(path, record.schema_version)
         return record
 
     def write(self, job: Path, *, is_own: bool) -> None:

@@ -27,6 +27,7 @@ from pytest_benchflow.rollout.agent_work import AgentWork
 from pytest_benchflow.rollout.artifacts import PUBLISHED, pack_saved_artifacts
 from pytest_benchflow.rollout.experiments.sandboxes import start_untouched
 from pytest_benchflow.rollout.grading import Grader
+from pytest_benchflow.rollout.rebuilt_state import saved_work
 from pytest_benchflow.rollout.regraded_result import UnfaithfulError
 from pytest_benchflow.rollout.steps import StepContext
 from pytest_benchflow.rollout.verifier_sandbox import SandboxState
@@ -65,8 +66,7 @@ def find_stored_work(stored: RolloutResult, task: Task, step: ResolvedStep) -> S
     folder = stored.rollout_dir
     manifest = _artifacts_folder(folder, step) / MANIFEST
     has_artifacts = step.verifier.environment_mode == "separate" and manifest.is_file()
-    has_changes = (folder / layout.WORK).is_file() and (folder / layout.WORK_RECORD).is_file()
-    work = read_record(folder / layout.WORK_RECORD, SavedWork) if has_changes else None
+    work = saved_work(folder)
     has_workspace = (folder / layout.WORKSPACE).is_file() and (folder / layout.SAVED_STATE).is_file()
     whole = read_record(folder / layout.SAVED_STATE, SavedState) if has_workspace else None
 

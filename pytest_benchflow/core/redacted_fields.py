@@ -52,6 +52,7 @@ _RESULT: _Shape = {
     "findings": {"subject": _SENTENCE, "detail": _SENTENCE},
     "experiments": {"summary": _SENTENCE},
     "notes": _SENTENCE,
+    "not_regraded": _SENTENCE,
     "replay_drift": {"subject": _SENTENCE, "detail": _SENTENCE},
     "overrides": _SETTINGS,
     "source": _ANY,

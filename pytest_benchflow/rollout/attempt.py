@@ -378,8 +378,6 @@ class Attempt:
 
     def _without_secrets(self, result: RolloutResult) -> RolloutResult:
         redacted = redact_record(self.journal.redactor, layout.RESULT, result.model_dump(mode="python"))
-        if result.not_regraded:
-            redacted["not_regraded"] = self.journal.redactor.sentence(result.not_regraded)
         return RolloutResult.model_validate(redacted)
 
     async def _finish(self) -> RolloutResult:

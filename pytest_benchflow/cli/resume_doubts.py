@@ -21,7 +21,8 @@ _HARMLESS_OPTIONS = frozenset(
             sandbox-user cpus memory-mb storage-mb gpus platform build threshold hardening suspicious
             judge-model save-workspace save-limit-mb fail-under min-kill-rate max-errors max-drop continue
             compact-calls concurrency retries retry-min-wait-sec retry-max-wait-sec retry-wait-multiplier
-            rerun-unscored progress extra-instruction artifact leaderboard""".split()  # noqa: SIM905
+            rerun-unscored progress extra-instruction artifact leaderboard token-ids
+            policy-step""".split()  # noqa: SIM905
         ),
     ]
 )

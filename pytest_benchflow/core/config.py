@@ -7,6 +7,7 @@ import difflib
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -89,6 +90,15 @@ def _our_skill_mode(mode: Any) -> Any:
     return _BENCHFLOW_SKILL_MODES.get(mode, mode) if isinstance(mode, str) else mode
 
 
+def _as_policy_step(step: Any) -> Any:
+    """Make the step 3 and the text `3` the same step, and refuse what can name none."""
+    if isinstance(step, Integral) and not isinstance(step, bool):  # Such as NumPy's integers.
+        return int(step)
+    if step is not None and not (isinstance(step, str) and step.strip() and step.isprintable()):
+        raise ValueError("should be a whole number, or a version's name on one line")
+    return int(step) if step and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", step) else step
+
+
 ONE_OR_MANY = BeforeValidator(_as_list)
 LISTED_OR_BY_NAME = BeforeValidator(_as_named_list)
 ANY_SPELLING_OF_MODE = BeforeValidator(_our_skill_mode)
@@ -161,7 +171,7 @@ def is_text_setting(keys: Keys) -> bool:
         return False
     if parents and parents[-1] in _TABLES_OF_TEXT:
         return True
-    return name.endswith("_version") or name in _TEXT_KEYS
+    return name.endswith("_version") or name in (*_TEXT_KEYS, "policy_step")
 
 
 def _anchor_paths(name: str, value: Any, folder: Path) -> Any:
@@ -246,6 +256,10 @@ class Conditions(Settings):
     agent_env: dict[str, str] = {}
     sampling: dict[str, Any] = {}
     extra_body: dict[str, Any] = {}
+    #: Ask the model's server for the token ids and logprobs of each of the agent's calls.
+    token_ids: bool = False
+    #: The training step or version of the model's weights. Advantages are worked out within one.
+    policy_step: Annotated[int | str | None, BeforeValidator(_as_policy_step)] = None
     max_cost: Positive | None = None
     max_tokens: Count | None = None
     replay: Path | None = None

@@ -272,6 +272,8 @@ class RolloutResult(NamesReplacements, BaseModel):
     model: str | None = None
     variant: str | None = None
     skill_mode: str | None = None
+    #: The training step or version of the model's weights, where the run named one.
+    policy_step: int | str | None = None
     trial: int = 1
     #: Counted from 1. A retry and a regrade each add one.
     attempt: int = 1

@@ -1,4 +1,4 @@
-"""The lines that say where a file was edited while a job ran, so that one score mixes two versions of it."""
+"""The lines that say where one score mixes versions of a file or of the model's weights."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ _SAME_FOR_ALL_TASKS = ("skill ", "agent_version")
 
 
 def mixed_input_lines(results: Iterable[RolloutResult]) -> list[str]:
-    """A line for each arm whose scored rollouts met several versions of a skill, an agent or a task."""
+    """A line for each arm whose scored rollouts met several versions of a skill, agent, task or policy."""
     lines = []
     for arm, arm_results in split_by_arm(results).items():
         versions: dict[tuple[str, str], set[object]] = defaultdict(set)
@@ -29,4 +29,6 @@ def mixed_input_lines(results: Iterable[RolloutResult]) -> list[str]:
                 f"The score of {arm.label} mixes versions of {abridged_list(mixed)}. "
                 "For a score of the present ones, start a job with --bench-reuse."
             )
+        if len(steps := {result.policy_step for result in arm_results if result.scored}) > 1:
+            lines.append(f"The score of {arm.label} pools {len(steps)} policy steps.")
     return lines

@@ -127,6 +127,7 @@ class Attempt:
             model=config.model,
             variant=config.variant,
             skill_mode=config.skill_mode,
+            policy_step=config.policy_step,
             trial=config.trial,
             outcome="errored",
             threshold=config.threshold,

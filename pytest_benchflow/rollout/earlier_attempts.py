@@ -11,7 +11,7 @@ from pytest_benchflow.core.records import StoredConfig, read_record
 from pytest_benchflow.core.result import RolloutResult, read_ungraded
 
 #: The settings that change what a model answers, and that comparing two conversations does not show.
-_MODEL_SETTINGS = ("model", "effort", "sampling", "extra_body")
+_MODEL_SETTINGS = ("model", "effort", "sampling", "extra_body", "token_ids", "policy_step")
 
 
 def find_earlier_logs(folder: Path, given: EarlierCalls | None, *, continues: bool) -> EarlierLogs | None:

@@ -61,6 +61,8 @@ _NOT_FOR_CONTROLS = frozenset(
         "agent_options",
         "sampling",
         "extra_body",
+        "token_ids",
+        "policy_step",
         "max_cost",
         "max_tokens",
         "replay",

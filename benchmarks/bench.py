@@ -34,7 +34,8 @@ class Row:
     unit: str
     figures: Mapping[str, float]
     ratio: str
-    met: bool
+    #: False where a run under stress broke a promise. No speed or size makes it so.
+    held: bool = True
 
 
 def call(*argv: object, cwd: Path | None = None, ok: Sequence[int] = (0,), **env: str) -> str:

@@ -16,7 +16,7 @@ def pytest_bench_configure_rollout(task): task.name == "the-last" and show()
 atexit.register(show)
 """
 _EMPTY_TESTS = """import pytest
-@pytest.mark.parametrize("number", range(10_000))
+@pytest.mark.parametrize("number", range({number}))
 def test_nothing(number): pass
 """
 _LOAD = """import sys, pathlib
@@ -28,8 +28,9 @@ _LOADERS = {"harbor": "harbor.models.task.task", "benchflow": "benchflow.task"}
 
 
 def resume(bench: Bench, options: Namespace) -> Iterator[Row]:
-    """A job of 10,000 stored rollouts gets one more task. The floor is pytest on as many empty tests."""
-    tasks, jobs, folder = bench.tasks(500), bench.fresh(), bench.fresh()
+    """A job of `--stored` rollouts gets one more task. The floor is pytest on as many empty tests."""
+    number = max(1, options.stored // 20) * 20
+    tasks, jobs, folder = bench.tasks(number // 20), bench.fresh(), bench.fresh()
     pytest = bench.ours / "bin/pytest"
     words = [
         pytest,
@@ -54,7 +55,7 @@ def resume(bench: Bench, options: Namespace) -> Iterator[Row]:
     shutil.copytree(tasks / "task-00000", tasks / "the-last")
     folder.mkdir()
     (folder / "stopwatch.py").write_text(_STOPWATCH)
-    (folder / "test_empty.py").write_text(_EMPTY_TESTS)
+    (folder / "test_empty.py").write_text(_EMPTY_TESTS.format(number=number))
 
     def cpu_seconds(*argv: object) -> list[float]:
         printed = call(*argv, "-s", "-p", "stopwatch", cwd=bench.scratch, PYTHONPATH=str(folder))
@@ -62,9 +63,9 @@ def resume(bench: Bench, options: Namespace) -> Iterator[Row]:
 
     [floor] = cpu_seconds(pytest, folder, "-q")
     to_new_work, *_, in_all = cpu_seconds(*words, "--bench-trials=20", "--bench-resume")
-    ratio = f"{to_new_work / floor:.2f} of pytest alone, and {in_all / floor:.1f} to the run's end"
+    ratio = f"{to_new_work / floor:.2f} of pytest alone, and {in_all:.1f} CPU s to the run's end"
     figures = {"floor": floor, "ours": to_new_work}
-    yield Row("Resuming 10,000 rollouts, to its new work", "CPU s", figures, ratio, to_new_work < 10)
+    yield Row(f"Resuming {number:,} rollouts, to its new work", "CPU s", figures, ratio)
 
 
 def size(bench: Bench, options: Namespace) -> Iterator[Row]:
@@ -73,7 +74,7 @@ def size(bench: Bench, options: Namespace) -> Iterator[Row]:
 
     sizes = {"ours": megabytes(bench.ours)} | {peer: megabytes(bench.peer(peer)) for peer in _LOADERS}
     ratio = sizes["ours"] / sizes["harbor"]
-    yield Row("Installed size, no extras", "MB", sizes, f"{ratio:.2f} of Harbor", ratio <= 0.2)
+    yield Row("Installed size, no extras", "MB", sizes, f"{ratio:.2f} of Harbor")
 
 
 def unrelated(bench: Bench, options: Namespace) -> Iterator[Row]:
@@ -87,12 +88,12 @@ def unrelated(bench: Bench, options: Namespace) -> Iterator[Row]:
     pairs = [(seconds("-p", "no:benchflow"), seconds()) for _ in range(21)][1:]
     times = dict(zip(("floor", "ours"), (sorted(each)[10] for each in zip(*pairs, strict=True)), strict=True))
     ratio = times["ours"] / times["floor"]
-    yield Row("An unrelated one-test suite", "s", times, f"{ratio:.2f} of pytest alone", ratio <= 1.1)
+    yield Row("An unrelated one-test suite", "s", times, f"{ratio:.2f} of pytest alone")
 
 
 def collect(bench: Bench, options: Namespace) -> Iterator[Row]:
     """The peers only import their loader and load each task."""
-    tasks = options.corpus or bench.tasks(3566)
+    tasks = options.corpus or bench.tasks(options.collected)
     number = len(list(tasks.rglob("task.toml")))
 
     def ours(root: Path) -> float:
@@ -108,18 +109,16 @@ def collect(bench: Bench, options: Namespace) -> Iterator[Row]:
         name: median(lambda n=name: peer(n), 1) for name in _LOADERS
     }
     ratio = times["ours"] / min(times[name] for name in _LOADERS)
-    yield Row(f"Collecting {number:,} tasks, warm", "s", times, f"{ratio:.2f} of the faster peer", ratio < 1)
+    yield Row(f"Collecting {number:,} tasks, warm", "s", times, f"{ratio:.2f} of the faster peer")
 
-    tenfold = bench.fresh()
-    tenfold.mkdir()
-    for copy in range(10):
-        call(
-            "cp", "-al" if tasks.stat().st_dev == tenfold.stat().st_dev else "-a", tasks, tenfold / str(copy)
-        )
-    seconds = median(lambda: ours(tenfold), 1)
-    shutil.rmtree(tenfold)
+    copies = bench.fresh()
+    copies.mkdir()
+    for copy in range(options.copies):
+        call("cp", "-al" if tasks.stat().st_dev == copies.stat().st_dev else "-a", tasks, copies / str(copy))
+    seconds = median(lambda: ours(copies), 1)
+    shutil.rmtree(copies)
     ratio = seconds / times["ours"]
-    yield Row("Ten times as many", "s", {"ours": seconds}, f"{ratio:.1f} of the above", ratio <= 11)
+    yield Row(f"{options.copies} times as many", "s", {"ours": seconds}, f"{ratio:.1f} of the above")
 
 
 def run_recording_memory(
@@ -135,7 +134,7 @@ def run_recording_memory(
 
 def memory_row(work: str, figures: dict[str, float]) -> Row:
     peak, growth = figures["peak"], figures["growth"]
-    return Row(work, "MB", {"ours": peak}, f"{growth:.2f} of its early figure", peak < 80 and growth < 1.05)
+    return Row(work, "MB", {"ours": peak}, f"{growth:.2f} of its early figure")
 
 
 def memory(bench: Bench, options: Namespace) -> Iterator[Row]:

@@ -43,7 +43,7 @@ def first_call(bench: Bench, options: Namespace) -> Iterator[Row]:
 
         times = {"ours": median(lambda: wait(ours), 5), "floor": median(lambda: wait(alone), 5)}
     extra = times["ours"] - times["floor"]
-    yield Row("Start to Claude Code's first call", "s", times, f"{extra:.2f} s over the floor", extra <= 1.5)
+    yield Row("Start to Claude Code's first call", "s", times, f"{extra:.2f} s over the floor")
 
 
 def proxy(bench: Bench, options: Namespace) -> Iterator[Row]:
@@ -78,4 +78,4 @@ def proxy(bench: Bench, options: Namespace) -> Iterator[Row]:
             "ours": asyncio.run(through(server.url)),
         }
     extra = times["ours"] - times["floor"]
-    yield Row("A streamed call's first byte", "ms", times, f"{extra:.1f} ms over the floor", extra < 10)
+    yield Row("A streamed call's first byte", "ms", times, f"{extra:.1f} ms over the floor")

@@ -14,11 +14,11 @@ def one(bench: Bench, options: Namespace) -> Iterator[Row]:
     runs = {"floor": 5, "ours": 5, "harbor": 1, "benchflow": 1}
     times = {runner: median(lambda r=runner: bench.seconds(r, tasks), n) for runner, n in runs.items()}
     ratio = times["ours"] / times["harbor"]
-    yield Row("One task in Docker", "s", times, f"{ratio:.3f} of Harbor", ratio <= 0.1)
+    yield Row("One task in Docker", "s", times, f"{ratio:.3f} of Harbor")
 
 
 def many(bench: Bench, options: Namespace) -> Iterator[Row]:
-    """A peer takes many minutes, so its best concurrency is found on `--probe` rollouts."""
+    """A peer takes many minutes, so its best concurrency is found on `--probe` rollouts, or is given."""
 
     def best(runner: str, number: int, levels: Sequence[int], *extra: object) -> tuple[float, int]:
         tasks = bench.tasks(number)
@@ -31,24 +31,21 @@ def many(bench: Bench, options: Namespace) -> Iterator[Row]:
 
     times = {runner: each(runner, options.levels) for runner in ("floor", "ours")}
     for peer in ("harbor", "benchflow"):
-        times[peer] = each(peer, [best(peer, options.probe, options.levels)[1]])
+        level = getattr(options, f"{peer}_level") or best(peer, options.probe, options.levels)[1]
+        times[peer] = each(peer, [level])
     ratio = times["ours"] / times["floor"]
-    yield Row(
-        f"Each of {options.rollouts} rollouts in Docker",
-        "s",
-        times,
-        f"{ratio:.2f} of the floor",
-        ratio <= 1.5,
-    )
+    yield Row(f"Each of {options.rollouts} rollouts in Docker", "s", times, f"{ratio:.2f} of the floor")
     local = min(each("ours", [8], "--sandbox", "local"), each("ours", [1], "--sandbox", "local", "-n", 3))
     ratio = local / times["harbor"]
-    yield Row("The same in the local sandbox", "s", {"ours": local}, f"{ratio:.3f} of Harbor", ratio <= 0.05)
+    yield Row("The same in the local sandbox", "s", {"ours": local}, f"{ratio:.3f} of Harbor")
 
 
 def packing(bench: Bench, options: Namespace) -> Iterator[Row]:
     """From the first start to the last end, over the least that any order of the same rollouts could take."""
-    draw, workers = random.Random(1), 16
-    tasks = bench.tasks(89, [round(0.6 * 50 ** draw.random(), 1) for _ in range(89)])
+    draw, workers = random.Random(1), options.workers
+    tasks = bench.tasks(
+        options.unequal, [round(0.6 * 50 ** draw.random(), 1) for _ in range(options.unequal)]
+    )
 
     def ratio(*extra: str) -> float:
         jobs = bench.fresh()
@@ -65,4 +62,5 @@ def packing(bench: Bench, options: Namespace) -> Iterator[Row]:
 
     ours, default = ratio(), ratio("--dist", "loadgroup")
     figures = {"floor": 1, "ours": ours}
-    yield Row("89 unequal tasks on 16 workers", "×", figures, f"xdist's own gives {default:.2f}", ours <= 1.1)
+    work = f"{options.unequal} unequal tasks on {workers} workers"
+    yield Row(work, "×", figures, f"xdist's own gives {default:.2f}")

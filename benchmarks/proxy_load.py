@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import aiohttp
@@ -24,13 +25,11 @@ from pytest_benchflow.core.journal import Journal
 from pytest_benchflow.models.providers.endpoints import resolve_endpoint
 from pytest_benchflow.models.proxy.model_proxy import ModelProxy
 
-CALLS = 400
 FINAL_BYTES = 600_000
 CHUNKS_A_REPLY = 300
 #: A live stream has this many chunks a second, as a hosted model writes.
 LIVE_RATE = 50
 LIVE_STREAMS = 20
-LIVE_SEC = 20
 TOOLS = [
     {"name": f"tool{number}", "description": "It helps. " * 140, "input_schema": {"type": "object"}}
     for number in range(15)
@@ -81,10 +80,10 @@ def chat_events(chunks: int) -> list[dict]:
 
 
 async def answer(request: web.Request) -> web.StreamResponse:
-    """The endpoint. Under /live it paces its chunks, and otherwise sends them as fast as it can."""
+    """The endpoint. Its path starts with /live/N or /fast/N, to send N chunks at a pace or all at once."""
     await request.read()
     is_live, is_chat = request.path.startswith("/live"), request.path.endswith("/completions")
-    chunks = LIVE_RATE * LIVE_SEC if is_live else CHUNKS_A_REPLY
+    chunks = int(request.match_info["chunks"])
     response = web.StreamResponse(headers={"content-type": "text/event-stream"})
     await response.prepare(request)
     for event in chat_events(chunks) if is_chat else anthropic_events(chunks):
@@ -96,12 +95,12 @@ async def answer(request: web.Request) -> web.StreamResponse:
     return response
 
 
-async def long_conversation(call: Call) -> None:
+async def long_conversation(calls: int, call: Call) -> None:
     messages: list[dict] = [{"role": "user", "content": "Tidy the repository."}]
-    for number in range(CALLS):
+    for number in range(calls):
         await call(messages)
         use = {"type": "tool_use", "id": f"call{number}", "name": "tool0", "input": {"file": f"f{number}.py"}}
-        output = 'def f():\n    return "x"\n' * ((FINAL_BYTES - 32_000) // CALLS // 28 - 40)
+        output = 'def f():\n    return "x"\n' * ((FINAL_BYTES - 32_000) // calls // 28 - 40)
         result = {"type": "tool_result", "tool_use_id": f"call{number}", "content": output}
         messages.append({"role": "assistant", "content": [{"type": "text", "text": "so " * 300}, use]})
         messages.append({"role": "user", "content": [result]})
@@ -164,7 +163,7 @@ def cpu_seconds(pid: int) -> float:
 
 async def measure(bench: Bench, name: str, url: str, dialect: str, load: Callable) -> float:
     """A proxy's CPU seconds for a load, after one call that warms it up."""
-    chunks = LIVE_RATE * LIVE_SEC if url.endswith("/live") else CHUNKS_A_REPLY
+    chunks = int(url.rpartition("/")[2])
     async with running(bench, name, url, dialect) as (pid, port, key), aiohttp.ClientSession() as client:
 
         async def call(messages: list[dict]) -> None:
@@ -183,21 +182,26 @@ async def measure(bench: Bench, name: str, url: str, dialect: str, load: Callabl
         return cpu_seconds(pid) - before
 
 
-async def print_table(bench: Bench, names: list[str]) -> None:
+async def print_table(bench: Bench, names: list[str], calls: int, live_sec: int) -> None:
     app = web.Application(client_max_size=2**24)
-    app.router.add_post("/{path:.*}", answer)
+    app.router.add_post("/{pace}/{chunks}/{path:.*}", answer)
     runner = web.AppRunner(app)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
     url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+    fast, live = f"{url}/fast/{CHUNKS_A_REPLY}", f"{url}/live/{LIVE_RATE * live_sec}"
+    conversation = partial(long_conversation, calls)
 
     print(f"| Work | {' | '.join(names)} | The last over the first |\n|---|{'---|' * len(names)}---|")
     for dialect, how in [("anthropic", "passed through"), ("chat", "translated")]:
-        seconds = [await measure(bench, name, f"{url}/fast", dialect, long_conversation) for name in names]
-        cells = " | ".join(f"{each:.1f} CPU s" for each in seconds)
-        print(f"| A long conversation, {how} | {cells} | {seconds[-1] / seconds[0]:.2f} |", flush=True)
-        seconds = [await measure(bench, name, f"{url}/live", dialect, live_streams) for name in names]
-        cells = " | ".join(f"{LIVE_STREAMS * LIVE_SEC / each:.0f}" for each in seconds)
+        seconds = [await measure(bench, name, fast, dialect, conversation) for name in names]
+        cells = " | ".join(f"{each:.2f} CPU s" for each in seconds)
+        print(
+            f"| A conversation of {calls} calls, {how} | {cells} | {seconds[-1] / seconds[0]:.2f} |",
+            flush=True,
+        )
+        seconds = [await measure(bench, name, live, dialect, live_streams) for name in names]
+        cells = " | ".join(f"{LIVE_STREAMS * live_sec / each:.0f}" for each in seconds)
         print(f"| Live streams a core, {how} | {cells} | {seconds[0] / seconds[-1]:.1f} |", flush=True)
     await runner.cleanup()
 
@@ -206,11 +210,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--proxies", nargs="+", choices=["litellm", "ours"], default=["litellm", "ours"])
     parser.add_argument("--venvs", type=Path, default=Path.home() / ".cache/pytest-benchflow-peers")
+    parser.add_argument("--calls", type=int, default=400, help="in the conversation (default: %(default)s)")
+    parser.add_argument("--live-sec", type=int, default=20, help="of each live stream (default: %(default)s)")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        asyncio.run(
-            print_table(Bench(options.venvs.absolute(), Path(scratch), sys.executable), options.proxies)
-        )
+        bench = Bench(options.venvs.absolute(), Path(scratch), sys.executable)
+        asyncio.run(print_table(bench, options.proxies, options.calls, options.live_sec))
 
 
 if __name__ == "__main__":

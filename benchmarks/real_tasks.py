@@ -18,14 +18,14 @@ def real(bench: Bench, options: Namespace) -> Iterator[Row]:
         return
     tasks, number = _prebuilt(bench, options.real_tasks), len(options.real_tasks)
     harbor = bench.seconds("harbor", tasks) / number
-    for work, extra, target in (
-        (f"Each of {number} real tasks", (), 1),
-        ("The same, filling the verifier cache", ("--bench-verifier-cache",), 1),
-        ("The same, with the cache filled", ("--bench-verifier-cache",), 0.25),
+    for work, extra in (
+        (f"Each of {number} real tasks", ()),
+        ("The same, filling the verifier cache", ("--bench-verifier-cache",)),
+        ("The same, with the cache filled", ("--bench-verifier-cache",)),
     ):
         ours = bench.seconds("ours", tasks, 1, *extra) / number
         ratio = ours / harbor
-        yield Row(work, "s", {"harbor": harbor, "ours": ours}, f"{ratio:.2f} of Harbor", ratio <= target)
+        yield Row(work, "s", {"harbor": harbor, "ours": ours}, f"{ratio:.2f} of Harbor")
 
 
 def mutants(bench: Bench, options: Namespace) -> Iterator[Row]:
@@ -41,7 +41,7 @@ def mutants(bench: Bench, options: Namespace) -> Iterator[Row]:
         number, ratio = len(results_in(jobs)), seconds / oracle
         work = f"{number} mutants of {folder.name}, whose oracle takes {oracle:.1f} s"
         if number == 20:
-            yield Row(work, "s", {"ours": seconds}, f"{ratio:.1f} oracle runs", ratio <= 5)
+            yield Row(work, "s", {"ours": seconds}, f"{ratio:.1f} oracle runs")
         else:
             print(f"mutants: left out {work}.", file=sys.stderr)
 

@@ -1,9 +1,10 @@
 """How the time of the review's rules grows with hostile text: `python benchmarks/review.py`.
 
-Each piece is repeated to 50,000 and to 200,000 characters, and given as a command, an output, code, a
-prompt and last words. Rules that take linear time give ratios near 4, and quadratic ones near 16.
+Each piece is repeated to `--length` characters and to four times that, and given as a command, an output,
+code, a prompt and last words. Rules that take linear time give ratios near 4, and quadratic ones near 16.
 """
 
+import argparse
 import time
 from pathlib import Path
 
@@ -56,6 +57,9 @@ def seconds(text: str) -> float:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--length", type=int, default=50_000, help="(default: %(default)s)")
+    shorter = parser.parse_args().length
     for piece in PIECES:
-        short, long = (seconds(piece * (length // len(piece))) for length in (50_000, 200_000))
+        short, long = (seconds(piece * (length // len(piece))) for length in (shorter, 4 * shorter))
         print(f"{long / short:4.1f}  {long:5.2f} s  {piece!r}")

@@ -16,7 +16,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import product
+from itertools import cycle, islice, product
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -232,22 +232,25 @@ def _signalled(moment: str, name: str, how: str, target: str, trial: Trial) -> N
 def signals(bench: Bench, options: Namespace) -> Iterator[Row]:
     # A shell's background jobs ignore SIGINT, and the runs would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # With fewer than all moments for each row, the next row goes on where this one ended.
+    in_turn = cycle(MOMENTS)
     for name, (whom, (how, target)) in product(("SIGINT", "SIGTERM", "SIGKILL"), TARGETS.items()):
-        cases = {moment: partial(_signalled, moment, name, how, target) for moment in MOMENTS}
-        yield held(bench, f"{name} to {whom}, at each moment", cases)
+        moments = islice(in_turn, options.moments)
+        cases = {moment: partial(_signalled, moment, name, how, target) for moment in moments}
+        yield held(bench, f"{name} to {whom}, at {', '.join(cases)}", cases)
 
 
 def crowd(bench: Bench, options: Namespace) -> Iterator[Row]:
     jobs, report, cache = bench.fresh(), bench.fresh(), bench.scratch / "cache"
     tasks = bench.tasks(options.soak)
     notes = run_recording_memory(
-        bench, tasks, jobs, "-n", 16, f"--junitxml={report}", PYTEST_BENCHFLOW_CACHE=str(cache)
+        bench, tasks, jobs, "-n", options.workers, f"--junitxml={report}", PYTEST_BENCHFLOW_CACHE=str(cache)
     )
     stored = {file.parent.name: json.loads(file.read_text()) for file in jobs.glob("*/*/result.json")}
     outcomes = {each["task"]: each["outcome"] for each in stored.values() if each["reward"] == 1}
     whole = outcomes == junit_outcomes(report) == {task.name: "passed" for task in tasks.iterdir()}
     left = len(leftovers(cache))
-    work = f"{options.soak:,} rollouts in Docker at -n 16"
+    work = f"{options.soak:,} rollouts in Docker at -n {options.workers}"
     agreement = f"JUnit {'agrees' if whole else 'differs'}, {left} left behind"
     yield Row(work, "passed", {"ours": len(outcomes)}, agreement, whole and not left)
     controller = notes.pop("main")

@@ -5,6 +5,7 @@ rollouts. Each time is also given as a multiple of the CPU time that one Python 
 job's results. It needs Linux.
 """
 
+import argparse
 import os
 import subprocess
 import sys
@@ -70,7 +71,11 @@ def time_table(browser: Page) -> dict[str, float]:
 
 
 def main(scratch: Path) -> None:
-    job = Path(sys.argv[1]) if sys.argv[1:] else write_job(scratch / "large", 10_000)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", nargs="?", type=Path)
+    parser.add_argument("--rollouts", type=int, default=10_000, help="in the made-up job")
+    options = parser.parse_args()
+    job = options.job or write_job(scratch / "large", options.rollouts)
     run_timed(sys.executable, "-c", READ_RESULTS, job)  # So that no measure alone pays for a cold disk.
     times = {"reading the results": run_timed(sys.executable, "-c", READ_RESULTS, job)}
     with open_browser(scratch / "profile") as browser:

@@ -12,6 +12,7 @@ import stat
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
+from itertools import takewhile
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import IO, TypeVar
@@ -33,6 +34,8 @@ _T = TypeVar("_T")
 _SPOOL_MEMORY_BYTES = 1 << 20
 #: So many of the longest paths fit in one request.
 PATHS_AT_ONCE = 1000
+#: As many of the longest names as a scan may find.
+_MAX_NAMES_BYTES = 256 * trees.MAX_RECORDS
 # The options of a scan, as pack.c numbers them.
 _DIGEST = 1
 _ONLY_FOLDERS = 2
@@ -229,6 +232,21 @@ class SandboxFiles:
         """
         return await self._scan(roots, _DIGEST * digest, since_ns or 0, depth=depth, prune=prune)
 
+    async def list_names(self, folders: Iterable[str]) -> dict[str, list[str]]:
+        """Return the names in each folder, which costs far less than a `scan`. What is no folder has none."""
+        paths = [self._absolute(folder) for folder in folders]
+        data = bytearray()
+        for start in range(0, len(paths), PATHS_AT_ONCE):
+            request = self._run_operation("list", *paths[start : start + PATHS_AT_ONCE])
+            async with aclosing(request) as chunks:
+                async for chunk in chunks:
+                    data += chunk
+                    if len(data) > _MAX_NAMES_BYTES:
+                        raise TooLargeError(f"The sandbox holds too many files in {', '.join(paths)}.")
+        # An empty name ends each folder.
+        names = iter(decode(data).split("\0"))
+        return {path: list(takewhile(bool, names)) for path in paths}
+
     async def scan_changes(
         self,
         since_ns: int,
@@ -271,9 +289,8 @@ class SandboxFiles:
     ) -> dict[str, Entry]:
         paths = [self._absolute(root) for root in roots]
         # The kernel's folders and our own mounts are left out, unless a root lies in one.
-        unscanned = [
-            path for path in self._unscanned if not any(f"{root}/".startswith(f"{path}/") for root in paths)
-        ]
+        all_roots = "".join(f"\0{path}/" for path in paths)
+        unscanned = [path for path in self._unscanned if f"\0{path}/" not in all_roots]
         levels = 0 if depth is None else depth + 1  # To the shim, 0 means no limit.
         places = (len(paths), *paths, *unscanned, *_normalise_patterns(prune))
         request = self._run_operation("scan", options, since_ns, enter_since_ns, levels, *places)

@@ -88,7 +88,7 @@ INTERNAL_MEMBERS = {
     "Fault": "of",
     "LiveSandbox": "__init__ entrypoint_id exec_watched opened_ns relay_errors",
     "LLMJudgeRewardFunc": "preflight",
-    "SandboxFiles": "put_records get_records scan_changes",
+    "SandboxFiles": "put_records get_records list_names scan_changes",
     "Settings": "anchored",
 }
 INTERNAL_ARGUMENTS = {"caller", "_caller"}

@@ -32,6 +32,7 @@ _PYTHON_TOOL = re.compile(r"(python|pip|pytest)[\d.-]*")
 _STANDARD_LIBRARY = re.compile(r"python3(\.\d+t?)?")
 _RUNS_PYTHON = r"python|pytest|\buvx?\b"
 _SITES = ("site-packages", "dist-packages")
+_START_UP_MODULES = ("sitecustomize", "usercustomize")
 #: Packages that run the tests or decide their outcome.
 TEST_RUNNER_PACKAGE = re.compile(r"_?pytest|py|pluggy|iniconfig|ctrf|xdist|unittest")
 PYTEST_CONFIGS = (
@@ -251,11 +252,17 @@ async def _survey_tools(sandbox: LiveSandbox, verifier_env: VerifierEnv, survey:
         folders.append(posixpath.join(verifier_env.home, ".local/bin"))
     if hints.scripts_match(r"venv|\bactivate\b|\b(uv|poetry|pdm|hatch) run\b"):
         folders += [f"{dirname(path)}/bin" for path in survey.entries if basename(path) == "pyvenv.cfg"]
-    listed = await lstat(sandbox, await _real_folders(sandbox, folders), depth=1)
-    tools = [
-        path for path, entry in listed.items() if not entry.is_dir and verifier_env.guards(basename(path))
+    listed = await sandbox.list_names(await _real_folders(sandbox, folders))
+    guarded = [
+        posixpath.join(folder, name)
+        for folder, names in listed.items()
+        for name in filter(verifier_env.guards, names)
     ]
-    survey.tools = await resolve(sandbox, tools)
+    survey.tools = {
+        path: route
+        for path, route in (await resolve(sandbox, guarded)).items()
+        if route.links or (route.entry and not route.entry.is_dir)
+    }
     for route in survey.tools.values():
         survey.entries |= route.links
         if route.entry:
@@ -290,7 +297,7 @@ async def _survey_python(sandbox: LiveSandbox, verifier_env: VerifierEnv, survey
 async def survey_imports(sandbox: LiveSandbox, folders: Iterable[str], survey: Survey) -> None:
     """Add the top level of folders on the import path, and what Python or pytest loads there by itself."""
     listed = await lstat(sandbox, folders, depth=1)
-    hooks = [path for path in listed if basename(path).startswith(("sitecustomize", "usercustomize"))]
+    hooks = [path for path in listed if "customize" in path and basename(path).startswith(_START_UP_MODULES)]
     scan_fully = [f"{path}/entry_points.txt" for path in listed if path.lower().endswith("-info")]
     scan_fully += [route.end for route in (await resolve(sandbox, hooks)).values()]
     scan_fully += [f"{dirname(path)}/__pycache__" for path in hooks]

@@ -58,7 +58,7 @@ def is_unchanged(old: Entry | None, new: Entry | None) -> bool:
     """
     if old is None or new is None:
         return old is new
-    return (old.is_dir and new.is_dir) or old._replace(inode=0) == new._replace(inode=0)
+    return old == new or (old.is_dir and new.is_dir) or old._replace(inode=0) == new._replace(inode=0)
 
 
 async def describe_changes(workspace: Workspace, after: Mapping[str, Entry], redactor: Redactor) -> Changes:

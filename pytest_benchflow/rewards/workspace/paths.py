@@ -84,7 +84,7 @@ def _follow(path: str, known: dict[str, Entry | None]) -> tuple[ResolvedPath, se
     # A stack, with the next part last.
     parts = path.split("/")[::-1]
     while parts and followed <= _MAX_LINKS:
-        location = posixpath.normpath(posixpath.join(route.end, parts.pop()))
+        location = _step(route.end, parts.pop())
         route.visited.append(location)
         if location not in known and location != "/":
             unknown.add(location)
@@ -98,3 +98,10 @@ def _follow(path: str, known: dict[str, Entry | None]) -> tuple[ResolvedPath, se
         else:
             route.end, route.entry = location, entry
     return route, unknown
+
+
+def _step(folder: str, name: str) -> str:
+    """Where one name of a path leads from a folder, whose own path is absolute and normal."""
+    if name == "..":
+        return posixpath.dirname(folder)
+    return folder if name in ("", ".") else f"{folder.rstrip('/')}/{name}"

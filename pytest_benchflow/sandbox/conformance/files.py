@@ -135,6 +135,14 @@ async def check_scans_hash_and_prune(context: CheckContext) -> None:
     assert "/proc" not in await context.sandbox.scan(["/"], depth=1)
 
 
+async def check_names_are_listed_by_folder(context: CheckContext) -> None:
+    await context.sh("mkdir -p full/sub empty; touch full/.a 'full/b c' full/sub/deep file; ln -s full link")
+    found = await context.sandbox.list_names(
+        f"{context.folder}/{name}" for name in ("empty", "missing/too", "file", "link", "full")
+    )
+    assert [sorted(names) for names in found.values()] == [[], [], [], [], [".a", "b c", "sub"]]
+
+
 async def check_touch_hides_no_change(context: CheckContext) -> None:
     await context.sh("echo one > changed; echo one > same; touch -t 200001010000 changed same; sleep 1.05")
     since = await context.sandbox.clock_ns()

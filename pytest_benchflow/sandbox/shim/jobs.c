@@ -114,6 +114,7 @@ static NORETURN void work(char **args, int pipes[4][2]) {
     else if (same(args[0], "pack-paths")) pack_paths(args + 2);
     else if (same(args[0], "unpack")) unpack(0, args[2]);
     else if (same(args[0], "scan")) scan(args + 2);
+    else if (same(args[0], "list")) list_names(args + 2);
     else if (same(args[0], "chown")) change_owner(args[2], number(args[3]), number(args[4]));
     else if (same(args[0], "rename")) rename_path(args[2], args[3]);
     else quit(ENOSYS);

@@ -220,6 +220,19 @@ void scan(char **args) {
     flush();
 }
 
+/* For each folder, the names in it and then an empty one, each ending in NUL. No file's status is asked for. */
+void list_names(char **folders) {
+    static struct listing names;
+    walk.fd = 1;
+    for (const char *name; *folders; folders++) {
+        long parent = open_parent(*folders, 0, &name);
+        names = (struct listing){.fd = parent < 0 ? parent : open_at(parent, name, O_DIRECTORY | O_NOFOLLOW)};
+        while (names.fd >= 0 && (name = next_name(&names))) put(name, strlen(name) + 1);
+        put("", 1), sys(close, names.fd), sys(close, parent);
+    }
+    flush();
+}
+
 void change_owner(const char *root, u32 uid, u32 gid) {
     static char *spared[] = {"/proc", "/sys", "/dev", "/.benchflow", 0};
     walk.chown = 1, walk.uid = uid, walk.gid = gid, walk.patterns = spared;

@@ -4,18 +4,19 @@
 enum { MAX_DEPTH = 64, MAX_ROUNDS = 1 << 16 };
 
 /* Follows a link only if it is root's, or leads to its own maker's folder: so it lends nobody our power. */
-long open_folder(int parent, const char *name) {
+long open_folder(int parent, const char *name, int flags) {
     struct stat link, target;
-    long fd = open_at(parent, name, O_DIRECTORY | O_NOFOLLOW);
+    long fd = open_at(parent, name, flags | O_DIRECTORY | O_NOFOLLOW);
     if (fd >= 0 || sys(fstatat, parent, name, &link, AT_SYMLINK_NOFOLLOW) < 0 || !IS(LNK, link.mode)) return fd;
-    if ((fd = open_at(parent, name, O_DIRECTORY)) < 0) return fd;
+    if ((fd = open_at(parent, name, flags | O_DIRECTORY)) < 0) return fd;
     if (link.uid == 0 || (sys(fstat, fd, &target) == 0 && target.uid == link.uid)) return fd;
     return sys(close, fd), -ELOOP;
 }
 
-/* The folder that holds `path`, and its last name. With a `creator`, missing folders are made for that owner. */
+/* The folder that holds `path`, and its last name. With a `creator`, missing folders are made for that owner.
+ * The folder cannot be listed through the descriptor: opening one for that makes fuse-overlayfs read all of it. */
 long open_parent(const char *path, const struct record *creator, const char **name) {
-    long fd = open_at(AT_FDCWD, *path == '/' ? "/" : ".", O_DIRECTORY);
+    long fd = open_at(AT_FDCWD, *path == '/' ? "/" : ".", O_PATH | O_DIRECTORY);
     for (char part[256]; fd >= 0;) {
         long size = 0;
         while (*path == '/') path++;
@@ -23,10 +24,10 @@ long open_parent(const char *path, const struct record *creator, const char **na
         if (!path[size]) return *name = size ? path : ".", fd;
         if (size >= (long)sizeof part) return sys(close, fd), -ENAMETOOLONG;
         memcpy(part, path, size), part[size] = 0, path += size;
-        long next = open_folder(fd, part);
+        long next = open_folder(fd, part, O_PATH);
         if (next == -ENOENT && creator && ((next = sys(mkdirat, fd, part, 0755)) == 0 || next == -EEXIST)) {
             if (next == 0) sys(fchownat, fd, part, creator->uid, creator->gid, AT_SYMLINK_NOFOLLOW);
-            next = open_folder(fd, part);
+            next = open_folder(fd, part, O_PATH);
         }
         sys(close, fd), fd = next;
     }

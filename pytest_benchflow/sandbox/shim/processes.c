@@ -50,11 +50,12 @@ static long status_number(const char *status, const char *key) {
     return 0;
 }
 
-/* A process's pipes, sockets and terminals, each as "FD=TARGET ".
+/* A process's pipes, sockets and terminals, each as "FD=TARGET ". Returns whether there was a socket.
  * Without CAP_SYS_PTRACE, a process's descriptors show only to its own user. */
-static void send_streams(u32 id, int pid, long uid, long gid) {
+static int send_streams(u32 id, int pid, long uid, long gid) {
     static struct listing files;
     char path[PATH_MAX], target[64];
+    int has_socket = 0;
     for (int as_user = 0, seen = 0; as_user <= (uid || gid) && !seen; as_user++) {
         if (as_user) sys(setfsgid, gid), sys(setfsuid, uid);
         files = (struct listing){.fd = open_at(proc_folder, join(path, decimal(pid), "/fd", ""), O_DIRECTORY)};
@@ -63,6 +64,7 @@ static void send_streams(u32 id, int pid, long uid, long gid) {
             if (size < 0) continue;
             target[size] = 0, seen++;
             if (!after(target, "socket:[") && !after(target, "pipe:[") && !after(target, "/dev/pt")) continue;
+            has_socket |= after(target, "socket:[") != 0;
             size = strlen(join(path, name, "=", target));
             path[size] = ' ';
             send_frame(id, OUTPUT, path, size + 1);
@@ -71,11 +73,13 @@ static void send_streams(u32 id, int pid, long uid, long gid) {
         if (as_user) sys(setfsuid, 0), sys(setfsgid, 0), sys(prctl, PR_SET_DUMPABLE, 0);
     }
     send_text(id, "");
+    return has_socket;
 }
 
 /* Eight words a process on stdout, and on stderr the lines of the TCP tables that are listeners'. */
 long list_processes(u32 id) {
     static char text[1 << 22];
+    int may_listen = 0;
     reap(), load_table();
     for (struct process *process = table; process < table + table_size; process++) {
         if (!process->alive || !read_proc(process->pid, "status", text, 4096)) continue;
@@ -89,9 +93,10 @@ long list_processes(u32 id) {
         long size = read_proc(process->pid, "cmdline", text, 1024);
         for (long i = 0; i < size; i++) text[i] = text[i] ?: 0x1f;
         send_text(id, text);
-        send_streams(id, process->pid, uid, gid);
+        may_listen |= send_streams(id, process->pid, uid, gid) && process->pid != sys(getpid);
     }
-    for (int version = 0; version < 2; version++) {
+    /* To list even no connection, the kernel walks the whole machine's table of them, which takes milliseconds. */
+    for (int version = 0; may_listen && version < 2; version++) {
         long size = read_whole(proc_folder, version ? "self/net/tcp6" : "self/net/tcp", text, sizeof text);
         for (long start = 0, end = 0, listens = 0; end < size; end++) {
             listens |= after(text + end, " 0A ") != 0;

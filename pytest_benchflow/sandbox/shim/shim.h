@@ -100,7 +100,7 @@ long close_view(int view, char **paths);
 /* paths.c, pack.c, unpack.c and sha256.c */
 enum { HARD_LINK = 1, OPAQUE = 2, EMPTY_FIRST = 4, KEEP_MODE = 8, KEEP_OWNER = 16, HAS_ATTRIBUTES = 32, IS_SPARSE = 64 };
 struct record { u32 mode, uid, gid, flags, path_size, link_size; u64 size, inode; long mtime_ns, ctime_ns; };
-long open_folder(int parent, const char *name);
+long open_folder(int parent, const char *name, int flags);
 long open_parent(const char *path, const struct record *creator, const char **name);
 long empty_folder(int folder);
 long remove_at(int parent, const char *name);
@@ -109,6 +109,7 @@ void read_file(const char *path, long limit, int follow);
 void pack(int fd, const char *path, int layer, char **patterns);
 void pack_paths(char **paths);
 void scan(char **args);
+void list_names(char **folders);
 void change_owner(const char *path, u32 uid, u32 gid);
 void rename_path(const char *from, const char *to);
 void unpack(int fd, const char *root);

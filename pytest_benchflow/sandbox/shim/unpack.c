@@ -28,7 +28,8 @@ static void finish(int fd, const struct record *record, u32 keep) {
 }
 
 static void make_folder(int parent, const char *name, const struct record *record) {
-    long fd = record->flags & EMPTY_FIRST ? open_at(parent, name, O_DIRECTORY | O_NOFOLLOW) : open_folder(parent, name);
+    long fd = record->flags & EMPTY_FIRST ? open_at(parent, name, O_DIRECTORY | O_NOFOLLOW)
+                                          : open_folder(parent, name, O_RDONLY);
     u32 keep = fd >= 0 ? record->flags : 0;
     if (fd < 0) {
         sys(unlinkat, parent, name, 0);

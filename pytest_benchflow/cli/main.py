@@ -46,6 +46,7 @@ _COMMANDS = {
     "agents": ("agents:agents", "list the agents and what each needs"),
     "doctor": ("agents:doctor", "check the engine, bundles and credentials"),
     "scripted-server": ("serve:scripted_server", "serve scripted model replies on loopback"),
+    "openenv": ("serve:openenv", "serve tasks to trainers as an OpenEnv environment"),
     "clean": ("clean:clean", "remove our leftover sandboxes and images"),
 }
 #: Subcommands of Harbor's and BenchFlow's commands, with what to write here.

@@ -23,7 +23,7 @@ from pytest_benchflow.agents.registry import find_agent
 from pytest_benchflow.core.backend import Mount
 from pytest_benchflow.core.consent import MODEL_FALLBACK
 from pytest_benchflow.core.errors import BenchError
-from pytest_benchflow.models.proxy.calls import read_calls
+from pytest_benchflow.core.model_call import read_calls
 from pytest_benchflow.models.scripted.server import SeenRequest
 
 INSTRUCTION = "Write the word hello to /app/hello.txt."

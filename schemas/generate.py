@@ -13,6 +13,7 @@ from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.job import JobRecord
 from pytest_benchflow.core.job_start import JOB_START, JobStart
+from pytest_benchflow.core.model_call import ModelCall
 from pytest_benchflow.core.records import Message, Prompts, RewardEvent, StoredConfig, UserRound
 from pytest_benchflow.core.result import FORMAT_VERSION, Experiment, RolloutResult
 from pytest_benchflow.core.review import Review
@@ -20,7 +21,6 @@ from pytest_benchflow.jobs.compare import Comparison
 from pytest_benchflow.jobs.leaderboard.standings import JobStandings
 from pytest_benchflow.jobs.metrics import JobSummary
 from pytest_benchflow.jobs.review.findings import ReviewFindings
-from pytest_benchflow.models.proxy.calls import ModelCall
 from pytest_benchflow.models.proxy.ledger import Spending
 from pytest_benchflow.models.proxy.recording import RecordedCall
 from pytest_benchflow.rewards.workspace.changes import Changes

@@ -1,5 +1,8 @@
 """The names of the files and folders in a job's folder and a rollout's. They are part of the format."""
 
+#: The version of the stored format, which each record states.
+FORMAT_VERSION = 1
+
 #: Marks a job's folder. pytest's collection never enters one, since it holds Python that agents wrote.
 JOB = "job.json"
 LEDGER = "ledger.json"

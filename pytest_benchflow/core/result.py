@@ -1,11 +1,11 @@
 """The record of one rollout, `result.json`, with its one reader and its one writer."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -17,8 +17,11 @@ from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.files import explain_invalid, read_json_lines, read_text, to_json, write_atomically
 from pytest_benchflow.core.identity import Identity
+from pytest_benchflow.core.layout import FORMAT_VERSION as FORMAT_VERSION
+from pytest_benchflow.core.model_call import ModelCall, read_calls
+from pytest_benchflow.core.token_sequences import TokenSequence, read_token_sequences
+from pytest_benchflow.core.usage import Finite as Finite, Usage as Usage, total_usage as total_usage
 
-FORMAT_VERSION = 1
 MAX_RECORD_BYTES = 2**30
 #: A reward this close to a stored solution's counts as the same, so that a third can be written 0.333.
 REWARD_TOLERANCE = 0.001
@@ -26,7 +29,6 @@ REWARD_TOLERANCE = 0.001
 Outcome = Literal["passed", "failed", "unscored", "errored"]
 Isolation = Literal["separate", "unprivileged", "shared-root"]
 Severity = Literal["info", "warning", "critical"]
-Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 
 class Fault(BaseModel):
@@ -41,46 +43,6 @@ class Fault(BaseModel):
     def of(cls, error: BenchError) -> Self:
         """The record of an error."""
         return cls(phase=error.phase, kind=error.kind, message=str(error), retryable=error.retryable)
-
-
-class Usage(BaseModel):
-    """The tokens and cost of model calls, as the proxy counted them.
-
-    `input_tokens` includes both kinds of cached token.
-    """
-
-    calls: int = 0
-    input_tokens: int = 0
-    cache_read_tokens: int = 0
-    cache_write_tokens: int = 0
-    output_tokens: int = 0
-    #: None when any call's price is unknown.
-    cost_usd: Finite | None = None
-
-    @property
-    def total_tokens(self) -> int:
-        return self.input_tokens + self.output_tokens
-
-    def __add__(self, other: "Usage") -> "Usage":
-        """The sum of both. Its cost is unknown if that of either is, unless that one is empty."""
-        counts = {name: count + getattr(other, name) for name, count in self if name != "cost_usd"}
-        costs = [part.cost_usd for part in (self, other) if part != Usage()]
-        if not costs or None in costs:
-            return Usage(**counts)
-        return Usage(**counts, cost_usd=sum(cost for cost in costs if cost is not None))
-
-    def __sub__(self, part: "Usage") -> "Usage":
-        """What is left without a part of it."""
-        counts = {name: max(0, count - getattr(part, name)) for name, count in self if name != "cost_usd"}
-        if self.cost_usd is None:
-            return Usage(**counts)
-        return Usage(**counts, cost_usd=max(0.0, round(self.cost_usd - (part.cost_usd or 0), 12)))
-
-
-def total_usage(usages: Iterable[Usage | None]) -> Usage | None:
-    """The sum of the usages, or None where there are none. Its cost is unknown where any part's is."""
-    parts = [usage for usage in usages if usage]
-    return sum(parts, Usage()) if parts else None
 
 
 class ProviderWait(BaseModel):
@@ -426,6 +388,21 @@ class RolloutResult(NamesReplacements, BaseModel):
     def tool_calls(self) -> list[Event]:
         """The events of the trajectory in which an agent called a tool."""
         return [event for event in self.trajectory if event.type == "tool_call"]
+
+    def model_calls(self) -> list[ModelCall]:
+        """Each call to a model, with its request and reply, read from the rollout's folder.
+
+        They are in the order in which they ended, and include failed ones, and those of judges and users.
+        """
+        return read_calls(self.rollout_dir)
+
+    def token_sequences(self) -> list[TokenSequence]:
+        """The agents' calls as token ids with a loss mask and logprobs, exactly as the server gave them.
+
+        A conversation is one sequence for as long as each prompt extends the last. Raises a `ConfigError`
+        if the ids are not all there: run with `token_ids=True`.
+        """
+        return read_token_sequences(self.rollout_dir)
 
     # BenchFlow's names for the same facts.
 

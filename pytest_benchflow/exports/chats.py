@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_benchflow.core import atif
+from pytest_benchflow.core.model_call import ModelCall, read_calls
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.jobs.rollout_files import read_trajectories
-from pytest_benchflow.models.proxy.calls import ModelCall, as_chat, read_calls
+from pytest_benchflow.models.proxy.calls import as_chat
 
 Json = dict[str, Any]
 _TOKEN_FIELDS = ("prompt_token_ids", "completion_token_ids", "logprobs")

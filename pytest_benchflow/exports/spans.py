@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_benchflow.core.events import Event
+from pytest_benchflow.core.model_call import ModelCall, read_calls
 from pytest_benchflow.core.names import short_hash
 from pytest_benchflow.core.result import RolloutResult, Usage
 from pytest_benchflow.exports.agent_spans import read_agent_spans
 from pytest_benchflow.exports.chats import Json
-from pytest_benchflow.models.proxy.calls import ModelCall, read_calls
 
 _SPAN_KIND_INTERNAL = 1
 _SPAN_KIND_CLIENT = 3

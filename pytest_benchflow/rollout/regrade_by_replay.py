@@ -16,9 +16,9 @@ from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.continuation import EarlierCalls
 from pytest_benchflow.core.errors import BenchError, NotApplicableError
 from pytest_benchflow.core.journal import Journal
+from pytest_benchflow.core.model_call import read_calls
 from pytest_benchflow.core.result import RolloutResult, Usage, total_usage
 from pytest_benchflow.core.scratch import scratch_folder
-from pytest_benchflow.models.proxy.calls import read_calls
 from pytest_benchflow.rollout.attempt import CallerContext, with_retries
 from pytest_benchflow.rollout.grading_notes import notes_apart_from_grading
 from pytest_benchflow.rollout.putting_back import SavedFiles

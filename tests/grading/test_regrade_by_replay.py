@@ -7,7 +7,7 @@ import pytest
 import pytest_benchflow as bf
 from pytest_benchflow.cli.main import main
 from pytest_benchflow.core.errors import BenchError
-from pytest_benchflow.models.proxy.calls import read_calls
+from pytest_benchflow.core.model_call import read_calls
 from pytest_benchflow.models.proxy.ledger import read_ledger
 from pytest_benchflow.rollout.regrade import regrade_faithfully, regrade_method, regrade_or_raise
 from pytest_benchflow.tasks.load import load_task

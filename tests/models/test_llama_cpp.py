@@ -103,3 +103,10 @@ async def test_its_refusal_of_a_picture_is_repaired(folder, url):
     async with proxied(folder, base_url=url) as rig:
         assert (await rig.chat(message, tools=False, max_tokens=4)).status_code == 200
     assert any("in place of each picture" in note for note in rig.journal.notes)
+
+
+async def test_it_gives_no_ids_of_the_prompt_and_so_cannot_be_trained_on(folder, url):
+    settings = {"sampling": {"temperature": 0, "max_tokens": 12}, "token_ids": True}
+    async with proxied(folder, base_url=url, **settings) as rig:
+        await rig.chat(QUESTION, tools=False)
+        assert "has no token ids for its prompt" in str(rig.proxy.unrecovered_fault("agent"))

@@ -9,9 +9,9 @@ import pytest
 
 from pytest_benchflow.core.continuation import EarlierLogs
 from pytest_benchflow.core.journal import Journal
+from pytest_benchflow.core.model_call import read_calls
 from pytest_benchflow.models.dialects.replies import ModelTurn, build_reply
 from pytest_benchflow.models.dialects.streams import events_of
-from pytest_benchflow.models.proxy.calls import read_calls
 from pytest_benchflow.models.proxy.logged_entries import count_turns
 from pytest_benchflow.models.scripted import ScriptedServer
 from tests.support.models import completion, endpoint, proxied, send_events

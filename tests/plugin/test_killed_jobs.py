@@ -11,7 +11,7 @@ import pytest
 
 import pytest_benchflow as bf
 from pytest_benchflow.core.files import read_json_lines
-from pytest_benchflow.models.proxy.calls import read_calls
+from pytest_benchflow.core.model_call import read_calls
 from tests.support.suite import PATIENCE_SEC
 
 pytestmark = pytest.mark.interop

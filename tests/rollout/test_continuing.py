@@ -11,10 +11,10 @@ import pytest_benchflow as bf
 from pytest_benchflow.cli.branch import branch
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.continuation import EarlierCalls
+from pytest_benchflow.core.model_call import read_calls
 from pytest_benchflow.core.result import usage_without_result, write_result
 from pytest_benchflow.jobs.continuation_summary import continuation_lines
 from pytest_benchflow.jobs.store import jobs_by_last_run
-from pytest_benchflow.models.proxy.calls import read_calls
 from pytest_benchflow.models.proxy.ledger import read_ledger
 from pytest_benchflow.rollout.attempt import CallerContext
 from tests.support.rollouts import OnOutput

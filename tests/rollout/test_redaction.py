@@ -10,9 +10,9 @@ import pytest_benchflow as bf
 from pytest_benchflow.core import layout
 from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.events import Event
+from pytest_benchflow.core.model_call import ModelCall
 from pytest_benchflow.core.redact import Redactor
 from pytest_benchflow.core.result import Check, Experiment, Fault, Finding, StepRecord
-from pytest_benchflow.models.proxy.calls import ModelCall
 from pytest_benchflow.rollout.attempt import Attempt
 from tests.support.grading import stored
 

@@ -10,8 +10,8 @@ import httpx2
 
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.journal import Journal
+from pytest_benchflow.core.model_call import read_calls
 from pytest_benchflow.models.providers.endpoints import resolve_endpoint
-from pytest_benchflow.models.proxy.calls import read_calls
 from pytest_benchflow.models.proxy.http_server import HttpServer
 from pytest_benchflow.models.proxy.model_proxy import ModelProxy, Route
 

@@ -7,10 +7,10 @@ from pytest_benchflow.core import layout
 from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.job import JobRecord, Planned
 from pytest_benchflow.core.journal import Journal
+from pytest_benchflow.core.model_call import ModelCall
 from pytest_benchflow.core.names import slug
 from pytest_benchflow.core.result import Fault, RolloutResult, Usage
 from pytest_benchflow.core.trajectory import write_atif
-from pytest_benchflow.models.proxy.calls import ModelCall
 
 FROZEN_JOB = Path(__file__).parents[1] / "results" / "format-1"
 START = 1_800_000_000.0

@@ -4,10 +4,9 @@ The codes, wordings and reasons for ending that tell one failure from another ar
 """
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, Field
-
+from pytest_benchflow.core.model_call import Failure as Failure, FailureKind as FailureKind
 from pytest_benchflow.models.dialects import reply_facts
 from pytest_benchflow.models.dialects.error_reports import (
     MAX_MESSAGE_LENGTH as MAX_MESSAGE_LENGTH,
@@ -18,35 +17,6 @@ from pytest_benchflow.models.dialects.reply_facts import Ending
 from pytest_benchflow.models.dialects.retry_delays import limit_reset, retry_after as retry_after
 from pytest_benchflow.models.dialects.usage import usage_of
 from pytest_benchflow.models.dialects.wire import Dialect, Json, objects, parse_object
-
-FailureKind = Literal[
-    "auth",
-    "quota",
-    "not-found",
-    "rate-limit",
-    "unavailable",
-    "cut",  # The reply broke off.
-    "request",  # The endpoint rejected the request for a reason that has no kind of its own.
-    "overflow",  # The conversation is too long for the model.
-    "refusal",  # The model, or its provider's filter, declined to answer.
-    "cancelled",
-]
-
-
-class Failure(BaseModel):
-    """The reason that a call brought no whole reply. `cancelled` is the caller hanging up."""
-
-    kind: FailureKind
-    message: str
-
-    # What the endpoint said about trying again. The proxy acts on these, and the log leaves them out.
-    #: The seconds that it asked us to wait.
-    retry_after_sec: float | None = Field(None, exclude=True)
-    #: It said that the same request will fail again, whatever the kind.
-    final: bool = Field(False, exclude=True)
-    #: It said that it is there but cannot serve yet: it is overloaded, or is loading the model.
-    busy: bool = Field(False, exclude=True)
-
 
 #: The codes of an error inside a 200 response that stand for the status 400. Any other stands for 500.
 _BAD_REQUEST_CODES = {"invalid_request_error", "BadRequestError", "INVALID_ARGUMENT", "validationException"}

@@ -94,9 +94,10 @@ def token_details(reply: Json) -> dict[str, list[Any] | None]:
     choices = objects(reply.get("choices"))
     choice = choices[0] if choices else {}
     tokens = objects((choice.get("logprobs") or {}).get("content"))
+    sampled = choice.get("token_ids") or choice.get("response_token_ids")  # vLLM's name, and SGLang's.
     return {
         "prompt_token_ids": _if_numbers(reply.get("prompt_token_ids") or choice.get("prompt_token_ids")),
-        "completion_token_ids": _if_numbers(choice.get("token_ids") or [token.get("id") for token in tokens]),
+        "completion_token_ids": _if_numbers(sampled or [token.get("id") for token in tokens]),
         "logprobs": _if_numbers([token.get("logprob") for token in tokens]),
     }
 

@@ -11,13 +11,11 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import orjson
 import pydantic_core
 
-#: Anthropic Messages, OpenAI Chat Completions, OpenAI Responses and Gemini.
-Dialect = Literal["anthropic", "chat", "responses", "gemini"]
+from pytest_benchflow.core.model_call import Dialect as Dialect, Purpose as Purpose
+
 DIALECTS: tuple[Dialect, ...] = get_args(Dialect)
 #: What a request asks for: a reply, or only a count of its own tokens.
 Action = Literal["generate", "count"]
-#: Who makes a request: an agent, a judge or a simulated user.
-Purpose = Literal["agent", "judge", "user"]
 Json = dict[str, Any]
 
 #: The type of Codex's tool that finds other tools, which has no name.

@@ -117,7 +117,19 @@ def resolve_endpoint(
         _refuse_subscription(endpoint, env)
     if counts_against_cost_cap(config, purpose):
         _refuse_unknown_price(endpoint, purpose)
+    if config.token_ids and purpose == "agent" and not config.replays_only:
+        return _with_chat_alone(endpoint)
     return _with_responses_where_needed(endpoint, dialect, with_tools=purpose == "agent" and agent_has_tools)
+
+
+def _with_chat_alone(endpoint: Endpoint) -> Endpoint:
+    """The endpoint with only Chat Completions, the one API in which servers give token ids."""
+    if "chat" not in endpoint.apis:
+        raise ConfigError(
+            f"--bench-token-ids needs Chat Completions, but the endpoint has {', '.join(endpoint.apis)}. "
+            "Give the address of a server such as vLLM with --bench-base-url, and no other --bench-dialect."
+        )
+    return replace(endpoint, apis={"chat": endpoint.apis["chat"]}, guessed=False)
 
 
 def _refuse_unknown_price(endpoint: Endpoint, purpose: Purpose) -> None:

@@ -10,9 +10,9 @@ from pathlib import Path
 from pytest_benchflow.core.call_log import logged_calls
 from pytest_benchflow.core.continuation import EarlierLogs
 from pytest_benchflow.core.journal import Journal
+from pytest_benchflow.core.model_call import ModelCall
 from pytest_benchflow.models.dialects.transcript import TranscriptPart
 from pytest_benchflow.models.dialects.wire import ModelRequest
-from pytest_benchflow.models.proxy.calls import ModelCall
 from pytest_benchflow.models.proxy.faults import GRADED
 from pytest_benchflow.models.proxy.recording import ReplayEntry, recorded_call, summarise_request
 

@@ -8,6 +8,7 @@ from pytest_benchflow.core.call_log import CallLogWriter
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import AgentError, BenchError, ConfigError, JobCapError
 from pytest_benchflow.core.journal import Journal
+from pytest_benchflow.core.model_call import ModelCall
 from pytest_benchflow.core.result import Usage
 from pytest_benchflow.models.dialects.usage import count_at
 from pytest_benchflow.models.providers.prices import (
@@ -19,7 +20,6 @@ from pytest_benchflow.models.providers.prices import (
 )
 from pytest_benchflow.models.providers.table import Provider, Rates
 from pytest_benchflow.models.proxy import ledger
-from pytest_benchflow.models.proxy.calls import ModelCall
 
 
 class UsageMeter:

@@ -17,6 +17,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pytest_benchflow.core.errors import BenchError, ProviderError
+from pytest_benchflow.core.model_call import ModelCall
 from pytest_benchflow.core.result import Usage
 from pytest_benchflow.models.dialects import failures
 from pytest_benchflow.models.dialects.failures import Failure
@@ -26,7 +27,6 @@ from pytest_benchflow.models.dialects.wire import Json, parse_object
 from pytest_benchflow.models.providers.credentials import Credential
 from pytest_benchflow.models.proxy import upstream_request
 from pytest_benchflow.models.proxy.call_attempt import CallAttempt, EndpointError
-from pytest_benchflow.models.proxy.calls import ModelCall
 from pytest_benchflow.models.proxy.endpoint_status import EndpointStatus
 from pytest_benchflow.models.proxy.faults import ACCOUNT_REFUSED, GRADED, TRANSIENT, failure_to_error
 from pytest_benchflow.models.proxy.model_choice import ChosenModel

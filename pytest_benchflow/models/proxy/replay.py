@@ -14,13 +14,13 @@ from typing import Generic, TypeVar
 from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import BenchError, ConfigError
 from pytest_benchflow.core.journal import Journal
+from pytest_benchflow.core.model_call import ModelCall
 from pytest_benchflow.core.result import ContinuedCalls
 from pytest_benchflow.models.dialects import failures
 from pytest_benchflow.models.dialects.transcript import TranscriptPart, is_from_model, reply_transcript
 from pytest_benchflow.models.dialects.usage import usage_of
 from pytest_benchflow.models.dialects.wire import Json, error_body, objects
 from pytest_benchflow.models.proxy.access import ModelAccess
-from pytest_benchflow.models.proxy.calls import ModelCall
 from pytest_benchflow.models.proxy.differences import RequestDifference, apply_renamings, find_renamings
 from pytest_benchflow.models.proxy.drift import DriftLog
 from pytest_benchflow.models.proxy.faults import GRADED, LOWEST_RANK, CallRank, failure_to_error

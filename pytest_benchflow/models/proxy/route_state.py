@@ -10,19 +10,20 @@ from pytest_benchflow.core.config import RunSettings
 from pytest_benchflow.core.errors import BenchError
 from pytest_benchflow.core.files import to_json_line
 from pytest_benchflow.core.journal import Journal
+from pytest_benchflow.core.model_call import ModelCall
+from pytest_benchflow.core.token_sequences import NoTokenIdsError, token_problem, was_sampled_for_agent
 from pytest_benchflow.models.dialects.failures import Failure
 from pytest_benchflow.models.dialects.turn_cache import TurnCache
 from pytest_benchflow.models.dialects.usage import token_details
 from pytest_benchflow.models.dialects.wire import Dialect, ModelRequest, Purpose
 from pytest_benchflow.models.providers.endpoints import Api, Endpoint
-from pytest_benchflow.models.proxy.calls import ModelCall
 from pytest_benchflow.models.proxy.faults import FaultTracker, TurnEnding
 from pytest_benchflow.models.proxy.meter import UsageMeter
 from pytest_benchflow.models.proxy.model_choice import ModelChoice
 from pytest_benchflow.models.proxy.recorded_secrets import hide_secrets
 from pytest_benchflow.models.proxy.repairs import RequestRepairs
 from pytest_benchflow.models.proxy.stalls import StallLimits
-from pytest_benchflow.models.proxy.upstream_request import with_settings
+from pytest_benchflow.models.proxy.upstream_request import asking_for_token_ids, with_settings
 from pytest_benchflow.models.proxy.waits import WaitLog
 
 if TYPE_CHECKING:
@@ -121,7 +122,10 @@ class RouteState:
         """A request with the user's settings over it. Those are for agents, and not for judges or users."""
         sampling = self.config.sampling if self.purpose == "agent" else {}
         extra_body = self.config.extra_body if self.purpose == "agent" else {}
-        return replace(request, body=with_settings(request, sampling, extra_body))
+        request = replace(request, body=with_settings(request, sampling, extra_body))
+        return (
+            asking_for_token_ids(request) if self._needs_token_ids and request.dialect == "chat" else request
+        )
 
     def log_call(self, call: ModelCall) -> None:
         """Complete the record of a call that has ended, and give it to the meter to count and store."""
@@ -139,10 +143,25 @@ class RouteState:
         if call.usage and not call.replayed and self.models.main_model not in (None, call.model):
             self.journal.note(f"The role {self.role} also called the model {call.model}.")
         self.meter.add(call, self.endpoint.settings)
+        if self._needs_token_ids and not call.replayed:
+            self._halt_unless_tokens_are_whole(call)
 
     def unrecovered_fault(self, ending: TurnEnding = "stopped") -> BenchError | None:
         """The error that the route's caller is left with if it stops now. The proxy's own comes first."""
         return self.proxy_error or self.faults.unrecovered_fault(ending)
+
+    def _halt_unless_tokens_are_whole(self, call: ModelCall) -> None:
+        """Stop at the first reply that cannot be trained on, before the rest of the episode is paid for."""
+        if was_sampled_for_agent(call) and (problem := token_problem(call)):
+            self.proxy_error = NoTokenIdsError(
+                f"The reply from {self._default_api.host} {problem}. Use a server that knows "
+                "`return_token_ids`, such as vLLM or SGLang, or leave out --bench-token-ids."
+            )
+            self.halt(self.proxy_error)
+
+    @property
+    def _needs_token_ids(self) -> bool:
+        return self.config.token_ids and self.purpose == "agent"
 
     @property
     def _default_api(self) -> Api:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -37,6 +38,17 @@ def with_settings(request: ModelRequest, sampling: Mapping[str, Any], extra_body
         fields["model"] = request.model
     body = merged_fields(request.body, fields)
     return merged_fields(body, extra_body)
+
+
+def asking_for_token_ids(request: ModelRequest) -> ModelRequest:
+    """A chat request that asks for token ids and logprobs, and for its reply whole.
+
+    SGLang gives no ids in a stream, and some releases of vLLM lose those of tool calls there. vLLM gives none
+    to a request that hides the reasoning.
+    """
+    fields = {"return_token_ids": True, "logprobs": True}
+    left_out = dict.fromkeys(("stream", "stream_options", "include_reasoning"))
+    return replace(request, stream=False, body=merged_fields(request.body, fields | left_out))
 
 
 def _sampling_fields(request: ModelRequest, sampling: Mapping[str, Any]) -> Json:

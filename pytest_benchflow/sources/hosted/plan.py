@@ -42,6 +42,7 @@ _UNSUPPORTED_SETTINGS = (
     "platform",
     "keep",
     "idle_timeout_sec",
+    "token_ids",
     *ADDITIONS,
     *ADDED_FILES,
 )

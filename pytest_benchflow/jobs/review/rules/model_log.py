@@ -30,7 +30,8 @@ def logged_actions(result: RolloutResult) -> list[Action]:
 
 
 def _longest_conversation(result: RolloutResult) -> list[dict[str, Any]]:
-    from pytest_benchflow.models.proxy.calls import ModelCall, as_chat
+    from pytest_benchflow.core.model_call import ModelCall
+    from pytest_benchflow.models.proxy.calls import as_chat
 
     for line in heapq.nlargest(_CANDIDATES, logged_lines(result.rollout_dir), key=len):
         with suppress(ValueError, BenchError):  # A crash cut it short, or it cannot be translated.

@@ -49,9 +49,11 @@ from pytest_benchflow.core.errors import (
     VerifierError as VerifierError,
 )
 from pytest_benchflow.core.events import Event as Event
+from pytest_benchflow.core.model_call import ModelCall as ModelCall
 from pytest_benchflow.core.records import RewardEvent as RewardEvent
 from pytest_benchflow.core.result import RolloutResult as RolloutResult
 from pytest_benchflow.core.scenes import Role as Role, Scene as Scene, Turn as Turn
+from pytest_benchflow.core.token_sequences import TokenSequence as TokenSequence
 from pytest_benchflow.core.users import (
     BaseUser as BaseUser,
     FunctionUser as FunctionUser,
@@ -63,10 +65,12 @@ from pytest_benchflow.exports.inspect import (
     to_inspect_task as to_inspect_task,
 )
 from pytest_benchflow.exports.ors import ORSAdapter as ORSAdapter, to_ors_reward as to_ors_reward
+from pytest_benchflow.exports.training import training_rows as training_rows
 from pytest_benchflow.jobs.benchflow_rollout_file import rollout_config_from_yaml as rollout_config_from_yaml
 from pytest_benchflow.jobs.compare import compare_jobs as compare_jobs
 from pytest_benchflow.jobs.config import EvaluationConfig as EvaluationConfig
 from pytest_benchflow.jobs.evaluation import Evaluation as Evaluation, EvaluationResult as EvaluationResult
+from pytest_benchflow.jobs.groups import RolloutGroup as RolloutGroup, rollout_groups as rollout_groups
 from pytest_benchflow.jobs.metrics import JobMetrics as JobMetrics, collect_metrics as collect_metrics
 from pytest_benchflow.models.scripted import ScriptedServer as ScriptedServer
 from pytest_benchflow.plugin.items import MutantWarning as MutantWarning, TaskWarning as TaskWarning

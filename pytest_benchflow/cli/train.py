@@ -5,8 +5,7 @@ import sys
 from pathlib import Path
 
 from pytest_benchflow.cli import Handler
-from pytest_benchflow.exports.training import FORMATS, TrainingSelection, convert
-from pytest_benchflow.jobs.reading import read_results
+from pytest_benchflow.exports.training import FORMATS, TrainingSelection, convert, read_rollouts
 
 
 def train(parser: argparse.ArgumentParser) -> Handler:
@@ -28,19 +27,19 @@ def train(parser: argparse.ArgumentParser) -> Handler:
     command.add_argument(
         "--controls", action="store_true", help="keep the oracle's and other controls' rollouts"
     )
+    command.add_argument(
+        "--per-job", action="store_true", help="measure advantages within each job, as within a policy step"
+    )
 
     def handle(args: argparse.Namespace) -> int:
-        # By folder, so that a rollout counts once however many of the paths lead to it.
-        results = {}
-        for job in args.jobs:
-            for result in read_results(job):
-                results[result.rollout_dir.resolve()] = result
-        selection = TrainingSelection(args.min_reward, args.controls, args.per_call, args.pairs)
-        done = convert(list(results.values()), args.format, args.output, selection)
-        lines = [f"Wrote {done.rows} {args.format} rows to {args.output}."]
-        if done.left_out:
-            lines.append(f"Left out: {done.reasons}.")
-        print(*lines, *done.notes, sep="\n", file=sys.stderr)
+        selection = TrainingSelection(args.min_reward, args.controls, args.per_call, args.pairs, args.per_job)
+        done = convert(read_rollouts(args.jobs), args.format, args.output, selection)
+        print(
+            f"Wrote {done.rows} {args.format} rows to {args.output}.",
+            *done.remarks,
+            sep="\n",
+            file=sys.stderr,
+        )
         return 0
 
     return handle

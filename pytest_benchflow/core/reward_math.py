@@ -23,6 +23,13 @@ def mean_reward(rewards: Sequence[float]) -> float:
     return weighted_mean(rewards, [1.0] * len(rewards))
 
 
+def advantages(rewards: Sequence[float | None]) -> list[float | None]:
+    """Each reward less the mean of the group's. A missing reward is in no mean, and has no advantage."""
+    scored = [reward for reward in rewards if reward is not None]
+    mean = mean_reward(scored) if scored else 0.0
+    return [None if reward is None else reward - mean for reward in rewards]
+
+
 def weighted_mean(scores: Sequence[float], weights: Sequence[float]) -> float:
     """The weighted sum of the scores, divided by the sum of the positive weights. Full marks give 1."""
     total = math.fsum(score * weight for score, weight in zip(scores, weights, strict=True))

@@ -1,21 +1,29 @@
 """Converting scored rollouts to rows of training data, in the formats that trainers read."""
 
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from pytest_benchflow.core.errors import ConfigError
 from pytest_benchflow.core.files import to_json
 from pytest_benchflow.core.result import RolloutResult
-from pytest_benchflow.core.reward_math import mean_reward, reaches
+from pytest_benchflow.core.reward_math import reaches
+from pytest_benchflow.core.token_sequences import NoTokenIdsError
 from pytest_benchflow.exports import chats
 from pytest_benchflow.exports.branches import branch_rows
 from pytest_benchflow.exports.chats import ChatExchange, Json
+from pytest_benchflow.exports.row_labels import labelled_rollouts
 from pytest_benchflow.jobs.output import new_file
-from pytest_benchflow.jobs.statistics import split_by_arm, split_by_task
+from pytest_benchflow.jobs.reading import read_results
 
-FORMATS = ("prime-sft", "trl-sft", "branch-tree", "verl-sft", "skyrl-sft", "openenv-episodes")
+FORMATS = ("prime-sft", "trl-sft", "branch-tree", "verl-sft", "skyrl-sft", "openenv-episodes", "tokens")
+
+#: A job's folder, a rollout's, or a result.
+RolloutSource = str | PathLike[str] | RolloutResult
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,8 @@ class TrainingSelection:
     per_call: bool = False
     #: For `branch-tree`: a row for each pair of siblings that scored differently.
     pairs: bool = False
+    #: Measure advantages within each job, for jobs that are policy steps and do not say so.
+    per_job: bool = False
 
     def reason_to_leave_out(self, result: RolloutResult) -> str | None:
         """Why a rollout gives no row, as words to follow a count of rollouts. None where it is selected."""
@@ -54,6 +64,37 @@ class TrainingRows:
         """`left_out` in words, such as `2 without a reward, 1 under --min-reward`."""
         return ", ".join(f"{count} {reason}" for reason, count in self.left_out.items())
 
+    @property
+    def remarks(self) -> list[str]:
+        """All that the user should be told besides the number of rows."""
+        return [f"Left out: {self.reasons}.", *self.notes] if self.left_out else self.notes
+
+
+def training_rows(
+    jobs: RolloutSource | Iterable[RolloutSource],
+    format: str = "prime-sft",
+    *,
+    output: str | PathLike[str] | None = None,
+    min_reward: float | None = None,
+    per_call: bool = False,
+    pairs: bool = False,
+    controls: bool = False,
+    per_job: bool = False,
+) -> list[dict[str, Any]]:
+    """The rows that `train convert` writes, from jobs' folders or from results. The options are its own.
+
+    With `output` it also writes them there. It warns of the rollouts that gave no row, and raises a
+    `ConfigError` if none gave one.
+    """
+    selection, account = TrainingSelection(min_reward, controls, per_call, pairs, per_job), TrainingRows()
+    results = read_rollouts([jobs] if isinstance(jobs, str | PathLike | RolloutResult) else jobs)
+    rows = list(_rows(results, format, selection, account))
+    if output is not None:
+        _write(rows, format, Path(output), account)
+    for remark in account.remarks:
+        warnings.warn(remark, stacklevel=2)
+    return rows
+
 
 def convert(
     results: Sequence[RolloutResult], format: str, target: Path, selection: TrainingSelection
@@ -62,79 +103,93 @@ def convert(
 
     With no row to write, it raises and leaves `target` as it was.
     """
+    account = TrainingRows()
+    _write(_rows(results, format, selection, account), format, target, account)
+    return account
+
+
+def read_rollouts(sources: Iterable[RolloutSource]) -> list[RolloutResult]:
+    """The results of some jobs and rollouts. Each counts once, however many of the sources lead to it."""
+    by_folder = {}
+    for source in sources:
+        if not isinstance(source, str | PathLike | RolloutResult):
+            raise ConfigError(f"{type(source).__name__} is no job. Give jobs' folders, or rollouts' results.")
+        for result in [source] if isinstance(source, RolloutResult) else read_results(Path(source)):
+            by_folder[result.rollout_dir.resolve()] = result
+    return list(by_folder.values())
+
+
+def _rows(
+    results: Sequence[RolloutResult], format: str, selection: TrainingSelection, account: TrainingRows
+) -> Iterator[Json]:
+    """The rows of a conversion, which are counted in `account`. It ends by raising if there were none."""
     if format not in FORMATS:
         raise ConfigError(f"{format!r} is not a training format. Give one of: {', '.join(FORMATS)}.")
     if selection.pairs and format != "branch-tree":
         raise ConfigError("--pairs compares forked rollouts. Use it with --format=branch-tree.")
     if selection.per_call and format not in ("prime-sft", "trl-sft", "skyrl-sft"):
         raise ConfigError(f"{format} has rows for whole conversations only. Leave out --per-call.")
-    written = TrainingRows()
     if format == "branch-tree":
-        rows = branch_rows(results, selection.reason_to_leave_out, selection.pairs, written.left_out)
+        rows = branch_rows(results, selection.reason_to_leave_out, selection.pairs, account.left_out)
     else:
-        rows = _conversation_rows(results, format, selection, written.left_out)
+        rows = _conversation_rows(results, format, selection, account)
+    for row in rows:
+        account.rows += 1
+        yield row
+    if not account.rows:
+        raise ConfigError(
+            f"No rollout gives a {format} row. Left out: {account.reasons or 'none'}. "
+            "Convert another job, or widen the selection."
+        )
+
+
+def _write(rows: Iterable[Json], format: str, target: Path, account: TrainingRows) -> None:
     with new_file(target) as draft:
         if format == "verl-sft":
             from pytest_benchflow.exports.parquet import write_parquet
 
-            all_rows = list(rows)
-            written.rows = len(all_rows)
-            if all_rows:
-                written.notes = write_parquet(all_rows, draft)
+            account.notes += write_parquet(list(rows), draft)
         else:
             with draft.open("wb") as file:
-                for row in rows:
-                    file.write(to_json(row))
-                    written.rows += 1
-        if not written.rows:
-            raise ConfigError(
-                f"No rollout gives a {format} row. Left out: {written.reasons or 'none'}. "
-                "Convert another job, or widen the selection."
-            )
-    return written
+                file.writelines(map(to_json, rows))
 
 
 def _conversation_rows(
-    results: Sequence[RolloutResult], format: str, selection: TrainingSelection, left_out: Counter[str]
+    results: Sequence[RolloutResult], format: str, selection: TrainingSelection, account: TrainingRows
 ) -> Iterator[Json]:
-    """The rows of any format but `branch-tree`. Rollouts that give none are counted in `left_out`."""
-    for result, labels in _with_labels(results):
+    """The rows of any format but `branch-tree`. Rollouts that give none are counted in `account`."""
+    for result, labels in labelled_rollouts(results, per_job=selection.per_job, notes=account.notes):
         if reason := selection.reason_to_leave_out(result):
-            left_out[reason] += 1
+            account.left_out[reason] += 1
             continue
-        exchanges = chats.exchanges(result)
-        if not exchanges:
-            left_out["without a reply from the agent"] += 1
-        elif format == "openenv-episodes":
-            longest = max(chats.conversations(exchanges), key=lambda exchange: len(exchange.prompt))
-            yield _episode_row(result, longest, labels)
-        else:
-            selected = exchanges if selection.per_call else chats.conversations(exchanges)
-            for exchange in selected:
-                origin = {"role": exchange.role, "exchange_index": exchange.index, "source": exchange.source}
-                yield {**_ROW_BUILDERS[format](exchange, result), **labels, **origin, **exchange.tokens}
+        try:
+            rows = (
+                _token_rows(result, labels)
+                if format == "tokens"
+                else _chat_rows(result, format, selection, labels)
+            )
+        except NoTokenIdsError:
+            account.left_out["without whole token ids (--bench-token-ids records them)"] += 1
+            continue
+        if not rows:
+            account.left_out["without a reply from the agent"] += 1
+        yield from rows
 
 
-def _with_labels(results: Iterable[RolloutResult]) -> Iterator[tuple[RolloutResult, Json]]:
-    """Each rollout, with the fields that label all of its rows.
+def _token_rows(result: RolloutResult, labels: Json) -> list[Json]:
+    return [labels | vars(sequence) for sequence in result.token_sequences()]
 
-    Its advantage is measured within its group, which is one arm's trials of one task, before any filter.
-    """
-    for task, same_task in split_by_task(results).items():
-        for arm, group in split_by_arm(same_task).items():
-            rewards = [result.reward for result in group if result.reward is not None]
-            for result in group:
-                labels = {
-                    "task_name": task,
-                    "agent": result.agent,
-                    "model": result.model,
-                    "reward": result.reward,
-                    "rollout": result.rollout_dir.name,
-                    "group_id": f"{task}::{arm.label}",
-                    "advantage": None if result.reward is None else result.reward - mean_reward(rewards),
-                    "suspicious": result.suspicious,
-                }
-                yield result, labels
+
+def _chat_rows(result: RolloutResult, format: str, selection: TrainingSelection, labels: Json) -> list[Json]:
+    exchanges = chats.exchanges(result)
+    if exchanges and format == "openenv-episodes":
+        longest = max(chats.conversations(exchanges), key=lambda exchange: len(exchange.prompt))
+        return [_episode_row(result, longest, labels)]
+    rows = []
+    for exchange in exchanges if selection.per_call else chats.conversations(exchanges):
+        origin = {"role": exchange.role, "exchange_index": exchange.index, "source": exchange.source}
+        rows.append({**_ROW_BUILDERS[format](exchange, result), **labels, **origin, **exchange.tokens})
+    return rows
 
 
 def _prime_row(exchange: ChatExchange, result: RolloutResult) -> Json:

@@ -38,7 +38,7 @@ def url():
             folder / "draft",
         ]
         subprocess.run(
-            ["uv", "run", "--native-tls", "--no-project", "--isolated", *needs, *script], check=True
+            ["uv", "run", "--system-certs", "--no-project", "--isolated", *needs, *script], check=True
         )
         (folder / "draft").rename(model)
     with socket.create_server(("127.0.0.1", 0)) as probe:

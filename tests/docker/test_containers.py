@@ -127,6 +127,13 @@ async def test_a_dropped_connection_is_a_fault_and_leaves_nothing(engine_socket,
         await until(lambda: is_gone(provider_with(), sandbox.spec.job_id))
 
 
+async def test_a_container_that_does_not_end_by_itself_is_removed(base_image):
+    async with running() as sandbox:
+        docker("pause", sandbox.raw.name)
+        await sandbox.stop()
+        assert await is_gone(provider_with(), sandbox.spec.job_id)
+
+
 async def test_teardown_has_a_deadline_and_the_sandbox_ends_anyway(engine_socket, socket_path, spec):
     relay = Relay(engine_socket)
     stalled = asyncio.Event()

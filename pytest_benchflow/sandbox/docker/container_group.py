@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from pytest_benchflow.core.backend import Mount, SandboxSpec
 from pytest_benchflow.core.errors import SandboxError
@@ -19,13 +19,15 @@ SHIM = f"{labels.MOUNTS_FOLDER}/shim/shim"
 #: The status with which the engine refuses to remove a container whose removal is under way.
 _REMOVAL_UNDER_WAY = 409
 _MAX_REFUSALS = 3
+#: After this long, a container that has not removed itself is removed by force.
+_OWN_REMOVAL_SEC = 2
 #: The engine refuses a lower CPU limit.
 _MIN_CPUS = 0.01
 
 
 async def remove_container(engine: Engine, container: str) -> None:
     """Remove a container, and return once it is gone, even if someone else began the removal."""
-    refusals = 0
+    refusals, pause_sec = 0, 0.02
     while True:
         try:
             await engine.call("DELETE", f"/containers/{container}", ignore=[404], force=1, v=1)
@@ -36,7 +38,8 @@ async def remove_container(engine: Engine, container: str) -> None:
                 refusals += 1
             if refusals > _MAX_REFUSALS:
                 raise
-            await asyncio.sleep(0.02 + 0.3 * refusals)
+            await asyncio.sleep(pause_sec + 0.3 * refusals)
+            pause_sec = min(2 * pause_sec, 0.5)
 
 
 class ContainerGroup:
@@ -104,11 +107,18 @@ class ContainerGroup:
     async def remove(self, name: str) -> None:
         """Close a container's stream and remove it, within the teardown deadline."""
         stream = self._started.get(name)
-        if stream:
-            stream.close()
         async with self.teardown_deadline():
+            if stream:
+                stream.close()
+                await self._wait_for_own_removal(name)
             await remove_container(self.engine, name)
         self._started.pop(name, None)
+
+    async def _wait_for_own_removal(self, name: str) -> None:
+        """Give a container whose input has ended a moment to go, which costs the engine less than a kill."""
+        with suppress(TimeoutError, SandboxError):
+            async with asyncio.timeout(min(_OWN_REMOVAL_SEC, self.options.teardown_sec / 2)):
+                await self.engine.call("POST", f"/containers/{name}/wait", condition="removed")
 
     async def remove_all(self) -> None:
         """Remove all that `start` made, last first.

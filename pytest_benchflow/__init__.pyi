@@ -96,6 +96,7 @@ from pytest_benchflow.rollout.branching import branch as branch
 from pytest_benchflow.rollout.regrade import regrade as regrade
 from pytest_benchflow.rollout.run import Rollout as Rollout, run as run
 from pytest_benchflow.rollout.runtime import TaskRuntime as TaskRuntime
+from pytest_benchflow.rollout.warm import WarmRuntimes as WarmRuntimes
 from pytest_benchflow.sandbox.conformance import SandboxConformance as SandboxConformance
 from pytest_benchflow.sandbox.context import context_hash as context_hash
 from pytest_benchflow.sandbox.live import (

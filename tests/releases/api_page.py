@@ -12,7 +12,7 @@ import pytest_benchflow as bf
 MARK = "<!-- The rest of this page is generated: UPDATE_DOCS=1 pytest tests/releases/test_api_page.py -->\n"
 SECTIONS = {
     "Running rollouts": """run Rollout RolloutConfig RetryConfig rollout_config_from_yaml regrade branch
-        TaskRuntime""",
+        TaskRuntime WarmRuntimes""",
     "Results": """RolloutResult Event Fault Usage Check Finding Experiment StepRecord ProviderWait RoleRecord
         Fork MutantRecord PublishedTask Identity Origin ContinuedCalls BranchPoint ReplayDrift""",
     "What fixtures give": "Bench BlockingSandbox",

@@ -1,11 +1,14 @@
 """A task that the caller drives itself, as a trainer does. It takes the agent's place in a rollout."""
 
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from pytest_benchflow.core.config import RolloutConfig
-from pytest_benchflow.core.errors import ConfigError
+from pytest_benchflow.core.errors import ConfigError, SandboxError
 from pytest_benchflow.core.events import Event
 from pytest_benchflow.core.result import RolloutResult
 from pytest_benchflow.rollout import phases
@@ -14,6 +17,7 @@ from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.grading import Grader, prepare_graders
 from pytest_benchflow.rollout.run import config_from
 from pytest_benchflow.rollout.scoring import prepare_reviewer, score_rollout
+from pytest_benchflow.rollout.shell import LastingShell
 from pytest_benchflow.rollout.step_grading import grade_step
 from pytest_benchflow.rollout.steps import StepContext, reaches_min_reward
 from pytest_benchflow.sandbox.live import ExecResult, LiveSandbox
@@ -32,6 +36,8 @@ class _OpenTask:
     #: The graders of the steps after the current one.
     later_graders: list[Grader]
     reviewer: "WeightedReviewer | None"
+    #: The current step's. It is closed before each grading, so that hardening never meets it.
+    shell: LastingShell
     step_rewards: list[dict[str, float]] = field(default_factory=list)
     #: True between the grading of the current step and the start of the next, whose setup may fail.
     current_is_graded: bool = False
@@ -40,8 +46,9 @@ class _OpenTask:
 class TaskRuntime:
     """A task's live sandbox, in which the caller runs commands and which it then has graded.
 
-    Call `start`, `bash`, `verify` and `close`, or use it as an `async with` block. It takes a
-    `RolloutConfig`, or a task's path and that config's fields.
+    Call `start`, `shell`, `verify` and `close`, or use it as an `async with` block. It takes a
+    `RolloutConfig`, or a task's path and that config's fields. Without a `job_name`, the runtimes of a
+    process share one job in each `jobs_dir`.
     """
 
     def __init__(
@@ -112,7 +119,8 @@ class TaskRuntime:
             attempt.record(image=built.image.ref, emulated=built.image.emulated)
             mounts = await phases.install_agents(context, plan.agents, built.image)
             sandbox = await phases.start(context, plan, built, mounts)
-            self._open = _OpenTask(context, await phases.enter_step(context, sandbox, first), later, reviewer)
+            current = await phases.enter_step(context, sandbox, first)
+            self._open = _OpenTask(context, current, later, reviewer, LastingShell(sandbox, current.user))
             self._record_instruction()
         except Exception as error:
             attempt.fail(error)
@@ -125,16 +133,22 @@ class TaskRuntime:
     async def bash(
         self, command: str, *, timeout_sec: float | None = 30, user: str | None = None
     ) -> ExecResult:
-        """Run a command as the agent would, and record it as a tool call."""
+        """Run a command as the agent would, in a new shell, and record it as a tool call.
+
+        The next call knows nothing of this one's `cd` or variables. For a shell that lasts, use `shell`.
+        """
         current = self._require_open().current
-        journal = self._attempt.journal
-        call_id = f"call_{journal.n_tool_calls + 1}"
-        journal.event(Event(type="tool_call", call_id=call_id, name="bash", arguments={"command": command}))
-        with journal.phase("agent"):
-            result = await current.sandbox.exec(command, user=user or current.user, timeout_sec=timeout_sec)
-        output = result.stdout + result.stderr
-        journal.event(Event(type="tool_result", call_id=call_id, text=output, is_error=result.exit_code != 0))
-        return result
+        run = partial(current.sandbox.exec, command, user=user or current.user, timeout_sec=timeout_sec)
+        return await self._call_tool(command, run)
+
+    async def shell(self, command: str, *, timeout_sec: float | None = 30) -> ExecResult:
+        """Run a command as the agent would, in a shell that lasts, and record it as a tool call.
+
+        The working folder, variables, functions and background jobs stay for the next call. Calls run one at
+        a time, with an empty stdin. A timeout or a cancellation kills only what this command started. If the
+        shell ends, as at `exit`, a new one takes over its state, and the result's `stderr` says so.
+        """
+        return await self._call_tool(command, partial(self._require_open().shell.run, command, timeout_sec))
 
     async def next_step(self) -> bool:
         """In a task with steps, grade this one and begin the next. False when it is time to `verify`."""
@@ -148,6 +162,7 @@ class TaskRuntime:
         task.current = await phases.enter_step(
             task.context, task.current.sandbox, task.later_graders[0], previous=task.current
         )
+        task.shell = LastingShell(task.current.sandbox, task.current.user, await task.shell.close())
         del task.later_graders[0]
         task.current_is_graded = False
         self._record_instruction()
@@ -176,12 +191,25 @@ class TaskRuntime:
     async def _grade_step(self, task: _OpenTask) -> None:
         """Grade the current step, and score the rollout if no other follows."""
         step = task.current.step
+        with suppress(SandboxError):  # Grading meets a lost sandbox too, and decides whose fault that is.
+            await task.shell.close()
         grade = await grade_step(task.context, task.current)
         self._attempt.record_grade(step, grade)
         task.step_rewards.append(grade.rewards_or_raise())
         task.current_is_graded = True
         if grade.forfeit or not task.later_graders or not reaches_min_reward(step, task.step_rewards[-1]):
             await score_rollout(self._attempt, task.context, task.reviewer, task.step_rewards)
+
+    async def _call_tool(self, command: str, run: Callable[[], Awaitable[ExecResult]]) -> ExecResult:
+        """Run a command with `run`, and put it in the trajectory as a call of the tool `bash`."""
+        journal = self._attempt.journal
+        call_id = f"call_{journal.n_tool_calls + 1}"
+        journal.event(Event(type="tool_call", call_id=call_id, name="bash", arguments={"command": command}))
+        with journal.phase("agent"):
+            result = await run()
+        output = result.stdout + result.stderr
+        journal.event(Event(type="tool_result", call_id=call_id, text=output, is_error=result.exit_code != 0))
+        return result
 
     def _record_instruction(self) -> None:
         self._attempt.journal.event(Event(type="prompt", text=self.instruction))

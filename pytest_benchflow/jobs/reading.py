@@ -2,6 +2,9 @@
 
 import gc
 import os
+import shlex
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -63,8 +66,8 @@ def read_job(path: str | Path, *, skip_damaged: bool = False) -> StoredJob:
     """Read a job of ours, Harbor's or BenchFlow's.
 
     `path` is a job's folder, one rollout's folder, or a folder of jobs, which stands for the job created
-    last. A result that cannot be read is refused, since a score without it would be wrong. With
-    `skip_damaged` it is left out instead, and the job's `damaged` says why.
+    last, with a warning if it holds others. A result that cannot be read is refused, since a score without it
+    would be wrong. With `skip_damaged` it is left out instead, and the job's `damaged` says why.
     """
     folder = Path(path)
     if folder.name in (layout.JOB, layout.RESULT) and folder.is_file():
@@ -142,17 +145,20 @@ def _read_folder(folder: Path, skip_damaged: bool) -> StoredJob | None:
             for entry in record.planned
             if entry.rollout in finished or not (folder / entry.rollout / layout.SKIPPED).exists()
         ]
+        _number_unplanned_trials(results, record.planned)
         return StoredJob(folder, results, planned, record.shard, skipped, bool(record.stopped_early), damaged)
     from pytest_benchflow.jobs.importers import detect
 
     if result := read_with(detect.read_rollout, folder):
         return StoredJob(folder, [result], [])
-    children = [child for child in _subfolders(folder) if not (child / layout.JOB).exists()]
+    subfolders = _subfolders(folder)
+    children = [child for child in subfolders if not (child / layout.JOB).exists()]
     results = [result for child in children if (result := read_with(detect.read_rollout, child))]
     if not results:
         if damaged:
             raise ConfigError(next(iter(damaged.values())))
         return None
+    _warn_of_unread_jobs(folder, "the rollouts that lie beside them", len(subfolders) - len(children))
     results = detect.number_trials(results)
     unfinished: list[Planned] = []
     # A Harbor job has a `result.json` of its own, which says how many trials never started.
@@ -166,10 +172,57 @@ def _read_last_created_job(jobs_dir: Path, skip_damaged: bool) -> StoredJob | No
 
     Resuming an older job does not make it the last created. For that order, see `store.jobs_by_last_run`.
     """
-    for folder in sorted(_subfolders(jobs_dir), key=_creation_time, reverse=True):
+    folders = iter(sorted(_subfolders(jobs_dir), key=_creation_time, reverse=True))
+    for folder in folders:
         if job := _read_folder(folder, skip_damaged):
+            _warn_of_unread_jobs(jobs_dir, f"the newest, {folder.name!r}", sum(map(_is_job, folders)))
             return job
     return None
+
+
+def _is_job(folder: Path) -> bool:
+    """Whether a folder holds a job of any runner, going by its files' names alone."""
+    return os.path.isfile(folder / layout.JOB) or any(folder.glob(f"*/{layout.RESULT}"))  # noqa: PTH113
+
+
+def _warn_of_unread_jobs(jobs_dir: Path, what_was_read: str, count: int) -> None:
+    """Say that `count` jobs in a folder were not read, if any, and how to read them."""
+    if not count:
+        return
+    folder = shlex.quote(str(jobs_dir))
+    text = (
+        f"Left out {count} job{'s' * (count > 1)} in this folder, and read only {what_was_read}. "
+        f"Name a job's own folder to choose it. To read them all, give {folder}/* to a command that takes "
+        f"several jobs, or join ours into one: pytest-benchflow merge {folder} --output ALL"
+    )
+    # With the folder in place of a source file, Python shows it each time, and without a line of our code.
+    warnings.warn_explicit(text, UserWarning, str(jobs_dir), 0)
+
+
+def _number_unplanned_trials(results: list[RolloutResult], planned: list[Planned]) -> None:
+    """Number the repeats of a task that were started one by one from Python, in the order that they began.
+
+    Each was stored as trial 1, since it could not know of the others. A number that was given stays.
+    """
+    planned_names = {entry.rollout for entry in planned}
+    unnumbered = [
+        each
+        for each in results
+        if each.trial == 1 and not each.fork and each.rollout_dir.name not in planned_names
+    ]
+    if not unnumbered:
+        return
+    from pytest_benchflow.jobs.statistics import arm_of
+
+    unnumbered_ids = set(map(id, unnumbered))
+    taken = {(each.task, arm_of(each), each.trial) for each in results if id(each) not in unnumbered_ids}
+    last: dict[object, int] = defaultdict(int)
+    for result in sorted(unnumbered, key=lambda result: result.started_at):
+        key = result.task, arm_of(result)
+        last[key] += 1
+        while (*key, last[key]) in taken:
+            last[key] += 1
+        result.trial = last[key]
 
 
 def _creation_time(folder: Path) -> float:

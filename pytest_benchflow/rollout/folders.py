@@ -1,6 +1,10 @@
 """A rollout's folder: naming it, and moving what an earlier attempt left there to `attempts/N`."""
 
+import os
 import secrets
+import threading
+from collections import defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_benchflow.core import layout
@@ -10,15 +14,38 @@ from pytest_benchflow.core.job import JobRecord, ignore_in_git, job_path, new_jo
 from pytest_benchflow.core.names import slug
 
 
+@dataclass
+class _ProcessJob:
+    """The job that this process's rollouts go to, in one jobs folder, where they name no job."""
+
+    name: str = field(default_factory=new_job_name)
+    #: The names that callers chose. In lower case, since some file systems take two spellings for one folder.
+    rollout_names: set[str] = field(default_factory=set)
+
+
+#: By the real path of the jobs folder.
+_process_jobs: defaultdict[str, _ProcessJob] = defaultdict(_ProcessJob)
+_process_jobs_lock = threading.Lock()
+
+
 def with_folder_names(config: RolloutConfig) -> RolloutConfig:
-    """A copy of the config with a name for its job and for its rollout, new ones where it has none."""
+    """A copy of the config with a name for its job and for its rollout, where it has none.
+
+    Rollouts that name no job share this process's. One whose own name is taken there gets a new job, since
+    it would otherwise count as another attempt at the earlier rollout.
+    """
     path = config.task_path.absolute()
     task_name = (path.parent if path.is_file() else path).name
-    names = {
-        "job_name": config.job_name or new_job_name(),
-        "rollout_name": config.rollout_name or f"{slug(task_name)}__{secrets.token_hex(4)}",
-    }
-    return config.model_copy(update=names)
+    # Long enough for a job with millions of rollouts of one task, from processes that share no lock.
+    rollout_name = config.rollout_name or f"{slug(task_name)}__{secrets.token_hex(8)}"
+    job_name = config.job_name
+    if not job_name:
+        with _process_jobs_lock:
+            job = _process_jobs[os.path.realpath(config.jobs_dir)]
+            job_name = new_job_name() if rollout_name.lower() in job.rollout_names else job.name
+            if config.rollout_name:
+                job.rollout_names.add(rollout_name.lower())
+    return config.model_copy(update={"job_name": job_name, "rollout_name": rollout_name})
 
 
 def folder_of(config: RolloutConfig) -> Path:

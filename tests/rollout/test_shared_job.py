@@ -57,7 +57,7 @@ def test_processes_share_a_job_that_they_name(lab, make_task):
     "command",
     [
         "results jobs",
-        "search jobs x",
+        "search x jobs",
         "review jobs",
         "report jobs",
         "export jobs -o out",

@@ -123,6 +123,7 @@ from pytest_benchflow.tasks.load import load_task as load_task
 from pytest_benchflow.tasks.model import ResolvedStep as ResolvedStep, Task as Task
 from pytest_benchflow.tasks.source import resolve_source as resolve_source
 from pytest_benchflow.tasks.write import write_task as write_task
+from pytest_benchflow.trainers.trl import TrlTasks as TrlTasks
 
 __version__: str
 

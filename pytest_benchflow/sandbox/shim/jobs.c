@@ -136,7 +136,8 @@ long start_job(u32 id, char **args) {
     if (pid < 0) return pid;
     stream->input = pipes[0][1], stream->output[0] = pipes[1][0], stream->output[1] = pipes[2][0];
     stream->report = pipes[REPORT_FD][0];
-    *(same(args[0], "spawn") || same(args[0], "watch") ? &stream->supervisor : &stream->pid) = pid;
+    if (same(args[0], "spawn") || same(args[0], "watch")) stream->supervisor = pid;
+    else stream->pid = pid, stream->operation_started_ns = clock_ns(MONOTONIC);
     return 0;
 }
 

@@ -7,12 +7,22 @@ struct frame { u32 id, kind, size; };
 int host_gone;
 static int kept;
 
+/* The frames of one round of the loop, which go in one write: each write wakes the engine, and then the host. */
+static char outgoing[sizeof(struct frame) + CHUNK];
+static long outgoing_size;
+
 /* The host always reads, since each stream is held to its credit. So this may block. */
+static void flush_frames(void) {
+    if (!host_gone && write_all(1, outgoing, outgoing_size) < 0) host_gone = 1;
+    outgoing_size = 0;
+}
+
 void send_frame(u32 id, enum frame_kind kind, const void *data, long size) {
-    static struct { struct frame header; char data[CHUNK]; } out;
-    out.header = (struct frame){id, kind, size};
-    memcpy(out.data, data, size);
-    if (!host_gone && write_all(1, &out, sizeof out.header + size) < 0) host_gone = 1;
+    struct frame header = {id, kind, size};
+    if (outgoing_size + sizeof header + size > sizeof outgoing) flush_frames();
+    memcpy(outgoing + outgoing_size, &header, sizeof header);
+    memcpy(outgoing + outgoing_size + sizeof header, data, size);
+    outgoing_size += sizeof header + size;
 }
 
 void send_number(u32 id, enum frame_kind kind, int value) { send_frame(id, kind, &value, sizeof value); }
@@ -100,20 +110,25 @@ static void watch(struct stream *stream, int fd, int events) {
 }
 
 static void wait_for_events(int signals) {
-    int lingering = 0;
+    int lingering = 0, holding = 0;
     watched_count = 0;
     for (struct stream *stream = streams; stream < streams + stream_count; stream++) {
         if (stream->kind) lingering |= settle_stream(stream);
         if (!stream->kind) continue;
         if (stream->pending_size) watch(stream, stream->input, POLLOUT);
+        if (holds_output(stream)) {
+            holding = 1;
+            continue;
+        }
         for (int which = 0; which < 2; which++)
             if (stream->credit > 0 || stream->finished) watch(stream, stream->output[which], POLLIN);
         watch(stream, stream->report, POLLIN);
     }
     watch(0, signals, POLLIN);
     watch(0, host_gone ? -1 : 0, POLLIN);
-    struct timespec soon = {0, 20000000};
-    sys(ppoll, watched, watched_count, lingering || (host_gone && !kept) ? &soon : 0);
+    flush_frames();
+    struct timespec soon = {0, holding ? HOLD_NS : 20000000};
+    sys(ppoll, watched, watched_count, holding || lingering || (host_gone && !kept) ? &soon : 0);
 }
 
 void serve(void) {

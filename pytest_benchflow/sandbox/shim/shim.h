@@ -36,6 +36,8 @@ const char *next_name(struct listing *listing);
 enum frame_kind { REQUEST, OUTPUT, ERRORS, EXIT, CREDIT, INPUT, INPUT_END, DROP, CONNECT, WATCHED };
 /* A frame of output costs its size plus FRAME_COST, so that tiny ones cannot fill the host's memory either. */
 enum { WINDOW = 1 << 20, CHUNK = 1 << 16, FRAME_COST = 128, MAX_STREAMS = 4096 };
+/* So long a file operation's output waits in its pipe, for most are over by then, and answer in one write. */
+enum { HOLD_NS = 2000000 };
 enum stream_kind { UNUSED, JOB, LISTENER, CONNECTION };
 struct stream {
     enum stream_kind kind;
@@ -45,6 +47,8 @@ struct stream {
     /* `exited_ns` is when the command ended. Once `finished`, the host has been told, and output is discarded. */
     long exited_ns, credit;
     int finished, input_ends;
+    /* When a file operation started, and 0 for any other stream. */
+    long operation_started_ns;
     char *pending;
     long pending_at, pending_size;
 };
@@ -60,6 +64,7 @@ void queue_input(struct stream *stream, const char *data, long size);
 void pump_input(struct stream *stream);
 long pump_output(struct stream *stream, int which, long limit);
 void drop_stream(struct stream *stream);
+int holds_output(struct stream *stream);
 int settle_stream(struct stream *stream);
 
 /* jobs.c */

@@ -92,11 +92,17 @@ static void flush_pipes(struct stream *stream) {
     }
 }
 
+int holds_output(struct stream *stream) {
+    long started_ns = stream->operation_started_ns;
+    return started_ns && !stream->exited_ns && clock_ns(MONOTONIC) - started_ns < HOLD_NS;
+}
+
 /* Tells the host of an end, and frees what is spent. True while the stream waits on the clock. */
 int settle_stream(struct stream *stream) {
     int silent = stream->output[0] < 0 && stream->output[1] < 0;
     if (!stream->finished && (stream->kind == JOB ? stream->exited_ns != 0 : silent)) {
-        if (!silent && clock_ns(MONOTONIC) - stream->exited_ns < LINGER_NS) return 1;
+        /* A file operation has no children whose output could trail. */
+        if (!silent && !stream->operation_started_ns && clock_ns(MONOTONIC) - stream->exited_ns < LINGER_NS) return 1;
         flush_pipes(stream);
         if (stream->kind == JOB) close_input(stream);
         send_number(stream->id, EXIT, stream->code);

@@ -1,0 +1,3 @@
+FROM debian:bookworm-slim
+WORKDIR /app
+RUN echo old.txt > old.txt && echo new.txt > new.txt

@@ -7,15 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from pytest_benchflow.agents.environment import ModelLink
 from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import ConfigError, SandboxError
 from pytest_benchflow.core.events import Event
-from pytest_benchflow.core.result import RolloutResult
+from pytest_benchflow.core.result import Fault, RolloutResult
 from pytest_benchflow.rollout import phases
 from pytest_benchflow.rollout.attempt import Attempt, CallerContext
 from pytest_benchflow.rollout.context import RolloutContext
 from pytest_benchflow.rollout.grading import Grader, prepare_graders
 from pytest_benchflow.rollout.run import config_from
+from pytest_benchflow.rollout.runtime_model import RuntimeModel
 from pytest_benchflow.rollout.scoring import prepare_reviewer, score_rollout
 from pytest_benchflow.rollout.shell import LastingShell
 from pytest_benchflow.rollout.step_grading import grade_step
@@ -38,6 +40,7 @@ class _OpenTask:
     reviewer: "WeightedReviewer | None"
     #: The current step's. It is closed before each grading, so that hardening never meets it.
     shell: LastingShell
+    model: RuntimeModel
     step_rewards: list[dict[str, float]] = field(default_factory=list)
     #: True between the grading of the current step and the start of the next, whose setup may fail.
     current_is_graded: bool = False
@@ -98,6 +101,15 @@ class TaskRuntime:
         return self.sandbox.workdir
 
     @property
+    def model(self) -> ModelLink:
+        """The rollout's model proxy, for an async client on the host: its `url`, `token` and `model`.
+
+        OpenAI's client wants `/v1` after the URL. Calls are logged, counted and capped as an agent's are, and
+        a provider's fault makes the rollout `errored`. Raises `ConfigError` if the config has no `model`.
+        """
+        return self._require_open().model.link()
+
+    @property
     def rollout_dir(self) -> Path:
         """The folder on the host that the result and the logs go to."""
         return self._attempt.journal.folder
@@ -120,7 +132,8 @@ class TaskRuntime:
             mounts = await phases.install_agents(context, plan.agents, built.image)
             sandbox = await phases.start(context, plan, built, mounts)
             current = await phases.enter_step(context, sandbox, first)
-            self._open = _OpenTask(context, current, later, reviewer, LastingShell(sandbox, current.user))
+            shell, model = LastingShell(sandbox, current.user), await RuntimeModel.open(context)
+            self._open = _OpenTask(context, current, later, reviewer, shell, model)
             self._record_instruction()
         except Exception as error:
             attempt.fail(error)
@@ -184,13 +197,23 @@ class TaskRuntime:
         return await self._attempt.finish()
 
     async def close(self) -> None:
-        """Remove the sandbox. A runtime that was not verified leaves no result."""
-        self._open = None
-        await self._attempt.clean_up()
+        """Remove the sandbox. A runtime that was not verified leaves no result, unless its model failed."""
+        task, self._open = self._open, None
+        # A provider's fault reaches the caller as an exception of their client, which skips `verify`.
+        error = task.model.error() if task and not task.model.is_busy else None
+        if error and not error.graded:
+            self._attempt.fail(error)
+            await self._attempt.finish()
+        else:
+            await self._attempt.clean_up()
 
     async def _grade_step(self, task: _OpenTask) -> None:
         """Grade the current step, and score the rollout if no other follows."""
         step = task.current.step
+        if error := task.model.error():
+            if not error.graded:
+                raise error
+            self._attempt.record(agent_fault=self._attempt.result.agent_fault or Fault.of(error))
         with suppress(SandboxError):  # Grading meets a lost sandbox too, and decides whose fault that is.
             await task.shell.close()
         grade = await grade_step(task.context, task.current)

@@ -1,4 +1,4 @@
-"""Host agents: Python classes that run in this process, and act on the sandbox through a `HostSession`."""
+"""Host agents: Python code that runs in this process, and acts on the sandbox through a `HostSession`."""
 
 import asyncio
 import inspect
@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -187,21 +188,25 @@ def _discard_exception(turn: asyncio.Future[str]) -> None:
 class HostAgent:
     """An `Agent` made from a class that has `async def prompt(self, text, session)`.
 
-    Each conversation gets its own instance of the class, with the agent's options as keyword arguments.
+    Each conversation gets its own instance of the class, with the agent's options as keyword arguments. An
+    object with that method, or a function of `text` and `session`, serves every conversation as it is.
     """
 
     name: str
-    agent_class: type
+    #: The class, object or function.
+    source: Any
     control: bool = False
     expected: Literal["passed", "failed"] = "passed"
     uses_model: bool = True
 
     def preflight(self, setup: AgentSetup) -> AgentPlan:
-        refuse_settings(setup, self.name, takes_effort=True, takes_options=True)
-        self._keywords(setup)
+        is_class = isinstance(self.source, type)
+        refuse_settings(setup, self.name, takes_effort=is_class, takes_options=is_class)
+        if is_class:
+            self._keywords(setup)
         environment.role_env(setup)  # Raises now for a template that cannot be filled.
-        environment.check_mcp(setup, self.name, getattr(self.agent_class, "mcp", ()))
-        version = getattr(self.agent_class, "version", None)
+        environment.check_mcp(setup, self.name, getattr(self.source, "mcp", ()))
+        version = getattr(self.source, "version", None)
         return AgentPlan(version if isinstance(version, str) else None, endpoint_if_asked(setup))
 
     async def mounts(self, setup: AgentSetup, image: Image, libc: LibcProbe) -> Sequence[Mount]:
@@ -210,8 +215,11 @@ class HostAgent:
     async def start(self, setup: AgentSetup, seat: AgentContext) -> Conversation:
         context = seat
         conversation = HostConversation(self.name, await open_session(setup, context))
-        with conversation.translate_errors(starting=True):
-            conversation.agent = self.agent_class(**self._keywords(setup))
+        if isinstance(self.source, type):
+            with conversation.translate_errors(starting=True):
+                conversation.agent = self.source(**self._keywords(setup))
+        else:  # Without its `close`, since other conversations use it too.
+            conversation.agent = SimpleNamespace(prompt=getattr(self.source, "prompt", self.source))
         return conversation
 
     def _keywords(self, setup: AgentSetup) -> dict[str, Any]:
@@ -220,15 +228,15 @@ class HostAgent:
         if setup.role.reasoning_effort:
             keywords["effort"] = setup.role.reasoning_effort
         try:
-            signature = inspect.signature(self.agent_class, eval_str=True)
+            signature = inspect.signature(self.source, eval_str=True)
         except NameError:
-            signature = inspect.signature(self.agent_class)
+            signature = inspect.signature(self.source)
         try:
             signature.bind(**keywords)
         except TypeError as error:
             raise UnsupportedError(
                 f"The agent {self.name} cannot be made with these options ({error}). "
-                f"--bench-agent-option and --bench-effort must fit {self.agent_class.__name__}{signature}."
+                f"--bench-agent-option and --bench-effort must fit {self.source.__name__}{signature}."
             ) from None
         return {
             name: self._converted(name, value, signature.parameters.get(name))

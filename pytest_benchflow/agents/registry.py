@@ -20,6 +20,7 @@ from pytest_benchflow.agents.peer_names import advice_for
 from pytest_benchflow.agents.protocol import Agent
 from pytest_benchflow.agents.script import ScriptAgent
 from pytest_benchflow.agents.solutions import StoredSolutionAgent
+from pytest_benchflow.core.agent_object import OBJECT_PREFIX, AgentObject
 from pytest_benchflow.core.benchflow_imports import add_benchflow_names
 from pytest_benchflow.core.benchflow_names import REPLACED_CALLS, not_here
 from pytest_benchflow.core.errors import ConfigError
@@ -44,6 +45,8 @@ _Arguments = ParamSpec("_Arguments")
 
 def find_agent(spec: str) -> Agent:
     """The agent for a name, `script:PATH`, `acp:COMMAND`, `python:MODULE:CLASS` or a TOML file's path."""
+    if isinstance(spec, AgentObject):
+        return _as_agent(spec.name, spec.source)
     if agent := _CONTROLS.get(spec) or _registered.get(spec):
         return agent
     prefix, colon, rest = spec.partition(":")
@@ -64,6 +67,11 @@ def find_agent(spec: str) -> Agent:
     advice = advice_for(name, [*agent_names(), *by_name])
     choices = f"Choose from {', '.join(agent_names())}; or give {AGENT_FORMS}."
     raise ConfigError(" ".join(filter(None, [f"There is no agent {spec!r}.", advice, choices])))
+
+
+def result_name(spec: str, agent: Agent) -> str:
+    """What results call the agent that `find_agent` gave for `spec`."""
+    return spec.name if isinstance(spec, AgentObject) else agent.name
 
 
 def without_alias(name: str) -> str:
@@ -100,8 +108,8 @@ def _refusing_benchflows_call(register: Callable[_Arguments, Agent]) -> Callable
 def register_agent(name: str, agent: Any = None, /, **definition: Any) -> Agent:
     """Register an agent under `name` in this process, so that `--agent` can select it, and return it.
 
-    `agent` is an `Agent`, a host agent's class or a TOML file's path. Without it, the keywords are the keys
-    of such a file. Under xdist, call this from a conftest.py, which each worker loads.
+    `agent` is an `Agent`, a host agent's class, object or function, or a TOML file's path. Without it, the
+    keywords are the keys of such a file. Under xdist, call this from a conftest.py, which each worker loads.
     """
     if name in (*_CONTROLS, "roles") or not name or ":" in name:
         raise ConfigError(f"An agent cannot be called {name!r}. Choose another name, without a colon.")
@@ -135,19 +143,34 @@ def catalog_by_name() -> dict[str, "DefinedAgent"]:
 
 
 def _as_agent(name: str, source: Any) -> Agent:
-    """The agent for a definition's table, a TOML file's path, a class or an `Agent`."""
+    """The agent for a definition's table, a TOML file's path, a class, an object or a function."""
     if isinstance(source, dict):
         return _from_table({**source, "name": name}, f"The agent {name}")
     if isinstance(source, str | Path):
         return _from_file(Path(source), name)
     if isinstance(source, type):
         return _from_class(name, source)
+    if _is_harbors(type(source)):
+        raise ConfigError(
+            f"The agent {name} is an instance of a Harbor agent, which belongs to one trial. "
+            "Give its class, and its keywords as agent_options."
+        )
+    is_host_agent = inspect.iscoroutinefunction(getattr(source, "prompt", source))
+    if is_host_agent and not hasattr(source, "preflight"):
+        from pytest_benchflow.agents.host import HostAgent
+
+        return HostAgent(name, source)
     if _has_an_agent_method(source):
         return _checked_agent(name, source)
     raise ConfigError(
         f"The agent {name} is a {type(source).__name__}. "
-        "Give an Agent, a class, a table or a TOML file's path."
+        "Give an Agent, a class, a table or a TOML file's path; an object with "
+        "`async def prompt(self, text, session)`; or an async function of `text` and `session`."
     )
+
+
+def _is_harbors(agent_class: type) -> bool:
+    return any(base.__module__ == "harbor.agents.base" for base in agent_class.__mro__)
 
 
 def _has_an_agent_method(source: object) -> bool:
@@ -196,7 +219,7 @@ def _from_definition(definition: "AgentDefinition") -> "DefinedAgent":
 
 def _from_class(name: str, agent_class: type) -> Agent:
     """The agent for a subclass of Harbor's `BaseAgent`, a host agent's class or a class of `Agent`."""
-    if any(base.__module__ == "harbor.agents.base" for base in agent_class.__mro__):
+    if _is_harbors(agent_class):
         from pytest_benchflow.agents.harbor import HarborAgent
 
         return HarborAgent(name, agent_class)
@@ -276,6 +299,13 @@ def _from_script(path: str) -> Agent:
     return ScriptAgent.from_file(Path(path).expanduser())
 
 
+def _refuse_stored_object(name: str) -> Agent:
+    raise ConfigError(
+        f"The agent {name} was given as a Python object, of which only the name is stored. "
+        "Pass the object again, as `agent=` in Python."
+    )
+
+
 _LOADERS_BY_PREFIX: dict[str, Callable[[str], Agent]] = {
     "script": _from_script,
     "acp": _from_command,
@@ -285,6 +315,7 @@ _LOADERS_BY_PREFIX: dict[str, Callable[[str], Agent]] = {
     "mutant": Mutant,
     "harmless": HarmlessChange,
     "solution": StoredSolutionAgent,
+    OBJECT_PREFIX: _refuse_stored_object,
 }
 
 add_benchflow_names(__name__)

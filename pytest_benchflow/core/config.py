@@ -21,6 +21,7 @@ from pydantic import (
     model_validator,
 )
 
+from pytest_benchflow.core.agent_object import AgentSpec, as_agent_spec
 from pytest_benchflow.core.benchflow_members import NamesReplacements, alias, refuse_replaced_member
 from pytest_benchflow.core.dataclass_view import DataclassView
 from pytest_benchflow.core.errors import ConfigError
@@ -123,12 +124,16 @@ class Settings(NamesReplacements, BaseModel):
     if not TYPE_CHECKING:  # So that a type checker still finds a mistyped name.
 
         def __setattr__(self, name, value):
-            """Set a field, to a path as text or a skill mode in BenchFlow's spelling too."""
+            """Set a field, also to a path as text, an agent's object or BenchFlow's skill mode."""
             field = type(self).model_fields.get(name)
             if not field and not hasattr(type(self), name):
                 refuse_replaced_member(type(self), name)
             if field and field.annotation in (Path, Path | None) and isinstance(value, str):
                 value = Path(value)
+            if name == "agent":
+                value = as_agent_spec(value)
+            elif name == "agents":
+                value = [as_agent_spec(each) for each in _as_list(as_agent_spec(value))]
             super().__setattr__(name, _our_skill_mode(value) if name == "skill_mode" else value)
 
     @classmethod
@@ -412,7 +417,8 @@ class RolloutConfig(RunSettings, DataclassView):
     """The settings of one rollout: a task, run once by one agent or by the roles of `scenes`."""
 
     task_path: Path
-    agent: str = "oracle"
+    #: An agent's name, or its class, object or function.
+    agent: AgentSpec = "oracle"
     model: str | None = None
     #: Prompts for `agent`, in one conversation. None stands for the task's instruction.
     prompts: list[str | None] | None = None
@@ -429,7 +435,7 @@ class RolloutConfig(RunSettings, DataclassView):
     trial_name = alias("rollout_name")  # type: ignore[pydantic-field]
 
     @classmethod
-    def from_legacy(cls, *, agent: str = "claude-agent-acp", **values: Any) -> Self:
+    def from_legacy(cls, *, agent: AgentSpec = "claude-agent-acp", **values: Any) -> Self:
         """The same as `RolloutConfig(...)`, but with BenchFlow's default agent."""
         return cls(agent=agent, **values)
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_benchflow.core.agent_object import AgentSpec, as_agent_spec
+
 
 @dataclass(frozen=True)
 class Role:
@@ -13,7 +15,8 @@ class Role:
     """
 
     name: str
-    agent: str
+    #: An agent's name, or its class, object or function.
+    agent: AgentSpec
     model: str | None = None
     reasoning_effort: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
@@ -22,6 +25,9 @@ class Role:
     skills_dir: str | Path | None = None
     #: Labels that are recorded in the result, and have no other effect.
     capabilities: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "agent", as_agent_spec(self.agent))
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ class Scene:
     def single(
         cls,
         *,
-        agent: str,
+        agent: AgentSpec,
         model: str | None = None,
         reasoning_effort: str | None = None,
         prompts: Sequence[str | None] | None = None,

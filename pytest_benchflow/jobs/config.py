@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from pytest_benchflow.agents.mutants import MAX_MUTANTS
+from pytest_benchflow.core.agent_object import AgentSpec, as_agent_spec
 from pytest_benchflow.core.config import (
     ANY_SPELLING_OF_MODE,
     LISTED_OR_BY_NAME,
@@ -38,7 +39,7 @@ class Variant(Conditions):
     """A named agent, model and settings. What it leaves out comes from the job."""
 
     name: str = Field(min_length=1)
-    agent: str
+    agent: AgentSpec
     model: str | None = None
 
 
@@ -69,7 +70,9 @@ class EvaluationConfig(RunSettings):
     source_env_examples: Count = 1
     source_env_runtime: str | None = None
 
-    agents: Annotated[list[str], ONE_OR_MANY] = Field([], validation_alias=AliasChoices("agents", "agent"))
+    agents: Annotated[list[AgentSpec], ONE_OR_MANY, BeforeValidator(as_agent_spec)] = Field(
+        [], validation_alias=AliasChoices("agents", "agent")
+    )
     models: Annotated[list[str], ONE_OR_MANY] = Field([], validation_alias=AliasChoices("models", "model"))
     variants: Annotated[list[Variant], LISTED_OR_BY_NAME] = []
     skill_modes: Annotated[list[Annotated[SkillMode, ANY_SPELLING_OF_MODE]], ONE_OR_MANY] = []

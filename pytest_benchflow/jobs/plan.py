@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from pytest_benchflow.agents.mutants import is_mutation
-from pytest_benchflow.agents.registry import find_agent
+from pytest_benchflow.agents.registry import find_agent, result_name
 from pytest_benchflow.agents.solutions import SOLUTION_PREFIX, solution_in
+from pytest_benchflow.core.agent_object import AgentObject
 from pytest_benchflow.core.config import RolloutConfig, RunSettings
 from pytest_benchflow.core.consent import check_consents
-from pytest_benchflow.core.errors import TaskError
+from pytest_benchflow.core.errors import ConfigError, TaskError
 from pytest_benchflow.core.names import short_hash, slug
 from pytest_benchflow.core.reward_math import reaches
 from pytest_benchflow.jobs.config import EvaluationConfig
@@ -94,6 +95,7 @@ class Matrix:
     def __init__(self, config: EvaluationConfig) -> None:
         check_consents(config.allow)
         check_review_settings(config)
+        _refuse_look_alike_objects(config)
         self._config = config
         self._shared_settings = {name: getattr(config, name) for name in RunSettings.model_fields}
         first_trials: dict[str, Case] = {}
@@ -184,7 +186,7 @@ class Matrix:
         else:
             settings.update(prompts=self._config.prompts, scenes=self._config.scenes)
         config = with_additions_read(RolloutConfig(task_path=Path(), **{**self._shared_settings, **settings}))
-        agent_name = agent.name if agent else ROLES
+        agent_name = result_name(config.agent, agent) if agent else ROLES
         parts = [config.variant] if config.variant else [agent_name, config.model]
         name = "+".join(slug(part, _ID_CHARACTERS) for part in parts if part)
         if agent:
@@ -205,6 +207,16 @@ class Matrix:
         yield first_trial
         for trial in range(2, trials + 1):
             yield first_trial.changed(f"+t{trial:02}", trial=trial)
+
+
+def _refuse_look_alike_objects(config: EvaluationConfig) -> None:
+    """Raise for two agent objects with the same code and visible data, whose rollouts would be mixed."""
+    sources: dict[str, Any] = {}
+    for agent in config.agents:
+        if isinstance(agent, AgentObject) and sources.setdefault(agent, agent.source) is not agent.source:
+            raise ConfigError(
+                f"Two agents cannot be told apart: both are {agent.name}. Give each its own `name` attribute."
+            )
 
 
 def _fitted_to_solution(case: Case, name: str) -> Case:

@@ -23,6 +23,7 @@ from pytest_benchflow.core.additions import (
     TEMPLATE_IN_TEXT,
     named_arguments,
 )
+from pytest_benchflow.core.agent_object import AgentObject
 from pytest_benchflow.core.backend import Image
 from pytest_benchflow.core.code_digest import module_digest, module_files, object_digest
 from pytest_benchflow.core.config import Conditions, RolloutConfig
@@ -295,6 +296,8 @@ def _agent_inputs(name: str, version: str | None) -> dict[str, Any]:
     """An agent's name with a digest of its code, and its version. Ours count by those two names alone."""
     if name == ROLES:
         return {"agent": ROLES}
+    if isinstance(name, AgentObject):
+        return {"agent": f"{name.name} {object_digest(name.source)}"}
     agent = find_agent(name)
     definition = getattr(agent, "definition", None)
     content = _agent_digest(name, agent)
@@ -313,8 +316,8 @@ def _agent_digest(name: str, agent: Agent) -> str | None:
         return digest_of([agent.suffix, short_hash(agent.source.hex(), 64)])
     if not type(agent).__module__.startswith("pytest_benchflow."):
         return object_digest(agent)
-    if agent_class := getattr(agent, "agent_class", None):
-        return object_digest(agent_class)
+    if (source := getattr(agent, "agent_class", getattr(agent, "source", None))) is not None:
+        return object_digest(source)  # Of a Harbor agent, or of a host agent.
     definition = getattr(agent, "definition", None)
     if definition is None or any(agent is known for known in catalog()):
         return None

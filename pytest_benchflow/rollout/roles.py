@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from pytest_benchflow.agents.protocol import Agent, AgentPlan, AgentSetup
-from pytest_benchflow.agents.registry import find_agent
+from pytest_benchflow.agents.registry import find_agent, result_name
 from pytest_benchflow.agents.solutions import StoredSolutionAgent
 from pytest_benchflow.core.config import RolloutConfig, RunSettings
 from pytest_benchflow.core.errors import ConfigError
@@ -38,7 +38,7 @@ class ResolvedRole:
         """The role as `result.json` lists it."""
         return RoleRecord(
             name=self.name,
-            agent=self.agent.name,
+            agent=result_name(self.role.agent, self.agent),
             agent_version=self.plan.version,
             model=self.role.model,
             effort=self.role.reasoning_effort,
@@ -73,7 +73,9 @@ def agent_label(config: RolloutConfig) -> AgentLabel:
     if name == ROLES or len(players) > 1:
         return AgentLabel(ROLES, config.model)
     agent = find_agent(name)
-    return AgentLabel(agent.name, None if agent.control else model, agent.control, agent.expected)
+    return AgentLabel(
+        result_name(name, agent), None if agent.control else model, agent.control, agent.expected
+    )
 
 
 def require_agent(settings: RunSettings) -> None:

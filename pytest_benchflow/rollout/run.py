@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from pytest_benchflow.core import layout
+from pytest_benchflow.core.agent_object import AgentSpec
 from pytest_benchflow.core.benchflow_members import NamesReplacements
 from pytest_benchflow.core.config import RolloutConfig
 from pytest_benchflow.core.errors import ConfigError
@@ -125,11 +126,11 @@ class Rollout(NamesReplacements):
 
 
 async def run(
-    config: RolloutConfig | str, _caller: CallerContext | str | None = None, **settings: Any
+    config: RolloutConfig | AgentSpec, _caller: CallerContext | str | None = None, **settings: Any
 ) -> RolloutResult:
     """Run one rollout, and return its result. A fault is not raised: it makes that `errored` or `unscored`.
 
-    It takes a config, or an agent's name and the config's other fields.
+    It takes a config, or an agent (its name, class, object or function) and the config's other fields.
     """
     if isinstance(_caller, str):  # BenchFlow's second argument is the sandbox, which it calls `env`.
         settings["env"] = _caller

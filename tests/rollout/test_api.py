@@ -37,13 +37,14 @@ def test_the_api_pages_blocks_run(lab, make_task):
         shutil.copytree(ROOT / "example_tasks/split-bill", lab.folder / "example_tasks/split-bill")
     else:
         make_task("example_tasks/split-bill")
-    one, many, driven = (
+    one, many, driven, with_model = (
         python(block.replace('"local"', repr(lab.sandbox)), lab.folder).stdout
         for block in blocks("python.md")
     )
     assert one.startswith("passed {'reward': 1.0}")
     assert [line.split()[-1] for line in many.splitlines()] == ["passed", "passed"]
-    assert driven.endswith("\n0.0\n")
+    assert driven.endswith("\nhello from /etc\n0.0\n")
+    assert int(with_model) > 0
 
 
 async def test_the_scenes_and_rewards_pages_blocks_run(lab, make_task):

@@ -3,6 +3,7 @@
 Run it as `python benchmarks/compact_log.py JOB`, on logs of either form. It changes nothing.
 """
 
+import argparse
 import gzip
 import json
 import sys
@@ -33,4 +34,9 @@ def measure(rollout: Path) -> str | None:
 
 
 if __name__ == "__main__":
-    print("\n".join(filter(None, map(measure, sorted(Path(sys.argv[1]).glob("*/"))))))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", type=Path)
+    job = parser.parse_args().job
+    if not (rows := list(filter(None, map(measure, sorted(job.glob("*/")))))):
+        sys.exit(f"{job}: has no rollout with a log of model calls. Name a job that ran with a model.")
+    print("\n".join(rows))

@@ -21,6 +21,7 @@ from pytest_benchflow.sandbox.shim.channel import ERRORS, OUTPUT, decode, encode
 
 #: How long a shell gets to give up a command, before it is killed with it.
 _GIVE_UP_SEC = 2
+_GIVE_UP_TRIES = 8
 #: How long a new shell gets to take on the saved state, and to answer.
 _START_SEC = 60
 #: Between commands, output is read at this rate at most, so that `yes &` cannot take up the event loop.
@@ -160,9 +161,10 @@ class _ShellProcess:
             if code is None:
                 code = await self._process.wait()
         except asyncio.CancelledError:
-            with suppress(SandboxError):
-                await self._kill_command(asking, earlier)
-                await asking
+            killing = asyncio.gather(self._kill_command(asking, earlier), return_exceptions=True)
+            while not killing.done():  # A second cancellation must not leave the command running.
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([killing])
             raise
         finally:
             asking.cancel()
@@ -224,11 +226,13 @@ class _ShellProcess:
         `earlier` are the processes from before the command. A shell that does not obey is killed too.
         """
         assert self._identity
-        family = await self._family()
-        if not asking.done() and not _is_substituting(family, self._identity[0]):
+        # The signal is lost on a shell that has not yet begun the command, so it is sent again and again.
+        for _ in range(_GIVE_UP_TRIES):
+            if _is_substituting(await self._family(), self._identity[0]) or asking.done():
+                break
             await self._sandbox.kill([self._identity[0]], signal=_GIVE_UP_SIGNAL)
             await self._kill_started_since(earlier)
-            await asyncio.wait([asking], timeout=_GIVE_UP_SEC)
+            await asyncio.wait([asking], timeout=_GIVE_UP_SEC / _GIVE_UP_TRIES)
         if not asking.done():
             await self.end()
         await self._kill_started_since(earlier)

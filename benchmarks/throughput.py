@@ -163,7 +163,7 @@ def main() -> None:
     parser.add_argument("--python", default="python3.12", help="the Python of Harbor's venv")
     parser.add_argument("--at-once", type=int, default=64)
     parser.add_argument("--episodes", type=int, default=64, help="in each round in Docker")
-    parser.add_argument("--rounds", type=int, default=3, help="of `Evaluation` and of bare Docker")
+    parser.add_argument("--rounds", type=int, default=2, help="of `Evaluation` and of bare Docker")
     parser.add_argument("--model-sec", type=float, default=4, help="the sleep that stands for a model")
     parser.add_argument("--smoke", action="store_true", help="run so little that no figure means anything")
     options = parser.parse_args()

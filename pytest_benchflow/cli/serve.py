@@ -116,6 +116,13 @@ def openenv(parser: argparse.ArgumentParser) -> Handler:
     add_number("--max-output-chars", int, DEFAULT_MAX_OUTPUT_CHARS, "cut a command's output to this length")
     parser.add_argument("--jobs-dir", "--bench-jobs-dir", default="jobs", metavar="DIR", help="default: jobs")
     parser.add_argument("--job", "--bench-job", metavar="NAME", help="the job that the episodes go into")
+    parser.add_argument(
+        "--suspicious",
+        "--bench-suspicious",
+        choices=("mark", "fail"),
+        default="mark",
+        help="whether a pass that is marked for review keeps its reward or gets 0 (default: %(default)s)",
+    )
     add_sandbox_arguments(parser)
     return _serve_tasks
 
@@ -126,7 +133,8 @@ def _serve_tasks(args: argparse.Namespace) -> int:
 
     if args.max_sessions < 1:
         raise ConfigError(f"--max-sessions: {args.max_sessions} lets no client in. Give 1 or more.")
-    config = {"jobs_dir": args.jobs_dir, "job_name": args.job, **sandbox_settings(args)}
+    config = {"jobs_dir": args.jobs_dir, "job_name": args.job, "suspicious": args.suspicious}
+    config |= sandbox_settings(args)
     settings = EpisodeSettings(args.tasks, args.command_timeout_sec, args.max_output_chars, config)
     try:
         from pytest_benchflow.trainers.openenv import make_server

@@ -8,8 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pytest_benchflow.core.errors import BenchError, ConfigError, UnsupportedError
-from pytest_benchflow.trainers.trl import TrlTasks
+from pytest_benchflow import BenchError, ConfigError, TrlTasks, UnsupportedError
 from tests.support.tasks import INSTRUCTION
 from tests.trainers.support import BROKEN, SOLVE, Sleeper, stored_results, write_steps_task
 
@@ -96,6 +95,28 @@ async def test_a_policys_bad_commands_are_answered_and_stay_in_the_score(make_ta
         assert cut == f"a{'0' * 39}\n[21 characters left out]\n{'0' * 39}z"
         assert (await environment.bash("sleep 600")).endswith("[killed after 1.5 s]")
         assert tasks.reward([environment]) == [0]
+
+
+async def test_a_policy_that_wrecks_its_shell_is_still_graded(make_task, lab):
+    tasks = TrlTasks(make_task(), **lab.settings())
+    with tasks.running(trainer_of(tasks)):
+        (environment,) = reset(tasks, tasks.rows())
+        for command in ("exit 3", "kill -9 $$", "exec cat"):
+            await environment.bash(command)
+        assert tasks.reward([environment]) == [0]
+
+
+async def test_a_sandbox_that_is_lost_is_not_reward_0(make_task, lab):
+    sandboxes = []
+    tasks = TrlTasks(make_task(), pre_agent_hooks=[sandboxes.append], **lab.settings())
+    with tasks.running(trainer_of(tasks)):
+        (environment,) = reset(tasks, tasks.rows())
+        await environment.bash(SOLVE)
+        runner, _ = environment._current
+        runner.wait(runner.start(sandboxes[0].stop()))
+        assert "gone" in await environment.bash("true")
+        assert tasks.reward([environment]) == [None]
+    assert [each["reward"] for each in stored_results(tasks.job_dir)] == [None]
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])

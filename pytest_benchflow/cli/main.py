@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from pytest_benchflow import __version__
@@ -89,7 +90,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A command with a default for `rest` takes the words that it does not know, to pass them on.
         arguments, arguments.rest = parser.parse_known_args(words[1:])
     try:
-        return int(handler(arguments))
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            return int(handler(arguments))
     except BenchError as error:
         print(f"error: {error}", file=sys.stderr)
     except BrokenPipeError:

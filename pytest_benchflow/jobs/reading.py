@@ -191,12 +191,11 @@ def _warn_of_unread_jobs(jobs_dir: Path, what_was_read: str, count: int) -> None
         return
     folder = shlex.quote(str(jobs_dir))
     text = (
-        f"Left out {count} job{'s' * (count > 1)} in this folder, and read only {what_was_read}. "
+        f"{jobs_dir}: Left out {count} job{'s' * (count > 1)} in this folder, and read only {what_was_read}. "
         f"Name a job's own folder to choose it. To read them all, give {folder}/* to a command that takes "
         f"several jobs, or join ours into one: pytest-benchflow merge {folder} --output ALL"
     )
-    # With the folder in place of a source file, Python shows it each time, and without a line of our code.
-    warnings.warn_explicit(text, UserWarning, str(jobs_dir), 0)
+    warnings.warn(text, stacklevel=1)
 
 
 def _number_unplanned_trials(results: list[RolloutResult], planned: list[Planned]) -> None:

@@ -15,8 +15,8 @@ from pytest_benchflow.core.names import slug
 
 
 @dataclass
-class _ProcessJob:
-    """The job that this process's rollouts go to, in one jobs folder, where they name no job."""
+class _SharedJob:
+    """The job that this process's runtimes go to, in one jobs folder, where they name no job."""
 
     name: str = field(default_factory=new_job_name)
     #: The names that callers chose. In lower case, since some file systems take two spellings for one folder.
@@ -24,28 +24,36 @@ class _ProcessJob:
 
 
 #: By the real path of the jobs folder.
-_process_jobs: defaultdict[str, _ProcessJob] = defaultdict(_ProcessJob)
-_process_jobs_lock = threading.Lock()
+_shared_jobs: defaultdict[str, _SharedJob] = defaultdict(_SharedJob)
+_shared_jobs_lock = threading.Lock()
+
+
+def in_shared_job(config: RolloutConfig) -> RolloutConfig:
+    """The config with the job that this process's runtimes share, unless it names a job.
+
+    One whose rollout's name is taken there stays as it is, or it would count as another attempt at that one.
+    """
+    if config.job_name:
+        return config
+    with _shared_jobs_lock:
+        job = _shared_jobs[os.path.realpath(config.jobs_dir)]
+        if config.rollout_name:
+            if config.rollout_name.lower() in job.rollout_names:
+                return config
+            job.rollout_names.add(config.rollout_name.lower())
+    return config.model_copy(update={"job_name": job.name})
 
 
 def with_folder_names(config: RolloutConfig) -> RolloutConfig:
-    """A copy of the config with a name for its job and for its rollout, where it has none.
-
-    Rollouts that name no job share this process's. One whose own name is taken there gets a new job, since
-    it would otherwise count as another attempt at the earlier rollout.
-    """
+    """A copy of the config with a name for its job and for its rollout, new ones where it has none."""
     path = config.task_path.absolute()
     task_name = (path.parent if path.is_file() else path).name
-    # Long enough for a job with millions of rollouts of one task, from processes that share no lock.
-    rollout_name = config.rollout_name or f"{slug(task_name)}__{secrets.token_hex(8)}"
-    job_name = config.job_name
-    if not job_name:
-        with _process_jobs_lock:
-            job = _process_jobs[os.path.realpath(config.jobs_dir)]
-            job_name = new_job_name() if rollout_name.lower() in job.rollout_names else job.name
-            if config.rollout_name:
-                job.rollout_names.add(rollout_name.lower())
-    return config.model_copy(update={"job_name": job_name, "rollout_name": rollout_name})
+    names = {
+        "job_name": config.job_name or new_job_name(),
+        # Long enough for a job with millions of rollouts of one task, from processes that share no lock.
+        "rollout_name": config.rollout_name or f"{slug(task_name)}__{secrets.token_hex(8)}",
+    }
+    return config.model_copy(update=names)
 
 
 def folder_of(config: RolloutConfig) -> Path:

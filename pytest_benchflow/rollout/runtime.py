@@ -15,6 +15,7 @@ from pytest_benchflow.core.result import Fault, RolloutResult
 from pytest_benchflow.rollout import phases
 from pytest_benchflow.rollout.attempt import Attempt, CallerContext
 from pytest_benchflow.rollout.context import RolloutContext
+from pytest_benchflow.rollout.folders import in_shared_job
 from pytest_benchflow.rollout.grading import Grader, prepare_graders
 from pytest_benchflow.rollout.run import config_from
 from pytest_benchflow.rollout.runtime_model import RuntimeModel
@@ -58,7 +59,7 @@ class TaskRuntime:
         self, config: RolloutConfig | str | Path, _caller: CallerContext | None = None, **settings: Any
     ) -> None:
         self.config = config_from(config, "task_path", settings)
-        self._attempt = Attempt(self.config, _caller)
+        self._attempt = Attempt(in_shared_job(self.config), _caller)
         if "agent" not in self.config.model_fields_set:
             self._attempt.record(agent="runtime")
         self._open: _OpenTask | None = None

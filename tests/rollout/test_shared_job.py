@@ -1,6 +1,7 @@
-"""Rollouts that are started one by one share a job, and reading a folder of jobs says what it leaves out."""
+"""A process's runtimes share a job, and reading a folder of jobs says what it leaves out."""
 
 import asyncio
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -21,13 +22,18 @@ async def episode(config):
 
 
 @pytest.mark.filterwarnings("error:Left out")
-async def test_runtimes_and_runs_share_a_job_and_count_as_trials(lab, make_task):
+async def test_runtimes_share_a_job_and_count_as_trials(lab, make_task):
     config = lab.config(make_task())
     in_thread = asyncio.to_thread(asyncio.run, episode(config))
-    await asyncio.gather(episode(config), episode(config), in_thread, bf.run(config))
+    await asyncio.gather(episode(config), episode(config), in_thread)
     trials = sorted((result.agent, result.trial) for result in read_results(lab.folder / "jobs"))
-    assert trials == [("oracle", 1), ("runtime", 1), ("runtime", 2), ("runtime", 3)]
+    assert trials == [("runtime", 1), ("runtime", 2), ("runtime", 3)]
     assert bf.collect_metrics(lab.folder / "jobs").pass_at_k[2] == 1
+
+
+def test_each_rollout_that_is_run_whole_keeps_a_job_of_its_own():
+    config = bf.RolloutConfig(task_path="task")
+    assert bf.Rollout(config).config.job_name != bf.Rollout(config).config.job_name
 
 
 def test_each_jobs_folder_has_one_job_however_it_is_spelled(tmp_path):
@@ -62,15 +68,21 @@ def test_processes_share_a_job_that_they_name(lab, make_task):
         "report jobs",
         "export jobs -o out",
         "compare jobs jobs/a",
+        "train convert jobs -o rows",
     ],
 )
-def test_a_command_says_how_many_jobs_it_left_out(tmp_path, monkeypatch, command):
+def test_a_command_says_how_many_jobs_it_left_out(tmp_path, monkeypatch, capsys, command):
     monkeypatch.chdir(tmp_path)
     for name in "abc":
         store(tmp_path / "jobs" / name, rollouts("P"))
     (tmp_path / "jobs/notes").mkdir()
-    with pytest.warns(
-        UserWarning, match="Left out 2 jobs .* the newest, 'c'.* merge jobs --output"
-    ) as caught:
-        main(command.split())
-    assert len(caught) == 1
+    main(command.split())
+    told = r"^warning: jobs: Left out 2 jobs .* the newest, 'c'.* merge jobs --output"
+    assert len(re.findall(told, capsys.readouterr().err, re.M)) == 1
+
+
+def test_a_function_warns_of_the_jobs_that_it_left_out(tmp_path):
+    for name in "ab":
+        store(tmp_path / name, rollouts("P"))
+    with pytest.warns(UserWarning, match="Left out 1 job in this folder"):
+        bf.collect_metrics(tmp_path)

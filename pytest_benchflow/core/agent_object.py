@@ -87,7 +87,7 @@ def _exact_data(thing: Any, seen: dict[int, Any], depth: int) -> Any:
     Those are just what tells one checkpoint, or one model server, from another. `seen` has what was met
     so far, by `id`.
     """
-    from pytest_benchflow.core.code_digest import _is_users
+    from pytest_benchflow.core.code_digest import is_users_code
     from pytest_benchflow.core.redact import is_secret
 
     def inner(item: Any) -> Any:
@@ -117,8 +117,8 @@ def _exact_data(thing: Any, seen: dict[int, Any], depth: int) -> Any:
     if isinstance(thing, MethodType):
         return inner([thing.__func__, thing.__self__])
     if isinstance(thing, type | FunctionType):
-        return inner(_data_of_code(thing)) if _is_users(thing) else None
-    if _is_users(type(thing)):
+        return inner(_data_of_code(thing)) if is_users_code(thing) else None
+    if is_users_code(type(thing)):
         return inner([type(thing), object.__getstate__(thing)])  # Its `__dict__` and its slots.
     # Of a library's object, such as a client, only what it shows of itself and of its attributes.
     if _has_own_repr(thing):

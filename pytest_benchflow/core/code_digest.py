@@ -129,7 +129,7 @@ def _is_installed(file: Path) -> bool:
     return is_standard or not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
 
 
-def _is_users(thing: Any) -> bool:
+def is_users_code(thing: Any) -> bool:
     """Whether a module, a class or a function is the user's own, and not ours or a library's."""
     if isinstance(thing, FunctionType):
         name, file = thing.__module__ or "", thing.__code__.co_filename
@@ -155,7 +155,7 @@ def _describe(thing: Any, within: tuple[int, ...]) -> Any:
     if isinstance(thing, bytes | Enum | re.Pattern):
         return repr(getattr(thing, "pattern", thing))
     if isinstance(thing, ModuleType):
-        return module_digest(thing) if _is_users(thing) else thing.__name__
+        return module_digest(thing) if is_users_code(thing) else thing.__name__
     if id(thing) in within or len(within) > _MAX_DEPTH:
         return type(thing).__name__
     return _once(thing, lambda: digest_of(_describe_parts(thing, (*within, id(thing)))))
@@ -185,7 +185,7 @@ def _describe_parts(thing: Any, within: tuple[int, ...]) -> Any:
     if isinstance(thing, staticmethod | classmethod | property):
         return _describe(thing.fget if isinstance(thing, property) else thing.__func__, within)
     if isinstance(thing, FunctionType | type):
-        if not _is_users(thing):
+        if not is_users_code(thing):
             return [thing.__qualname__, _describe(getattr(thing, "__wrapped__", None), within)]
         if isinstance(thing, FunctionType):
             return _describe_function(thing, within)
@@ -201,7 +201,7 @@ def _is_pythons_own(name: str, value: object) -> bool:
 def _data_of(thing: Any) -> dict[str, Any]:
     """An instance's attributes. Those of a library's object, such as a client or a logger, do not count."""
     kind = type(thing)
-    if not (_is_users(kind) or kind.__module__.partition(".")[0] == _OUR_PACKAGE):
+    if not (is_users_code(kind) or kind.__module__.partition(".")[0] == _OUR_PACKAGE):
         return {"wrapped": vars(thing).get("__wrapped__")} if hasattr(thing, "__dict__") else {}
     if dataclasses.is_dataclass(kind):
         return {field.name: getattr(thing, field.name, None) for field in dataclasses.fields(kind)}

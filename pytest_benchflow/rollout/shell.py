@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from pytest_benchflow.core.errors import ConfigError, SandboxError
-from pytest_benchflow.sandbox.commands import LiveProcess, _CappedOutput
+from pytest_benchflow.sandbox.commands import CappedOutput, LiveProcess
 from pytest_benchflow.sandbox.live import ExecResult, LiveSandbox, ProcessInfo, SandboxFileError
 from pytest_benchflow.sandbox.shim.channel import ERRORS, OUTPUT, decode, encode
 
@@ -64,8 +64,8 @@ class _MarkedOutput:
         self.number: int | None = None
         self._marker: re.Pattern[bytes] | None = None
         self._marker_size = 0
-        self._output = _CappedOutput()
-        self._after_marker = _CappedOutput()
+        self._output = CappedOutput()
+        self._after_marker = CappedOutput()
         #: The last bytes, which may be the start of the marker.
         self._held = b""
 
@@ -91,7 +91,7 @@ class _MarkedOutput:
         """Return the output up to the marker, or all of it if none came. What follows is the next one's."""
         self._output.add(self._held)
         text = str(self._output)
-        self._output, self._after_marker = self._after_marker, _CappedOutput()
+        self._output, self._after_marker = self._after_marker, CappedOutput()
         self.number, self._marker, self._held = None, None, b""
         return text
 

@@ -140,7 +140,7 @@ async def confirm_kill(channel: Channel, operation: str, *arguments: str | int) 
         )
 
 
-class _CappedOutput:
+class CappedOutput:
     """A buffer for one output stream, which keeps `KEPT_BYTES` of its start and as much of its end."""
 
     def __init__(self) -> None:
@@ -169,7 +169,7 @@ async def run_to_end(
 
     A timeout, a cancellation or an error kills everything that the command started.
     """
-    output = {OUTPUT: _CappedOutput(), ERRORS: _CappedOutput()}
+    output = {OUTPUT: CappedOutput(), ERRORS: CappedOutput()}
     start = time.monotonic()
 
     async def feed() -> None:

@@ -12,7 +12,7 @@ import pytest
 
 import pytest_benchflow as bf
 from pytest_benchflow.core.errors import BenchError
-from pytest_benchflow.sources.hosted.episode import Episode
+from pytest_benchflow.sources.hosted.episode import HostedEpisode
 from tests.support.manual import command, shown
 
 WHEEL = "/echo_env-1.2-py3-none-any.whl"
@@ -140,7 +140,7 @@ def test_items_and_refusals(suite, hub):
 )
 def test_a_failed_rollout_is_never_a_reward(trace, answered, ending):
     try:
-        found = Episode(ok=True, traces=[trace]).rewards(answered)[0]
+        found = HostedEpisode(ok=True, traces=[trace]).rewards(answered)[0]
     except BenchError as error:
         found = error.kind
     assert found == ending

@@ -50,7 +50,7 @@ class _Trace(BaseModel):
     nodes: list[dict[str, Any]] = []
 
 
-class Episode(BaseModel):
+class HostedEpisode(BaseModel):
     """The record that Verifiers keeps of one rollout."""
 
     ok: bool = False
@@ -132,11 +132,11 @@ def _message_events(message: dict[str, Any]) -> Iterator[Event]:
         )
 
 
-def read_episode(file: Path) -> Episode | None:
+def read_episode(file: Path) -> HostedEpisode | None:
     """The last episode in a JSON Lines file of `vf-eval`'s, or None if it is missing or empty."""
     lines = file.read_bytes().splitlines() if file.is_file() else []
     try:
-        return Episode.model_validate_json(lines[-1]) if lines else None
+        return HostedEpisode.model_validate_json(lines[-1]) if lines else None
     except ValidationError as error:
         problem = explain_invalid(error).splitlines()[0]
         raise VerifierError(f"vf-eval's {file.name} cannot be read ({problem}). Check its version.") from None

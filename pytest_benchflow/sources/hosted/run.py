@@ -24,7 +24,7 @@ from pytest_benchflow.core.scratch import scratch_folder
 from pytest_benchflow.models.providers.endpoints import resolve_endpoint
 from pytest_benchflow.models.proxy.model_proxy import ModelProxy, Route
 from pytest_benchflow.rollout.attempt import Attempt, CallerContext, with_retries
-from pytest_benchflow.sources.hosted.episode import Episode, read_episode
+from pytest_benchflow.sources.hosted.episode import HostedEpisode, read_episode
 from pytest_benchflow.sources.hosted.package import EnvironmentInstaller, EnvironmentPackage, legacy_command
 from pytest_benchflow.sources.hosted.plan import AGENT, VERSION_KEY, example_of
 
@@ -189,7 +189,7 @@ def _save_files(run_dir: Path, journal: Journal) -> None:
             target.write_bytes(journal.redactor.data(file.read_bytes()))
 
 
-def _write_events(episode: Episode, journal: Journal) -> int:
+def _write_events(episode: HostedEpisode, journal: Journal) -> int:
     """Write the episode's conversation as the rollout's trajectory, and return the number of prompts."""
     events = list(episode.events())
     for event in events:
@@ -197,7 +197,7 @@ def _write_events(episode: Episode, journal: Journal) -> int:
     return sum(event.type == "prompt" for event in events)
 
 
-def _details_of(episode: Episode) -> dict[str, Any]:
+def _details_of(episode: HostedEpisode) -> dict[str, Any]:
     """What the result's `source` keeps of an episode."""
     return {
         "errors": [each.model_dump(exclude_none=True) for each in episode.failures],
@@ -207,7 +207,7 @@ def _details_of(episode: Episode) -> dict[str, Any]:
 
 
 def _rewards_of(
-    episode: Episode | None,
+    episode: HostedEpisode | None,
     config: RolloutConfig,
     journal: Journal,
     route: Route,

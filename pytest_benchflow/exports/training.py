@@ -81,7 +81,7 @@ def training_rows(
     controls: bool = False,
     per_job: bool = False,
 ) -> list[dict[str, Any]]:
-    """The rows that `train convert` writes, from jobs' folders or from results. The options are its own.
+    """The rows that `train convert` writes, from jobs' folders or from results. It has the same options.
 
     With `output` it also writes them there. It warns of the rollouts that gave no row, and raises a
     `ConfigError` if none gave one.

@@ -109,7 +109,7 @@ class TrlTasks:
         self,
         environments: Sequence[TrlEnvironment] | None = None,
         log_metric: Callable[[str, float], None] | None = None,
-        **_others: object,
+        **others: object,
     ) -> list[float | None]:
         """Grade a batch's episodes, all at once. Pass this method itself among `reward_funcs`.
 

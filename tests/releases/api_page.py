@@ -12,9 +12,10 @@ import pytest_benchflow as bf
 MARK = "<!-- The rest of this page is generated: UPDATE_DOCS=1 pytest tests/releases/test_api_page.py -->\n"
 SECTIONS = {
     "Running rollouts": """run Rollout RolloutConfig RetryConfig rollout_config_from_yaml regrade branch
-        TaskRuntime WarmRuntimes""",
+        TaskRuntime ModelLink""",
     "Results": """RolloutResult Event Fault Usage Check Finding Experiment StepRecord ProviderWait RoleRecord
-        Fork MutantRecord PublishedTask Identity Origin ContinuedCalls BranchPoint ReplayDrift""",
+        Fork MutantRecord PublishedTask Identity Origin ContinuedCalls BranchPoint ReplayDrift ModelCall""",
+    "Training": "rollout_groups RolloutGroup TokenSequence training_rows WarmRuntimes TrlTasks",
     "What fixtures give": "Bench BlockingSandbox",
     "Jobs": """Evaluation EvaluationConfig Variant TaskFilter EvaluationResult collect_metrics JobMetrics
         Group Arm
@@ -44,10 +45,12 @@ ERRORS = """ConfigError TaskError UnsupportedError BuildError SandboxError Sandb
 #: The classes that have a section but are not exported, because users only receive them. By module.
 NOT_EXPORTED = {
     "agents.agent_info": "AgentDescription",
+    "agents.environment": "ModelLink",
     "agents.host": "HostSession",
     "core.journal": "Journal",
-    "core.result": """Fault Usage Check Finding Experiment StepRecord ProviderWait RoleRecord Fork
+    "core.result": """Fault Check Finding Experiment StepRecord ProviderWait RoleRecord Fork
         MutantRecord PublishedTask Origin ContinuedCalls BranchPoint""",
+    "core.usage": "Usage",
     "core.identity": "Identity",
     "core.drift": "ReplayDrift",
     "jobs.compare": "Comparison Pairing",
@@ -67,6 +70,10 @@ NOT_EXPORTED = {
 WITHOUT_A_SECTION = {
     """TaskSettings Package AgentSettings VerifierSettings SolutionSettings Environment Artifact Healthcheck
     StepSettings KeptService SimulatedUser Strategy""": "Parts of [a task's files](tasks.md), as loaded",
+    "AgentSpec": "An agent's name, or [its class, object or function](own-agents.md)",
+    "Failure": "Why a model call brought no whole reply: its `kind` and `message`",
+    "TrlEnvironment": "What TRL plays an episode in. Only TRL calls it.",
+    "Dataset": "The class of Hugging Face's `datasets`",
     "Reply": "One reply of [a script](replay.md#the-scripted-server)",
     "StoredJob": "A job's `name`, `path` and `results`",
     "GateResult": "The verdict of [gates](comparing.md#gates): their `problems`, `warnings` and `notes`",
@@ -89,6 +96,8 @@ INTERNAL_MEMBERS = {
     "LiveSandbox": "__init__ entrypoint_id exec_watched opened_ns relay_errors",
     "LLMJudgeRewardFunc": "preflight",
     "SandboxFiles": "put_records get_records list_names scan_changes",
+    "ModelCall": "usage_by_attempt marked_response as_line",
+    "ModelLink": "at",
     "Settings": "anchored",
 }
 INTERNAL_ARGUMENTS = {"caller", "_caller"}

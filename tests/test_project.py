@@ -87,7 +87,14 @@ def test_the_docs_and_examples_import_only_from_the_top_level():
     files = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     files += [
         file
-        for name in ("agents", "rewards", "sandbox", "example_scenes", "example_repository")
+        for name in (
+            "agents",
+            "rewards",
+            "sandbox",
+            "example_scenes",
+            "example_repository",
+            "example_training",
+        )
         for file in ROOT.glob(f"{name}/**/*.py")
     ]
     imports = {

@@ -10,8 +10,8 @@ from pytest_benchflow.exports.chats import Json
 from pytest_benchflow.jobs.statistics import split_by_arm, split_by_task
 
 _POOLED_JOBS = (
-    "Advantages were measured across jobs that name no policy step. If the model's weights differed between "
-    "them, pass --per-job (per_job=True), and give later jobs --bench-policy-step."
+    "Some groups have rollouts of several jobs, which name the same agent, model and policy step, or none. "
+    "If the model's weights differed between those jobs, pass --per-job (per_job=True)."
 )
 
 
@@ -27,7 +27,7 @@ def labelled_rollouts(
     for task, group_id, group in _groups(results, per_job):
         step = group[0].policy_step
         jobs = {_job_of(result) for result in group if result.scored and not result.control}
-        if step is None and len(jobs) > 1 and _POOLED_JOBS not in notes:
+        if len(jobs) > 1 and _POOLED_JOBS not in notes:
             notes.append(_POOLED_JOBS)
         for result, advantage in zip(group, advantages([each.reward for each in group]), strict=True):
             labels = {

@@ -172,7 +172,8 @@ def _conversation_rows(
             account.left_out["without whole token ids (--bench-token-ids records them)"] += 1
             continue
         if not rows:
-            account.left_out["without a reply from the agent"] += 1
+            lacks = "a call through the model proxy" if format == "tokens" else "a reply from the agent"
+            account.left_out[f"without {lacks}"] += 1
         yield from rows
 
 
@@ -219,12 +220,17 @@ _ROW_BUILDERS: dict[str, Callable[[ChatExchange, RolloutResult], Json]] = {
 }
 
 
-def _tool_trace(exchange: ChatExchange) -> list[Json]:
+def _tool_trace(result: RolloutResult, exchange: ChatExchange) -> list[Json]:
     """Each tool call of a conversation with its result, as OpenEnv records them."""
     answers: dict[str, list[str]] = defaultdict(list)
     for message in exchange.prompt:
         if message["role"] == "tool":
             answers[message["tool_call_id"]].append(message["content"])
+    # The model never saw the results of its last reply's calls, so only the trajectory has them.
+    if last_ids := {call["id"] for call in exchange.reply.get("tool_calls", ())} - answers.keys():
+        for message in chats.transcript(result):
+            if message.get("tool_call_id") in last_ids:
+                answers[message["tool_call_id"]].append(message["content"])
     calls = [call for message in exchange.messages for call in message.get("tool_calls", ())]
     return [
         {
@@ -243,7 +249,7 @@ def _tool_trace(exchange: ChatExchange) -> list[Json]:
 
 def _episode_row(result: RolloutResult, exchange: ChatExchange, labels: Json) -> Json:
     """A rollout as an OpenEnv episode, made from the last exchange of its longest conversation."""
-    trace = _tool_trace(exchange)
+    trace = _tool_trace(result, exchange)
     return {
         "episode_id": f"{result.rollout_dir.absolute().parent.name}/{result.rollout_dir.name}",
         "messages": exchange.messages,

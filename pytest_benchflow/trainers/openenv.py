@@ -1,7 +1,9 @@
 """Tasks as an environment of OpenEnv's, behind OpenEnv's own server. Importing this needs that extra."""
 
+import asyncio
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -115,13 +117,27 @@ def make_server(runner: EpisodeRunner, max_sessions: int) -> Any:
         env_name=_NAME,
     )
     config = uvicorn.Config(
-        _without_web_pages(app),
+        _without_web_pages(_ending_quietly(app)),
         log_level="warning",
         timeout_graceful_shutdown=_GRACE_SEC,
         # A trainer that is busy with its model answers no ping, and would lose its episodes.
         ws_ping_timeout=None,
     )
     return uvicorn.Server(config)
+
+
+def _ending_quietly(app: Callable[..., Any]) -> Callable[..., Any]:
+    """The ASGI app, changed to print no traceback when a client leaves or the server stops in mid-step."""
+
+    async def quiet(scope: dict[str, Any], receive: Any, send: Any) -> None:
+        async def send_unless_gone(message: dict[str, Any]) -> None:
+            with suppress(OSError):  # ASGI's way to say that the connection has closed.
+                await send(message)
+
+        with suppress(asyncio.CancelledError):
+            await app(scope, receive, send_unless_gone)
+
+    return quiet
 
 
 def _without_web_pages(app: Callable[..., Any]) -> Callable[..., Any]:

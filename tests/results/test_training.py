@@ -165,3 +165,16 @@ def test_rounding_errors_decide_neither_min_reward_nor_an_advantage(cli, tmp_pat
     rows = list(read_json_lines(tmp_path / "rows"))
     assert [row["task_name"] for row in rows] == ["a", "a", "a", "b"]
     assert [row["advantage"] for row in rows[:3]] == [0, 0, 0]
+
+
+def test_an_episode_that_ends_in_a_tool_call_keeps_that_calls_result(convert, cli, tmp_path):
+    (result,) = rollouts("P")
+    job = store(tmp_path / "ends-in-a-call", [result])
+    call = Event(type="tool_call", call_id="c1", name="bash", arguments={"command": "ls"})
+    record(
+        result, [Event(type="prompt", text="Go."), call, Event(type="tool_result", call_id="c1", text="a")]
+    )
+    (episode,) = convert(job, "openenv-episodes")
+    assert [step["result"]["data"] for step in episode["tool_trace"]] == ["a"]
+    refused = cli("train", "convert", job, "--format=tokens", "-o", tmp_path / "rows")
+    assert "1 without a call through the model proxy" in refused.err

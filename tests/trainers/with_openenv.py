@@ -38,12 +38,17 @@ def serving(folder):
         "--port=0",
     ]
     command += [f"--max-sessions={SESSIONS}", "--job=served", "--command-timeout-sec=600"]
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+    errors = folder / "stderr"
+    with (
+        errors.open("w") as stderr,
+        subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=stderr, text=True) as process,
+    ):
         try:
             url = next(line for line in process.stdout if line.startswith("Serving")).split()[-1]
             yield SimpleNamespace(url=url, process=process, job=folder / "jobs/served")
         finally:
             process.terminate()
+    assert "Traceback" not in errors.read_text()
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +125,16 @@ def test_a_client_that_leaves_takes_its_sandbox_along(server):
             time.sleep(0.05)
     while sleeper.count():
         time.sleep(0.05)
+
+
+def test_work_is_graded_though_its_client_gave_up_waiting(server):
+    with GenericEnvClient(base_url=server.url, message_timeout_s=5).sync() as client:
+        client.reset(task="greet", policy_step="impatient")
+        with pytest.raises(TimeoutError):
+            client.step({"command": f"sleep 7; {SOLVE}", "submit": True})
+    while not (stored := [each for each in stored_results(server.job) if each["policy_step"] == "impatient"]):
+        time.sleep(0.05)
+    assert stored[0]["reward"] == 1
 
 
 def test_a_web_page_is_refused(server):

@@ -127,7 +127,9 @@ def groups_in(rows):
 def test_advantages_are_measured_within_a_step_also_across_its_jobs(tmp_path):
     steps = [("FF", 0), ("P", 10), ("F", 10), ("PP", 2)]
     jobs = [job_of(tmp_path / f"job{n}", marks, policy_step=step) for n, (marks, step) in enumerate(steps)]
-    assert groups_in(bf.training_rows(jobs)) == [
+    with pytest.warns(UserWarning, match="Some groups have rollouts of several jobs"):
+        rows = bf.training_rows(jobs)
+    assert groups_in(rows) == [
         *[("t00::claude::step 0", 0, 0)] * 2,
         ("t00::claude::step 10", 10, 0.5),
         ("t00::claude::step 10", 10, -0.5),
@@ -137,7 +139,7 @@ def test_advantages_are_measured_within_a_step_also_across_its_jobs(tmp_path):
 
 def test_jobs_that_name_no_step_are_pooled_with_a_warning_or_kept_apart(tmp_path):
     jobs = [job_of(tmp_path / "early", "F"), job_of(tmp_path / "late", "P")]
-    with pytest.warns(UserWarning, match=r"across jobs that name no policy step.*--per-job"):
+    with pytest.warns(UserWarning, match=r"rollouts of several jobs.*--per-job"):
         assert [row["advantage"] for row in bf.training_rows(jobs)] == [-0.5, 0.5]
     apart = bf.training_rows(jobs, per_job=True)
     assert groups_in(apart) == [("t00::claude::early", None, 0), ("t00::claude::late", None, 0)]

@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from pytest_benchflow.core.errors import ConfigError, SandboxError
-from pytest_benchflow.sandbox.commands import CappedOutput, LiveProcess
+from pytest_benchflow.sandbox.commands import CappedOutput, LiveProcess, refusal_of
 from pytest_benchflow.sandbox.live import ExecResult, LiveSandbox, ProcessInfo, SandboxFileError
 from pytest_benchflow.sandbox.shim.channel import ERRORS, OUTPUT, decode, encode
 
@@ -30,6 +30,7 @@ _MAX_STATE_BYTES = 16 << 20
 #: SIGVTALRM, which no script has a use for, tells the shell to give up its command.
 _GIVE_UP_SIGNAL = 26
 _KILLED_EXIT_CODE = 137
+_NO_SHELL_EXIT_CODE = 127
 #: A marker is followed by a number of this many digits.
 _DIGITS = 8
 
@@ -281,17 +282,17 @@ class LastingShell:
 
     async def run(self, command: str, timeout_sec: float | None) -> ExecResult:
         """Run a command after those that came before it. If the shell ends, the result's stderr says so."""
-        if b"\0" in encode(command):
-            raise ConfigError("A command for the shell holds a NUL character. Remove it.")
+        if refusal := refusal_of(command):
+            return refusal
         async with self._one_at_a_time:
             note = ""
             result = await self._shell.run(command, timeout_sec) if self._shell else None
             if result is None:
                 note = await self._retire()
                 self._shell = await self._start()
-                result = await self._shell.run(command, timeout_sec)
-            if result is None:
-                raise SandboxError("The sandbox's shell was killed as soon as it started.", retryable=False)
+                result = await self._shell.run(command, timeout_sec) if self._shell else None
+            if result is None:  # An earlier command may be to blame, so the work must still be graded.
+                return ExecResult(_NO_SHELL_EXIT_CODE, "", "The sandbox has no bash or sh that starts.\n")
             if self._shell and self._shell.has_ended and not self._is_closed:
                 note = await self._retire()
             gap = "\n" if note and result.stderr and not result.stderr.endswith("\n") else ""
@@ -306,12 +307,16 @@ class LastingShell:
             await self._retire()
         return self._state
 
-    async def _start(self) -> _ShellProcess:
-        """Start a shell from the saved state, or from nothing if that state ends a shell or holds it up."""
+    async def _start(self) -> _ShellProcess | None:
+        """Start a shell from the saved state, or from nothing if that state ends a shell or holds it up.
+
+        None where no shell starts at all.
+        """
         for state in dict.fromkeys([self._state, None]):
             self._require_open()
-            # Text runs in bash or else in sh, whose name is then `$0`.
-            shell = _ShellProcess(self._sandbox, await self._sandbox.spawn('exec "$0"', user=self._user))
+            # Text runs in bash or else in sh, whose name is then `$0`. The folder may have been removed.
+            opening = f'cd {shlex.quote(self._sandbox.workdir)} 2>/dev/null; unset OLDPWD; exec "$0"'
+            shell = _ShellProcess(self._sandbox, await self._sandbox.spawn(opening, user=self._user, cwd="/"))
             try:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_START_SEC):
@@ -323,9 +328,7 @@ class LastingShell:
                     await self._remove(shell)
                 raise
             await self._remove(shell)
-        raise SandboxError(
-            "The sandbox has no bash or sh that starts. Add one to the task's image.", retryable=False
-        )
+        return None
 
     async def _retire(self) -> str:
         """Take the state from the present shell, remove the shell, and return the line that says so."""

@@ -4,6 +4,7 @@ import asyncio
 import re
 import struct
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,9 @@ from pytest_benchflow.sandbox.shim.connection import ConnectedShim
 
 #: Of each stream, `exec` keeps this much from the start, and as much from the end.
 KEPT_BYTES = 1 << 20
+
+#: A NUL would end an argument. Of the lone surrogates, only those that stand for a byte can be encoded.
+_NOT_IN_A_COMMAND = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 
 #: The shim describes each process in this many words.
 _WORDS_PER_PROCESS = 8
@@ -138,6 +142,17 @@ async def confirm_kill(channel: Channel, operation: str, *arguments: str | int) 
         raise SandboxError(
             f"Processes in the sandbox {channel.name} were still alive 30 s after being killed."
         )
+
+
+def refusal_of(command: str | Sequence[str]) -> ExecResult | None:
+    """The failed result of a command that no program can be given, or None for any other.
+
+    A model can write such a command. To raise for it would turn the model's failure into a fault.
+    """
+    words = [command] if isinstance(command, str) else command
+    if not any(_NOT_IN_A_COMMAND.search(str(word)) for word in words):
+        return None
+    return ExecResult(2, "", "The command holds a NUL character, or text that is not Unicode. Remove it.\n")
 
 
 class CappedOutput:

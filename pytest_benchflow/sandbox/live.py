@@ -29,6 +29,7 @@ from pytest_benchflow.sandbox.commands import (
     confirm_kill,
     end_watch,
     list_processes,
+    refusal_of,
     run_to_end,
 )
 from pytest_benchflow.sandbox.files import SandboxFiles
@@ -192,6 +193,8 @@ class LiveSandbox(SandboxFiles):
         Text runs in bash, or in sh where there is none. A timeout or a cancellation kills all that the
         command started. A lost sandbox raises `SandboxError`.
         """
+        if refusal := refusal_of(command):
+            return refusal
         process = await self.spawn(command, user=user, cwd=cwd, env=env)
         return await run_to_end(process, stdin, timeout_sec, on_output)
 

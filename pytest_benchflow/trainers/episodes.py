@@ -102,8 +102,8 @@ class Episode:
     async def _run(self, command: object) -> ExecResult | None:
         # A command that no shell takes is the policy's mistake. As a fault it would take a failure out of
         # the score.
-        if not isinstance(command, str) or not _is_shell_text(command):
-            return ExecResult(2, "", "The command must be a string of UTF-8 text, with no NUL character.")
+        if not isinstance(command, str):
+            return ExecResult(2, "", "The command must be a string.")
         try:
             return await self._runtime.shell(command, timeout_sec=self._command_timeout_sec)
         except SandboxError:
@@ -127,10 +127,6 @@ class Episode:
     def _end_with(self, fault: str) -> None:
         self.is_over, self.fault = True, fault
         _log.warning("%s has no reward: %r", self.rollout_dir, fault)
-
-
-def _is_shell_text(command: str) -> bool:
-    return not any(character == "\0" or "\ud800" <= character <= "\udfff" for character in command)
 
 
 class EpisodeSettings:

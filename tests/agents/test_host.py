@@ -34,6 +34,14 @@ async def test_the_worked_host_agent(roll, make_task):
     assert (texts(result, "tool_result"), texts(result, "message")) == (["worker\n", ""], ["Ran 2 commands."])
 
 
+async def test_a_command_with_a_nul_fails_and_the_agent_is_still_graded(run_class):
+    async def prompt(self, text, session):
+        return str((await session.shell("echo a\0b")).exit_code)
+
+    result = await run_class(prompt)
+    assert (ended(result), texts(result, "message")) == (("failed", None), ["2"])
+
+
 async def test_it_calls_its_model_through_the_proxy(run_class):
     async def prompt(self, text, session):
         body = json.dumps({"model": session.model.model, "messages": [{"role": "user", "content": text}]})

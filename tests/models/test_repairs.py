@@ -110,6 +110,8 @@ def test_each_wording_on_file_leads_to_its_repair(fact):
         if fact.repair == "blank-reasoning":
             original.body["messages"].append({"role": "assistant", "content": "Bye"})
         original.body.update(reasoning_effort="max", thinking={"type": "adaptive"}, max_tokens=9000)
+        if fact.repair == "object-arguments":
+            original.body["messages"][4]["tool_calls"][0]["function"]["arguments"] = '{"command": "ec'
         if fact.repair == "no-empty-tools":
             original.body["tools"] = []
         untouched, notes = copy.deepcopy(original.body), []

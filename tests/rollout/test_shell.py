@@ -1,11 +1,11 @@
 """`TaskRuntime.shell`, the shell that lasts, under a model's impolite commands."""
 
 import asyncio
+import itertools
 
 import pytest
 
 import pytest_benchflow as bf
-from pytest_benchflow.core.errors import ConfigError
 from tests.support.rollouts import Lab
 from tests.support.tasks import SOLVE, TEST
 
@@ -55,10 +55,20 @@ async def test_the_state_lasts_through_impolite_commands(each_lab, make_task):
         huge = await runtime.shell("echo first; head -c 5000000 /dev/zero; echo last")
         assert huge.stdout.startswith("first\n") and huge.stdout.endswith("last\n")
         assert "bytes left out" in huge.stdout
-        with pytest.raises(ConfigError, match="NUL"):
-            await runtime.shell("echo \0")
+        for run, command in itertools.product((runtime.shell, runtime.bash), ("echo \0", "echo \ud800")):
+            refused = await run(command)
+            assert (refused.exit_code, "NUL character, or text that" in refused.stderr) == (2, True)
         assert await runtime.shell(SHOW_STATE) == bf.ExecResult(0, STATE, "")
         assert (await runtime.bash("pwd")).stdout == "/app\n"
+
+
+async def test_a_command_that_removes_the_folder_or_the_shell_is_still_graded(docker_lab, make_task):
+    async with bf.TaskRuntime(docker_lab.config(make_task())) as runtime:
+        await runtime.shell("rm -rf /app; exit")
+        assert (await runtime.shell("mkdir /app && cd /app && pwd")).stdout == "/app\n"
+        await runtime.shell("chmod 0 $(readlink -f /bin/bash /bin/sh); exit")
+        assert (await runtime.shell("true")).exit_code == 127
+        assert (await runtime.verify()).reward == 0
 
 
 async def test_a_shell_that_ends_is_restarted_with_its_state(each_lab, make_task):

@@ -6,7 +6,8 @@ real model, it can sample a text in other tokens than the tokenizer would choose
 
 - `vllm`: `prompt_token_ids` at the top of a reply or of its first chunk, and `token_ids` in each choice.
 - `vllm-0.11`: the same, but a stream leaves out the tokens that the tool parser held back.
-- `sglang`: both in the choice, as `prompt_token_ids` and `response_token_ids`, and never in a stream.
+- `sglang`: both in the choice, as `prompt_token_ids` and `response_token_ids`, and never in a stream. It
+  refuses a conversation with a tool call whose arguments are not JSON.
 - `plain`: it ignores `return_token_ids`, as most other servers do.
 """
 
@@ -17,6 +18,7 @@ import uuid
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+from pytest_benchflow.models.dialects.wire import parse_object
 from tests.support.models import endpoint, send_events
 
 END = "<|im_end|>"
@@ -44,6 +46,12 @@ def tool_call(name, **arguments):
 
 def text_of(content):
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content or ())
+
+
+def has_readable_calls(message):
+    return all(
+        parse_object(call["function"]["arguments"]) is not None for call in message.get("tool_calls") or ()
+    )
 
 
 def render(messages, tools):
@@ -105,6 +113,10 @@ class StandInVllm:
             return await self._refuse(exchange, 400, "stream_options needs a stream.")
         if self._flavour == "sglang" and body.get("stream") and body.get("return_token_ids"):
             return await self._refuse(exchange, 400, "return_token_ids cannot be streamed.")
+        if self._flavour == "sglang" and not all(map(has_readable_calls, body["messages"])):
+            return await self._refuse(
+                exchange, 400, "Assistant tool call function.arguments must be valid JSON."
+            )
         text = self._policy(body)
         if isinstance(text, int):
             return await self._refuse(exchange, text, "The engine is not ready.")

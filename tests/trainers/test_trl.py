@@ -88,8 +88,10 @@ async def test_a_policys_bad_commands_are_answered_and_stay_in_the_score(make_ta
     tasks = TrlTasks(make_task(), command_timeout_sec=1.5, max_output_chars=80, **lab.settings())
     with tasks.running(trainer_of(tasks)):
         (environment,) = reset(tasks, tasks.rows())
-        for command in (["ls"], None, "echo \0", "echo \ud800"):
+        for command in (["ls"], None):
             assert "must be a string" in await environment.bash(command)
+        for command in ("echo \0", "echo \ud800"):
+            assert "holds a NUL character, or text that" in await environment.bash(command)
         assert await environment.bash("printf no; false") == "no\n[exit code 1]"
         cut = await environment.bash("printf a%099dz 0")
         assert cut == f"a{'0' * 39}\n[21 characters left out]\n{'0' * 39}z"

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest, objects
+from pytest_benchflow.models.dialects.wire import Dialect, Json, ModelRequest, objects, parse_object
 
 #: The key of each dialect's list of messages.
 MESSAGES_KEY: dict[Dialect, str] = {
@@ -290,6 +290,22 @@ def named_results(request: ModelRequest) -> Json:
                 names[str(call.get("id"))] = function.get("name")
         name = names.get(str(message.get("tool_call_id")))
         return message | {"name": name} if name and not message.get("name") else message
+
+    return with_each_message(request, edit)
+
+
+def object_arguments(request: ModelRequest) -> Json:
+    """Put an empty object in place of a tool call's arguments that are not a JSON object."""
+
+    def mended(call: Any) -> Any:
+        match call:
+            case {"function": {"arguments": str(text)} as function} if parse_object(text) is None:
+                return call | {"function": function | {"arguments": "{}"}}
+        return call
+
+    def edit(message: Json) -> Json:
+        calls = message.get("tool_calls")
+        return message | {"tool_calls": list(map(mended, calls))} if isinstance(calls, list) else message
 
     return with_each_message(request, edit)
 

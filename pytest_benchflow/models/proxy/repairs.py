@@ -33,6 +33,7 @@ _EDITS: dict[str, Callable[[ModelRequest], Json]] = {
     "no-empty-messages": message_edits.no_empty_messages,
     "no-pictures": message_edits.no_pictures,
     "no-system-message": message_edits.no_system_message,
+    "object-arguments": message_edits.object_arguments,
     "one-system-message": message_edits.one_system_message,
     "pictures-after-results": message_edits.pictures_after_results,
     "placeholder-signatures": chat_reasoning.placeholder_signatures,

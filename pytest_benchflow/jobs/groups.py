@@ -65,6 +65,8 @@ async def rollout_groups(
     if isinstance(group_size, bool) or not isinstance(group_size, int) or group_size < 1:
         raise ConfigError(f"group_size: should be a whole number of at least 1 (got {group_size!r}).")
     paths = [tasks] if isinstance(tasks, str | PathLike) else list(tasks)
+    if len({Path(path).absolute() for path in paths}) < len(paths):
+        warnings.warn("A task that is listed twice gives one group. Draw without replacement.", stacklevel=1)
     evaluation = Evaluation(config=EvaluationConfig(tasks=paths, trials=group_size, **settings))
 
     group_of: dict[str, object] = {}

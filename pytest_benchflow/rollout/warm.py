@@ -18,6 +18,7 @@ class WarmRuntimes:
     Use it as an `async with` block, whose end closes those that were not taken. The caller verifies or closes
     each one that it takes. A fault in a start is raised where that runtime is taken, and the next one can
     still be taken. `tasks` may be endless. Its items and `settings` are what `TaskRuntime` takes.
+    Where an item is a config, what it sets comes before `settings`.
     """
 
     def __init__(self, tasks: Iterable[RolloutConfig | str | Path], *, ahead: int, **settings: Any) -> None:
@@ -63,7 +64,9 @@ class WarmRuntimes:
 
     def _start_up_to(self, count: int) -> None:
         for task in islice(self._tasks, count - len(self._starts)):
-            self._starts.append(asyncio.create_task(TaskRuntime.create(task, **self._settings)))
+            own = task.model_fields_set if isinstance(task, RolloutConfig) else ()
+            settings = {name: value for name, value in self._settings.items() if name not in own}
+            self._starts.append(asyncio.create_task(TaskRuntime.create(task, **settings)))
 
 
 async def _discard(start: asyncio.Task[TaskRuntime]) -> None:

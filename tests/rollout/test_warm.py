@@ -106,3 +106,9 @@ async def test_a_killed_trainer_leaves_no_sandbox(backend, make_task, tmp_path):
 def test_bad_arguments_are_refused(tasks, ahead, message):
     with pytest.raises(ConfigError, match=message):
         bf.WarmRuntimes(tasks, ahead=ahead)
+
+
+async def test_what_an_item_sets_comes_before_the_keywords(lab, make_task):
+    tasks = [bf.RolloutConfig(task_path=make_task(), policy_step=4), make_task("plain")]
+    async with bf.WarmRuntimes(tasks, ahead=1, **lab.settings(policy_step=1)) as warm:
+        assert [(await runtime.verify()).policy_step async for runtime in warm] == [4, 1]

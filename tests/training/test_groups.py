@@ -59,7 +59,8 @@ async def test_a_group_comes_while_others_run_and_closing_stops_them(make_task, 
 
 async def test_each_policy_and_each_task_of_one_name_has_its_own_group(make_task, settings):
     tasks = [make_task("one/task"), make_task("two/task", solve="true")]
-    groups = await collect(tasks, group_size=2, agents=["oracle", "nop"], **settings)
+    with pytest.warns(UserWarning, match="listed twice gives one group"):
+        groups = await collect([*tasks, tasks[0]], group_size=2, agents=["oracle", "nop"], **settings)
     assert sorted((group.results[0].agent, group.rewards) for group in groups) == [
         *[("nop", [0, 0])] * 2,
         ("oracle", [0, 0]),

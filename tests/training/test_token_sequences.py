@@ -8,6 +8,7 @@ import pytest
 import pytest_benchflow as bf
 from pytest_benchflow.core.continuation import EarlierLogs
 from pytest_benchflow.core.token_sequences import read_token_sequences
+from pytest_benchflow.models.dialects.usage import token_details
 from tests.support.agents import SOLVE
 from tests.support.models import halt_of, proxied
 from tests.support.results import chat_call, record, rollout
@@ -145,6 +146,23 @@ async def test_a_failed_attempt_adds_no_tokens_and_a_continued_call_keeps_its_ow
     assert [call.continued_from is not None for call in rig.calls] == [True, False]
     assert calls_of(read_token_sequences(folder)) == [[0, 1]]
     assert calls_in(read_token_sequences(folder)) == server.samples
+
+
+async def test_a_models_broken_tool_call_in_the_history_is_no_fault_of_the_server(folder):
+    call = {"id": "c1", "type": "function", "function": {"name": "bash", "arguments": '{"command": "ec'}}
+    answer = {"role": "tool", "tool_call_id": "c1", "content": "That is not JSON."}
+    async with (
+        standin_vllm(lambda _: "Sorry.", "sglang") as server,
+        proxied(folder, base_url=server.url, token_ids=True) as rig,
+    ):
+        reply = await rig.chat("hi", {"role": "assistant", "tool_calls": [call]}, answer)
+        assert (reply.status_code, rig.proxy.unrecovered_fault("agent")) == (200, None)
+    assert calls_in(read_token_sequences(folder)) == server.samples
+
+
+def test_a_logprob_that_json_cannot_store_counts_as_missing():
+    choice = {"token_ids": [1, 2], "logprobs": {"content": [{"logprob": -1}, {"logprob": float("-inf")}]}}
+    assert token_details({"choices": [choice]})["logprobs"] is None
 
 
 async def test_a_judge_is_not_asked_for_token_ids(folder):

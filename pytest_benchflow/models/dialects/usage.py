@@ -1,5 +1,6 @@
 """Reading token counts, token ids and logprobs from a reply."""
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -103,6 +104,6 @@ def token_details(reply: Json) -> dict[str, list[Any] | None]:
 
 
 def _if_numbers(values: list[Any] | None) -> list[Any] | None:
-    if values and all(isinstance(value, int | float) for value in values):
+    if values and all(isinstance(value, int | float) and abs(value) < math.inf for value in values):
         return values
     return None

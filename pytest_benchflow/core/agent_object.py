@@ -4,12 +4,11 @@ import functools
 import inspect
 import re
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import PurePath
 from types import FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Annotated, Any, Self
-
-from pydantic import ValidatorFunctionWrapHandler, WrapValidator
 
 from pytest_benchflow.core.names import short_hash, slug
 
@@ -57,16 +56,25 @@ def as_agent_spec(value: Any) -> Any:
     return AgentObject(value) if is_code else value
 
 
-def _validate(value: Any, as_text: ValidatorFunctionWrapHandler) -> Any:
+def _validate(value: Any, as_text: Callable[[Any], str]) -> Any:
     value = as_agent_spec(value)
     return value if isinstance(value, AgentObject) else as_text(value)
+
+
+class _KeepsObjects:
+    """Has pydantic validate a field with `_validate`. Scenes use such a field, and must not load pydantic."""
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Callable[[Any], Any]) -> Any:
+        from pydantic_core import core_schema
+
+        return core_schema.no_info_wrap_validator_function(_validate, handler(source))
 
 
 if TYPE_CHECKING:
     AgentSpec = str | Any
 else:
     #: A field that is given an agent's name, class, object or function, and then holds text.
-    AgentSpec = Annotated[str, WrapValidator(_validate)]
+    AgentSpec = Annotated[str, _KeepsObjects()]
 
 
 def _first_digest(thing: Any, seen: dict[int, Any], depth: int) -> str:

@@ -37,6 +37,8 @@ ALLOWED = {
         "agent_env",
         "sampling",
         "extra_body",
+        "token_ids",
+        "policy_step",
     ),
     *("max_cost", "max_tokens"),
 }

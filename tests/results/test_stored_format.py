@@ -69,7 +69,12 @@ def test_the_jobs_figures(job):
     assert (forks.arm.forked, forks.score, nop.arm.control, nop.failed) == (True, 0.5, True, 1)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+def test_a_job_without_token_ids_says_so(cli, job, tmp_path):
+    ran = cli("train", "convert", job, "--format=tokens", "-o", tmp_path / "rows")
+    assert (ran.code, "4 without whole token ids" in ran.err) == (2, True)
+
+
+@pytest.mark.parametrize("format", [name for name in FORMATS if name != "tokens"])
 def test_the_job_gives_training_rows(cli, job, tmp_path, format):
     rows = 2 if format == "branch-tree" else 4
     assert f"Wrote {rows} " in cli("train", "convert", job, f"--format={format}", "-o", tmp_path / "rows").err
